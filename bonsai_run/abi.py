@@ -1,0 +1,179 @@
+"""Constants and structs shared with the kernels. The build turns this file into `abi.cuh`."""
+
+import ctypes
+from enum import IntEnum
+from typing import Any
+
+WARPS = 16  # that compute; one more streams the weights
+THREADS = WARPS * 32
+TILE_ROWS = 8
+CHUNK_WIDTH = 512  # a chunk is one tile by this many inputs
+GROUP = 64  # activations that share an int8 scale
+ACTIVATION_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 8  # that face one chunk
+ROUND_CHUNKS = 400  # partial sums that a block holds at once
+PARTIAL_BYTES = (ROUND_CHUNKS + 4) * TILE_ROWS * 4
+MAX_WIDTH = 5 * THREADS * 8
+TEAMS = 4  # the warps of one team share a ring slot
+MAX_SLOTS = 32
+HEADER_BYTES = 1408  # of shared memory, before the scratch area
+MIXER_BYTES = 20480  # of scratch that attention and the delta net may use
+TILE_VALUES = 16384  # keys times channels that attention takes at once
+MAX_QUERY_GROUP = 8
+DELTA_SIZE = 128
+SAMPLE_THREADS = 1024
+PENALTY_WINDOW = 64
+MARKS = 5  # timeline entries per phase
+
+
+class Kind(IntEnum):
+    """What a phase does. The first four are matrix products, named for their epilogue."""
+
+    PROJECT = 0
+    RESIDUAL = 1
+    SWIGLU = 2
+    LOGITS = 3
+    EMBED = 4
+    DELTA = 5
+    ATTEND = 6
+    MERGE = 7
+    PICK = 8
+
+
+class Layout(IntEnum):
+    """How a chunk holds its weights: see `cuda/packs.cuh`."""
+
+    BINARY = 0
+    TERNARY = 1
+    TERNARY_G64 = 2
+
+
+_Pointer, _Int, _Float = ctypes.c_void_p, ctypes.c_int32, ctypes.c_float
+_SCALARS: dict[str, Any] = {"int": _Int, "float": _Float, "u32": ctypes.c_uint32, "u64": ctypes.c_uint64}
+_DECLARATIONS: dict[type[ctypes.Structure], list[str]] = {}
+
+
+def _struct(name: str, *members: str) -> Any:
+    fields = []
+    for member in members:
+        c_type, field = member.rsplit(" ", 1)
+        fields.append((field, _Pointer if c_type.endswith("*") else _SCALARS[c_type]))
+    struct = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+    _DECLARATIONS[struct] = list(members)
+    return struct
+
+
+Phase = _struct(
+    "Phase",
+    "const u8* weights",
+    "const void* input",
+    "void* output",
+    "const float* gain",  # multiplies each output: the next norm's weights and rotation signs
+    "const float* table",  # EMBED: signs; DELTA: conv taps, ssm_a, dt bias; ATTEND: q and k norms
+    "const float* gates",  # DELTA: alpha and beta rows, when they are not part of the input
+    "void* state",  # DELTA: the recurrent state; ATTEND: keys
+    "void* history",  # DELTA: the conv's last inputs; ATTEND: values
+    "int kind",
+    "int width",
+    "int rows",
+    "int rotation",  # Hadamard block of the input, or 0
+    "int columns",  # chunks per tile
+    "u32 reciprocal",  # 65536 / columns, rounded up
+    "int round_tiles",
+    "int unit_tiles",  # tiles that must stay in one block
+    "int block_units",
+    "int extra_units",  # this many blocks take one unit more
+    "int regroup",  # DELTA: order the output by key head
+    "int input_tag",  # tags hold a bit for even steps and one for odd steps
+    "int output_tag",
+    "int stream_tag",
+    "int serial",  # pairs a MERGE or PICK with the phase that feeds it
+)
+
+Control = _struct(
+    "Control",
+    "int position",
+    "u32 epoch",  # counts steps and is never reset
+    "int forced",  # tokens below this index are given, not picked
+    "int finite",  # whether the last logits all were
+)
+
+Step = _struct(
+    "Step",
+    "const Phase* phases",
+    "Control* control",
+    "int* tokens",
+    "int* mailbox",  # the host's copy of each picked token; -1 for non-finite logits
+    "float* residual",
+    "uint4* stream",  # the residual times the next norm's weights
+    "u32* squares",  # the residual's sum of squares, per tile
+    "uint4* splits",  # attention results, per share of the keys
+    "uint4* candidates",  # each block's best logit
+    "const u64* rope_turns",  # per position, in units of 2^-64 turns
+    "u64* timeline",
+    "int first",
+    "int last",
+    "int layout",
+    "int ring_offset",
+    "int slots",
+    "int in_flight",
+    "int hidden",
+    "int heads",
+    "int kv_heads",
+    "int head_size",
+    "int rope_size",
+    "int key_heads",
+    "int value_heads",
+    "int context",
+    "int max_splits",
+    "float eps",
+    "float rope_gain",
+    "int tune0",
+    "int tune1",
+    "int tune2",
+    "int tune3",
+)
+
+Repack = _struct(
+    "Repack",
+    "const u8* source",
+    "u8* target",
+    "int base3",  # the source is PTQ1_0
+    "int layout",
+    "int rows",
+    "int width",
+    "int block_bytes",
+    "int tile_stride",  # 2 interleaves the gate and up matrices
+)
+
+Sample = _struct(
+    "Sample",
+    "float* logits",
+    "int* list",
+    "const Control* control",
+    "int* tokens",
+    "int* mailbox",
+    "u64 seed",
+    "int vocabulary",
+    "int top_k",
+    "float temperature",
+    "float top_p",
+    "float min_p",
+    "float repeat_penalty",
+    "float presence_penalty",
+)
+
+
+Read = _struct("Read", "const uint4* data", "u64 count", "u32* sink")
+
+
+def header() -> str:
+    """The C++ view of this module."""
+    lines = ["#pragma once", "using u8 = unsigned char;", "using u16 = unsigned short;"]
+    lines += ["using u32 = unsigned;", "using u64 = unsigned long long;"]
+    constants = {name: value for name, value in globals().items() if name.isupper() and isinstance(value, int)}
+    for name, value in {**constants, **Kind.__members__, **Layout.__members__}.items():
+        lines.append(f"constexpr int {name} = {int(value)};")
+    for struct, members in _DECLARATIONS.items():
+        lines.append(f"struct {struct.__name__} {{ {'; '.join(members)}; }};")
+        lines.append(f'static_assert(sizeof({struct.__name__}) == {ctypes.sizeof(struct)}, "abi.py disagrees");')
+    return "\n".join(lines) + "\n"

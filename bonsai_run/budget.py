@@ -1,0 +1,107 @@
+"""Fits a plan to a card: grid, shared memory and VRAM. Needs no GPU."""
+
+from dataclasses import dataclass
+
+from bonsai_run import abi
+from bonsai_run.abi import Layout
+from bonsai_run.errors import BonsaiError, NoGpuError
+from bonsai_run.plan import CHUNK_BYTES, Plan, ceil_div
+
+IN_FLIGHT = 3  # ring slots being copied at once: enough to fill the bus, few enough to let hand-offs by
+SLACK_BYTES = 160 << 20  # upload buffers, graphs and the allocator's rounding
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Card:
+    tier: int
+    multiprocessors: int
+    shared_bytes: int  # that one block may have
+
+
+@dataclass(frozen=True)
+class Geometry:
+    blocks: int
+    shared_bytes: int
+    ring_offset: int
+    slots: int
+    in_flight: int
+    max_splits: int
+
+
+def slot_bytes(layout: Layout) -> int:
+    return CHUNK_BYTES[layout] * (16 if layout == Layout.BINARY else 8)
+
+
+def fit_geometry(plan: Plan, card: Card) -> Geometry:
+    config, matrices = plan.config, [op.matrix for op in plan.ops if op.matrix]
+    # One-bit tags are safe only while every block has rows in every product.
+    blocks = min(card.multiprocessors, abi.THREADS, *(matrix.tiles // matrix.tile_stride for matrix in matrices))
+    scratch = max(
+        abi.MIXER_BYTES,
+        4 * config.hidden,
+        *(abi.PARTIAL_BYTES + matrix.columns * abi.ACTIVATION_BYTES for matrix in matrices),
+        *(2 * matrix.columns * abi.CHUNK_WIDTH for matrix in matrices if matrix.rotation),
+    )
+    ring_offset = ceil_div(abi.HEADER_BYTES + scratch, 128) * 128
+    room = (card.shared_bytes - ring_offset) // slot_bytes(plan.layout)
+    if room < (abi.TEAMS if card.tier >= 80 else 0):
+        raise NoGpuError(f"this card's {card.shared_bytes // 1024} KB of shared memory are too few for this model")
+    slots = min(room, abi.MAX_SLOTS) if card.tier >= 80 else 0
+    # A team must never wait on a slot whose last copy, for another team, may still be under way.
+    if slots < IN_FLIGHT + abi.TEAMS:
+        slots -= slots % abi.TEAMS
+    shared_bytes = ring_offset + slots * slot_bytes(plan.layout)
+    return Geometry(blocks, shared_bytes, ring_offset, slots, IN_FLIGHT, max(1, blocks // config.kv_heads - 1))
+
+
+def lay_out(sizes: dict[str, int], start: int = 0) -> tuple[dict[str, int], int]:
+    """Addresses for buffers that follow each other from `start`, and their total size."""
+    addresses, size = {}, 0
+    for name, length in sizes.items():
+        addresses[name] = start + size
+        size += ceil_div(length, _ALIGNMENT) * _ALIGNMENT
+    return addresses, size
+
+
+def weight_sizes(plan: Plan) -> dict[str, int]:
+    matrices = {name: matrix.tiles * plan.tile_bytes(matrix) for name, matrix in plan.matrices.items()}
+    overrun = {"overrun": slot_bytes(plan.layout)}  # tier 70 reads whole slots
+    return matrices | overrun | {name: 4 * vector.size for name, vector in plan.vectors.items()}
+
+
+def working_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
+    c = plan.config
+    return plan.handoffs | {
+        "control": 64,
+        "residual": 4 * c.hidden,
+        "squares": c.hidden // 2,
+        "splits": 8 * (geometry.max_splits + 1) * c.heads * c.head_size,
+        "candidates": 16 * geometry.blocks,
+        "list": 4 * c.vocabulary,
+        "rope_turns": 4 * c.rope_size,
+    }
+
+
+def sequence_sizes(plan: Plan, context: int) -> dict[str, int]:
+    return plan.recurrent | {"tokens": 4 * (context + 1)} | dict.fromkeys(plan.caches, plan.cache_bytes(context))
+
+
+def vram_needed(plan: Plan, geometry: Geometry, context: int) -> int:
+    groups = (weight_sizes(plan), working_sizes(plan, geometry), sequence_sizes(plan, context))
+    return SLACK_BYTES + sum(lay_out(sizes)[1] for sizes in groups)
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"
+
+
+def fit_context(plan: Plan, geometry: Geometry, free: int, least: int, wanted: int) -> int:
+    """As much of `wanted` as `free` bytes allow."""
+    per_token = len(plan.caches) * plan.cache_bytes(1) + 4
+    largest = (free - vram_needed(plan, geometry, 0) - _ALIGNMENT) // per_token
+    if largest >= least:
+        return min(wanted, largest)
+    remedy = f"the largest context that fits is -c {largest}" if largest > 0 else "no -c fits: use a smaller model"
+    need = gigabytes(vram_needed(plan, geometry, least))
+    raise BonsaiError(f"too little VRAM: {least} tokens of context need {need} and {gigabytes(free)} are free; {remedy}")

@@ -1,0 +1,130 @@
+"""A validated Bonsai file: its shape, pack, rotation and tensors."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bonsai_run import packs
+from bonsai_run.config import EMBEDDING, OUTPUT, Config, read_config
+from bonsai_run.container import REDOWNLOAD, Container, Metadata, TensorInfo, open_container
+from bonsai_run.errors import BonsaiError
+from bonsai_run.packs import Bytes, Floats, Pack, Plain
+from bonsai_run.rotation import Rotation, can_rotate, read_rotation
+
+_OTHER_FILE = "use the model's Q1_0, Q2_0, PQ2_0 or PTQ1_0 file"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    type: Pack | Plain
+    width: int
+    offset: int  # in the file
+    data: Bytes  # mapped; one row of blocks per output
+
+    @property
+    def rows(self) -> int:
+        return len(self.data)
+
+    def floats(self, rows: slice | list[int] = slice(None)) -> Floats:
+        return self.type.dequantise(self.data[rows])
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    size: int
+    metadata: Metadata
+    config: Config
+    pack: Pack
+    rotation: Rotation
+    tensors: dict[str, Tensor]
+
+    def vector(self, name: str) -> Floats:
+        return self.tensors[name].floats().ravel()
+
+
+def _unsupported(info: TensorInfo) -> BonsaiError:
+    from gguf import GGMLQuantizationType
+
+    kind = {member.value: member.name for member in GGMLQuantizationType}.get(info.type_id, f"type {info.type_id}")
+    return BonsaiError(f"{info.name} is stored as {kind}, which is not supported there; {_OTHER_FILE}")
+
+
+def _pack_of_type_42(container: Container, used: list[TensorInfo]) -> Pack:
+    """Only the distance to the next tensor tells groups of 64 from groups of 128."""
+    offsets = sorted({info.offset for info in container.tensors.values()})
+    following, alignment = dict(zip(offsets, offsets[1:], strict=False)), container.alignment
+    for pack in (packs.Q2_0, packs.Q2_0_LEGACY):
+        sizes = ((info.offset, pack.size(math.prod(info.shape))) for info in used if info.offset in following)
+        if all(following[offset] - offset == -(-size // alignment) * alignment for offset, size in sizes):
+            return pack
+    raise BonsaiError(f"its Q2_0 tensors fit neither groups of 64 nor groups of 128; {REDOWNLOAD}")
+
+
+def _read_pack(container: Container, used: list[TensorInfo]) -> Pack:
+    if isinstance(version := container.metadata.get("general.quantization_version"), str):
+        raise BonsaiError(f"another converter wrote this file, with its own {version} blocks; use PrismML's file")
+    first = next(info for info in used if can_rotate(info.name))
+    if first.type_id == 42:
+        return _pack_of_type_42(container, [info for info in used if info.type_id == 42])
+    for pack in packs.PACKS.values():
+        if pack.type_id == first.type_id:
+            return pack
+    raise _unsupported(first)
+
+
+def _check_table(container: Container, config: Config) -> list[TensorInfo]:
+    shapes = config.tensor_shapes()
+    for name, shape in shapes.items():
+        if name not in container.tensors:
+            raise BonsaiError(f"tensor {name} is missing; {REDOWNLOAD}, and join it first if it came in parts")
+        found = container.tensors[name].shape
+        if found + (1,) * (4 - len(found)) != shape + (1,) * (4 - len(shape)):
+            raise BonsaiError(f"tensor {name} has shape {list(found)}, not {list(shape)}; {REDOWNLOAD}")
+    blocks = container.metadata[f"{config.architecture}.block_count"]
+    for name in sorted(container.tensors.keys() - shapes.keys()):
+        layer = re.match(r"blk\.([0-9]{1,4})\.", name)
+        if not (layer and len(config.recurrent) <= int(layer[1]) < blocks):  # an MTP block is skipped
+            raise BonsaiError(f"tensor {name} has no place in a Bonsai model; look for a newer bonsai-run")
+    return [container.tensors[name] for name in shapes]
+
+
+def _map_tensor(container: Container, info: TensorInfo, pack: Pack) -> Tensor:
+    must_pack = info.name == EMBEDDING or can_rotate(info.name)
+    kind = pack if info.type_id == pack.type_id else None if must_pack else packs.PLAIN.get(info.type_id)
+    if kind is None:
+        raise _unsupported(info)
+    width, size = info.shape[0], kind.size(math.prod(info.shape))
+    if width % kind.group:
+        raise BonsaiError(f"tensor {info.name} is not a whole number of {kind.name} blocks wide; {REDOWNLOAD}")
+    if info.offset + size > len(container.data):
+        raise BonsaiError(f"the download was cut: its {len(container.data):,} bytes end too early; {REDOWNLOAD}")
+    data = np.frombuffer(container.data, np.uint8, size, info.offset)
+    return Tensor(kind, width, info.offset, data.reshape(-1, kind.size(width)))
+
+
+def _open(path: Path) -> Checkpoint:
+    container = open_container(path)
+    embedding = container.tensors.get(EMBEDDING)
+    vocabulary = max(1, math.prod(embedding.shape[1:])) if embedding else 1
+    config = read_config(container.metadata, vocabulary, tied=OUTPUT not in container.tensors)
+    used = _check_table(container, config)
+    pack = _read_pack(container, used)
+    tensors = {info.name: _map_tensor(container, info, pack) for info in used}
+    end = 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
+        if tensor.offset < end:
+            raise BonsaiError(f"tensor {name} overlaps the one before it; {REDOWNLOAD}")
+        end = tensor.offset + tensor.data.size
+    rotation = read_rotation(container.metadata, config)
+    return Checkpoint(path, len(container.data), container.metadata, config, pack, rotation, tensors)
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    try:
+        return _open(path)
+    except BonsaiError as error:
+        raise BonsaiError(f"{path}: {error}") from error

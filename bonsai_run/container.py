@@ -1,0 +1,158 @@
+"""Maps a GGUF file and parses its header, trusting none of its counts."""
+
+import mmap
+import os
+import stat
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from bonsai_run.errors import BonsaiError
+
+MAX_HEADER_BYTES = 128 << 20  # published headers reach 11 MB
+MAX_ENTRIES = 1 << 16  # keys, and tensors
+MAX_STRINGS = 1 << 21  # in all arrays together
+REDOWNLOAD = "download it again"
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]  # fastest axis first
+    type_id: int
+    offset: int  # from the start of the file
+
+
+class Metadata(dict[str, Any]):
+    """Scalars, `str`, NumPy arrays, and lists of `bytes` for string arrays."""
+
+    def need(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self.get(key, default)
+        if value is None:
+            raise BonsaiError(f"the header lacks {key}; this is not a complete Bonsai model")
+        if kind is float and isinstance(value, int):
+            value = float(value)
+        if not isinstance(value, kind):
+            raise BonsaiError(f"the header's {key} is not of type {kind.__name__}; this is not a Bonsai model")
+        return value
+
+
+@dataclass(frozen=True)
+class Container:
+    path: Path
+    data: mmap.mmap
+    metadata: Metadata
+    tensors: dict[str, TensorInfo]
+    alignment: int
+
+
+class _Parser:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
+        self.data, self.at, self.strings_left = data, 4, MAX_STRINGS
+        self.end = min(len(data), MAX_HEADER_BYTES)
+
+    def skip(self, size: int) -> int:
+        if self.at + size > MAX_HEADER_BYTES:
+            raise BonsaiError(f"the header claims an absurd length ({size:,} bytes); {REDOWNLOAD}")
+        if self.at + size > self.end:
+            raise BonsaiError(f"the file ends inside its header, so the download was cut; {REDOWNLOAD}")
+        self.at += size
+        return self.at - size
+
+    def number(self, code: str) -> Any:
+        return struct.unpack_from("<" + code, self.data, self.skip(struct.calcsize("<" + code)))[0]
+
+    def count(self, what: str, limit: int, code: str = "Q") -> int:
+        count: int = self.number(code)
+        if count > limit:
+            raise BonsaiError(f"the header claims an absurd number of {what} ({count:,}); {REDOWNLOAD}")
+        return count
+
+    def text(self) -> str:
+        start = self.skip(self.number("Q"))
+        return self.data[start : self.at].decode(errors="replace")
+
+    def strings(self, count: int) -> list[bytes]:
+        # Half a million of these stand between start-up and the tensor table.
+        data, at, end, length_at, items = self.data, self.at, self.end, struct.Struct("<Q").unpack_from, []
+        for _ in range(count):
+            start = at + 8
+            at = start + length_at(data, at)[0] if start <= end else start
+            if at > end:
+                break
+            items.append(data[start:at])
+        self.skip(at - self.at)
+        self.strings_left -= count
+        return items
+
+    def value(self, kind: int) -> Any:
+        if kind in _SCALARS:
+            return self.number(_SCALARS[kind])
+        if kind == _STRING:
+            return self.text()
+        if kind == _ARRAY:
+            kind = self.number("I")
+            if kind == _STRING:
+                return self.strings(self.count("strings", self.strings_left))
+            if kind in _SCALARS:
+                dtype, count = np.dtype("<" + _SCALARS[kind]), self.number("Q")
+                return np.frombuffer(self.data, dtype, count, self.skip(count * dtype.itemsize))
+        raise BonsaiError(f"the header holds a value of unknown type {kind}; {REDOWNLOAD}")
+
+    def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        name = self.text()
+        shape = tuple(self.number("Q") for _ in range(self.count("dimensions", 4, "I")))
+        return name, shape, self.number("I"), self.number("Q")
+
+
+def _check_magic(start: bytes) -> None:
+    if start.startswith(b"GGUF"):
+        return
+    if start.startswith(b"version https://git-lfs"):
+        raise BonsaiError("this is a Git LFS pointer, not the model; run `git lfs pull` or download the file itself")
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+        raise BonsaiError("this is a saved web page, not a model; use the link with /resolve/ in it, not /blob/")
+    raise BonsaiError("this is not a GGUF file; pass a Bonsai model's .gguf")
+
+
+def parse(data: mmap.mmap | bytes) -> tuple[Metadata, dict[str, TensorInfo], int]:
+    """The metadata, the tensor table and the alignment."""
+    _check_magic(data[:256])
+    parser = _Parser(data)
+    if (version := parser.number("I")) not in (2, 3):
+        raise BonsaiError(f"GGUF version {version} is not supported; use a little-endian version 3 file")
+    tensor_count, key_count = parser.count("tensors", MAX_ENTRIES), parser.count("keys", MAX_ENTRIES)
+    metadata = Metadata((parser.text(), parser.value(parser.number("I"))) for _ in range(key_count))
+    table = [parser.tensor() for _ in range(tensor_count)]
+    alignment = metadata.need("general.alignment", int, 32)
+    if alignment < 1 or alignment & (alignment - 1):
+        raise BonsaiError(f"the alignment {alignment} is no power of two; {REDOWNLOAD}")
+    start = -(-parser.at // alignment) * alignment
+    tensors = {name: TensorInfo(name, shape, type_id, start + offset) for name, shape, type_id, offset in table}
+    if len(metadata) < key_count or len(tensors) < tensor_count:
+        raise BonsaiError(f"the header names a key or tensor twice; {REDOWNLOAD}")
+    return metadata, tensors, alignment
+
+
+def open_container(path: Path) -> Container:
+    try:
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            inside = ", ".join(sorted(file.name for file in path.glob("*.gguf"))[:5])
+            raise BonsaiError(f"this is a folder; pass a .gguf file{f' in it: {inside}' if inside else ''}")
+        if not stat.S_ISREG(status.st_mode):
+            raise BonsaiError("this is a pipe or device, which cannot be mapped; save the model to a file")
+        if not status.st_size:
+            raise BonsaiError(f"the file is empty; {REDOWNLOAD}")
+        with open(path, "rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise BonsaiError(f"{error.strerror}; check the path, or try `-m demo`") from error
+    return Container(path, data, *parse(data))

@@ -1,0 +1,210 @@
+"""Checked calls into the CUDA driver. The only module that imports `cuda`."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from bonsai_run import targets
+from bonsai_run.budget import Card
+from bonsai_run.errors import BonsaiError, NoGpuError
+
+OLDEST_DRIVER = 12000
+_UPDATE = "install a newer NVIDIA driver (575 or later)"
+_TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INVALID_PTX", "INVALID_IMAGE", "NEWER_DRIVER")
+_FAULTS = ("LAUNCH_FAILED", "ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "LAUNCH_TIMEOUT", "MISALIGNED_ADDRESS")
+Handle = Any  # a stream, event, graph or function
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(cu, name)(*arguments)
+    if not status:
+        return results[0] if len(results) == 1 else results
+    if status.name.endswith(_TOO_OLD):
+        raise NoGpuError(f"the NVIDIA driver is too old for these kernels ({status.name}); {_UPDATE}")
+    if status.name.endswith("OUT_OF_MEMORY"):
+        raise BonsaiError("the GPU ran out of memory; close other programs that use it, or lower -c")
+    if status.name.endswith((*_FAULTS, "COOPERATIVE_LAUNCH_TOO_LARGE")):
+        raise BonsaiError(f"a GPU kernel failed ({status.name}); if other programs share the GPU, try --graph")
+    raise BonsaiError(f"the CUDA driver reports {status.name} in {name}; see whether `nvidia-smi` works")
+
+
+def _start(index: int) -> int:
+    """Returns the driver's CUDA version."""
+    try:
+        (status,) = cu.cuInit(0)
+        version: int = _call("cuDriverGetVersion")
+    except (RuntimeError, OSError) as error:  # without the library, the bindings raise instead of returning a code
+        raise NoGpuError("no NVIDIA driver was found; install one to use a GPU") from error
+    if status:
+        raise NoGpuError(f"the NVIDIA driver offers no GPU ({status.name}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES")
+    if version < OLDEST_DRIVER:
+        raise NoGpuError(f"the NVIDIA driver is too old (CUDA {version // 1000}.{version % 1000 // 10}); {_UPDATE}")
+    if index >= (count := _call("cuDeviceGetCount")):
+        raise NoGpuError(f"there is no GPU cuda:{index}; this machine has {count}, counted from cuda:0")
+    return version
+
+
+def _limits() -> Card | None:
+    """BONSAI_GPU_LIMITS=tier,multiprocessors,shared bytes makes a large card stand in for a small one."""
+    if not (text := os.environ.get("BONSAI_GPU_LIMITS")):
+        return None
+    try:
+        card = Card(*map(int, text.split(",")))
+    except (TypeError, ValueError):
+        card = Card(0, 0, 0)
+    if card.tier not in targets.TIERS or card.multiprocessors < 1:
+        raise BonsaiError(f"BONSAI_GPU_LIMITS={text} is not tier,multiprocessors,shared bytes, such as 80,28,101376")
+    return card
+
+
+class Device:
+    """One GPU with the kernels loaded."""
+
+    def __init__(self, index: int = 0, limits: Card | None = None) -> None:
+        version = _start(index)
+        self._device = _call("cuDeviceGet", index)
+
+        def attribute(name: str) -> int:
+            key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_call("cuDeviceGetAttribute", key, self._device))
+
+        self.name: str = _call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
+        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        if capability < targets.TIERS[-1]:
+            raise NoGpuError(f"the {self.name} is too old (compute capability {capability / 10}); 7.0 is the least")
+        whole = Card(targets.TIERS[0], attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        limits = limits or _limits() or whole
+        self._target = targets.choose(capability, limits.tier)
+        multiprocessors = min(whole.multiprocessors, limits.multiprocessors)
+        self.card = Card(self._target.tier, multiprocessors, min(whole.shared_bytes, limits.shared_bytes))
+        self.cooperative = bool(attribute("COOPERATIVE_LAUNCH"))
+        self._can_overlap = self.card.tier >= 90 and version >= 12030
+        self._context = _call("cuDevicePrimaryCtxRetain", self._device)
+        self._modules: dict[str, Handle] = {}
+        try:
+            self.enter()
+            self._module(targets.MODULES[0])
+        except BonsaiError:
+            self.close()
+            raise
+
+    def enter(self) -> None:
+        """Each thread calls this before anything else."""
+        _call("cuCtxSetCurrent", self._context)
+
+    def close(self) -> None:
+        for module in self._modules.values():
+            cu.cuModuleUnload(module)
+        self._modules.clear()
+        cu.cuDevicePrimaryCtxRelease(self._device)
+
+    def _module(self, name: str) -> Handle:
+        if name not in self._modules:
+            if not (path := self._target.path(name)).exists():
+                raise NoGpuError(f"the compiled kernels are missing ({path.name}); install the package with pip")
+            self._modules[name] = _call("cuModuleLoadData", path.read_bytes() + b"\0")
+        return self._modules[name]
+
+    def kernel(self, module: str, name: str) -> Handle:
+        function = _call("cuModuleGetFunction", self._module(module), name.encode())
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _call("cuFuncSetAttribute", function, limit, self.card.shared_bytes)
+        return function
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        free, total = _call("cuMemGetInfo")
+        return free, total
+
+    def allocate(self, size: int) -> int:
+        return int(_call("cuMemAlloc", size))
+
+    def allocate_pinned(self, size: int) -> np.ndarray:
+        """Host bytes that kernels can address too."""
+        address = int(_call("cuMemHostAlloc", size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+    def stream(self) -> Handle:
+        return _call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+
+    def event(self) -> Handle:
+        return _call("cuEventCreate", cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+    def free(self, thing: Handle) -> None:
+        """Frees what this device made. Unchecked, so that it cannot hide the failure that led here."""
+        if isinstance(thing, np.ndarray):
+            cu.cuMemFreeHost(thing.ctypes.data)
+        else:
+            by_type = {cu.CUstream: cu.cuStreamDestroy, cu.CUevent: cu.cuEventDestroy, cu.CUgraphExec: cu.cuGraphExecDestroy}
+            by_type.get(type(thing), cu.cuMemFree)(thing)
+
+    def drain(self, stream: Handle) -> None:
+        """Waits like `synchronize`, but unchecked like `free`."""
+        cu.cuStreamSynchronize(stream)
+
+    def synchronize(self, stream: Handle) -> None:
+        _call("cuStreamSynchronize", stream)
+
+    def record(self, event: Handle, stream: Handle) -> None:
+        _call("cuEventRecord", event, stream)
+
+    def wait(self, event: Handle) -> None:
+        _call("cuEventSynchronize", event)
+
+    def zero(self, address: int, size: int, stream: Handle) -> None:
+        _call("cuMemsetD8Async", address, 0, size, stream)
+
+    def write(self, address: int, array: np.ndarray, stream: Handle) -> None:
+        """Pinned memory must stay as it is until the stream has passed; other memory is copied at once."""
+        array = np.ascontiguousarray(array)
+        _call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, stream)
+
+    def read(self, address: int, array: np.ndarray, stream: Handle) -> np.ndarray:
+        _call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, stream)
+        self.synchronize(stream)
+        return array
+
+    def launch(
+        self,
+        kernel: Handle,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        argument: ctypes.Structure,
+        stream: Handle,
+        *,
+        cooperative: bool = False,
+        early: bool = False,
+    ) -> None:
+        """`cooperative` keeps all blocks resident; `early` lets them start before the last kernel has ended."""
+        pointer = ctypes.c_void_p(ctypes.addressof(argument))
+        arguments, shape = ctypes.addressof(pointer), (blocks, 1, 1, threads, 1, 1, shared_bytes, stream)
+        if cooperative:
+            _call("cuLaunchCooperativeKernel", kernel, *shape, arguments)
+        elif early and self._can_overlap:
+            config, overlap = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
+            overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
+            config.blockDimX, config.blockDimY, config.blockDimZ = shape[3:6]
+            config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = shared_bytes, stream, [overlap], 1
+            _call("cuLaunchKernelEx", config, kernel, arguments, 0)
+        else:
+            _call("cuLaunchKernel", kernel, *shape, arguments, 0)
+
+    def capture(self, stream: Handle, launches: Callable[[], None]) -> Handle:
+        _call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            launches()
+        finally:
+            graph = _call("cuStreamEndCapture", stream)
+        executable = _call("cuGraphInstantiate", graph, 0)
+        _call("cuGraphDestroy", graph)
+        return executable
+
+    def replay(self, graph: Handle, stream: Handle) -> None:
+        _call("cuGraphLaunch", graph, stream)

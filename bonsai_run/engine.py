@@ -1,0 +1,48 @@
+"""What the CPU and GPU engines have in common."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from bonsai_run.packs import Floats
+from bonsai_run.sampling import GREEDY, Sampling
+
+LogitsSink = Callable[[Floats], None]  # takes [positions, vocabulary]
+Progress = Callable[[str, float], None]  # takes what is going on and the share of it done
+
+
+def ignore(*_: object) -> None:
+    pass
+
+
+class Engine(Protocol):
+    """Holds one sequence."""
+
+    name: str
+
+    def reset(self, context: int) -> None:
+        """Starts an empty sequence with room for `context` tokens."""
+
+    def run(
+        self,
+        prompt: Sequence[int],
+        count: int,
+        sampling: Sampling = GREEDY,
+        on_logits: LogitsSink | None = None,
+        progress: Progress = ignore,
+    ) -> Generator[int, None, None]:
+        """Appends `prompt`, then yields `count` tokens. The last of them is not appended.
+
+        An engine may run ahead of its reader, so only `reset` may follow a run that was abandoned.
+        """
+
+    def close(self) -> None: ...
+
+
+def logits_of(engine: Engine, tokens: Sequence[int]) -> Floats:
+    """A row for each token of a new sequence."""
+    rows: list[Floats] = []
+    engine.reset(len(tokens))
+    list(engine.run(tokens, 0, on_logits=rows.append))
+    return np.concatenate(rows)

@@ -1,0 +1,165 @@
+"""Seeded random-weight models in the published shapes, for tests and benchmarks."""
+
+import itertools
+import math
+import string
+import zlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bonsai_run import packs, rotation, tokenizer
+from bonsai_run.chat import END_THINK, THINK
+from bonsai_run.config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, tensor_name
+from bonsai_run.packs import Bytes, Floats, Pack, Plain
+from bonsai_run.writer import Table, config_metadata, write_gguf
+
+POOL_BLOCKS = 262_139  # a prime, so that no two rows line up
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n<think>\n{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}"
+)
+
+
+def qwen3(layers: int, hidden: int, ffn: int, heads: int, context: int, base: float, tied: bool) -> Config:
+    kinds = (False,) * layers
+    return Config("qwen3", kinds, hidden, ffn, heads, 8, 128, 151669, tied, context, 128, base, 4.0, context // 4)
+
+
+def qwen35(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, value_heads: int, tied: bool) -> Config:
+    kinds = tuple(layer % 4 != 3 for layer in range(layers))
+    config = Config("qwen35", kinds, hidden, ffn, heads, kv_heads, 256, 248320, tied, 262144, 64, 1e7)
+    return replace(config, key_heads=16, value_heads=value_heads)
+
+
+@dataclass(frozen=True)
+class Shape:
+    config: Config
+    rotation_block: int = 0
+    gate_type: Plain | None = None  # of ssm_alpha and ssm_beta; None: the file's pack
+
+
+SHAPES = {
+    "1.7B": Shape(qwen3(28, 2048, 6144, 16, 32768, 1e6, tied=True)),
+    "4B": Shape(qwen3(36, 2560, 9728, 32, 32768, 5e6, tied=True)),
+    "8B": Shape(qwen3(36, 4096, 12288, 32, 65536, 1e6, tied=False)),
+    "27B": Shape(qwen35(64, 5120, 17408, 24, 4, 48, tied=False)),
+    "2-2B": Shape(qwen35(24, 2048, 6144, 8, 2, 16, tied=True), 512, packs.F32),
+    "2-4B": Shape(qwen35(32, 2560, 9216, 16, 4, 32, tied=True), 512, packs.F32),
+    "2-9B": Shape(qwen35(32, 4096, 12288, 16, 4, 32, tied=False), 4096, packs.F32),
+    "2-27B": Shape(qwen35(64, 5120, 17408, 24, 4, 48, tied=False), 1024, packs.BF16),
+}
+
+
+def vocabulary_metadata(config: Config) -> dict[str, Any]:
+    """Every byte, then ever longer runs of letters, then the chat tokens."""
+    control, tags = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], [THINK, END_THINK]
+    letters = tokenizer.ALPHABET[32] + string.ascii_lowercase
+    runs = ("".join(run) for length in itertools.count(2) for run in itertools.product(letters, repeat=length))
+    words = list(itertools.islice(runs, config.vocabulary - 256 - len(control + tags)))
+    normal = tokenizer.ALPHABET + words
+    types = [tokenizer.NORMAL] * len(normal) + [tokenizer.CONTROL] * 3 + [tokenizer.USER_DEFINED] * 2
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "qwen35" if config.hybrid else "qwen2",
+        "tokenizer.ggml.tokens": normal + control + tags,
+        "tokenizer.ggml.token_type": types,
+        "tokenizer.ggml.merges": [f"{word[:-1]} {word[-1]}" for word in words],
+        "tokenizer.ggml.bos_token_id": len(normal),
+        "tokenizer.ggml.eos_token_id": len(normal) + 2,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": CHAT_TEMPLATE,
+    }
+
+
+@dataclass(frozen=True)
+class RandomModel:
+    shape: Shape
+    pack: Pack
+    seed: int = 0
+    outliers: bool = False  # a few residual channels hundreds of times the rest, as in trained models
+
+    def _generator(self, name: str) -> np.random.Generator:
+        return np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+
+    @cached_property
+    def table(self) -> Table:
+        def stored(name: str) -> Pack | Plain:
+            if name.endswith((".ssm_alpha.weight", ".ssm_beta.weight")):
+                return self.shape.gate_type or self.pack
+            return self.pack if name == EMBEDDING or rotation.can_rotate(name) else packs.F32
+
+        return {name: (shape, stored(name)) for name, shape in self.shape.config.tensor_shapes().items()}
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        config, block = self.shape.config, self.shape.rotation_block
+        metadata = config_metadata(config) | {"general.name": "random weights", "general.quantization_version": 2}
+        metadata |= {"general.file_type": self.pack.file_type} | vocabulary_metadata(config)
+        if block:
+            names = [name for name in self.table if rotation.can_rotate(name)]
+            widths = sorted({self.table[name][0][0] for name in names})
+            keys = {"version": 1 + config.tied, "tied_output": config.tied, "block_size": block}
+            metadata |= {
+                rotation.PREFIX + key: value
+                for key, value in {
+                    **keys,
+                    "transform": rotation.TRANSFORM,
+                    "axis": rotation.AXIS,
+                    "sign_mode": "explicit",
+                    "sign_widths": widths,
+                    "sign_values": self._generator("signs").choice([-1, 1], sum(widths)),
+                    "weight_names": names,
+                    "inverse_weight_names": [EMBEDDING],
+                    "gdn_v_grouped": True,
+                }.items()
+            }
+        return metadata
+
+    @cached_property
+    def _pool(self) -> Bytes:
+        """Blocks that every matrix draws from: fresh codes for 27 billion weights would take minutes."""
+        most = max(math.prod(shape) for shape, _ in self.table.values()) // self.pack.group
+        size, random = (min(POOL_BLOCKS, 4 * most + 1), self.pack.group), self._generator("codes")
+        binary = self.pack is packs.Q1_0
+        values = random.integers(0, 2, size, np.int8) * 2 - 1 if binary else random.integers(-1, 2, size, np.int8)
+        return self.pack.encode(values.astype(np.int8), np.ones(size[0], np.float16))
+
+    def _packed(self, name: str, width: int, rows: int) -> Bytes:
+        random, count, pool = self._generator(name), width * rows // self.pack.group, self._pool
+        # Small output projections keep a deep random model from amplifying rounding errors.
+        writes_residual = any(part in name for part in ("attn_output", "ssm_out", "ffn_down"))
+        gain = 0.2 * math.sqrt(width) if name == EMBEDDING else 2 if name == OUTPUT else 0.2 if writes_residual else 1
+        levels = (gain / math.sqrt(width) * np.linspace(0.6, 1.6, 256)).astype("<f2")
+        scales = levels[random.integers(0, 256, count, np.uint8)]
+        if self.outliers and name == tensor_name(0, "ffn_down"):
+            scales.reshape(rows, -1)[random.choice(rows, 3, replace=False)] *= 1000
+        start = int(random.integers(len(pool)))
+        whole, rest = divmod(count + start, len(pool))
+        pieces = [pool] * whole + [pool[:rest]]
+        blocks = np.concatenate([pieces[0][start:], *pieces[1:]])
+        blocks.view("<f2")[:, self.pack.scale_bytes.start // 2] = scales
+        return blocks
+
+    def _plain(self, name: str, shape: tuple[int, ...]) -> Floats:
+        noise = self._generator(name).standard_normal(shape[::-1], np.float32)
+        if name.endswith("ssm_a"):
+            return -np.exp(noise - 2)
+        if name.endswith("norm.weight"):
+            tied_head = name == OUTPUT_NORM and self.shape.config.tied
+            return (1 + 0.2 * noise) * (10 / math.sqrt(shape[0]) if tied_head else 1)
+        return noise / math.sqrt(shape[0]) if len(shape) == 2 else noise
+
+    def data(self, name: str) -> np.ndarray:
+        shape, stored = self.table[name]
+        if isinstance(stored, Pack):
+            return self._packed(name, *shape)
+        values = self._plain(name, shape)
+        return (values.view(np.uint32) >> 16).astype("<u2") if stored is packs.BF16 else values
+
+    def write(self, path: Path) -> Path:
+        write_gguf(path, self.metadata, self.table, self.data)
+        return path

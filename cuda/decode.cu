@@ -1,0 +1,58 @@
+// The entry points of decoding.
+#include "attention.cuh"
+#include "deltanet.cuh"
+#include "embed.cuh"
+#include "matvec.cuh"
+#include "repack.cuh"
+#include "sample.cuh"
+
+DEVICE void request_phase(const Step& step, int index) {
+    const u32 word = THREADS - 1 - threadIdx.x;  // the last warp has the least to do
+    if (word < sizeof(Phase) / 4 && index < step.last) copy_word((u32*)(header().phases + index % 2) + word, (const u32*)(step.phases + index) + word);
+}
+
+// Runs phases first..last-1 of a step: all of them for the megakernel, one at a time for the graph.
+KERNEL(THREADS + 32) run_phases(PARAMETER Step step) {
+    release_next_kernel();
+    check_shared_memory();
+    open_ring(step);
+    request_phase(step, step.first);
+    if (threadIdx.x == 32) header().step = step;
+    finish_copies();
+    __syncthreads();
+    if (warp_id() == WARPS) return stream_weights(step);
+
+    Reader::start(step);
+    await_last_kernel();
+    if (!threadIdx.x) header().position = peek((const u32*)&step.control->position), header().epoch = peek(&step.control->epoch);
+    sync_consumers();
+    for (Now now = {step.first}; now.index < step.last; ++now.index) {
+        request_phase(step, now.index + 1);
+        now.mark(0);
+        const int kind = now.phase().kind;
+        if (kind <= LOGITS) matvec(now);
+        else if (kind == DELTA) delta(now);
+        else if (kind == ATTEND) step.head_size == 256 ? attend<256>(now) : attend<128>(now);
+        else if (kind == MERGE) merge(now);
+        else if (kind == EMBED) embed(now);
+        else pick(now);
+        finish_copies();
+        sync_consumers();
+        now.mark(4);
+    }
+}
+
+KERNEL(SAMPLE_THREADS) sample(PARAMETER Sample s) { Sampler{s, *(SampleScratch*)shared_memory(), s.control->position}.run(); }
+
+KERNEL(256) repack(PARAMETER Repack job) { repack_chunk(job, blockIdx.x * 8 + warp_id()); }
+
+// Reads a buffer once, for the bandwidth that `bench` compares against.
+KERNEL(1024) read_all(PARAMETER Read job) {
+    u32 seen = 0;
+#pragma unroll 8
+    for (u64 i = blockIdx.x * 1024ull + threadIdx.x; i < job.count; i += gridDim.x * 1024ull) {
+        const uint4 v = __ldcs(job.data + i);
+        seen ^= v.x ^ v.y ^ v.z ^ v.w;
+    }
+    if (seen == 0x9e3779b9) *job.sink = seen;  // keeps the loads alive
+}

@@ -1,0 +1,110 @@
+// How phases pass vectors without a grid barrier: each word or 16-byte packet carries a tag, and readers
+// poll the data itself. One bit is enough for a buffer that every step rewrites, because every block
+// works in every product and so can never be two writes ahead. Other buffers carry a whole serial number.
+#pragma once
+#include "warp.cuh"
+
+struct Header {
+    Step step;
+    Phase phases[2];  // this one and the next
+    u64 full[MAX_SLOTS], empty[MAX_SLOTS];
+    __align__(16) float sums[WARPS];
+    int4 readers[WARPS];
+    int position;
+    u32 epoch;
+};
+static_assert(sizeof(Header) <= HEADER_BYTES, "the scratch area would overlap the header");
+
+DEVICE Header& header() { return *(Header*)shared_memory(); }
+DEVICE u8* scratch() { return shared_memory() + HEADER_BYTES; }
+
+// What an op knows about the moment it runs in.
+struct Now {
+    int index;  // of the phase
+
+    DEVICE const Step& step() const { return header().step; }
+    DEVICE const Phase& phase() const { return header().phases[index & 1]; }
+    DEVICE int position() const { return header().position; }
+    DEVICE u32 tag(int both) const { return both >> (header().epoch & 1) & 1; }
+    DEVICE u32 serial() const { return header().epoch << 10 | phase().serial; }
+    DEVICE void mark(int which) const {
+        if (!threadIdx.x && step().timeline) step().timeline[(index * gridDim.x + blockIdx.x) * MARKS + which] = nanoseconds();
+    }
+};
+
+DEVICE bool stale(u32 word, u32 tag) { return (word ^ tag) & 1; }
+DEVICE float untagged(u32 word) { return __uint_as_float(word & ~1); }
+DEVICE void post_float(u32* word, float value, u32 tag) { post(word, (__float_as_uint(value) & ~1) | tag); }
+
+// Fills `values` from every `stride`-th word, with all the loads in flight together.
+template <int N> DEVICE void await_floats(float (&values)[N], const u32* words, int stride, u32 tag) {
+    for (Patience patience;; patience.spend()) {
+        u32 wrong = 0;
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            const u32 word = peek(words + i * stride);
+            wrong |= word ^ tag;
+            values[i] = untagged(word);
+        }
+        if (!(wrong & 1)) return;
+    }
+}
+DEVICE float await_float(const u32* word, u32 tag) {
+    float value[1];
+    await_floats(value, word, 0, tag);
+    return value[0];
+}
+
+// Each run of 8 lanes posts its values as one packet of bf16, which no activation can overflow.
+// The tag takes the first value's last bit. The whole warp must call.
+DEVICE void post_packet(uint4* packets, int index, float value, u32 tag, bool live) {
+    const bool leader = lane_id() % 8 == 0;
+    const u32 unit = leader ? 0x20000 : 0x10000;
+    const u32 bits = (__float_as_uint(fminf(value, infinity())) + unit / 2) & -unit;  // NaN would round to zero
+    const u32 pair = __byte_perm(bits, swap_lanes(bits, 1), 0x7632);
+    const uint4 packet = {pair | tag, swap_lanes(pair, 2), swap_lanes(pair, 4), swap_lanes(pair, 6)};
+    if (live && leader) post(packets + index / 8, packet);
+}
+
+DEVICE void unpack(uint4 packet, float (&values)[8]) {
+    const u32 pairs[4] = {packet.x, packet.y, packet.z, packet.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[2 * i] = low_bf16(pairs[i]), values[2 * i + 1] = high_bf16(pairs[i]);
+}
+
+// A row's owner keeps it in fp32, and posts it already multiplied by the next norm's weight.
+// The norm's other factor, 1 / rms, is applied after the product that reads it.
+DEVICE void post_residual(const Now& now, int row, float value, float gain, bool live) {
+    const u32 tag = now.tag(now.phase().output_tag);
+    post_packet(now.step().stream, row, value * gain, tag, live);
+    const float squares = lane_sum<8>(value * value);
+    if (live && row % 8 == 0) post_float(now.step().squares + row / 8, squares, tag);
+    if (live) now.step().residual[row] = value;
+}
+
+// Gathers 1 / rms of the residual in three parts, so that other work can hide the latency of each.
+struct InverseRms {
+    u32 words[2];
+
+    DEVICE void request(const Now& now) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const int tile = threadIdx.x + i * THREADS;
+            words[i] = tile < now.step().hidden / 8 ? peek(now.step().squares + tile) : now.tag(now.phase().stream_tag);
+        }
+    }
+    DEVICE void reduce(const Now& now) {
+        const u32 tag = now.tag(now.phase().stream_tag);
+        for (Patience patience; stale(words[0], tag) || stale(words[1], tag); patience.spend()) request(now);
+        const float sum = lane_sum(untagged(words[0]) + untagged(words[1]));
+        if (!lane_id()) header().sums[warp_id()] = sum;
+    }
+    static DEVICE float total(const float* sums) {  // of one value from each warp
+        const float4 *parts = (const float4*)sums, ones = {1, 1, 1, 1};
+        return (dot(parts[0], ones) + dot(parts[1], ones)) + (dot(parts[2], ones) + dot(parts[3], ones));
+    }
+    static DEVICE float value(const Now& now) {  // after a barrier; an overflow must not pass as a zero
+        const float sum = total(header().sums);
+        return rsqrtf(__fdividef(sum, now.step().hidden) + now.step().eps) + 0 * sum;
+    }
+};

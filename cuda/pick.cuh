@@ -1,0 +1,41 @@
+// The end of a step: argmax over the blocks' best logits, then on to the next position.
+// A logit that is not finite travels as +infinity.
+#pragma once
+#include "handoff.cuh"
+
+DEVICE Best best_of_block(Best best) {
+    Best* warps = (Best*)scratch();
+    best.across_warp();
+    if (!lane_id()) warps[warp_id()] = best;
+    sync_consumers();
+    best = warps[lane_id() % WARPS];
+    best.across_warp();
+    return best;
+}
+
+DEVICE void post_candidate(const Now& now, Best best) {
+    best = best_of_block(best);
+    if (!threadIdx.x) post(now.step().candidates + blockIdx.x, {__float_as_uint(best.value), u32(best.index), 0, now.serial()});
+}
+
+OP void pick(Now now) {
+    const Step& step = now.step();
+    if (blockIdx.x) return;
+    const int next = now.position() + 1;
+    if (now.phase().input) {  // absent in the steps of a prompt that skip the head
+        const bool forced = next < step.control->forced;
+        Best best = {-infinity(), 0};
+        if (threadIdx.x < gridDim.x) {
+            uint4 packet;
+            for (Patience patience; (packet = peek(step.candidates + threadIdx.x)).w != now.serial();) patience.spend();
+            best = {__uint_as_float(packet.x), int(packet.y)};
+        }
+        best = best_of_block(best);
+        if (!threadIdx.x) {
+            if (!forced) step.tokens[next] = best.index;
+            step.control->finite = best.value < infinity();
+            step.mailbox[next] = best.value < infinity() ? best.index : -1;
+        }
+    }
+    if (!threadIdx.x) step.control->position = next, step.control->epoch = header().epoch + 1;
+}

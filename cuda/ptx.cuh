@@ -1,0 +1,173 @@
+// Every line of inline assembly, named. TIER is 90 (bulk copies), 80 (cp.async, mma) or 70 (neither).
+#pragma once
+#include "abi.cuh"
+
+#define DEVICE __device__ __forceinline__
+// Inlined ops have their index arithmetic hoisted out of the phase loop, and spilled.
+#define OP __device__ __noinline__
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
+#define PARAMETER const __grid_constant__
+
+constexpr u32 MAX_TRIES = 1 << 24;  // turns a wait that can never end into a launch error after some seconds
+
+// Hopper derives the start of shared memory from a special register at every use; a constant spares that.
+extern __shared__ __align__(128) u8 dynamic_shared[];
+DEVICE u8* shared_memory() { return TIER >= 90 ? (u8*)__cvta_shared_to_generic(1024) : dynamic_shared; }
+DEVICE u32 shared_address(const void* p) { return __cvta_generic_to_shared(p); }
+DEVICE void check_shared_memory() {
+    if (shared_address(shared_memory()) != shared_address(dynamic_shared)) __trap();
+}
+DEVICE void sync_consumers() { asm volatile("bar.sync 1,%0;" ::"n"(THREADS) : "memory"); }
+DEVICE u64 nanoseconds() {
+    u64 now;
+    asm volatile("mov.u64 %0,%%globaltimer;" : "=l"(now));
+    return now;
+}
+
+DEVICE float from_half(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0,%1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+DEVICE u16 to_half(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0,%1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0,%0;" : "+f"(x));
+    return x;
+}
+DEVICE int dp4a_u8_s8(u32 a, u32 b, int sum) {
+    asm("dp4a.u32.s32 %0,%1,%2,%0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
+// Loads and stores that other blocks see while the kernel runs. Each is one indivisible access.
+DEVICE u32 peek(const u32* p) {
+    u32 v;
+    asm volatile("ld.relaxed.gpu.global.u32 %0,[%1];" : "=r"(v) : "l"(p));
+    return v;
+}
+DEVICE uint4 peek(const uint4* p) {
+    uint4 v;
+    asm volatile("{.reg .b128 t; .reg .b64 a,b; ld.relaxed.gpu.global.b128 t,[%4]; mov.b128 {a,b},t;"
+                 "mov.b64 {%0,%1},a; mov.b64 {%2,%3},b;}"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
+    return v;
+}
+DEVICE void post(u32* p, u32 v) { asm volatile("st.relaxed.gpu.global.u32 [%0],%1;" ::"l"(p), "r"(v)); }
+DEVICE void post(uint4* p, uint4 v) {
+    asm volatile("{.reg .b128 t; .reg .b64 a,b; mov.b64 a,{%1,%2}; mov.b64 b,{%3,%4}; mov.b128 t,{a,b};"
+                 "st.relaxed.gpu.global.b128 [%0],t;}" ::"l"(p), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
+// Loads that stay where they are written, so that they are in flight during the wait that follows.
+DEVICE u32 fetch(const u32* p) {
+    u32 v;
+    asm volatile("ld.global.u32 %0,[%1];" : "=r"(v) : "l"(p));
+    return v;
+}
+DEVICE uint4 fetch(const uint4* p) {  // read once a step, so kept out of the caches' way
+    uint4 v;
+    asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3},[%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
+    return v;
+}
+
+#if TIER >= 80
+DEVICE float max_or_nan(float a, float b) {
+    asm("max.NaN.f32 %0,%0,%1;" : "+f"(a) : "f"(b));
+    return a;
+}
+DEVICE u32 to_bf16_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0,%1,%2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// c += a b for a 16-row a and an 8-column b, in PTX's fragment order.
+DEVICE void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+#define FLOAT_MMA(name, type)                                                                                   \
+    DEVICE void name(float (&c)[4], uint4 a, u32 b0, u32 b1) {                                                  \
+        asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},"  \
+            "{%0,%1,%2,%3};"                                                                                    \
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                    \
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                                        \
+    }
+FLOAT_MMA(mma_f16, "f16")
+FLOAT_MMA(mma_bf16, "bf16")
+
+DEVICE void barrier_init(u64* barrier, int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0],%1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
+#if TIER >= 90
+    asm volatile("fence.proxy.async;" ::: "memory");
+#endif
+}
+DEVICE void barrier_arrive(u64* barrier) {
+    asm volatile("{.reg .b64 t; mbarrier.arrive.shared.b64 t,[%0];}" ::"r"(shared_address(barrier)) : "memory");
+}
+#if TIER >= 90
+#define BARRIER_TRY "mbarrier.try_wait.parity.shared.b64 p,[%0],%1; @p bra DONE;"
+#else
+#define BARRIER_TRY "mbarrier.test_wait.parity.shared.b64 p,[%0],%1; @p bra DONE; nanosleep.u32 32;"
+#endif
+DEVICE void barrier_wait(u64* barrier, int parity) {
+    asm volatile("{.reg .pred p; .reg .u32 tries;" BARRIER_TRY "mov.u32 tries,0;"
+                 "AGAIN:" BARRIER_TRY "add.u32 tries,tries,1; setp.eq.u32 p,tries,%2; @p trap; bra AGAIN; DONE:}"
+                 ::"r"(shared_address(barrier)), "r"(parity), "n"(MAX_TRIES) : "memory");
+}
+DEVICE bool barrier_test(u64* barrier, int parity) {
+    u32 passed;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p,[%1],%2; selp.u32 %0,1,0,p;}"
+                 : "=r"(passed) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+    return passed;
+}
+
+// One warp copies into shared memory; `barrier`, set up with COPY_ARRIVALS, passes when the bytes are there.
+constexpr int COPY_ARRIVALS = TIER >= 90 ? 1 : 32;
+DEVICE void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    const u32 to = shared_address(target), done = shared_address(barrier), lane = threadIdx.x % 32;
+#if TIER >= 90
+    if (lane) return;
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _,[%0],%1;" ::"r"(done), "r"(bytes) : "memory");
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;"
+                 ::"r"(to), "l"(source), "r"(bytes), "r"(done), "l"(policy) : "memory");
+#else
+    for (int at = lane * 16; at < bytes; at += 512)
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0],[%1],16,%2;" ::"r"(to + at), "l"(source + at), "l"(policy) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(done) : "memory");
+#endif
+}
+DEVICE void copy_word(u32* target, const u32* source) {  // done after `finish_copies`
+    asm volatile("cp.async.ca.shared.global [%0],[%1],4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// One warp asks for a range in L2.
+DEVICE void prefetch(const void* source, int bytes) {
+#if TIER >= 90
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0],%1,%2;" ::"l"(source), "r"(bytes), "l"(policy));
+#else
+    for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128) asm volatile("prefetch.global.L2 [%0];" ::"l"((const u8*)source + at));
+#endif
+}
+#endif
+
+// On Hopper a graph's next kernel may start early; it streams weights until the last one has ended.
+DEVICE void release_next_kernel() {
+#if TIER >= 90
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+DEVICE void await_last_kernel() {
+#if TIER >= 90
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

@@ -1,0 +1,120 @@
+// Replaces a step's greedy pick with a draw: penalties, top-k, top-p, min-p, temperature, in one block.
+// Each filter becomes a threshold on the logits, so nothing is sorted, and the draw is the best logit
+// after Gumbel noise keyed by seed, position and token. `sampling.py` states the same in NumPy.
+#pragma once
+#include "warp.cuh"
+
+struct SampleScratch {
+    u64 sums[32];
+    Best bests[32];
+    int slices[SAMPLE_THREADS], slice_count, count;
+    u32 floor;
+};
+
+DEVICE u32 order_key(float x) {  // sorts as the floats do
+    const u32 bits = __float_as_uint(x);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+DEVICE float gumbel(u64 seed, int position, int token) {
+    u64 x = seed * 0x9E3779B97F4A7C15ull + (u64(position) << 32 | token);
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBull;
+    return -logf(-logf((u32((x ^ x >> 31) >> 41) + .5f) * (1.f / (1 << 23))));
+}
+
+// The highest key that `enough` accepts; it must accept every lower one too.
+template <class Test> DEVICE u32 highest_key(Test enough) {
+    u32 key = 0;
+    for (u32 bit = 1u << 31; bit; bit /= 2)
+        if (enough(key | bit)) key |= bit;
+    return key;
+}
+
+struct Sampler {
+    const Sample& s;
+    SampleScratch& shared;
+    int position;
+
+    DEVICE Best best_of_all(Best best) {
+        best.across_warp();
+        __syncthreads();
+        if (!lane_id()) shared.bests[warp_id()] = best;
+        __syncthreads();
+        best = shared.bests[lane_id()];
+        best.across_warp();
+        return best;
+    }
+
+    DEVICE void penalise() {
+        const int count = min(position, PENALTY_WINDOW), *recent = s.tokens + position - count;
+        if (threadIdx.x >= count || (s.repeat_penalty == 1 && s.presence_penalty == 0)) return;
+        const int token = recent[threadIdx.x];
+        bool repeated = false;
+        for (int i = 0; i < threadIdx.x; ++i) repeated |= recent[i] == token;
+        const float logit = s.logits[token];
+        if (!repeated) s.logits[token] = (logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty) - s.presence_penalty;
+    }
+
+    // Lists a superset of the top k and returns the best logit. The k-th best of the threads' own maxima
+    // is a floor, and only the slices that reach it are read again.
+    DEVICE float shortlist() {
+        float top = -infinity();
+#pragma unroll 16
+        for (int i = threadIdx.x; i < s.vocabulary; i += SAMPLE_THREADS) top = fmaxf(top, s.logits[i]);
+        const u32 floor = highest_key([&](u32 key) { return __syncthreads_count(order_key(top) >= key) >= s.top_k; });
+        if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = threadIdx.x;
+        top = best_of_all({top, 0}).value;
+        const int length = (s.vocabulary + SAMPLE_THREADS - 1) / SAMPLE_THREADS;
+#pragma unroll 4
+        for (int i = threadIdx.x; i < shared.slice_count * length; i += SAMPLE_THREADS) {
+            const int token = shared.slices[i / length] + i % length * SAMPLE_THREADS;
+            if (token < s.vocabulary && order_key(s.logits[token]) >= floor) s.list[atomicAdd(&shared.count, 1)] = token;
+        }
+        __syncthreads();
+        return top;
+    }
+
+    // Sums are integers, so the list's order does not matter. A short list stays within each warp.
+    template <class Measure> DEVICE u64 total_from(u32 key, Measure measure) {
+        const bool is_short = shared.count <= 128;
+        u64 sum = 0;
+        for (int i = is_short ? lane_id() : threadIdx.x; i < shared.count; i += is_short ? 32 : SAMPLE_THREADS) {
+            const float logit = s.logits[s.list[i]];
+            if (order_key(logit) >= key) sum += measure(logit);
+        }
+        sum = lane_sum(sum);
+        if (is_short) return sum;
+        __syncthreads();
+        if (!lane_id()) shared.sums[warp_id()] = sum;
+        __syncthreads();
+        return lane_sum(shared.sums[lane_id()]);
+    }
+
+    DEVICE void run() {
+        if (!threadIdx.x) shared.slice_count = shared.count = 0;
+        penalise();
+        __syncthreads();
+        const float top = shortlist();
+        u32 floor = 0;
+        if (shared.count > 128 || !warp_id()) {
+            floor = highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
+            auto mass = [&](float logit) { return u64(fast_exp2(LOG2_E * (logit - top) + 40)); };
+            if (s.top_p < 1) {
+                const u64 needed = u64(float(total_from(floor, mass)) * s.top_p) + 1;
+                floor = max(floor, highest_key([&](u32 key) { return total_from(key, mass) >= needed; }));
+            }
+            floor = min(max(floor, order_key(top + logf(s.min_p))), order_key(top));
+        }
+        if (!threadIdx.x) shared.floor = floor;
+        __syncthreads();
+        Best best = {-infinity(), 0};
+        for (int i = threadIdx.x; i < shared.count; i += SAMPLE_THREADS) {
+            const int token = s.list[i];
+            const float logit = s.logits[token];
+            if (order_key(logit) >= shared.floor) best.take({logit - top + s.temperature * gumbel(s.seed, position, token), token});
+        }
+        best = best_of_all(best);
+        if (!threadIdx.x && s.control->finite) s.tokens[position] = s.mailbox[position] = best.index;
+    }
+};

@@ -1,0 +1,83 @@
+// Small maths, warp reductions, and stand-ins for the instructions that tier 70 lacks.
+#pragma once
+#include "ptx.cuh"
+
+constexpr u32 ALL_LANES = ~0u;
+constexpr float LOG2_E = 1.4426950409f;
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+DEVICE int warp_id() { return threadIdx.x / 32; }
+DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+DEVICE u32 to_half_pair(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
+DEVICE float fetch(const float* p) { return __uint_as_float(fetch((const u32*)p)); }
+DEVICE float4 fetch(const float4* p) {
+    const uint4 v = fetch((const uint4*)p);
+    return {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)};
+}
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
+DEVICE float dot(float4 a, float4 b, float sum = 0) { return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum)))); }
+
+template <class T> DEVICE T swap_lanes(T v, int mask) { return __shfl_xor_sync(ALL_LANES, v, mask); }
+template <class T> DEVICE T from_lane(T v, int lane) { return __shfl_sync(ALL_LANES, v, lane); }
+
+// Over each aligned run of N lanes; every lane gets the result.
+template <int N = 32, class T> DEVICE T lane_sum(T v) {
+#pragma unroll
+    for (int mask = N / 2; mask; mask /= 2) v += swap_lanes(v, mask);
+    return v;
+}
+
+#if TIER < 80
+DEVICE void copy_word(u32* target, const u32* source) { *target = *source; }
+DEVICE void finish_copies() {}
+DEVICE float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
+DEVICE u32 to_bf16_pair(float low, float high) {
+    auto rounded = [](float x) { return x != x ? 0x7fc00000 : __float_as_uint(x) + 0x8000; };
+    return __byte_perm(rounded(low), rounded(high), 0x7632);
+}
+
+template <class Widen> DEVICE void mma_by_shuffles(float (&c)[4], uint4 a, u32 b0, u32 b1, Widen widen) {
+    const int quad = lane_id() & ~3, column = lane_id() % 4 * 8;
+    auto pair_dot = [&](u32 x, u32 y) { return widen(x & 0xffff) * widen(y & 0xffff) + widen(x >> 16) * widen(y >> 16); };
+#pragma unroll 1
+    for (int k = 0; k < 4; ++k) {
+        const uint4 row = {from_lane(a.x, quad + k), from_lane(a.y, quad + k), from_lane(a.z, quad + k), from_lane(a.w, quad + k)};
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+            const u32 low = from_lane(b0, column + 4 * j + k), high = from_lane(b1, column + 4 * j + k);
+            c[j] += pair_dot(row.x, low) + pair_dot(row.z, high);
+            c[2 + j] += pair_dot(row.y, low) + pair_dot(row.w, high);
+        }
+    }
+}
+DEVICE void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) { mma_by_shuffles(c, a, b0, b1, [](u32 x) { return from_half(x); }); }
+DEVICE void mma_bf16(float (&c)[4], uint4 a, u32 b0, u32 b1) { mma_by_shuffles(c, a, b0, b1, [](u32 x) { return low_bf16(x); }); }
+#endif
+
+template <int N = 32> DEVICE float lane_max(float v) {
+#pragma unroll
+    for (int mask = N / 2; mask; mask /= 2) v = max_or_nan(v, swap_lanes(v, mask));
+    return v;
+}
+
+struct Patience {
+    u32 tries = 0;
+    DEVICE void spend() {
+        if (++tries == MAX_TRIES) __trap();
+    }
+};
+
+struct Best {
+    float value;
+    int index;
+    DEVICE void take(Best other) {  // the lowest index wins a tie
+        if (other.value > value || (other.value == value && other.index < index)) *this = other;
+    }
+    DEVICE void across_warp() {
+#pragma unroll
+        for (int mask = 16; mask; mask /= 2) take({swap_lanes(value, mask), swap_lanes(index, mask)});
+    }
+};

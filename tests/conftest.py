@@ -1,0 +1,63 @@
+import os
+from contextlib import closing
+from functools import cache
+
+import numpy as np
+import pytest
+
+from bonsai_run.budget import Card
+from bonsai_run.checkpoint import open_checkpoint
+from bonsai_run.errors import NoGpuError
+from bonsai_run.gpu import GpuEngine
+from bonsai_run.plan import Plan
+from tests import emulator
+from tests.models import CASES
+from tests.oracle import DATA
+
+# A large card also stands in for small ones.
+GPUS = {
+    "gpu": None,
+    "gpu-80-28": Card(80, 28, 101376),
+    "gpu-80-84": Card(80, 84, 101376),
+    "gpu-70-28": Card(70, 28, 65536),
+    "gpu-70-84": Card(70, 84, 65536),
+}
+EMULATORS = {"emulator": Card(80, 3, 101376), "emulator-70": Card(70, 2, 65536)}
+
+
+def devices(*names):
+    """Runs a test on each of these devices, by default on all."""
+    cases = [pytest.param(name, marks=[pytest.mark.gpu] * (name in GPUS)) for name in names or (*EMULATORS, *GPUS)]
+    return pytest.mark.parametrize("device", cases, indirect=True)
+
+
+@cache
+def _open(name):
+    from bonsai_run.driver import Device
+
+    return emulator.EmulatedDevice(EMULATORS[name]) if name in EMULATORS else Device(0, GPUS[name])
+
+
+@pytest.fixture
+def device(request):
+    if request.param in EMULATORS and not emulator.available():
+        pytest.skip("the emulator needs g++")
+    try:
+        return _open(request.param)
+    except NoGpuError as error:
+        (pytest.fail if os.environ.get("BONSAI_REQUIRE_GPU") else pytest.skip)(f"needs a GPU: {error}")
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return cache(lambda name: open_checkpoint(CASES[name].model.write(folder / f"{name}.gguf")))
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    return dict(np.load(DATA))
+
+
+def engine_for(device, checkpoint, mega=True, **options):
+    return closing(GpuEngine(device, Plan(checkpoint), mega, **options))

@@ -1,0 +1,190 @@
+// Stands in for cuda/ptx.cuh, so that a host compiler can build the kernels. Every GPU thread is a fiber,
+// and fibers take turns whenever one waits. It checks logic and bounds, not memory ordering or speed.
+#pragma once
+#include <math.h>
+#include <setjmp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <ucontext.h>
+
+#include <vector>
+
+#define DEVICE inline
+#define OP inline
+#define KERNEL(threads) extern "C" void
+#define PARAMETER const
+#define __host__
+#define __device__
+#define __align__(n) __attribute__((aligned(n)))
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+#include "abi.cuh"
+
+constexpr u32 MAX_TRIES = 1 << 16;
+inline struct { u32 x; } threadIdx, blockIdx, gridDim, blockDim;
+
+struct Meeting { u32 arrived = 0, round = 0; };
+struct Warp { Meeting meeting; uint4 posted[2][32][2]; };
+struct Block { Meeting all, consumers; int votes[2] = {}; u8* shared; Warp warps[32]; };
+struct Fiber { jmp_buf context; u32 thread, block; const u32* waits_on; u32 seen; bool started, done; };
+inline jmp_buf scheduler;
+inline Fiber* fiber;
+inline Block* this_block;
+
+inline void yield() { if (!_setjmp(fiber->context)) _longjmp(scheduler, 1); }
+inline void __trap() { fprintf(stderr, "trap in block %u, thread %u\n", blockIdx.x, threadIdx.x); abort(); }
+inline void meet(Meeting& meeting, u32 count) {
+    if (++meeting.arrived == count) { meeting.arrived = 0, ++meeting.round; return; }
+    fiber->waits_on = &meeting.round, fiber->seen = meeting.round;
+    yield();
+}
+inline void __syncthreads() { meet(this_block->all, blockDim.x); }
+inline void sync_consumers() { meet(this_block->consumers, THREADS); }
+inline void __syncwarp() { meet(this_block->warps[threadIdx.x / 32].meeting, 32); }
+inline int __syncthreads_count(bool vote) {
+    this_block->votes[0] += vote;
+    __syncthreads();
+    if (!threadIdx.x) this_block->votes[1] = this_block->votes[0], this_block->votes[0] = 0;
+    __syncthreads();
+    return this_block->votes[1];
+}
+
+// Every lane's two values.
+inline auto& exchange(uint4 first, uint4 second = {}) {
+    Warp& warp = this_block->warps[threadIdx.x / 32];
+    auto& posted = warp.posted[warp.meeting.round % 2];
+    posted[threadIdx.x % 32][0] = first, posted[threadIdx.x % 32][1] = second;
+    __syncwarp();
+    return posted;
+}
+template <class To, class From> To cast(From from) {
+    To to = {};
+    memcpy(&to, &from, sizeof to < sizeof from ? sizeof to : sizeof from);
+    return to;
+}
+template <class T> T __shfl_sync(u32, T v, int lane) { return cast<T>(exchange(cast<uint4>(v))[lane % 32][0]); }
+template <class T> T __shfl_xor_sync(u32, T v, int mask) { return __shfl_sync(0, v, threadIdx.x ^ mask); }
+inline bool __any_sync(u32, bool v) { return true; }
+inline void __nanosleep(int) {}
+
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a > b ? a : b; }
+inline float __uint_as_float(u32 x) { return cast<float>(x); }
+inline float __int_as_float(int x) { return cast<float>(x); }
+inline u32 __float_as_uint(float x) { return cast<u32>(x); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float fast_exp2(float x) { return exp2f(x); }
+#define __cosf cosf
+#define __sinf sinf
+#define __log2f log2f
+#define __popc __builtin_popcount
+inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
+    u32 result = 0;
+    for (int i = 0; i < 4; ++i) result |= u32((u64(b) << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+    return result;
+}
+inline float from_half(u16 bits) { return cast<_Float16>(bits); }
+inline u16 to_half(float value) { return cast<u16>(_Float16(value)); }
+inline int dp4a_u8_s8(u32 a, u32 b, int sum) {
+    for (int i = 0; i < 32; i += 8) sum += u8(a >> i) * (signed char)(b >> i);
+    return sum;
+}
+inline int atomicAdd(int* p, int v) { return (*p += v) - v; }
+
+inline u8* shared_memory() { return this_block->shared; }
+inline void check_shared_memory() {}
+inline void release_next_kernel() {}
+inline void await_last_kernel() {}
+inline u64 nanoseconds() { static u64 now; return now += 10; }
+template <class T> T peek(const T* p) { yield(); return *p; }
+template <class T> void post(T* p, T v) { *p = v; }
+template <class T> T __ldcs(const T* p) { return *p; }
+template <class T> void __stcs(T* p, T v) { *p = v; }
+inline u32 fetch(const u32* p) { return *p; }
+inline uint4 fetch(const uint4* p) { return *p; }
+
+#if TIER >= 80
+inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
+inline u32 to_bf16_pair(float low, float high) {
+    auto rounded = [](float x) { return x != x ? 0x7fff : (cast<u32>(x) + 0x7fff + (cast<u32>(x) >> 16 & 1)) >> 16; };
+    return rounded(low) | rounded(high) << 16;
+}
+template <class T, class Dot> void mma(T (&c)[4], uint4 a, u32 b0, u32 b1, Dot dot) {
+    auto& lanes = exchange(a, {b0, b1, 0, 0});
+    for (u32 j = 0, lane = threadIdx.x % 32; j < 2; ++j)
+        for (int k = 0; k < 4; ++k) {
+            const uint4 row = lanes[lane / 4 * 4 + k][0], column = lanes[(lane % 4 * 2 + j) * 4 + k][1];
+            c[j] += dot(row.x, column.x) + dot(row.z, column.y);
+            c[2 + j] += dot(row.y, column.x) + dot(row.w, column.y);
+        }
+}
+inline void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(x, y, 0); }); }
+inline void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
+    mma(c, a, b0, b1, [](u32 x, u32 y) { return from_half(x) * from_half(y) + from_half(x >> 16) * from_half(y >> 16); });
+}
+inline void mma_bf16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
+    mma(c, a, b0, b1, [](u32 x, u32 y) { return cast<float>(x << 16) * cast<float>(y << 16) + cast<float>(x & ~0xffff) * cast<float>(y & ~0xffff); });
+}
+
+struct Barrier { u32 round; u16 count, arrived; };
+constexpr int COPY_ARRIVALS = 1;
+inline void barrier_init(u64* barrier, int count) { *(Barrier*)barrier = {0, u16(count), 0}; }
+inline void barrier_arrive(u64* barrier) {
+    Barrier& b = *(Barrier*)barrier;
+    if (++b.arrived == b.count) b.arrived = 0, ++b.round;
+}
+inline bool barrier_test(u64*, int) { return true; }
+inline void barrier_wait(u64* barrier, int parity) {
+    for (Barrier& b = *(Barrier*)barrier; b.round % 2 == parity; yield()) fiber->waits_on = &b.round, fiber->seen = b.round;
+}
+inline void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
+    if (threadIdx.x % 32 == 0) memcpy(target, source, bytes), barrier_arrive(barrier);
+}
+inline void copy_word(u32* target, const u32* source) { *target = *source; }
+inline void finish_copies() {}
+inline void prefetch(const void*, int) {}
+#endif
+
+inline void (*launched)();
+
+// Runs blocks first..last-1 together.
+inline void run_blocks(u32 first, u32 last, u32 shared_bytes) {
+    constexpr int STACK = 16384;
+    static std::vector<char> stacks;
+    std::vector<Block> blocks(last - first);
+    std::vector<Fiber> fibers(blocks.size() * blockDim.x);
+    stacks.resize(max(stacks.size(), fibers.size() * STACK));
+    for (Block& block : blocks) block.shared = (u8*)memset(aligned_alloc(128, (shared_bytes + 255) & ~127), 0xff, shared_bytes);
+    for (volatile size_t left = fibers.size(), i = 0, idle = 0; left; i = (i + 1) % fibers.size()) {
+        fiber = &fibers[i];
+        if (++idle > 2 * fibers.size()) __trap();  // a deadlock
+        if (fiber->done || (fiber->waits_on && *fiber->waits_on == fiber->seen)) continue;
+        idle = 0, fiber->waits_on = nullptr;
+        threadIdx.x = i % blockDim.x, blockIdx.x = first + i / blockDim.x, this_block = &blocks[i / blockDim.x];
+        if (_setjmp(scheduler)) { left -= fiber->done; continue; }
+        if (fiber->started) _longjmp(fiber->context, 1);
+        ucontext_t start;
+        getcontext(&start);
+        start.uc_stack = {&stacks[i * STACK], 0, STACK};
+        makecontext(&start, [] { fiber->started = true, launched(), fiber->done = true, yield(); }, 0);
+        setcontext(&start);
+    }
+    for (Block& block : blocks) free(block.shared);
+}
+
+template <class T> void launch(void (*kernel)(T), u32 blocks, u32 threads, u32 shared_bytes, const void* argument, bool together) {
+    static void (*current)(T);
+    static T value;
+    current = kernel, value = *(const T*)argument, gridDim.x = blocks, blockDim.x = threads;
+    launched = [] { current(value); };
+    for (u32 first = 0, step = together ? blocks : 1; first < blocks; first += step) run_blocks(first, first + step, shared_bytes);
+}
+#define EXPORT(name) \
+    extern "C" void launch_##name(u32 blocks, u32 threads, u32 shared, const void* argument, bool together) { launch(name, blocks, threads, shared, argument, together); }
