@@ -1,0 +1,21 @@
+"""Runs Bonsai ternary and 1-bit LLMs on an NVIDIA GPU. See `docs/python.md`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bonsai_run.errors import BonsaiError
+    from bonsai_run.generate import Generation
+    from bonsai_run.model import Model, load
+    from bonsai_run.sampling import Sampling
+
+__version__ = "0.1.0"
+__all__ = ["BonsaiError", "Generation", "Model", "Sampling", "load"]
+_HOMES = {"BonsaiError": "errors", "Generation": "generate", "Model": "model", "Sampling": "sampling", "load": "model"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `--help` does not wait for NumPy.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -4,8 +4,9 @@ import ctypes
 from enum import IntEnum
 from typing import Any
 
-WARPS = 16  # that compute; one more streams the weights
+WARPS = 16  # that compute; one more streams the weights, and a helper sums the norms
 THREADS = WARPS * 32
+BLOCK_THREADS = THREADS + 64
 TILE_ROWS = 8
 CHUNK_WIDTH = 512  # a chunk is one tile by this many inputs
 GROUP = 64  # activations that share an int8 scale
@@ -13,9 +14,10 @@ ACTIVATION_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 8  # that face one chunk
 ROUND_CHUNKS = 400  # partial sums that a block holds at once
 PARTIAL_BYTES = (ROUND_CHUNKS + 4) * TILE_ROWS * 4
 MAX_WIDTH = 5 * THREADS * 8
+MAX_HIDDEN = 2 * THREADS * 8
 TEAMS = 4  # the warps of one team share a ring slot
 MAX_SLOTS = 32
-HEADER_BYTES = 1408  # of shared memory, before the scratch area
+HEADER_BYTES = 1536  # of shared memory, before the scratch area
 MIXER_BYTES = 20480  # of scratch that attention and the delta net may use
 TILE_VALUES = 16384  # keys times channels that attention takes at once
 MAX_QUERY_GROUP = 8
@@ -37,6 +39,7 @@ class Kind(IntEnum):
     ATTEND = 6
     MERGE = 7
     PICK = 8
+    GATES = 9
 
 
 class Layout(IntEnum):
@@ -68,8 +71,7 @@ Phase = _struct(
     "const void* input",
     "void* output",
     "const float* gain",  # multiplies each output: the next norm's weights and rotation signs
-    "const float* table",  # EMBED: signs; DELTA: conv taps, ssm_a, dt bias; ATTEND: q and k norms
-    "const float* gates",  # DELTA: alpha and beta rows, when they are not part of the input
+    "const float* table",  # EMBED: signs; DELTA: conv taps, ssm_a, dt bias; ATTEND: norms; GATES: rows
     "void* state",  # DELTA: the recurrent state; ATTEND: keys
     "void* history",  # DELTA: the conv's last inputs; ATTEND: values
     "int kind",
@@ -82,6 +84,8 @@ Phase = _struct(
     "int unit_tiles",  # tiles that must stay in one block
     "int block_units",
     "int extra_units",  # this many blocks take one unit more
+    "int heavy_blocks",  # the rest are busy with the delta rule and take `light_units` each
+    "int light_units",
     "int regroup",  # DELTA: order the output by key head
     "int input_tag",  # tags hold a bit for even steps and one for odd steps
     "int output_tag",
@@ -103,7 +107,7 @@ Step = _struct(
     "Control* control",
     "int* tokens",
     "int* mailbox",  # the host's copy of each picked token; -1 for non-finite logits
-    "float* residual",
+    "u32* residual",
     "uint4* stream",  # the residual times the next norm's weights
     "u32* squares",  # the residual's sum of squares, per tile
     "uint4* splits",  # attention results, per share of the keys

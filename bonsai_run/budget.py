@@ -37,11 +37,14 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
     config, matrices = plan.config, [op.matrix for op in plan.ops if op.matrix]
     # One-bit tags are safe only while every block has rows in every product.
     blocks = min(card.multiprocessors, abi.THREADS, *(matrix.tiles // matrix.tile_stride for matrix in matrices))
+    # A few blocks fewer cost nothing if the largest share of the residual's rows stays the same.
+    even = ceil_div(config.hidden // abi.TILE_ROWS, ceil_div(config.hidden // abi.TILE_ROWS, blocks))
+    blocks = even if even >= 0.95 * blocks else blocks
     scratch = max(
         abi.MIXER_BYTES,
         4 * config.hidden,
         *(abi.PARTIAL_BYTES + matrix.columns * abi.ACTIVATION_BYTES for matrix in matrices),
-        *(2 * matrix.columns * abi.CHUNK_WIDTH for matrix in matrices if matrix.rotation),
+        *(16 * abi.THREADS * (2 if m.width <= 16 * abi.THREADS else 5) for m in matrices if m.rotation),  # staged
     )
     ring_offset = ceil_div(abi.HEADER_BYTES + scratch, 128) * 128
     room = (card.shared_bytes - ring_offset) // slot_bytes(plan.layout)
@@ -104,4 +107,6 @@ def fit_context(plan: Plan, geometry: Geometry, free: int, least: int, wanted: i
         return min(wanted, largest)
     remedy = f"the largest context that fits is -c {largest}" if largest > 0 else "no -c fits: use a smaller model"
     need = gigabytes(vram_needed(plan, geometry, least))
-    raise BonsaiError(f"too little VRAM: {least} tokens of context need {need} and {gigabytes(free)} are free; {remedy}")
+    raise BonsaiError(
+        f"too little VRAM: {least} tokens of context need {need} and {gigabytes(free)} are free; {remedy}"
+    )

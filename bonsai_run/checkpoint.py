@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,7 @@ def _unsupported(info: TensorInfo) -> BonsaiError:
 def _pack_of_type_42(container: Container, used: list[TensorInfo]) -> Pack:
     """Only the distance to the next tensor tells groups of 64 from groups of 128."""
     offsets = sorted({info.offset for info in container.tensors.values()})
-    following, alignment = dict(zip(offsets, offsets[1:], strict=False)), container.alignment
+    following, alignment = dict(pairwise(offsets)), container.alignment
     for pack in (packs.Q2_0, packs.Q2_0_LEGACY):
         sizes = ((info.offset, pack.size(math.prod(info.shape))) for info in used if info.offset in following)
         if all(following[offset] - offset == -(-size // alignment) * alignment for offset, size in sizes):

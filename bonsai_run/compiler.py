@@ -22,7 +22,7 @@ def _strings(items: list[str]) -> ctypes.Array[ctypes.c_char_p]:
     return (ctypes.c_char_p * len(items))(*(item.encode() for item in items))
 
 
-def compile_module(module: str, architecture: int, directory: Path, sources: Path = SOURCES) -> str:
+def compile_module(module: str, architecture: int, directory: Path = targets.DIRECTORY) -> str:
     """Writes one module's cubin, and its PTX if that stands for a whole tier. Returns the assembler's report."""
     nvrtc, program, tier = _load_nvrtc(), ctypes.c_void_p(), targets.CUBINS[architecture]
 
@@ -33,14 +33,23 @@ def compile_module(module: str, architecture: int, directory: Path, sources: Pat
         getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer)
         return buffer.raw
 
-    source, name = (sources / f"{module}.cu").read_bytes(), f"{module}.cu".encode()
+    source, name = (SOURCES / f"{module}.cu").read_bytes(), f"{module}.cu".encode()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name, 1, _strings([abi.header()]), _strings(["abi.cuh"]))
-    options = [f"-arch=sm_{architecture}", f"-DTIER={tier}", f"-I{sources}", "-std=c++17", "--ftz=true", "--ptxas-options=-v"]
+    with_cubin = module not in targets.PTX_ONLY
+    options = [
+        f"-arch={'sm' if with_cubin else 'compute'}_{architecture}",
+        f"-DTIER={tier}",
+        f"-I{SOURCES}",
+        "-std=c++17",
+        "--ftz=true",
+        "--ptxas-options=-v",
+    ]
     failed = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
     report = output("ProgramLog").rstrip(b"\0").decode()
     if failed:
         raise RuntimeError(f"{module}.cu does not compile for sm_{architecture}:\n{report}")
-    targets.Target(tier, architecture, True).path(module, directory).write_bytes(output("CUBIN"))
+    if with_cubin:
+        targets.Target(tier, architecture, True).path(module, directory).write_bytes(output("CUBIN"))
     if architecture == tier:
         targets.Target(tier, tier, False).path(module, directory).write_bytes(output("PTX").rstrip(b"\0"))
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
@@ -50,8 +59,9 @@ def compile_module(module: str, architecture: int, directory: Path, sources: Pat
 def compile_all() -> str:
     targets.DIRECTORY.mkdir(exist_ok=True)
     jobs = [(module, architecture) for module in targets.MODULES for architecture in targets.CUBINS]
+    jobs += [(module, tier) for module in targets.PTX_ONLY for tier in targets.TIERS]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return "".join(pool.map(lambda job: compile_module(*job, targets.DIRECTORY), jobs))
+        return "".join(pool.map(lambda job: compile_module(*job), jobs))
 
 
 if __name__ == "__main__":

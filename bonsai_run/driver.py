@@ -40,7 +40,9 @@ def _start(index: int) -> int:
     except (RuntimeError, OSError) as error:  # without the library, the bindings raise instead of returning a code
         raise NoGpuError("no NVIDIA driver was found; install one to use a GPU") from error
     if status:
-        raise NoGpuError(f"the NVIDIA driver offers no GPU ({status.name}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES")
+        raise NoGpuError(
+            f"the NVIDIA driver offers no GPU ({status.name}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        )
     if version < OLDEST_DRIVER:
         raise NoGpuError(f"the NVIDIA driver is too old (CUDA {version // 1000}.{version % 1000 // 10}); {_UPDATE}")
     if index >= (count := _call("cuDeviceGetCount")):
@@ -76,7 +78,9 @@ class Device:
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if capability < targets.TIERS[-1]:
             raise NoGpuError(f"the {self.name} is too old (compute capability {capability / 10}); 7.0 is the least")
-        whole = Card(targets.TIERS[0], attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        whole = Card(
+            targets.TIERS[0], attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        )
         limits = limits or _limits() or whole
         self._target = targets.choose(capability, limits.tier)
         multiprocessors = min(whole.multiprocessors, limits.multiprocessors)
@@ -126,7 +130,7 @@ class Device:
     def allocate_pinned(self, size: int) -> np.ndarray:
         """Host bytes that kernels can address too."""
         address = int(_call("cuMemHostAlloc", size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def stream(self) -> Handle:
         return _call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -139,7 +143,11 @@ class Device:
         if isinstance(thing, np.ndarray):
             cu.cuMemFreeHost(thing.ctypes.data)
         else:
-            by_type = {cu.CUstream: cu.cuStreamDestroy, cu.CUevent: cu.cuEventDestroy, cu.CUgraphExec: cu.cuGraphExecDestroy}
+            by_type = {
+                cu.CUstream: cu.cuStreamDestroy,
+                cu.CUevent: cu.cuEventDestroy,
+                cu.CUgraphExec: cu.cuGraphExecDestroy,
+            }
             by_type.get(type(thing), cu.cuMemFree)(thing)
 
     def drain(self, stream: Handle) -> None:

@@ -40,9 +40,9 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-def logits_of(engine: Engine, tokens: Sequence[int]) -> Floats:
+def logits_of(engine: Engine, tokens: Sequence[int], progress: Progress = ignore) -> Floats:
     """A row for each token of a new sequence."""
     rows: list[Floats] = []
     engine.reset(len(tokens))
-    list(engine.run(tokens, 0, on_logits=rows.append))
+    list(engine.run(tokens, 0, on_logits=rows.append, progress=progress))
     return np.concatenate(rows)

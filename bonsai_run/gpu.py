@@ -27,7 +27,9 @@ _SAMPLE_SHARED_BYTES = 8192
 class GpuEngine:
     """`mega` runs a step as one cooperative kernel; otherwise a graph runs it as a kernel per phase."""
 
-    def __init__(self, device: "Device", plan: Plan, mega: bool, progress: Progress = ignore, timed: bool = False) -> None:
+    def __init__(
+        self, device: "Device", plan: Plan, mega: bool, progress: Progress = ignore, timed: bool = False
+    ) -> None:
         self.device, self.plan, self.mega, self.name = device, plan, mega, "mega" if mega else "graph"
         self.geometry = budget.fit_geometry(plan, device.card)
         self.address: dict[str, int] = {}
@@ -38,7 +40,8 @@ class GpuEngine:
         self.stream = self._own(self._owned, device.stream())
         try:
             self._events = [self._own(self._owned, device.event()) for _ in range(AHEAD)]
-            self._kernel, self._sampler = device.kernel("decode", "run_phases"), device.kernel("decode", "sample")
+            self._kernel = device.kernel("timeline" if timed else "decode", "run_phases")
+            self._sampler = device.kernel("decode", "sample")
             sizes = budget.working_sizes(plan, self.geometry)
             sizes |= {"timeline": 8 * abi.MARKS * self.geometry.blocks * len(plan.ops)} if timed else {}
             device.zero(*self._allocate(self._owned, sizes), self.stream)
@@ -75,6 +78,19 @@ class GpuEngine:
     def _set(self, field: Any, value: int) -> None:
         self.write("control", np.array([value], np.int32), field.offset)
 
+    def vram_in_use(self) -> int:
+        free, total = self.device.memory()
+        return total - free
+
+    def fit_context(self, least: int, wanted: int) -> int:
+        """As much of `wanted` as VRAM allows, counting what this engine already holds."""
+        if wanted <= self.context:
+            return wanted
+        self.device.enter()
+        held = budget.vram_needed(self.plan, self.geometry, self.context) - budget.SLACK_BYTES
+        held -= 0 if self.context else budget.lay_out(self.plan.recurrent)[1]
+        return budget.fit_context(self.plan, self.geometry, self.device.memory()[0] + held, least, wanted)
+
     def reset(self, context: int) -> None:
         self.device.enter()
         self.device.synchronize(self.stream)
@@ -97,14 +113,14 @@ class GpuEngine:
     def program(self, ops: list[Op], span: range | None = None) -> Callable[[], None]:
         """A function that queues the phases in `span`, by default all."""
         device, geometry, config, span = self.device, self.geometry, self.plan.config, span or range(len(ops))
-        phases = np.frombuffer(encode(ops, geometry.blocks, self.address), np.uint8)
+        phases = np.frombuffer(encode(ops, geometry.blocks, config.value_heads, self.address), np.uint8)
         self._allocate(self._owned_by_context, {"phases": phases.size})
         self.write("phases", phases)
         known = vars(config) | vars(geometry) | self.address
         known |= {"layout": self.plan.layout, "context": self.context, "rope_gain": config.rope_gain}
         known |= {f"tune{i}": v for i, v in enumerate(self.tune)}
         fields = {name: known[name] for name, _ in abi.Step._fields_ if name in known}
-        launch = partial(device.launch, self._kernel, geometry.blocks, abi.THREADS + 32, geometry.shared_bytes)
+        launch = partial(device.launch, self._kernel, geometry.blocks, abi.BLOCK_THREADS, geometry.shared_bytes)
         if self.mega:
             return partial(launch, abi.Step(first=span.start, last=span.stop, **fields), self.stream, cooperative=True)
 

@@ -14,6 +14,7 @@ from bonsai_run.errors import NoGpuError
 from bonsai_run.packs import Floats
 
 CHUNK_BYTES = {Layout.BINARY: 576, Layout.TERNARY: 1088, Layout.TERNARY_G64: 1152}
+LIGHT: dict[str, float] = {}
 HEAD_SERIAL = 1023  # attention layers take the numbers below
 
 
@@ -91,7 +92,7 @@ class Plan:
         _require(c.head_size in (128, 256), f"head size {c.head_size}")
         _require(c.heads // c.kv_heads <= abi.MAX_QUERY_GROUP, f"{c.heads // c.kv_heads} query heads per KV head")
         _require(c.state_size == abi.DELTA_SIZE, f"state size {c.state_size}")
-        _require(c.hidden <= 2 * abi.THREADS * abi.TILE_ROWS, f"width {c.hidden}")
+        _require(c.hidden <= abi.MAX_HIDDEN, f"width {c.hidden}")
         _require(not block or 256 <= block <= abi.THREADS * 8, f"rotation block {block}")
 
     def _vector(self, name: str, size: int, values: Callable[[], np.ndarray]) -> str:
@@ -111,8 +112,14 @@ class Plan:
         """What the writer of a matrix's input multiplies it by: a norm's weights and the rotation's signs."""
         width = self.checkpoint.tensors[reader].width
         if norm:
-            return self._vector(norm, width, lambda: self._signs(reader) * np.resize(self.checkpoint.vector(norm), width))
-        return self._vector(f"signs {width}", width, lambda: self._signs(reader)) if reader in self.rotation.names else None
+            return self._vector(
+                norm, width, lambda: self._signs(reader) * np.resize(self.checkpoint.vector(norm), width)
+            )
+        return (
+            self._vector(f"signs {width}", width, lambda: self._signs(reader))
+            if reader in self.rotation.names
+            else None
+        )
 
     def _entry_gain(self, layer: int) -> str | None:
         if layer == len(self.config.recurrent):
@@ -127,12 +134,21 @@ class Plan:
         rotated, width = {name in self.rotation.names for name in names}, tensors[0].width
         _require(len(rotated) == 1, f"rotation of only some of {', '.join(names)}")
         _require(width <= abi.MAX_WIDTH, f"width {width}")
-        matrix = Matrix(first_tiles, len(names) if alternate else 1, sum(tiles), width, self.rotation.block * rotated.pop())
+        matrix = Matrix(
+            first_tiles, len(names) if alternate else 1, sum(tiles), width, self.rotation.block * rotated.pop()
+        )
         self.matrices[names[0]] = matrix
         return matrix
 
     def _product(
-        self, kind: Kind, label: str, names: list[str], source: str, target: str, gain: str | None = None, **numbers: int
+        self,
+        kind: Kind,
+        label: str,
+        names: list[str],
+        source: str,
+        target: str,
+        gain: str | None = None,
+        **numbers: int,
     ) -> None:
         matrix = self._matrix(*names, alternate=kind == Kind.SWIGLU)
         pointers = {"weights": names[0], "input": source, "output": target, "gain": gain}
@@ -164,18 +180,21 @@ class Plan:
         )
 
         def dense_gates() -> Floats:  # they read the stream, so they must undo its signs
-            return np.concatenate([tensors[alpha].floats(), tensors[beta].floats()]) * self._signs(qkv)
+            return np.stack([tensors[alpha].floats(), tensors[beta].floats()], axis=1) * self._signs(qkv)
 
         packed = tensors[alpha].type is tensors[beta].type is self.checkpoint.pack and qkv not in self.rotation.names
-        self._product(Kind.PROJECT, "delta input", [qkv, z] + [alpha, beta] * packed, "stream", f"qkvz {packed}")
+        self._product(Kind.PROJECT, "delta input", [qkv, z] + [alpha, beta] * packed, "stream", "qkvz")
+        self.handoffs["qkvz"] = 4 * (c.conv_width + c.inner + 2 * (c.value_heads + abi.TILE_ROWS))
+        if not packed:
+            rows = self._vector(alpha, 2 * c.value_heads * c.hidden, dense_gates)
+            self.ops.append(Op(Kind.GATES, "delta gates", {"input": "qkvz", "table": rows}))
         state, history = f"state {layer}", f"history {layer}"
         self.recurrent |= {state: 4 * c.inner * c.state_size, history: 4 * CONV_TAPS * 3 * c.inner}
         pointers = {
-            "input": f"qkvz {packed}",
+            "input": "qkvz",
             "output": "mixed",
             "gain": self._gain(output, tensor_name(layer, "ssm_norm")),
             "table": self._joined(layer, "ssm_conv1d", "ssm_a", "ssm_dt.bias"),
-            "gates": None if packed else self._vector(alpha, 2 * c.value_heads * c.hidden, dense_gates),
             "state": state,
             "history": history,
         }
@@ -200,7 +219,7 @@ class Plan:
         return [*self.ops[:-2], Op(Kind.PICK, "pick", {})]
 
 
-def encode(ops: list[Op], blocks: int, address: dict[str, int]) -> bytes:
+def encode(ops: list[Op], blocks: int, mixers: int, address: dict[str, int]) -> bytes:
     """The phases as the kernel reads them."""
     per_step = Counter(op.pointers.get("output") for op in ops)
     writes: Counter[str | None] = Counter()
@@ -217,7 +236,11 @@ def encode(ops: list[Op], blocks: int, address: dict[str, int]) -> bytes:
             phase.width, phase.rotation, phase.columns = matrix.width, matrix.rotation, matrix.columns
             phase.reciprocal, phase.unit_tiles = 65536 // matrix.columns + 1, matrix.tile_stride
             phase.round_tiles = min(abi.ROUND_CHUNKS // matrix.columns, abi.THREADS // abi.TILE_ROWS) // 2 * 2
-            phase.block_units, phase.extra_units = divmod(matrix.tiles // matrix.tile_stride, blocks)
+            units, light = matrix.tiles // matrix.tile_stride, 0
+            if op.label in LIGHT and 2 * mixers <= blocks:
+                light, phase.light_units = mixers, round(units / blocks * LIGHT[op.label])
+            phase.heavy_blocks = blocks - light
+            phase.block_units, phase.extra_units = divmod(units - light * phase.light_units, blocks - light)
         for name, value in ({key: address[name] for key, name in op.pointers.items() if name} | op.numbers).items():
             setattr(phase, name, value)
         phases.append(bytes(phase))

@@ -4,8 +4,9 @@ Activations are [tokens, channels]. Weights stay packed in the mapped file.
 """
 
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -157,9 +158,10 @@ class Reference:
         return x + project(silu(gate) * up, "ffn_down")[0]
 
     @np.errstate(all="ignore")  # `head` reports what went wrong
-    def forward(self, tokens: Sequence[int]) -> Floats:
-        x = self.embed(tokens)
-        for layer in range(len(self.config.recurrent)):
+    def forward(self, tokens: Sequence[int], on_layer: Callable[[float], None] = ignore) -> Floats:
+        x, layers = self.embed(tokens), len(self.config.recurrent)
+        for layer in range(layers):
+            on_layer(layer / layers)
             x = self.layer(layer, x)
         self.tokens += tokens
         return x
@@ -179,17 +181,19 @@ class Reference:
         on_logits: LogitsSink | None = None,
         progress: Progress = ignore,
     ) -> Generator[int, None, None]:
-        def append(tokens: Sequence[int]) -> Floats:
-            x = self.forward(tokens)
+        def append(tokens: Sequence[int], on_layer: Callable[[float], None] = ignore) -> Floats:
+            x = self.forward(tokens, on_layer)
             rows = x if on_logits else x[-1:]
             for start in range(0, len(rows), ROWS_AT_ONCE):
                 logits = self.head(rows[start : start + ROWS_AT_ONCE])
                 (on_logits or ignore)(logits)
             return np.asarray(logits[-1])
 
+        def report(start: int, share: float) -> None:
+            progress("reading the prompt", (start + share * min(BATCH, len(prompt) - start)) / len(prompt))
+
         for start in range(0, len(prompt), BATCH):
-            progress("reading the prompt", start / len(prompt))
-            logits = append(prompt[start : start + BATCH])
+            logits = append(prompt[start : start + BATCH], partial(report, start))
         for remaining in reversed(range(count)):
             yield (token := draw(logits, self.tokens, sampling))
             if remaining:

@@ -14,7 +14,7 @@ import numpy as np
 from bonsai_run import packs, rotation, tokenizer
 from bonsai_run.chat import END_THINK, THINK
 from bonsai_run.config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, tensor_name
-from bonsai_run.packs import Bytes, Floats, Pack, Plain
+from bonsai_run.packs import Bytes, Pack, Plain
 from bonsai_run.writer import Table, config_metadata, write_gguf
 
 POOL_BLOCKS = 262_139  # a prime, so that no two rows line up
@@ -54,20 +54,20 @@ SHAPES = {
 }
 
 
-def vocabulary_metadata(config: Config) -> dict[str, Any]:
-    """Every byte, then ever longer runs of letters, then the chat tokens."""
+def vocabulary_metadata(config: Config, merges: list[tuple[str, str]] | None = None) -> dict[str, Any]:
+    """Every byte, then the merges (by default, ever longer runs of letters), then the chat tokens."""
     control, tags = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], [THINK, END_THINK]
     letters = tokenizer.ALPHABET[32] + string.ascii_lowercase
     runs = ("".join(run) for length in itertools.count(2) for run in itertools.product(letters, repeat=length))
-    words = list(itertools.islice(runs, config.vocabulary - 256 - len(control + tags)))
-    normal = tokenizer.ALPHABET + words
+    merges = merges or [(run[:-1], run[-1]) for run in itertools.islice(runs, config.vocabulary - 256 - 5)]
+    normal = tokenizer.ALPHABET + [left + right for left, right in merges]
     types = [tokenizer.NORMAL] * len(normal) + [tokenizer.CONTROL] * 3 + [tokenizer.USER_DEFINED] * 2
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "qwen35" if config.hybrid else "qwen2",
         "tokenizer.ggml.tokens": normal + control + tags,
         "tokenizer.ggml.token_type": types,
-        "tokenizer.ggml.merges": [f"{word[:-1]} {word[-1]}" for word in words],
+        "tokenizer.ggml.merges": [f"{left} {right}" for left, right in merges],
         "tokenizer.ggml.bos_token_id": len(normal),
         "tokenizer.ggml.eos_token_id": len(normal) + 2,
         "tokenizer.ggml.add_bos_token": False,
@@ -144,7 +144,7 @@ class RandomModel:
         blocks.view("<f2")[:, self.pack.scale_bytes.start // 2] = scales
         return blocks
 
-    def _plain(self, name: str, shape: tuple[int, ...]) -> Floats:
+    def _plain(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         noise = self._generator(name).standard_normal(shape[::-1], np.float32)
         if name.endswith("ssm_a"):
             return -np.exp(noise - 2)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 DIRECTORY = Path(__file__).parent / "ptx"
 MODULES = ("decode",)
+PTX_ONLY = ("timeline",)  # too rarely used to be worth cubins
 TIERS = (90, 80, 70)  # see cuda/ptx.cuh
 # A cubin spares the seconds that the driver needs to compile PTX, and it loads on any CUDA 12 driver.
 CUBINS = {90: 90, 80: 80, 120: 80, 70: 70, 75: 70}  # architecture: tier
@@ -17,7 +18,8 @@ class Target:
     is_cubin: bool
 
     def path(self, module: str, directory: Path = DIRECTORY) -> Path:
-        return directory / f"{module}.sm_{self.architecture}.{'cubin' if self.is_cubin else 'ptx'}"
+        is_cubin = self.is_cubin and module not in PTX_ONLY
+        return directory / (f"{module}.sm_{self.architecture}.cubin" if is_cubin else f"{module}.sm_{self.tier}.ptx")
 
 
 def choose(capability: int, highest_tier: int = TIERS[0]) -> Target:

@@ -12,7 +12,7 @@ DEVICE void request_phase(const Step& step, int index) {
 }
 
 // Runs phases first..last-1 of a step: all of them for the megakernel, one at a time for the graph.
-KERNEL(THREADS + 32) run_phases(PARAMETER Step step) {
+KERNEL(BLOCK_THREADS) run_phases(PARAMETER Step step) {
     release_next_kernel();
     check_shared_memory();
     open_ring(step);
@@ -20,7 +20,8 @@ KERNEL(THREADS + 32) run_phases(PARAMETER Step step) {
     if (threadIdx.x == 32) header().step = step;
     finish_copies();
     __syncthreads();
-    if (warp_id() == WARPS) return stream_weights(step);
+    if (warp_id() == WARPS) return stream_weights();
+    if (warp_id() > WARPS) return help_with_norms();
 
     Reader::start(step);
     await_last_kernel();
@@ -33,6 +34,7 @@ KERNEL(THREADS + 32) run_phases(PARAMETER Step step) {
         if (kind <= LOGITS) matvec(now);
         else if (kind == DELTA) delta(now);
         else if (kind == ATTEND) step.head_size == 256 ? attend<256>(now) : attend<128>(now);
+        else if (kind == GATES) gates(now);
         else if (kind == MERGE) merge(now);
         else if (kind == EMBED) embed(now);
         else pick(now);
@@ -40,6 +42,8 @@ KERNEL(THREADS + 32) run_phases(PARAMETER Step step) {
         sync_consumers();
         now.mark(4);
     }
+    if (!threadIdx.x) header().helper_phase = -1;
+    sync_with_helper<INPUT_READY>();
 }
 
 KERNEL(SAMPLE_THREADS) sample(PARAMETER Sample s) { Sampler{s, *(SampleScratch*)shared_memory(), s.control->position}.run(); }

@@ -1,5 +1,5 @@
 // One gated delta-net step: conv, recurrence, norm and gate, a block to a value head.
-// The input holds q, k, v, z, then alpha and beta unless `gates` has their rows. Thread t first takes
+// The input holds q, k, v, z, then alpha and beta. Thread t first takes
 // channel t % 128 of q, k, v or z, and then, with 7 neighbours, two rows of the state.
 #pragma once
 #include "ring.cuh"
@@ -7,37 +7,50 @@
 struct DeltaScratch {
     float4 vectors[3][DELTA_SIZE / 4];  // q, k, v
     float4 output[DELTA_SIZE / 4];
-    float gates[2][WARPS];
     float decay, beta;
 };
 
-// Leaves each warp's share of alpha and beta, which read the norm's output before any rotation.
-DEVICE void dense_gates(const Now& now, int head, DeltaScratch& shared) {
+DEVICE int gate_index(const Step& step, int head, int is_beta) {
+    return 2 * (step.key_heads + step.value_heads) * DELTA_SIZE + is_beta * ((step.value_heads + 7) & ~7) + head;
+}
+
+// Alpha and beta where they are not rows of the packed product: they read the norm's output unrotated.
+// The first blocks do this while the last ones load their states. `table` is [head][alpha, beta][input].
+OP void gates(Now now) {
     const Step& step = now.step();
-    const u32 tag = now.tag(now.phase().stream_tag);
-    InverseRms rms;
-    rms.request(now);
-    float sums[2] = {};
-    for (int i = threadIdx.x; i < step.hidden / 8; i += THREADS) {
-        float4 weights[2][2];
+    const Phase& phase = now.phase();
+    float(*sums)[WARPS] = (float(*)[WARPS])scratch();
+    for (int head = blockIdx.x; head < step.value_heads; head += gridDim.x) {
+        float4 weights[2][4] = {};
+        uint4 packets[2] = {};
 #pragma unroll
-        for (int j = 0; j < 4; ++j)
-            weights[j / 2][j % 2] = fetch((const float4*)(now.phase().gates + (j / 2 * step.value_heads + head) * step.hidden) + 2 * i + j % 2);
-        uint4 packet;
-        for (Patience patience; stale((packet = peek(step.stream + i)).x, tag);) patience.spend();
-        packet.x &= ~1;
-        float x[8];
-        unpack(packet, x);
+        for (int i = 0; i < 2; ++i) {
+            const int at = threadIdx.x + i * THREADS;
+            if (at >= step.hidden / 8) continue;
 #pragma unroll
-        for (int j = 0; j < 2; ++j) sums[j] += dot(weights[j][0], {x[0], x[1], x[2], x[3]}, dot(weights[j][1], {x[4], x[5], x[6], x[7]}));
+            for (int j = 0; j < 4; ++j) weights[i][j] = fetch((const float4*)(phase.table + (2 * head + j / 2) * step.hidden) + 2 * at + j % 2);
+            packets[i] = peek(step.stream + at);  // this block has just seen it arrive
+        }
+        float sum[2] = {};
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            float x[8];
+            packets[i].x &= ~1;
+            unpack(packets[i], x);
+#pragma unroll
+            for (int j = 0; j < 2; ++j) sum[j] += dot(weights[i][2 * j], {x[0], x[1], x[2], x[3]}, dot(weights[i][2 * j + 1], {x[4], x[5], x[6], x[7]}));
+        }
+        now.mark(1);
+        sums[0][warp_id()] = lane_sum(sum[0]), sums[1][warp_id()] = lane_sum(sum[1]);
+        sync_consumers();
+        if (!warp_id()) {
+            const float total = lane_sum<WARPS>(sums[lane_id() / WARPS][lane_id() % WARPS]);
+            // Alone in its kernel, this phase has no product before it to leave the factor.
+            const float scale = now.index > step.first ? header().inverse_rms : await_inverse_rms(step, now.tag(phase.stream_tag));
+            if (lane_id() % WARPS == 0) post_float((u32*)phase.input + gate_index(step, head, lane_id() / WARPS), total * scale, now.tag(phase.input_tag));
+        }
+        sync_consumers();
     }
-    rms.reduce(now);
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-        const float sum = lane_sum(sums[j]);
-        if (!lane_id()) shared.gates[j][warp_id()] = sum;
-    }
-    sync_consumers();
 }
 
 OP void delta_head(Now now, int head) {
@@ -64,20 +77,19 @@ OP void delta_head(Now now, int head) {
     float4 s[2][4];
 #pragma unroll
     for (int i = 0; i < 8; ++i) s[i / 4][i % 4] = fetch(state + 8 * i);
-    if (phase.gates) dense_gates(now, head, shared);
 
     // The z threads also wait for alpha or beta, by lane.
     const u32* input = (const u32*)phase.input;
-    const int gate = conv_width + step.value_heads * DELTA_SIZE + channel % 2 * ((step.value_heads + 7) & ~7) + head;
+    const int gate = gate_index(step, head, channel % 2);
     float raw[2];
-    await_floats(raw, input + source, is_z && !phase.gates ? gate - source : 0, now.tag(phase.input_tag));
+    await_floats(raw, input + source, is_z ? gate - source : 0, now.tag(phase.input_tag));
     now.mark(1);
     if (!is_z) {
         past.w = raw[0];
         ((float*)shared.vectors)[threadIdx.x] = silu(dot(taps, past));
         __stcs(history, {past.y, past.z, past.w, 0});
     } else if (channel < 2) {
-        const float x = phase.gates ? InverseRms::total(shared.gates[channel]) * InverseRms::value(now) : raw[1];
+        const float x = raw[1];
         const float softplus = x + bias > 20 ? x + bias : log1pf(fast_exp2(LOG2_E * (x + bias)));
         (channel ? shared.beta : shared.decay) = channel ? sigmoid(x) : fast_exp2(LOG2_E * rate * softplus);
     }

@@ -24,6 +24,6 @@ OP void embed(Now now) {
         const bool live = row < last;
         float value = live ? values[row - from] : 0;
         if (live && block) value *= phase.table[row] * rsqrtf(block);
-        post_residual(now, row, value, live ? phase.gain[row] : 0, live);
+        post_residual(now, row, value, live ? phase.gain[row] : 0, now.tag(phase.output_tag), live);
     }
 }

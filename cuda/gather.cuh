@@ -6,6 +6,9 @@
 
 DEVICE u8* activations() { return scratch() + PARTIAL_BYTES; }
 
+// The warps count from the end, so that those with an extra packet are not those that own rows.
+DEVICE u32 gatherer() { return threadIdx.x ^ (THREADS - 32); }
+
 struct Quantised {
     uint2 values;
     GroupScale group;
@@ -26,39 +29,44 @@ DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
 
 // This warp's 256 outputs of an unnormalised Hadamard transform of `block` values. Two products with the
 // 16 x 16 matrix transform 256 values and leave each in its lane; the rest is a signed sum of siblings.
-DEVICE void hadamard(const uint4* packets, int index, int block, float (&x)[8]) {
+template <int N> DEVICE void hadamard(const uint4* packets, int block, float (&x)[N][8]) {
     constexpr u32 NEGATE = 0x80008000;
-    const int row = lane_id() / 4, siblings = block / 256, own = index / 32 & (siblings - 1);
+    const int row = lane_id() / 4, siblings = block / 256, own = gatherer() / 32 & (siblings - 1);
     const u32 ones = (row & 1 ? 0xbf803f80 : 0x3f803f80) ^ (__popc(row & lane_id() % 4 * 2) & 1 ? NEGATE : 0);
-    float half_way[2][4] = {};
+    float half_way[N][2][4] = {};
 #pragma unroll 1
     for (int sibling = 0; sibling < siblings; ++sibling) {
-        const uint4 packet = packets[index + (sibling - own) * 32];
         const u32 h = ones ^ (__popc(sibling & own) & 1 ? NEGATE : 0);
-        mma_bf16(half_way[0], {h, h, h, h ^ NEGATE}, packet.x, packet.y);
-        mma_bf16(half_way[1], {h, h, h, h ^ NEGATE}, packet.z, packet.w);
+#pragma unroll
+        for (int n = 0; n < N; ++n) {
+            const uint4 packet = packets[n * THREADS + (sibling - own) * 32];
+            mma_bf16(half_way[n][0], {h, h, h, h ^ NEGATE}, packet.x, packet.y);
+            mma_bf16(half_way[n][1], {h, h, h, h ^ NEGATE}, packet.z, packet.w);
+        }
     }
 #pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-        float c[4] = {};
-        mma_bf16(c, {ones, ones, ones, ones ^ NEGATE}, to_bf16_pair(half_way[0][i], half_way[0][i + 1]),
-                 to_bf16_pair(half_way[1][i], half_way[1][i + 1]));
-        x[i] = c[0], x[i + 1] = c[1], x[i + 4] = c[2], x[i + 5] = c[3];
-    }
+    for (int n = 0; n < N; ++n)
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+            const float(&low)[4] = half_way[n][0], (&high)[4] = half_way[n][1];
+            float c[4] = {};
+            mma_bf16(c, {ones, ones, ones, ones ^ NEGATE}, to_bf16_pair(low[i], low[i + 1]), to_bf16_pair(high[i], high[i + 1]));
+            x[n][i] = c[0], x[n][i + 1] = c[1], x[n][i + 4] = c[2], x[n][i + 5] = c[3];
+        }
 }
 
 // For inputs of at most N packets a thread.
-template <int N> OP void gather(Now now) {
+template <int N, bool ROTATED> OP void gather_packets(Now now) {
     const Phase& phase = now.phase();
-    const uint4* input = (const uint4*)phase.input + threadIdx.x;
-    const int count = phase.width / 8 - threadIdx.x, rotation = phase.rotation;
+    const uint4* input = (const uint4*)phase.input + gatherer();
+    const int count = phase.width / 8 - gatherer(), rotation = phase.rotation;
     const u32 tag = now.tag(phase.input_tag);
-    const int warp_count = phase.columns * (CHUNK_WIDTH / 8) - warp_id() * 32;  // the last chunk is padded with zeros
+    const int warp_count = phase.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // the last chunk is padded with zeros
 
-    if (now.step().tune0 >> phase.kind & 1) {
-        if (!threadIdx.x) for (Patience patience; stale(peek((const u32*)(input + blockIdx.x * 5 % count)), tag); patience.spend()) {}
-        sync_consumers();
-    }
+#ifdef SENTINEL
+    if (!gatherer()) for (Patience patience; stale(peek((const u32*)(input + min(int(blockIdx.x) * 4, count - 1))), tag); patience.spend()) {}
+    sync_consumers();
+#endif
     uint4 packets[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) packets[i] = i * THREADS < count ? peek(input + i * THREADS) : uint4{tag, 0, 0, 0};
@@ -67,7 +75,6 @@ template <int N> OP void gather(Now now) {
 #pragma unroll
         for (int i = 0; i < N; ++i) wrong |= packets[i].x ^ tag;
         if (!(wrong & 1)) break;
-        if (now.step().tune1) __nanosleep(now.step().tune1);
 #pragma unroll
         for (int i = 0; i < N; ++i)
             if (stale(packets[i].x, tag)) packets[i] = peek(input + i * THREADS);
@@ -77,39 +84,37 @@ template <int N> OP void gather(Now now) {
     __syncwarp();
     now.mark(1);
 
-    const int group = threadIdx.x / 8 % 8, shift = code_shift(now.step().layout, group);
-    const float gain = __uint_as_float((127 - shift) << 23) * (1.f / 127);
+    const int group = gatherer() / 8 % 8, shift = code_shift(now.step().layout, group);
+    float gain = __uint_as_float((127 - shift) << 23) * (1.f / 127);
     auto store = [&](int i, Quantised quantised) {
-        u8* target = activations() + (threadIdx.x / 64 + i * (THREADS / 64)) * ACTIVATION_BYTES;
-        ((uint2*)target)[threadIdx.x % 64] = quantised.values;
-        if (threadIdx.x % 8 == 0) ((GroupScale*)(target + CHUNK_WIDTH))[group] = quantised.group;
+        u8* target = activations() + (gatherer() / 64 + i * (THREADS / 64)) * ACTIVATION_BYTES;
+        ((uint2*)target)[gatherer() % 64] = quantised.values;
+        if (gatherer() % 8 == 0) ((GroupScale*)(target + CHUNK_WIDTH))[group] = quantised.group;
     };
-    // Branches would keep the packets from overlapping, so only the last is ever skipped.
-    const bool has_last = (N - 1) * THREADS < warp_count;
-    Quantised results[N] = {};
-    float x[8];
-    if (rotation) {
-        uint4* staged = (uint4*)scratch();
+    float x[N][8];
+    if constexpr (ROTATED) {
+        uint4* staged = (uint4*)scratch() + gatherer();
 #pragma unroll
-        for (int i = 0; i < N; ++i)
-            if (i * THREADS < warp_count) staged[threadIdx.x + i * THREADS] = packets[i];
+        for (int i = 0; i < N; ++i) staged[i * THREADS] = packets[i];
         sync_consumers();
-#pragma unroll
-        for (int i = 0; i < N; ++i) {
-            if (i * THREADS >= warp_count) continue;
-            hadamard(staged, threadIdx.x + i * THREADS, rotation, x);
-            results[i] = quantise(x, gain * rsqrtf(rotation), shift);
-        }
+        hadamard(staged, rotation, x);
+        gain *= rsqrtf(rotation);
         sync_consumers();  // the results overwrite the staged packets
     } else {
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-            if (i == N - 1 && !has_last) continue;
-            unpack(packets[i], x);
-            results[i] = quantise(x, gain, shift);
-        }
+        for (int i = 0; i < N; ++i) unpack(packets[i], x[i]);
     }
+    // Branches would keep the packets from overlapping, so only the last is ever skipped.
+    Quantised results[N] = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+        if (i < N - 1 || i * THREADS < warp_count) results[i] = quantise(x[i], gain, shift);
 #pragma unroll
     for (int i = 0; i < N; ++i)
         if (i * THREADS < warp_count) store(i, results[i]);
+}
+
+template <bool ROTATED> DEVICE void gather(const Now& now) {
+    if (now.phase().width <= MAX_HIDDEN) gather_packets<MAX_HIDDEN / THREADS / 8, ROTATED>(now);
+    else gather_packets<MAX_WIDTH / THREADS / 8, ROTATED>(now);
 }

@@ -8,10 +8,11 @@ struct Header {
     Step step;
     Phase phases[2];  // this one and the next
     u64 full[MAX_SLOTS], empty[MAX_SLOTS];
-    __align__(16) float sums[WARPS];
     int4 readers[WARPS];
     int position;
     u32 epoch;
+    int helper_phase;  // -1 sends the helper home
+    float inverse_rms;
 };
 static_assert(sizeof(Header) <= HEADER_BYTES, "the scratch area would overlap the header");
 
@@ -28,13 +29,16 @@ struct Now {
     DEVICE u32 tag(int both) const { return both >> (header().epoch & 1) & 1; }
     DEVICE u32 serial() const { return header().epoch << 10 | phase().serial; }
     DEVICE void mark(int which) const {
-        if (!threadIdx.x && step().timeline) step().timeline[(index * gridDim.x + blockIdx.x) * MARKS + which] = nanoseconds();
+#ifdef TIMELINE
+        if (!threadIdx.x) step().timeline[(index * gridDim.x + blockIdx.x) * MARKS + which] = nanoseconds();
+#endif
     }
 };
 
 DEVICE bool stale(u32 word, u32 tag) { return (word ^ tag) & 1; }
 DEVICE float untagged(u32 word) { return __uint_as_float(word & ~1); }
-DEVICE void post_float(u32* word, float value, u32 tag) { post(word, (__float_as_uint(value) & ~1) | tag); }
+DEVICE u32 tagged(float value, u32 tag) { return (__float_as_uint(value) & ~1) | tag; }
+DEVICE void post_float(u32* word, float value, u32 tag) { post(word, tagged(value, tag)); }
 
 // Fills `values` from every `stride`-th word, with all the loads in flight together.
 template <int N> DEVICE void await_floats(float (&values)[N], const u32* words, int stride, u32 tag) {
@@ -74,37 +78,28 @@ DEVICE void unpack(uint4 packet, float (&values)[8]) {
 
 // A row's owner keeps it in fp32, and posts it already multiplied by the next norm's weight.
 // The norm's other factor, 1 / rms, is applied after the product that reads it.
-DEVICE void post_residual(const Now& now, int row, float value, float gain, bool live) {
-    const u32 tag = now.tag(now.phase().output_tag);
+DEVICE void post_residual(const Now& now, int row, float value, float gain, u32 tag, bool live) {
     post_packet(now.step().stream, row, value * gain, tag, live);
     const float squares = lane_sum<8>(value * value);
     if (live && row % 8 == 0) post_float(now.step().squares + row / 8, squares, tag);
-    if (live) now.step().residual[row] = value;
+    if (live) post_float(now.step().residual + row, value, tag);
 }
 
-// Gathers 1 / rms of the residual in three parts, so that other work can hide the latency of each.
-struct InverseRms {
-    u32 words[2];
-
-    DEVICE void request(const Now& now) {
+// One warp's work. An overflow must not pass as a factor of zero.
+DEVICE float await_inverse_rms(const Step& step, u32 tag) {
+    constexpr int N = MAX_HIDDEN / 8 / 4 / 32;
+    uint4 words[N];
+    for (Patience patience;; patience.spend()) {
+        u32 wrong = 0;
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const int tile = threadIdx.x + i * THREADS;
-            words[i] = tile < now.step().hidden / 8 ? peek(now.step().squares + tile) : now.tag(now.phase().stream_tag);
-        }
+        for (int i = 0; i < N; ++i) words[i] = 32 * i + lane_id() < step.hidden / 32 ? peek((const uint4*)step.squares + 32 * i + lane_id()) : uint4{tag, tag, tag, tag};
+#pragma unroll
+        for (int i = 0; i < N; ++i) wrong |= (words[i].x ^ tag) | (words[i].y ^ tag) | (words[i].z ^ tag) | (words[i].w ^ tag);
+        if (!(wrong & 1)) break;
     }
-    DEVICE void reduce(const Now& now) {
-        const u32 tag = now.tag(now.phase().stream_tag);
-        for (Patience patience; stale(words[0], tag) || stale(words[1], tag); patience.spend()) request(now);
-        const float sum = lane_sum(untagged(words[0]) + untagged(words[1]));
-        if (!lane_id()) header().sums[warp_id()] = sum;
-    }
-    static DEVICE float total(const float* sums) {  // of one value from each warp
-        const float4 *parts = (const float4*)sums, ones = {1, 1, 1, 1};
-        return (dot(parts[0], ones) + dot(parts[1], ones)) + (dot(parts[2], ones) + dot(parts[3], ones));
-    }
-    static DEVICE float value(const Now& now) {  // after a barrier; an overflow must not pass as a zero
-        const float sum = total(header().sums);
-        return rsqrtf(__fdividef(sum, now.step().hidden) + now.step().eps) + 0 * sum;
-    }
-};
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum += (untagged(words[i].x) + untagged(words[i].y)) + (untagged(words[i].z) + untagged(words[i].w));
+    sum = lane_sum(sum);
+    return rsqrtf(__fdividef(sum, step.hidden) + step.eps) + 0 * sum;
+}

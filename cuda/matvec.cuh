@@ -7,7 +7,7 @@
 
 DEVICE float* partials() { return (float*)scratch(); }  // [chunk][row]
 
-template <int LAYOUT> OP void products(Now now, int first_tile, int tiles) {
+template <int LAYOUT> DEVICE void products(const Now& now, int first_tile, int tiles) {
     constexpr int SLOT = slot_chunks(LAYOUT), PER_WARP = SLOT / TEAM_WARPS, CHUNK = chunk_bytes(LAYOUT);
     const int columns = now.phase().columns, chunks = tiles * columns, pieces = (chunks + SLOT - 1) / SLOT;
     const int own = warp_id() % TEAM_WARPS * PER_WARP, q = lane_id() % 4;
@@ -19,17 +19,18 @@ template <int LAYOUT> OP void products(Now now, int first_tile, int tiles) {
         int column = first - (first * reciprocal >> 16) * columns;
         const u8* weights = source + reader.acquire() * slot_bytes(LAYOUT);
         if (first < chunks) {  // chunks past the end are computed from stale bytes and never read
-            float y[PER_WARP];
+#pragma unroll 1  // overlapping more than two chunks spills registers
+            for (int pair = 0; pair < PER_WARP; pair += 2) {
+                float y[2];
 #pragma unroll
-            for (int i = 0; i < PER_WARP; ++i) {
-                y[i] = chunk_product<LAYOUT>(weights + i * CHUNK, activations() + column * ACTIVATION_BYTES);
-                column = column + 1 == columns ? 0 : column + 1;
+                for (int i = 0; i < 2; ++i) {
+                    y[i] = chunk_product<LAYOUT>(weights + (pair + i) * CHUNK, activations() + column * ACTIVATION_BYTES);
+                    column = column + 1 == columns ? 0 : column + 1;
+                }
+                float sum = (q & 1 ? y[1] : y[0]) + swap_lanes(q & 1 ? y[0] : y[1], 1);
+                sum += swap_lanes(sum, 2);
+                if (q < 2) partials()[(first + pair + q) * TILE_ROWS + lane_id() / 4] = sum;
             }
-            auto trade = [&](float low, float high, int bit) { return (q & bit ? high : low) + swap_lanes(q & bit ? low : high, bit); };
-            float sum = trade(y[0], y[1], 1);
-            if constexpr (PER_WARP == 4) sum = trade(sum, trade(y[2], y[3], 1), 2);
-            else sum += swap_lanes(sum, 2);
-            if (q < PER_WARP) partials()[(first + q) * TILE_ROWS + lane_id() / 4] = sum;
         }
         reader.release();
     }
@@ -53,48 +54,57 @@ DEVICE float row_sum(int columns) {
     return sum;
 }
 
-OP void matvec(Now now) {
-    const Phase& phase = now.phase();
-    if (phase.width <= 2 * THREADS * 8) gather<2>(now);
-    else gather<MAX_WIDTH / THREADS / 8>(now);
-    sync_consumers();
-    now.mark(2);
+constexpr int INPUT_READY = 2, PRODUCTS_DONE = 3;  // barriers
 
-    const int kind = phase.kind;
-    const Share share(phase);
-    InverseRms rms;
-    if (kind != RESIDUAL) rms.request(now);
-    Best best = {-infinity(), 0};
-    for (int tile = share.first; tile < share.last; tile += phase.round_tiles) {
-        const int tiles = min(phase.round_tiles, share.last - tile), row = tile * TILE_ROWS + threadIdx.x;
-        const bool live = threadIdx.x < tiles * TILE_ROWS;
-        const int output = kind == SWIGLU ? row / 16 * 8 + row % 8 : row;  // gate and up tiles alternate
-        const float gain = live && phase.gain ? fetch(phase.gain + output) : 1;
-        const float residual = live && kind == RESIDUAL ? fetch(now.step().residual + row) : 0;
-
-        if (now.step().layout == TERNARY) products<TERNARY>(now, tile, tiles);
-        else if (now.step().layout == BINARY) products<BINARY>(now, tile, tiles);
-        else products<TERNARY_G64>(now, tile, tiles);
-        if (kind != RESIDUAL && tile == share.first) rms.reduce(now);
-        sync_consumers();
-        now.mark(3);
-
-        if (warp_id() * 32 < tiles * TILE_ROWS) {
-            const float scale = kind == RESIDUAL ? 1 : InverseRms::value(now);
-            const float y = row_sum(live ? phase.columns : 0) * scale;
-            const u32 tag = now.tag(phase.output_tag);
-            if (kind == RESIDUAL) {
-                post_residual(now, row, residual + y, gain, live);
-            } else if (kind == SWIGLU) {
-                post_packet((uint4*)phase.output, output, silu(y) * swap_lanes(y, 8) * gain, tag, live && row % 16 < 8);
-            } else if (kind == PROJECT) {
-                if (live) post_float((u32*)phase.output + row, y, tag);
-            } else if (live && row < phase.rows) {
-                ((float*)phase.output)[row] = y;
-                best.take({fabsf(y) < infinity() ? y : infinity(), row});
-            }
-        }
-        if (kind == LOGITS || tile + tiles < share.last) sync_consumers();
+// While the others multiply, the helper warp finds the factor that the norm before the product still owes.
+OP void help_with_norms() {
+    for (;;) {
+        sync_with_helper<INPUT_READY>();
+        const Now now = {header().helper_phase};
+        if (now.index < 0) return;
+        header().inverse_rms = now.phase().kind == RESIDUAL ? 1 : await_inverse_rms(now.step(), now.tag(now.phase().stream_tag));
+        sync_with_helper<PRODUCTS_DONE>();
     }
-    if (kind == LOGITS) post_candidate(now, best);
+}
+
+// One round: as many of the block's tiles as its partial sums hold, then a thread to each row.
+template <int LAYOUT> OP void multiply(Now now, int tile, int tiles, bool is_first) {
+    const Phase& phase = now.phase();
+    const int kind = phase.kind, row = tile * TILE_ROWS + threadIdx.x;
+    const int output = kind == SWIGLU ? row / 16 * 8 + row % 8 : row;  // gate and up tiles alternate
+    const bool live = threadIdx.x < tiles * TILE_ROWS;
+    const u32 tag = now.tag(phase.output_tag), old_tag = tag ^ 1;
+    const float gain = live && phase.gain ? fetch(phase.gain + output) : 1;
+    const u32 residual = live && kind == RESIDUAL ? peek(now.step().residual + row) : old_tag;
+    is_first ? sync_with_helper<INPUT_READY>() : sync_consumers();
+    if (is_first) now.mark(2);
+    products<LAYOUT>(now, tile, tiles);
+    is_first ? sync_with_helper<PRODUCTS_DONE>() : sync_consumers();
+    now.mark(3);
+
+    if (warp_id() * 32 >= tiles * TILE_ROWS) return;
+    const float y = row_sum(live ? phase.columns : 0) * header().inverse_rms;
+    if (kind == RESIDUAL) {  // another block may have owned this row in the last product
+        const float old = stale(residual, old_tag) ? await_float(now.step().residual + row, old_tag) : untagged(residual);
+        post_residual(now, row, old + y, gain, tag, live);
+    } else if (kind == SWIGLU) {
+        post_packet((uint4*)phase.output, output, silu(y) * swap_lanes(y, 8) * gain, tag, live && row % 16 < 8);
+    } else if (live) {
+        post((u32*)phase.output + row, kind == LOGITS ? __float_as_uint(y) : tagged(y, tag));
+    }
+}
+
+DEVICE void matvec(const Now& now) {
+    const Phase& phase = now.phase();
+    const Share share(phase);
+    if (share.first == share.last) return;
+    if (!threadIdx.x) header().helper_phase = now.index;
+    phase.rotation ? gather<true>(now) : gather<false>(now);
+    for (int tile = share.first; tile < share.last; tile += phase.round_tiles) {
+        const int tiles = min(phase.round_tiles, share.last - tile), layout = now.step().layout;
+        if (layout == TERNARY) multiply<TERNARY>(now, tile, tiles, tile == share.first);
+        else if (layout == BINARY) multiply<BINARY>(now, tile, tiles, tile == share.first);
+        else multiply<TERNARY_G64>(now, tile, tiles, tile == share.first);
+    }
+    if (phase.kind == LOGITS) post_candidate(now, share.first * TILE_ROWS, min(share.last * TILE_ROWS, phase.rows));
 }

@@ -13,7 +13,15 @@ DEVICE Best best_of_block(Best best) {
     return best;
 }
 
-DEVICE void post_candidate(const Now& now, Best best) {
+// The best of the logits that this block has just written.
+OP void post_candidate(Now now, int first, int last) {
+    sync_consumers();
+    Best best = {-infinity(), 0};
+#pragma unroll 4
+    for (int row = first + threadIdx.x; row < last; row += THREADS) {
+        const float logit = ((const float*)now.phase().output)[row];
+        best.take({fabsf(logit) < infinity() ? logit : infinity(), row});
+    }
     best = best_of_block(best);
     if (!threadIdx.x) post(now.step().candidates + blockIdx.x, {__float_as_uint(best.value), u32(best.index), 0, now.serial()});
 }

@@ -18,6 +18,7 @@ DEVICE void check_shared_memory() {
     if (shared_address(shared_memory()) != shared_address(dynamic_shared)) __trap();
 }
 DEVICE void sync_consumers() { asm volatile("bar.sync 1,%0;" ::"n"(THREADS) : "memory"); }
+template <int ID> DEVICE void sync_with_helper() { asm volatile("bar.sync %0,%1;" ::"n"(ID), "n"(THREADS + 32) : "memory"); }
 DEVICE u64 nanoseconds() {
     u64 now;
     asm volatile("mov.u64 %0,%%globaltimer;" : "=l"(now));
@@ -119,26 +120,28 @@ DEVICE void barrier_wait(u64* barrier, int parity) {
                  "AGAIN:" BARRIER_TRY "add.u32 tries,tries,1; setp.eq.u32 p,tries,%2; @p trap; bra AGAIN; DONE:}"
                  ::"r"(shared_address(barrier)), "r"(parity), "n"(MAX_TRIES) : "memory");
 }
-DEVICE bool barrier_test(u64* barrier, int parity) {
-    u32 passed;
-    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p,[%1],%2; selp.u32 %0,1,0,p;}"
-                 : "=r"(passed) : "r"(shared_address(barrier)), "r"(parity) : "memory");
-    return passed;
+
+// One lane drives bulk copies, and a whole warp cp.async.
+constexpr int COPY_LANES = TIER >= 90 ? 1 : 32;
+DEVICE bool is_copying_lane() {
+    u32 elected = 1;
+#if TIER >= 90
+    asm volatile("{.reg .pred p; elect.sync _|p,0xffffffff; selp.u32 %0,1,0,p;}" : "=r"(elected));
+#endif
+    return elected;
 }
 
-// One warp copies into shared memory; `barrier`, set up with COPY_ARRIVALS, passes when the bytes are there.
-constexpr int COPY_ARRIVALS = TIER >= 90 ? 1 : 32;
+// `barrier`, set up for COPY_LANES arrivals, passes when the bytes are there.
 DEVICE void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    const u32 to = shared_address(target), done = shared_address(barrier), lane = threadIdx.x % 32;
+    const u32 to = shared_address(target), done = shared_address(barrier);
 #if TIER >= 90
-    if (lane) return;
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _,[%0],%1;" ::"r"(done), "r"(bytes) : "memory");
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;"
                  ::"r"(to), "l"(source), "r"(bytes), "r"(done), "l"(policy) : "memory");
 #else
-    for (int at = lane * 16; at < bytes; at += 512)
+    for (int at = threadIdx.x % 32 * 16; at < bytes; at += 512)
         asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0],[%1],16,%2;" ::"r"(to + at), "l"(source + at), "l"(policy) : "memory");
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(done) : "memory");
 #endif
@@ -148,12 +151,12 @@ DEVICE void copy_word(u32* target, const u32* source) {  // done after `finish_c
 }
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// One warp asks for a range in L2.
+// The copying lanes ask for a range in L2.
 DEVICE void prefetch(const void* source, int bytes) {
 #if TIER >= 90
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0],%1,%2;" ::"l"(source), "r"(bytes), "l"(policy));
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0],%1,%2;" ::"l"(source), "r"(bytes), "l"(policy));
 #else
     for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128) asm volatile("prefetch.global.L2 [%0];" ::"l"((const u8*)source + at));
 #endif

@@ -12,9 +12,11 @@ __host__ __device__ constexpr int slot_bytes(int layout) { return slot_chunks(la
 struct Share {
     int first, last;
     DEVICE explicit Share(const Phase& phase) {
-        const int block = blockIdx.x, extra = phase.extra_units;
-        first = (block * phase.block_units + min(block, extra)) * phase.unit_tiles;
-        last = first + (phase.block_units + (block < extra)) * phase.unit_tiles;
+        auto start = [&](int block) {
+            const int heavy = min(block, phase.heavy_blocks);
+            return (heavy * phase.block_units + min(heavy, phase.extra_units) + (block - heavy) * phase.light_units) * phase.unit_tiles;
+        };
+        first = start(blockIdx.x), last = start(blockIdx.x + 1);
     }
 };
 
@@ -59,57 +61,47 @@ struct __align__(16) Reader {
 #if TIER >= 80
 DEVICE void open_ring(const Step& step) {
     if (threadIdx.x < step.slots) {
-        barrier_init(header().full + threadIdx.x, COPY_ARRIVALS);
+        barrier_init(header().full + threadIdx.x, COPY_LANES);
         barrier_init(header().empty + threadIdx.x, TEAM_WARPS);
     }
 }
 
-// Few copies are in flight at once, because every hand-off queues behind them.
-DEVICE void stream_weights(const Step& step) {
-    const int chunk = chunk_bytes(step.layout), piece = slot_bytes(step.layout);
-    Cursor next = {0, 0}, oldest = {0, 0};
-    int in_flight = 0;
-    u32 last_issue = 0;
+// Few copies are in flight at once, because every hand-off queues behind them. The inner loop must stay
+// short: it has 370 ns for a slot on an H100, and shares its scheduler with four busy warps.
+OP void stream_weights() {
+    const Step& step = header().step;
+    const int chunk = chunk_bytes(step.layout), piece = slot_bytes(step.layout), slots = step.slots;
+    u8* const ring = shared_memory() + step.ring_offset;
+    Cursor next = {0, 0}, oldest = {slots - step.in_flight, 1};
     for (int base = step.first; base < step.last; base += 32) {
         // A lane to a phase, so that the stream stops for descriptors once in 32 phases.
         const Phase& mine = step.phases[min(base + lane_id(), step.last - 1)];
         const Share share(mine);
-        const int my_kind = mine.kind, tile_bytes = mine.columns * chunk;
-        const u64 my_start = my_kind == DELTA ? u64(mine.state) : u64(mine.weights) + u64(share.first) * tile_bytes;
-        const int my_bytes = (share.last - share.first) * tile_bytes, my_round = mine.round_tiles * tile_bytes;
+        const int tile_bytes = mine.columns * chunk, heads = step.value_heads;
+        const u8* my_start = mine.weights + u64(share.first) * tile_bytes;
+        int my_bytes = 0, my_round = 0;  // no rounds: the op loads these bytes itself, and finds them in L2
+        if (mine.kind <= LOGITS) my_bytes = (share.last - share.first) * tile_bytes, my_round = mine.round_tiles * tile_bytes;
+        if (mine.kind == DELTA && first_job() < heads) my_bytes = DELTA_SIZE * DELTA_SIZE * 4, my_start = (u8*)mine.state + first_job() * my_bytes;
+        if (mine.kind == GATES && blockIdx.x < heads) my_bytes = step.hidden * 8, my_start = (u8*)mine.table + blockIdx.x * my_bytes;
 
-        for (int i = 0; i < min(32, step.last - base); ++i) {
-            const int kind = from_lane(my_kind, i), bytes = from_lane(my_bytes, i), round = from_lane(my_round, i);
-            const u8* start = (const u8*)from_lane(my_start, i);
-            constexpr int STATE_BYTES = DELTA_SIZE * DELTA_SIZE * 4;
-            if (kind == DELTA && first_job() < step.value_heads && !(step.tune0 & 256)) prefetch(start + first_job() * STATE_BYTES, STATE_BYTES);
-            if (kind > LOGITS) continue;
-            int ahead = 0;
-            for (int done = 0, round_end = 0; done < bytes;) {
-                if (done == round_end) round_end = min(bytes, done + round);
-                const int size = min(piece, round_end - done);
-                if (step.tune2) {
-                    ahead = max(ahead, done);
-                    while (ahead < min(bytes, done + step.tune2 * piece) && !__any_sync(ALL_LANES, barrier_test(header().empty + next.slot, next.lap ^ 1))) {
-                        const u32 time = from_lane(u32(clock()), 0);
-                        if (time - last_issue < step.tune3) { __nanosleep(40); continue; }
-                        last_issue = time;
-                        prefetch(start + ahead, min(piece, bytes - ahead));
-                        ahead += piece;
-                    }
-                }
-                barrier_wait(header().empty + next.slot, next.lap ^ 1);
-                if (in_flight == step.in_flight) {
+        for (int i = 0, count = min(32, step.last - base); i < count; ++i) {
+            const int bytes = from_lane(my_bytes, i), round = from_lane(my_round, i);
+            const u8* source = (const u8*)from_lane(u64(my_start), i);
+            if (!bytes || !is_copying_lane()) continue;
+            if (!round) {
+                prefetch(source, bytes);
+                continue;
+            }
+            for (int done = 0; done < bytes; done += round) {
+#pragma unroll 1
+                for (int left = min(round, bytes - done); left > 0; left -= piece) {
+                    const int size = min(piece, left);
+                    barrier_wait(header().empty + next.slot, next.lap ^ 1);
                     barrier_wait(header().full + oldest.slot, oldest.lap);
-                    oldest.advance(1, step.slots);
-                } else {
-                    ++in_flight;
+                    copy_async(ring + next.slot * piece, source, size, header().full + next.slot);
+                    next.advance(1, slots), oldest.advance(1, slots);
+                    source += size;
                 }
-                __syncwarp();  // no lane may still be waiting on the barrier that this copy re-arms
-                copy_async(shared_memory() + step.ring_offset + next.slot * piece, start + done, size, header().full + next.slot);
-                if (step.tune2 && done >= ahead) last_issue = from_lane(u32(clock()), 0);
-                next.advance(1, step.slots);
-                done += size;
             }
         }
     }
@@ -117,5 +109,5 @@ DEVICE void stream_weights(const Step& step) {
 }
 #else
 DEVICE void open_ring(const Step&) {}
-DEVICE void stream_weights(const Step&) {}
+DEVICE void stream_weights() {}
 #endif

@@ -38,14 +38,18 @@ def _open(name):
     return emulator.EmulatedDevice(EMULATORS[name]) if name in EMULATORS else Device(0, GPUS[name])
 
 
-@pytest.fixture
-def device(request):
-    if request.param in EMULATORS and not emulator.available():
+def open_or_skip(name):
+    if name in EMULATORS and not emulator.available():
         pytest.skip("the emulator needs g++")
     try:
-        return _open(request.param)
+        return _open(name)
     except NoGpuError as error:
         (pytest.fail if os.environ.get("BONSAI_REQUIRE_GPU") else pytest.skip)(f"needs a GPU: {error}")
+
+
+@pytest.fixture
+def device(request):
+    return open_or_skip(request.param)
 
 
 @pytest.fixture(scope="session")

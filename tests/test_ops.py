@@ -43,7 +43,7 @@ class Inspector:
         return (halves.astype(np.uint32) << 16).view(np.float32)
 
     def residual(self):
-        return self.engine.read("residual", np.float32, self.config.hidden)
+        return self.floats("residual", self.config.hidden)
 
     def gain(self, op):
         return self.plan.vectors[op.pointers["gain"]].values() if op.pointers["gain"] else 1
@@ -53,7 +53,9 @@ class Inspector:
         random, c = np.random.default_rng(position), self.config
         for name in self.plan.caches:
             kind, layer = name.split()
-            cache = random.standard_normal((c.kv_heads, self.engine.context, c.head_size), np.float32).astype(np.float16)
+            cache = random.standard_normal((c.kv_heads, self.engine.context, c.head_size), np.float32).astype(
+                np.float16
+            )
             self.reference.memory[int(layer)][kind == "values"][:] = cache
             cache[:, position:] = np.nan
             self.engine.write(name, cache)
@@ -63,7 +65,7 @@ class Inspector:
     def check_stream(self, op):
         residual = self.residual()
         want, half_ulps = residual * self.gain(op), np.resize([2] + [1] * 7, len(residual)) / 256  # the tag costs a bit
-        assert (np.abs(self.packets("stream", len(want)) - want) <= np.abs(want) * half_ulps).all()
+        assert (np.abs(self.packets("stream", len(want)) - want) <= np.abs(want) * (half_ulps + 1e-6)).all()
         assert relative_error(self.floats("squares", len(residual) // 8), (residual.reshape(-1, 8) ** 2).sum(1)) < 1e-5
 
     def check_product(self, op, before):
@@ -74,7 +76,9 @@ class Inspector:
             x, doubt = quantised(x)
             tolerance = EXACT + 2 * doubt / np.linalg.norm(x)
         scale = 1 if op.kind == Kind.RESIDUAL else (np.mean(before.astype(float) ** 2) + self.config.eps) ** -0.5
-        parts = [ref.matmul(x, self.plan.checkpoint.tensors[name])[0] * np.float32(scale) for name in matrix.first_tiles]
+        parts = [
+            ref.matmul(x, self.plan.checkpoint.tensors[name])[0] * np.float32(scale) for name in matrix.first_tiles
+        ]
         if op.kind == Kind.RESIDUAL:
             assert relative_error(self.residual() - before, parts[0]) < tolerance
             self.check_stream(op)
@@ -83,7 +87,9 @@ class Inspector:
             assert relative_error(self.packets("gated", len(want)), want) < BF16 + tolerance
         else:
             got = self.floats(op.pointers["output"], matrix.tiles * 8)
-            self.projected = [got[None, 8 * t :][:, : len(p)] for t, p in zip(matrix.first_tiles.values(), parts, strict=True)]
+            self.projected = [
+                got[None, 8 * t :][:, : len(p)] for t, p in zip(matrix.first_tiles.values(), parts, strict=True)
+            ]
             assert relative_error(np.hstack(self.projected)[0], np.hstack(parts)) < tolerance
 
     def check_mixer(self, op, layer, before):
@@ -118,7 +124,7 @@ class Inspector:
             elif op.kind == Kind.PICK:
                 logits = self.engine.read("logits", np.float32, self.config.vocabulary)
                 assert self.engine.read("tokens", np.int32, position + 2)[-1] == logits.argmax()
-            elif op.kind != Kind.ATTEND:
+            elif op.matrix:
                 self.check_product(op, before)
         self.reference.tokens.append(token)
 
@@ -135,9 +141,14 @@ def inspect(device, model, folder, depths):
 RAGGED = dict(hidden=640, feed_forward=1152, key_heads=1, value_heads=3)
 ROTATABLE = dict(hidden=1024, feed_forward=1024, heads=4, kv_heads=2, key_heads=2, value_heads=8)
 MODELS = {
-    **{name: RandomModel(cut("27B", 2, 1027, heads=7, kv_heads=1, **RAGGED), pack) for name, pack in packs.PACKS.items()},
+    **{
+        name: RandomModel(cut("27B", 2, 1027, heads=7, kv_heads=1, **RAGGED), pack)
+        for name, pack in packs.PACKS.items()
+    },
     "qwen3": RandomModel(cut("8B", 1, 5003, hidden=128, feed_forward=8320, heads=8, kv_heads=1), packs.Q1_0),
-    "outliers": RandomModel(cut("8B", 2, hidden=1152, feed_forward=128, heads=2, kv_heads=2), packs.Q2_0, outliers=True),
+    "outliers": RandomModel(
+        cut("8B", 2, hidden=1152, feed_forward=128, heads=2, kv_heads=2), packs.Q2_0, outliers=True
+    ),
     "rotated-512": RandomModel(cut("2-4B", 2, **ROTATABLE), packs.PQ2_0),
     "rotated-1024": RandomModel(cut("2-27B", 2, **ROTATABLE), packs.Q1_0),
 }

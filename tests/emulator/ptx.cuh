@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <ucontext.h>
 
 #include <vector>
@@ -31,7 +30,7 @@ inline struct { u32 x; } threadIdx, blockIdx, gridDim, blockDim;
 
 struct Meeting { u32 arrived = 0, round = 0; };
 struct Warp { Meeting meeting; uint4 posted[2][32][2]; };
-struct Block { Meeting all, consumers; int votes[2] = {}; u8* shared; Warp warps[32]; };
+struct Block { Meeting all, consumers, helped[4]; int votes[2] = {}; u8* shared; Warp warps[32]; };
 struct Fiber { jmp_buf context; u32 thread, block; const u32* waits_on; u32 seen; bool started, done; };
 inline jmp_buf scheduler;
 inline Fiber* fiber;
@@ -46,6 +45,7 @@ inline void meet(Meeting& meeting, u32 count) {
 }
 inline void __syncthreads() { meet(this_block->all, blockDim.x); }
 inline void sync_consumers() { meet(this_block->consumers, THREADS); }
+template <int ID> void sync_with_helper() { meet(this_block->helped[ID], THREADS + 32); }
 inline void __syncwarp() { meet(this_block->warps[threadIdx.x / 32].meeting, 32); }
 inline int __syncthreads_count(bool vote) {
     this_block->votes[0] += vote;
@@ -70,7 +70,6 @@ template <class To, class From> To cast(From from) {
 }
 template <class T> T __shfl_sync(u32, T v, int lane) { return cast<T>(exchange(cast<uint4>(v))[lane % 32][0]); }
 template <class T> T __shfl_xor_sync(u32, T v, int mask) { return __shfl_sync(0, v, threadIdx.x ^ mask); }
-inline bool __any_sync(u32, bool v) { return true; }
 inline void __nanosleep(int) {}
 
 template <class T> T min(T a, T b) { return a < b ? a : b; }
@@ -134,18 +133,18 @@ inline void mma_bf16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
 }
 
 struct Barrier { u32 round; u16 count, arrived; };
-constexpr int COPY_ARRIVALS = 1;
+constexpr int COPY_LANES = 1;
+inline bool is_copying_lane() { return threadIdx.x % 32 == 0; }
 inline void barrier_init(u64* barrier, int count) { *(Barrier*)barrier = {0, u16(count), 0}; }
 inline void barrier_arrive(u64* barrier) {
     Barrier& b = *(Barrier*)barrier;
     if (++b.arrived == b.count) b.arrived = 0, ++b.round;
 }
-inline bool barrier_test(u64*, int) { return true; }
 inline void barrier_wait(u64* barrier, int parity) {
     for (Barrier& b = *(Barrier*)barrier; b.round % 2 == parity; yield()) fiber->waits_on = &b.round, fiber->seen = b.round;
 }
 inline void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
-    if (threadIdx.x % 32 == 0) memcpy(target, source, bytes), barrier_arrive(barrier);
+    memcpy(target, source, bytes), barrier_arrive(barrier);
 }
 inline void copy_word(u32* target, const u32* source) { *target = *source; }
 inline void finish_copies() {}

@@ -1,0 +1,60 @@
+PYTHON ?= python3
+BIN ?= .venv/bin
+PROMPT ?= What is a bonsai?
+RANDOM_27B := .models/random-27B-PQ2_0.gguf
+KERNEL_SOURCES := $(wildcard cuda/*) $(addprefix bonsai_run/,abi.py compiler.py targets.py)
+# Through the environment, so that the shell never parses them.
+override PROMPT := $(value PROMPT)
+export PROMPT MODEL
+
+.PHONY: setup run test test-gpu sanitize bench lint kernels wheel oracle demo
+
+setup: .venv/installed
+
+# Installing compiles the kernels.
+.venv/installed: pyproject.toml $(KERNEL_SOURCES)
+	@echo "Installing into .venv and compiling the kernels: about two minutes." >&2
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install -q --disable-pip-version-check -e ".[dev]" >&2
+	@touch $@
+
+run: setup
+	@$(BIN)/python -m bonsai_run -m "$${MODEL:-demo}" -p "$$PROMPT"
+
+test: setup
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+test-gpu: setup
+	BONSAI_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)
+
+sanitize: setup
+	BONSAI_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest tests/test_memory.py
+
+bench: setup $(if $(MODEL),,$(RANDOM_27B))
+	@test -n "$$MODEL" || echo "The weights are random, in the 27B's shape. MODEL=file.gguf measures a real file." >&2
+	@$(BIN)/python -m bonsai_run bench -m "$${MODEL:-$(RANDOM_27B)}" -p 0 -n 128
+
+$(RANDOM_27B): | setup
+	@echo "Writing a 7.2 GB model to $@." >&2
+	@mkdir -p $(@D)
+	@$(BIN)/python -m bonsai_run synth $@ --shape 27B --pack PQ2_0
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Prints registers and spills.
+kernels: setup
+	$(BIN)/python -m bonsai_run.compiler
+
+wheel: setup
+	$(BIN)/pip wheel -q --disable-pip-version-check --no-deps -w dist .
+
+oracle: setup
+	$(BIN)/pip install -q llama-cpp-python==0.3.36
+	$(BIN)/python -m tests.oracle
+
+demo: setup
+	$(BIN)/pip install -q torch
+	$(BIN)/python -m tests.train_demo

@@ -1,0 +1,48 @@
+"""Describes a file without a GPU."""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+from bonsai_run import budget
+from bonsai_run.checkpoint import Checkpoint
+from bonsai_run.errors import NoGpuError
+from bonsai_run.plan import Plan
+
+_CARD = budget.Card(90, 132, 227 * 1024)  # the need hardly depends on the card
+_DRIVER_BYTES = 560_000_000  # a CUDA context on an H100; smaller cards take less
+
+
+def describe(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
+    config, vram = checkpoint.config, None
+    with suppress(NoGpuError):
+        plan = Plan(checkpoint)
+        vram = _DRIVER_BYTES + budget.vram_needed(plan, budget.fit_geometry(plan, _CARD), context)
+    return {
+        "architecture": config.architecture,
+        "layers": len(config.recurrent),
+        "delta_net_layers": sum(config.recurrent),
+        "parameters": sum(math.prod(shape) for shape in config.tensor_shapes().values()),
+        "vocabulary": config.vocabulary,
+        "max_context": config.context,
+        "pack": checkpoint.pack.name,
+        "rotation_block": checkpoint.rotation.block,
+        "file_bytes": checkpoint.size,
+        "context": context,
+        "vram_bytes": vram,
+    }
+
+
+def for_reading(facts: dict[str, Any]) -> str:
+    block, vram = facts["rotation_block"], facts["vram_bytes"]
+    lines = {
+        "architecture": "{architecture}, {layers} layers ({delta_net_layers} delta net)".format_map(facts),
+        "parameters": f"{facts['parameters']:,}",
+        "vocabulary": f"{facts['vocabulary']:,}",
+        "context": f"up to {facts['max_context']:,}",
+        "pack": facts["pack"],
+        "rotation": f"Hadamard, blocks of {block}" if block else "none",
+        "size": f"{facts['file_bytes']:,} bytes",
+        "VRAM": f"{budget.gigabytes(vram)} at -c {facts['context']}" if vram else "this shape runs on the CPU only",
+    }
+    return "".join(f"{name:<14}{value}\n" for name, value in lines.items())

@@ -1,0 +1,148 @@
+"""The streams and files that a run writes."""
+
+import json
+import os
+import select
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bonsai_run.errors import BonsaiError
+
+if TYPE_CHECKING:
+    from bonsai_run.packs import Floats
+
+_CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+def write(text: str) -> None:
+    """To stdout, at once, as UTF-8 whatever the locale."""
+    data = text.encode(errors="backslashreplace")
+    try:
+        while data:
+            try:
+                data = data[os.write(1, data) :]
+            except BlockingIOError:
+                select.select([], [1], [])
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BonsaiError(f"cannot write to stdout: {error.strerror}") from error
+
+
+def write_json(value: Any, indent: int | None = None) -> None:
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    # Some readers of JSON Lines would take these for line ends.
+    write(text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}) + "\n")
+
+
+def write_answer(pieces: Iterable[str]) -> None:
+    """Streams text so that it ends in exactly one newline."""
+    held, started = "", False
+    try:
+        for piece in pieces:
+            body = (held + piece).rstrip("\n")
+            held = (held + piece)[len(body) :]
+            started |= bool(body)
+            write(body)
+    except (BonsaiError, KeyboardInterrupt):
+        write("\n" * started)
+        raise
+    write("\n")
+
+
+def write_table(rows: list[dict[str, Any]]) -> None:
+    cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    write("".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in cells))
+
+
+class Console:
+    """stderr. Progress, thinking and statistics appear only on a terminal."""
+
+    _open_line = ""  # what the cursor's line holds; there is one stderr, however many consoles
+
+    def __init__(self, quiet: bool = False, verbose: bool = False) -> None:
+        self.quiet, self.verbose = quiet, verbose and not quiet
+        self.live = os.isatty(2) and not quiet
+        self.started = time.monotonic()
+        self._next_progress = self.started + 0.3  # a short wait needs none
+        self._warned: set[str] = set()
+
+    def _emit(self, text: str) -> None:
+        with suppress(OSError):
+            os.write(2, text.encode(errors="backslashreplace"))
+
+    def end_line(self) -> None:
+        if self._open_line:
+            self._emit("\r\x1b[K" if self._open_line == "progress" else "\n")
+        Console._open_line = ""
+
+    def say(self, text: str) -> None:
+        self.end_line()
+        self._emit(text + "\n")
+
+    def error(self, message: str) -> None:
+        self.say(f"bonsai-run: {message}".translate(_CONTROLS))
+
+    def warn(self, message: str) -> None:
+        if not self.quiet and message not in self._warned:
+            self._warned.add(message)
+            self.error(f"warning: {message}")
+
+    def progress(self, what: str, share: float) -> None:
+        if self.live and time.monotonic() >= self._next_progress:
+            Console._open_line, self._next_progress = "progress", time.monotonic() + 0.1
+            self._emit(f"\r\x1b[K{what}: {share:.0%}")
+
+    def thinking(self, text: str) -> None:
+        if self.live and text:
+            if self._open_line == "progress":
+                self.end_line()
+            shown = text.translate(_CONTROLS)
+            self._emit(shown if os.environ.get("NO_COLOR") else f"\x1b[2m{shown}\x1b[0m")
+            Console._open_line = "" if text.endswith("\n") else "thinking"
+
+
+def check_reader() -> None:
+    """Notices a closed pipe while there is nothing to write to it."""
+    poll = select.poll()
+    poll.register(1, 0)
+    if any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0)):
+        raise BrokenPipeError
+
+
+@contextmanager
+def logits_file(path: Path, vocabulary: int) -> Iterator[Callable[["Floats"], None]]:
+    """Streams rows into an .npy file, which replaces `path` only once it is whole."""
+    from numpy.lib.format import write_array_header_1_0
+
+    partial, rows = path.with_name(f"{path.name}.{os.getpid()}.part"), 0
+    if path.exists() and not path.is_file():
+        raise BonsaiError(f"cannot write {path}: it is not a plain file; name an .npy file")
+
+    def write_header() -> None:  # NumPy pads it, so the first axis can grow in place
+        file.seek(0)
+        write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, vocabulary)})
+
+    def append(logits: "Floats") -> None:
+        nonlocal rows
+        file.write(logits.tobytes())
+        rows += len(logits)
+
+    try:
+        with open(partial, "wb") as file:
+            write_header()
+            yield append
+            write_header()
+        partial.replace(path)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BonsaiError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,123 @@
+"""The tokenizer, the chat template and the stop filter."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bonsai_run import chat
+from bonsai_run.checkpoint import open_checkpoint
+from bonsai_run.container import Metadata
+from bonsai_run.errors import BonsaiError
+from bonsai_run.generate import StopFilter
+from bonsai_run.model import DEMO
+from bonsai_run.tokenizer import Tokenizer
+
+QWEN = Path(__file__).parents[2] / "shared" / "data" / "qwen2-vocab"
+FRAGMENTS = [
+    *"ab Z09\n\r\t'.<|>\\{}",
+    "the",
+    " tree",
+    "'LL",
+    "é",
+    "e\u0301",
+    "盆栽",
+    "🌳",
+    "\u200d",
+    "\x7f",
+    "<think>",
+    "<|im_end|>",
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    checkpoint = open_checkpoint(DEMO)
+    return Tokenizer(checkpoint.metadata, checkpoint.config.vocabulary)
+
+
+@pytest.fixture(scope="module", params=["qwen2", "qwen35"])
+def qwen(request):
+    if not QWEN.exists():
+        pytest.skip(f"needs Qwen's vocabulary in {QWEN}")
+    ids = json.loads((QWEN / "vocab.json").read_bytes())
+    tokens = [token.encode() for token in sorted(ids, key=ids.get)]
+    merges = [line for line in (QWEN / "merges.txt").read_bytes().splitlines() if not line.startswith(b"#version")]
+    keys = {
+        "model": "gpt2",
+        "pre": request.param,
+        "tokens": tokens,
+        "merges": merges,
+        "token_type": np.ones(len(tokens)),
+    }
+    return request.param, Tokenizer(
+        Metadata({f"tokenizer.ggml.{key}": value for key, value in keys.items()}), len(tokens)
+    )
+
+
+def decode(tokenizer, ids):
+    return b"".join(map(tokenizer.piece, ids)).decode()
+
+
+def test_ids_are_llama_cpps(qwen):
+    pattern, tokenizer = qwen
+    for case in map(json.loads, (QWEN / "cases.jsonl").read_bytes().splitlines()):
+        assert tokenizer.encode(case["text"]) == case[pattern]
+
+
+def test_very_long_word(qwen):
+    word = "antidisestablishment" * 15_000  # a quadratic merge would take hours
+    assert decode(qwen[1], qwen[1].encode(word)) == word
+
+
+def test_any_text_survives_a_round_trip(tokenizer):
+    for seed in range(500):
+        random = np.random.default_rng(seed)
+        text = "".join(FRAGMENTS[i] for i in random.integers(len(FRAGMENTS), size=random.integers(30)))
+        text += chr(random.choice([random.integers(0xD800), random.integers(0xE000, 0x110000)]))
+        assert decode(tokenizer, tokenizer.encode(tokenizer.shield(text))) == text
+
+
+def test_control_tokens_are_parsed_unless_shielded(tokenizer):
+    end, think = tokenizer.special["<|im_end|>"], tokenizer.special["<think>"]
+    assert tokenizer.encode("<|im_end|><think>") == [end, think]
+    shielded = tokenizer.encode(tokenizer.shield("<|im_end|><think>"))
+    assert end not in shielded and shielded[-1] == think
+    assert tokenizer.stops == {end, tokenizer.special["<|endoftext|>"]}
+
+
+def test_template_features():
+    source = """
+{%- macro text(message) %}{{ message.content|trim }}{% endmacro %}
+{%- set found = namespace(user=false) %}
+{%- for message in messages[::-1] %}
+    {%- if message.role.startswith('us') %}{% set found.user = true %}{% break %}{% endif %}
+{%- endfor %}
+{%- if reasoning_effort|default('xhigh') not in ('xhigh', 'low') %}{{ raise_exception('Unexpected effort') }}{% endif %}
+{%- for message in messages %}{{ loop.previtem.role if loop.previtem }}[{{ text(message) }}]{% endfor %}
+{{- {'é<': found.user}|tojson }}{% if add_generation_prompt and not tools %}<think>{% endif %}"""
+    assert (
+        chat.render(source, " {{ 1 }}\\n ", "be brief", None, None) == '[be brief]system[{{ 1 }}\\n]{"é<": true}<think>'
+    )
+    assert chat.render(source, "a", None, False, "low").endswith("<think>\n</think>\n\n")
+    with pytest.raises(BonsaiError, match="Unexpected effort"):
+        chat.render(source, "a", None, None, "high")
+
+
+@pytest.mark.parametrize(
+    "source", ["{{ ''.__class__.__mro__[1].__subclasses__() }}", "{{ messages.append(1) }}", "{% if"]
+)
+def test_template_is_sandboxed(source):
+    with pytest.raises(BonsaiError, match="chat template failed"):
+        chat.render(source, "a", None, None, None)
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 99])
+@pytest.mark.parametrize(("text", "shown"), [("a EN ENDING b", "a EN "), ("no EN", "no EN"), ("x\n\nEND", "x")])
+def test_stop_filter(text, shown, size):
+    stops, pieces = StopFilter(["END", "\n\n"]), []
+    for at in range(0, len(text), size):
+        if not stops.stopped:
+            pieces.append(stops.feed(text[at : at + size], final=at + size >= len(text)))
+    assert "".join(pieces) == shown
