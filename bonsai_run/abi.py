@@ -24,6 +24,13 @@ MAX_QUERY_GROUP = 8
 DELTA_SIZE = 128
 SAMPLE_THREADS = 1024
 PENALTY_WINDOW = 64
+BATCH = 512  # tokens of a prompt that go through the model together
+MATMUL_WARPS = 12  # two tiles each
+MATMUL_STAGES = 6
+MATMUL_TOKENS, FEW_TOKENS = 128, 32  # that a block multiplies at once
+CONV_RUN = 8  # tokens that a warp convolves
+RECUR_ROWS = 32  # of the state, in a block
+FLASH_ROWS = 128  # pairs of token and head in a block
 MARKS = 5  # timeline entries per phase
 
 
@@ -50,6 +57,14 @@ class Layout(IntEnum):
     TERNARY_G64 = 2
 
 
+class CacheType(IntEnum):
+    """Each halves the bytes of a code."""
+
+    F16 = 0
+    Q8_0 = 1
+    Q4_0 = 2
+
+
 _Pointer, _Int, _Float = ctypes.c_void_p, ctypes.c_int32, ctypes.c_float
 _SCALARS: dict[str, Any] = {"int": _Int, "float": _Float, "u32": ctypes.c_uint32, "u64": ctypes.c_uint64}
 _DECLARATIONS: dict[type[ctypes.Structure], list[str]] = {}
@@ -62,6 +77,7 @@ def _struct(name: str, *members: str) -> Any:
         fields.append((field, _Pointer if c_type.endswith("*") else _SCALARS[c_type]))
     struct = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
     _DECLARATIONS[struct] = list(members)
+    _SCALARS[name] = struct
     return struct
 
 
@@ -84,8 +100,6 @@ Phase = _struct(
     "int unit_tiles",  # tiles that must stay in one block
     "int block_units",
     "int extra_units",  # this many blocks take one unit more
-    "int heavy_blocks",  # the rest are busy with the delta rule and take `light_units` each
-    "int light_units",
     "int regroup",  # DELTA: order the output by key head
     "int input_tag",  # tags hold a bit for even steps and one for odd steps
     "int output_tag",
@@ -97,8 +111,6 @@ Control = _struct(
     "Control",
     "int position",
     "u32 epoch",  # counts steps and is never reset
-    "int forced",  # tokens below this index are given, not picked
-    "int finite",  # whether the last logits all were
 )
 
 Step = _struct(
@@ -107,7 +119,7 @@ Step = _struct(
     "Control* control",
     "int* tokens",
     "int* mailbox",  # the host's copy of each picked token; -1 for non-finite logits
-    "u32* residual",
+    "float* residual",
     "uint4* stream",  # the residual times the next norm's weights
     "u32* squares",  # the residual's sum of squares, per tile
     "uint4* splits",  # attention results, per share of the keys
@@ -129,12 +141,10 @@ Step = _struct(
     "int value_heads",
     "int context",
     "int max_splits",
+    "int key_type",
+    "int value_type",
     "float eps",
     "float rope_gain",
-    "int tune0",
-    "int tune1",
-    "int tune2",
-    "int tune3",
 )
 
 Repack = _struct(
@@ -167,6 +177,23 @@ Sample = _struct(
 )
 
 
+Batch = _struct(
+    "Batch",
+    "Step step",
+    "Phase phase",
+    "float* residuals",  # [token][channel], like the next three
+    "float* wide",  # a product's result
+    "float* parts",  # a residual product's result by share of the inputs, or a mixer's output
+    "float* mixer",  # what a mixer prepares for itself
+    "u8* tiles",  # a product's input: see matmul.cuh
+    "int first",  # token
+    "int tokens",
+    "int stride",  # of `wide`
+    "int shares",  # in `parts`
+    "int source",  # the Kind whose result is being prepared
+    "int keep_normed",  # for GATES, in `mixer`
+)
+
 Read = _struct("Read", "const uint4* data", "u64 count", "u32* sink")
 
 
@@ -175,7 +202,7 @@ def header() -> str:
     lines = ["#pragma once", "using u8 = unsigned char;", "using u16 = unsigned short;"]
     lines += ["using u32 = unsigned;", "using u64 = unsigned long long;"]
     constants = {name: value for name, value in globals().items() if name.isupper() and isinstance(value, int)}
-    for name, value in {**constants, **Kind.__members__, **Layout.__members__}.items():
+    for name, value in {**constants, **Kind.__members__, **Layout.__members__, **CacheType.__members__}.items():
         lines.append(f"constexpr int {name} = {int(value)};")
     for struct, members in _DECLARATIONS.items():
         lines.append(f"struct {struct.__name__} {{ {'; '.join(members)}; }};")

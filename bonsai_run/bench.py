@@ -76,6 +76,8 @@ def measure(
                 "model_size": sum(tensor.data.size for tensor in checkpoint.tensors.values()),
                 "gpu_info": gpu.device.name if gpu else "",
                 "engine": engine.name,
+                "type_k": model.cache[0].name.lower(),
+                "type_v": model.cache[1].name.lower(),
                 "n_prompt": n_prompt,
                 "n_gen": n_gen,
                 "n_depth": depth,

@@ -1,6 +1,8 @@
 """Fits a plan to a card: grid, shared memory and VRAM. Needs no GPU."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
+from functools import partial
 
 from bonsai_run import abi
 from bonsai_run.abi import Layout
@@ -9,6 +11,7 @@ from bonsai_run.plan import CHUNK_BYTES, Plan, ceil_div
 
 IN_FLIGHT = 3  # ring slots being copied at once: enough to fill the bus, few enough to let hand-offs by
 SLACK_BYTES = 160 << 20  # upload buffers, graphs and the allocator's rounding
+PART_ROWS = 3 * abi.BATCH  # tokens times shares that a residual product may leave to be added up
 _ALIGNMENT = 256
 
 
@@ -86,12 +89,25 @@ def working_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
     }
 
 
+def batch_sizes(plan: Plan) -> dict[str, int]:
+    """Scratch for reading a prompt, whatever its length."""
+    c, widest = plan.config, max(matrix.columns for matrix in plan.matrices.values())
+    mixed, projected = max(c.inner, c.heads * c.head_size), max(plan.handoffs.get(name, 0) for name in ("qkv", "qkvz"))
+    return {
+        "residuals": 4 * abi.BATCH * c.hidden,
+        "wide": max(abi.BATCH * max(projected, 4 * c.feed_forward), abi.FEW_TOKENS * plan.handoffs["logits"]),
+        "parts": 4 * max(abi.BATCH * mixed, PART_ROWS * c.hidden),
+        "mixer": 4 * abi.BATCH * max(c.conv_width + 2 * c.value_heads + 2, mixed, c.hidden),
+        "tiles": 2 * abi.BATCH * widest * abi.CHUNK_WIDTH,
+    }
+
+
 def sequence_sizes(plan: Plan, context: int) -> dict[str, int]:
-    return plan.recurrent | {"tokens": 4 * (context + 1)} | dict.fromkeys(plan.caches, plan.cache_bytes(context))
+    return plan.recurrent | {"tokens": 4 * (context + 1)} | plan.cache_sizes(context)
 
 
 def vram_needed(plan: Plan, geometry: Geometry, context: int) -> int:
-    groups = (weight_sizes(plan), working_sizes(plan, geometry), sequence_sizes(plan, context))
+    groups = (weight_sizes(plan), working_sizes(plan, geometry), batch_sizes(plan), sequence_sizes(plan, context))
     return SLACK_BYTES + sum(lay_out(sizes)[1] for sizes in groups)
 
 
@@ -101,10 +117,11 @@ def gigabytes(size: float) -> str:
 
 def fit_context(plan: Plan, geometry: Geometry, free: int, least: int, wanted: int) -> int:
     """As much of `wanted` as `free` bytes allow."""
-    per_token = len(plan.caches) * plan.cache_bytes(1) + 4
-    largest = (free - vram_needed(plan, geometry, 0) - _ALIGNMENT) // per_token
+    if vram_needed(plan, geometry, wanted) <= free:
+        return wanted
+    largest = bisect_right(range(plan.config.context + 1), free, key=partial(vram_needed, plan, geometry)) - 1
     if largest >= least:
-        return min(wanted, largest)
+        return largest
     remedy = f"the largest context that fits is -c {largest}" if largest > 0 else "no -c fits: use a smaller model"
     need = gigabytes(vram_needed(plan, geometry, least))
     raise BonsaiError(

@@ -60,6 +60,8 @@ Repo = Annotated[str | None, option(MODEL, "-hf --hf-repo", "Download from Huggi
 DeviceName = Annotated[str, option(MODEL, "--device", "auto, cuda, cuda:N or cpu.", metavar="NAME")]
 Mega = Annotated[bool, option(MODEL, "--mega", "One kernel per token: the default where it runs.")]
 Graph = Annotated[bool, option(MODEL, "--graph", "A CUDA graph of small kernels per token.")]
+KeyType = Annotated[str, option(MODEL, "-ctk --cache-type-k", "f16, q8_0 or q4_0.", metavar="TYPE")]
+ValueType = Annotated[str, option(MODEL, "-ctv --cache-type-v", "f16, q8_0 or q4_0.", metavar="TYPE")]
 Temperature = Annotated[float, option(SAMPLING, "--temp", "Greedy unless above 0.")]
 Quiet = Annotated[bool, option(OUTPUT, "-q --quiet", "Only errors on stderr.")]
 GpuLayers = Annotated[str | None, hidden("-ngl --n-gpu-layers --gpu-layers")]
@@ -77,6 +79,7 @@ def _open(
     mega: bool = False,
     graph: bool = False,
     context: int = 0,
+    cache: tuple[str, str] = ("f16", "f16"),
 ) -> "Model":
     if file and repo:
         raise UsageError("give either -m or -hf, not both")
@@ -96,7 +99,8 @@ def _open(
         console.progress(what, share)
 
     engine: Any = "mega" if mega else "graph" if graph else None
-    return Model(path, device=device, engine=engine, context=context, warn=console.warn, progress=progress)
+    types: dict[str, Any] = {"cache_type_k": cache[0], "cache_type_v": cache[1]}
+    return Model(path, device=device, engine=engine, context=context, warn=console.warn, progress=progress, **types)
 
 
 @app.callback(invoke_without_command=True, epilog=EXAMPLES)
@@ -107,6 +111,8 @@ def run(
     device: DeviceName = "auto",
     mega: Mega = False,
     graph: Graph = False,
+    key_type: KeyType = "f16",
+    value_type: ValueType = "f16",
     prompt: Annotated[str | None, option(PROMPT, "-p --prompt", "With neither -p nor -f, stdin is read.")] = None,
     file: Annotated[str | None, option(PROMPT, "-f --file", "Follows -p; `-` is stdin.", metavar="FILE")] = None,
     system: Annotated[str | None, option(PROMPT, "-sys --system-prompt", "Instructions before the prompt.")] = None,
@@ -154,7 +160,7 @@ def run(
     if batch is not None and logits:
         raise UsageError("--logits-out holds one sequence, so it does not go with --batch")
     console = Console(quiet, verbose)
-    with _open(model, repo, console, "cpu" if gpu_layers == "0" else device, mega, graph, context) as loaded:
+    with _open(model, repo, console, "cpu" if gpu_layers == "0" else device, mega, graph, context, (key_type, value_type)) as loaded:
         from bonsai_run import answer
 
         penalties = {"repeat_penalty": repeat_penalty, "presence_penalty": presence_penalty}
@@ -186,6 +192,8 @@ def bench(
     device: DeviceName = "auto",
     mega: Mega = False,
     graph: Graph = False,
+    key_type: KeyType = "f16",
+    value_type: ValueType = "f16",
     prompts: Annotated[str, option(None, "-p --n-prompt", "Prompt lengths; 0: none.", metavar="N,...")] = "512",
     counts: Annotated[str, option(None, "-n --n-gen", "Tokens to decode; 0: none.", metavar="N,...")] = "128",
     depths: Annotated[str, option(None, "-d --n-depth", "Tokens already in the context.", metavar="N,...")] = "0",
@@ -205,7 +213,7 @@ def bench(
     if not any(sizes[1] if timeline else sizes[0] + sizes[1]):
         raise UsageError("there is nothing to measure; give -p or -n above 0")
     console = Console(quiet)
-    with _open(model, repo, console, "cpu" if gpu_layers == "0" else device, mega, graph) as loaded:
+    with _open(model, repo, console, "cpu" if gpu_layers == "0" else device, mega, graph, 0, (key_type, value_type)) as loaded:
         from bonsai_run.bench import for_reading, measure
         from bonsai_run.timeline import measure_timeline
 
@@ -260,13 +268,15 @@ def perplexity(
     device: DeviceName = "auto",
     mega: Mega = False,
     graph: Graph = False,
+    key_type: KeyType = "f16",
+    value_type: ValueType = "f16",
     window: Annotated[int, option(None, "-c --ctx-size", "Tokens in a window.", min=4)] = 512,
     chunks: Annotated[int | None, option(None, "--chunks", "At most this many windows.", min=1)] = None,
     quiet: Quiet = False,
 ) -> None:
     """Score a text, as llama-perplexity does. Lower is better."""
     console = Console(quiet)
-    with _open(model, repo, console, device, mega, graph, window) as loaded:
+    with _open(model, repo, console, device, mega, graph, window, (key_type, value_type)) as loaded:
         from bonsai_run import quality
 
         for share, value, error in quality.perplexity(loaded, inputs.read_text(file), window, chunks):
@@ -279,14 +289,16 @@ def perplexity(
 def info(
     model: File = None,
     repo: Repo = None,
+    key_type: KeyType = "f16",
+    value_type: ValueType = "f16",
     context: Annotated[int, option(None, "-c --ctx-size", "For the VRAM figure; 0: 4096.", min=0)] = 0,
     as_json: Annotated[bool, option(OUTPUT, "--json", "One object.")] = False,
 ) -> None:
     """Describe a file and the VRAM that it needs. Needs no GPU."""
-    with _open(model, repo, Console(), "cpu", context=context) as loaded:
+    with _open(model, repo, Console(), "cpu", context=context, cache=(key_type, value_type)) as loaded:
         from bonsai_run.info import describe, for_reading
 
-        facts = describe(loaded.checkpoint, context or min(4096, loaded.checkpoint.config.context))
+        facts = describe(loaded.checkpoint, loaded.cache, context or min(4096, loaded.checkpoint.config.context))
     outputs.write_json(facts) if as_json else outputs.write(for_reading(facts))
 
 

@@ -37,7 +37,7 @@ def compile_module(module: str, architecture: int, directory: Path = targets.DIR
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name, 1, _strings([abi.header()]), _strings(["abi.cuh"]))
     with_cubin = module not in targets.PTX_ONLY
     options = [
-        f"-arch={'sm' if with_cubin else 'compute'}_{architecture}",
+        f"-arch={'sm' if with_cubin else 'compute'}_{architecture}{'a' * (architecture == 90)}",  # `a` has wgmma
         f"-DTIER={tier}",
         f"-I{SOURCES}",
         "-std=c++17",

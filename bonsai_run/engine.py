@@ -40,9 +40,11 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-def logits_of(engine: Engine, tokens: Sequence[int], progress: Progress = ignore) -> Floats:
-    """A row for each token of a new sequence."""
+def logits_of(engine: Engine, tokens: Sequence[int], batched: int | None = None, progress: Progress = ignore) -> Floats:
+    """A row for each token of a new sequence. Those after the first `batched` go in one by one, as in decoding."""
     rows: list[Floats] = []
+    first = len(tokens) if batched is None else max(1, batched)
     engine.reset(len(tokens))
-    list(engine.run(tokens, 0, on_logits=rows.append, progress=progress))
+    for part in (tokens[:first], *([token] for token in tokens[first:])):
+        list(engine.run(part, 0, on_logits=rows.append, progress=progress))
     return np.concatenate(rows)

@@ -1,10 +1,9 @@
 """The GPU engine: owns the memory, and keeps steps queued ahead of the reader."""
 
-import ctypes
 import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,8 +11,8 @@ import numpy as np
 from bonsai_run import abi, budget
 from bonsai_run.engine import LogitsSink, Progress, ignore
 from bonsai_run.errors import NON_FINITE, BonsaiError
-from bonsai_run.packs import Floats
-from bonsai_run.plan import Op, Plan, encode
+from bonsai_run.plan import Plan, encode
+from bonsai_run.prefill import Launch, Prefill
 from bonsai_run.sampling import GREEDY, Sampling
 from bonsai_run.weights import upload
 
@@ -34,7 +33,6 @@ class GpuEngine:
         self.geometry = budget.fit_geometry(plan, device.card)
         self.address: dict[str, int] = {}
         self.context = self.position = 0
-        self.tune = (0, 0, 0, 0)
         self._owned, self._owned_by_context = ExitStack(), ExitStack()
         device.enter()
         self.stream = self._own(self._owned, device.stream())
@@ -42,7 +40,8 @@ class GpuEngine:
             self._events = [self._own(self._owned, device.event()) for _ in range(AHEAD)]
             self._kernel = device.kernel("timeline" if timed else "decode", "run_phases")
             self._sampler = device.kernel("decode", "sample")
-            sizes = budget.working_sizes(plan, self.geometry)
+            self._batch_kernel = cache(partial(device.kernel, "prefill"))
+            sizes = budget.working_sizes(plan, self.geometry) | budget.batch_sizes(plan)
             sizes |= {"timeline": 8 * abi.MARKS * self.geometry.blocks * len(plan.ops)} if timed else {}
             device.zero(*self._allocate(self._owned, sizes), self.stream)
             turns = plan.config.rope_frequencies() / (2 * math.pi) * 2.0**64
@@ -75,9 +74,6 @@ class GpuEngine:
     def read(self, buffer: str, dtype: type, count: int) -> np.ndarray:
         return self.device.read(self.address[buffer], np.empty(count, dtype), self.stream)
 
-    def _set(self, field: Any, value: int) -> None:
-        self.write("control", np.array([value], np.int32), field.offset)
-
     def vram_in_use(self) -> int:
         free, total = self.device.memory()
         return total - free
@@ -100,7 +96,12 @@ class GpuEngine:
             self._start, _ = self._allocate(self._owned_by_context, budget.sequence_sizes(self.plan, context))
             mailbox = self._own(self._owned_by_context, self.device.allocate_pinned(4 * (context + 1)))
             self._mailbox, self.address["mailbox"] = mailbox.view(np.int32), mailbox.ctypes.data
-            self._step = cache(lambda head: self.program(self.plan.ops if head else self.plan.without_head()))
+            self._phases = encode(self.plan.ops, self.geometry.blocks, self.address)
+            table = np.frombuffer(b"".join(map(bytes, self._phases)), np.uint8)
+            self._allocate(self._owned_by_context, {"phases": table.size})
+            self.write("phases", table)
+            self._step = cache(lambda: self.program(range(len(self._phases))))
+            self.prefill = lru_cache(4)(self._make_prefill)
             self.context = context
         if size := budget.lay_out(self.plan.recurrent)[1]:
             self.device.zero(self._start, size, self.stream)
@@ -108,48 +109,71 @@ class GpuEngine:
 
     def seek(self, position: int) -> None:
         self.position = position
-        self._set(abi.Control.position, position)
+        self.write("control", np.array([position], np.int32), abi.Control.position.offset)
 
-    def program(self, ops: list[Op], span: range | None = None) -> Callable[[], None]:
-        """A function that queues the phases in `span`, by default all."""
-        device, geometry, config, span = self.device, self.geometry, self.plan.config, span or range(len(ops))
-        phases = np.frombuffer(encode(ops, geometry.blocks, config.value_heads, self.address), np.uint8)
-        self._allocate(self._owned_by_context, {"phases": phases.size})
-        self.write("phases", phases)
-        known = vars(config) | vars(geometry) | self.address
-        known |= {"layout": self.plan.layout, "context": self.context, "rope_gain": config.rope_gain}
-        known |= {f"tune{i}": v for i, v in enumerate(self.tune)}
-        fields = {name: known[name] for name, _ in abi.Step._fields_ if name in known}
+    def _step_argument(self, **fields: int) -> Any:
+        plan = self.plan
+        known = vars(plan.config) | vars(self.geometry) | self.address | fields
+        known |= {"layout": plan.layout, "context": self.context, "rope_gain": plan.config.rope_gain}
+        known |= {"key_type": plan.cache[0], "value_type": plan.cache[1]}
+        return abi.Step(**{name: known[name] for name, _ in abi.Step._fields_ if name in known})
+
+    def program(self, span: range) -> Callable[[], None]:
+        """A function that queues these phases of a decode step."""
+        device, geometry = self.device, self.geometry
         launch = partial(device.launch, self._kernel, geometry.blocks, abi.BLOCK_THREADS, geometry.shared_bytes)
         if self.mega:
-            return partial(launch, abi.Step(first=span.start, last=span.stop, **fields), self.stream, cooperative=True)
+            return partial(launch, self._step_argument(first=span.start, last=span.stop), self.stream, cooperative=True)
 
         def launch_each() -> None:
             for index in span:
-                launch(abi.Step(first=index, last=index + 1, **fields), self.stream, early=index > span.start)
+                launch(self._step_argument(first=index, last=index + 1), self.stream, early=index > span.start)
 
         graph = self._own(self._owned_by_context, device.capture(self.stream, launch_each))
         return partial(device.replay, graph, self.stream)
 
-    def sampler(self, sampling: Sampling) -> Callable[[], None]:
-        """A function that queues a draw in place of the last step's argmax."""
-        if sampling.is_argmax:
-            return ignore
+    def _make_prefill(self, tokens: int) -> Prefill:
+        return Prefill(self.plan, self.device.card, self._step_argument(), self._phases, self.address, tokens)
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        for job in launches:
+            kernel = self._batch_kernel(job.kernel)
+            self.device.launch(kernel, job.blocks, job.threads, job.shared_bytes, job.argument, self.stream)
+
+    def sampler(self, sampling: Sampling, logits: int) -> Callable[[], None]:
+        """A function that queues a draw from the logits at that address."""
         vocabulary = self.plan.config.vocabulary
         known = vars(sampling) | self.address | {"vocabulary": vocabulary, "top_k": sampling.kept(vocabulary)}
-        job: ctypes.Structure = abi.Sample(**{name: known[name] for name, _ in abi.Sample._fields_})
+        job = abi.Sample(**{name: known[name] for name, _ in abi.Sample._fields_} | {"logits": logits})
         return partial(self.device.launch, self._sampler, 1, abi.SAMPLE_THREADS, _SAMPLE_SHARED_BYTES, job, self.stream)
 
-    def _queue(self, head: bool, on_logits: LogitsSink | None = None, sample: Callable[[], None] = ignore) -> None:
-        self._step(head)()
+    def _report_logits(self, buffer: str, rows: int, on_logits: LogitsSink) -> None:
+        padded = self.read(buffer, np.float32, rows * self.plan.handoffs["logits"] // 4).reshape(rows, -1)
+        if not np.isfinite(logits := padded[:, : self.plan.config.vocabulary]).all():
+            raise BonsaiError(NON_FINITE)
+        on_logits(logits)
+
+    def _read_batches(self, tokens: int, on_logits: LogitsSink | None, progress: Progress) -> int:
+        """Returns the address of the last token's logits."""
+        for done in range(0, tokens, abi.BATCH):
+            self.device.synchronize(self.stream)  # a short queue keeps Ctrl-C quick
+            progress("reading the prompt", done / tokens)
+            size = min(abi.BATCH, tokens - done)
+            prefill = self.prefill(size)
+            self.launch(prefill.body)
+            for first in range(0 if on_logits else size - (done + size == tokens), size, abi.FEW_TOKENS):
+                rows = min(abi.FEW_TOKENS, size - first)
+                self.launch(prefill.head(first, rows))
+                if on_logits:
+                    self._report_logits("wide", rows, on_logits)
+            self.seek(self.position + size)
+        return self.address["wide"] + (rows - 1) * self.plan.handoffs["logits"]
+
+    def _queue_step(self, on_logits: LogitsSink | None) -> None:
+        self._step()()
         self.position += 1
         if on_logits:
-            logits: Floats = self.read("logits", np.float32, self.plan.config.vocabulary)
-            if not np.isfinite(logits).all():
-                raise BonsaiError(NON_FINITE)
-            on_logits(logits[None])
-        sample()
-        self.device.record(self._events[self.position % AHEAD], self.stream)
+            self._report_logits("logits", 1, on_logits)
 
     def run(
         self,
@@ -164,16 +188,19 @@ class GpuEngine:
             raise ValueError("the sequence would outgrow its context")
         self.device.enter()
         self.write("tokens", np.array(prompt, np.int32), 4 * self.position)
-        self._set(abi.Control.forced, first)
-        for done in range(len(prompt) - bool(count)):
-            self.device.wait(self._events[(self.position + 1) % AHEAD])  # a short queue keeps Ctrl-C quick
-            progress("reading the prompt", done / len(prompt))
-            self._queue(bool(on_logits), on_logits)
+        sample = ignore if sampling.is_argmax else self.sampler(sampling, self.address["logits"])
+        if len(prompt) > 1:
+            self.sampler(sampling, self._read_batches(len(prompt), on_logits, progress))()
+        else:
+            self._queue_step(on_logits)
+            sample()
+        self.device.record(self._events[first % AHEAD], self.stream)
 
-        sample, ahead = self.sampler(sampling), 1 if on_logits else AHEAD
         for index in range(first, first + count):
-            while self.position < min(index + ahead, first + count) - 1:
-                self._queue(True, on_logits, sample)
+            while self.position < min(index + (1 if on_logits else AHEAD), first + count) - 1:
+                self._queue_step(on_logits)
+                sample()
+                self.device.record(self._events[self.position % AHEAD], self.stream)
             self.device.wait(self._events[index % AHEAD])
             if (token := int(self._mailbox[index])) < 0:
                 raise BonsaiError(NON_FINITE)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from bonsai_run import budget
+from bonsai_run.cache import CacheTypes
 from bonsai_run.checkpoint import Checkpoint
 from bonsai_run.errors import NoGpuError
 from bonsai_run.plan import Plan
@@ -13,10 +14,10 @@ _CARD = budget.Card(90, 132, 227 * 1024)  # the need hardly depends on the card
 _DRIVER_BYTES = 560_000_000  # a CUDA context on an H100; smaller cards take less
 
 
-def describe(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
+def describe(checkpoint: Checkpoint, cache: CacheTypes, context: int) -> dict[str, Any]:
     config, vram = checkpoint.config, None
     with suppress(NoGpuError):
-        plan = Plan(checkpoint)
+        plan = Plan(checkpoint, cache)
         vram = _DRIVER_BYTES + budget.vram_needed(plan, budget.fit_geometry(plan, _CARD), context)
     return {
         "architecture": config.architecture,

@@ -1,7 +1,6 @@
 """The Python API: load a model, generate from it, close it."""
 
 import os
-import secrets
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from bonsai_run import budget, chat
+from bonsai_run.cache import parse_types
 from bonsai_run.checkpoint import open_checkpoint
 from bonsai_run.devices import gpu_index
 from bonsai_run.engine import Engine, LogitsSink, Progress, ignore
@@ -49,15 +49,20 @@ class Model:
         device: str = "auto",
         engine: EngineName | None = None,
         context: int = 0,
+        cache_type_k: str = "f16",
+        cache_type_v: str = "f16",
         warn: Callable[[str], None] = warnings.warn,
         progress: Progress = ignore,
     ) -> None:
         self._index, self._may_use_cpu = gpu_index(device), device == "auto"
         if engine not in (None, "mega", "graph") or context < 0:
             raise UsageError("the engine must be mega or graph, and the context 0 or more")
+        self.cache = parse_types(cache_type_k, cache_type_v)
         self.checkpoint = open_checkpoint(locate(path))
         if context > (limit := self.checkpoint.config.context):
             raise BonsaiError(f"-c {context} is more than this model's limit of {limit} tokens; lower it")
+        if any(self.cache) and self.checkpoint.config.head_size not in (64, 128, 256, 512):
+            raise BonsaiError("this model's head size allows no quantised cache; drop -ctk and -ctv")
         self._engine_name, self._context, self._warn, self._progress = engine, context, warn, progress
         self._limit = context or limit
         self._engine: Engine | None = None
@@ -86,14 +91,14 @@ class Model:
     def sampling(self, **choices: Any) -> Sampling:
         """Settings from `choices`; for those that are None, the file's advice or else the default."""
         advice = {key: self.checkpoint.metadata.get(f"general.sampling.{key}") for key in ("top_k", "top_p", "min_p")}
-        layers = ({"seed": secrets.randbits(32)}, advice, choices)
+        layers = ({"seed": int.from_bytes(os.urandom(4))}, advice, choices)
         return Sampling(**{key: value for layer in layers for key, value in layer.items() if value is not None})
 
     def _open_engine(self, least: int, timeline: bool) -> Engine:
         if self._index is None:
-            return Reference(self.checkpoint)
+            return Reference(self.checkpoint, self.cache)
         try:
-            plan = Plan(self.checkpoint)
+            plan = Plan(self.checkpoint, self.cache)
             self.gpu = self.gpu or open_device(self._index)
             if self._engine_name == "mega" and not self.gpu.cooperative:
                 raise BonsaiError("this GPU cannot launch cooperative kernels; use --graph")
@@ -104,7 +109,7 @@ class Model:
             if not self._may_use_cpu:
                 raise NoGpuError(f"{error}, or pass --device cpu") from error
             self._warn(f"running on the CPU, which is slow: {error}")
-            return Reference(self.checkpoint)
+            return Reference(self.checkpoint, self.cache)
 
     def start(self, least: int, wanted: int = 0, timeline: bool = False) -> tuple[Engine, int]:
         """An engine with an empty sequence, and how many tokens it holds: `wanted`, or at least `least`."""

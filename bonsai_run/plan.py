@@ -3,18 +3,19 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from bonsai_run import abi
-from bonsai_run.abi import Kind, Layout
+from bonsai_run.abi import CacheType, Kind, Layout
+from bonsai_run.cache import BYTES_PER_32, F16_CACHE, CacheTypes
 from bonsai_run.checkpoint import Checkpoint
 from bonsai_run.config import CONV_TAPS, EMBEDDING, OUTPUT_NORM, tensor_name
 from bonsai_run.errors import NoGpuError
 from bonsai_run.packs import Floats
 
 CHUNK_BYTES = {Layout.BINARY: 576, Layout.TERNARY: 1088, Layout.TERNARY_G64: 1152}
-LIGHT: dict[str, float] = {}
 HEAD_SERIAL = 1023  # attention layers take the numbers below
 
 
@@ -62,13 +63,14 @@ def _require(holds: bool, what: str) -> None:
 
 
 class Plan:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, cache: CacheTypes = F16_CACHE) -> None:
+        self.cache = cache
         self.checkpoint, self.config, self.rotation = checkpoint, checkpoint.config, checkpoint.rotation
         self.layout = checkpoint.pack.layout
         self.matrices: dict[str, Matrix] = {}
         self.vectors: dict[str, Vector] = {}
         self.recurrent: dict[str, int] = {}  # bytes that a new sequence zeroes
-        self.caches: list[str] = []
+        self.caches: dict[str, CacheType] = {}
         self.handoffs: dict[str, int] = {}
         self.ops: list[Op] = []
         self._check_limits()
@@ -91,6 +93,7 @@ class Plan:
         c, block = self.config, self.rotation.block
         _require(c.head_size in (128, 256), f"head size {c.head_size}")
         _require(c.heads // c.kv_heads <= abi.MAX_QUERY_GROUP, f"{c.heads // c.kv_heads} query heads per KV head")
+        _require(c.rope_size % 16 == 0, f"RoPE size {c.rope_size}")
         _require(c.state_size == abi.DELTA_SIZE, f"state size {c.state_size}")
         _require(c.hidden <= abi.MAX_HIDDEN, f"width {c.hidden}")
         _require(not block or 256 <= block <= abi.THREADS * 8, f"rotation block {block}")
@@ -165,7 +168,7 @@ class Plan:
         *inputs, output = (tensor_name(layer, f"attn_{part}") for part in ("q", "k", "v", "output"))
         self._product(Kind.PROJECT, "attention input", inputs, "stream", "qkv")
         keys, values, serial = f"keys {layer}", f"values {layer}", {"serial": layer + 1}
-        self.caches += [keys, values]
+        self.caches |= dict(zip((keys, values), self.cache, strict=True))
         norms = self._joined(layer, "attn_q_norm", "attn_k_norm")
         pointers: dict[str, str | None] = {"input": "qkv", "table": norms, "state": keys, "history": values}
         self.ops.append(Op(Kind.ATTEND, "attend", pointers, numbers=serial))
@@ -184,7 +187,7 @@ class Plan:
 
         packed = tensors[alpha].type is tensors[beta].type is self.checkpoint.pack and qkv not in self.rotation.names
         self._product(Kind.PROJECT, "delta input", [qkv, z] + [alpha, beta] * packed, "stream", "qkvz")
-        self.handoffs["qkvz"] = 4 * (c.conv_width + c.inner + 2 * (c.value_heads + abi.TILE_ROWS))
+        self.handoffs["qkvz"] = 4 * (c.conv_width + c.inner + 2 * ceil_div(c.value_heads, 8) * 8)
         if not packed:
             rows = self._vector(alpha, 2 * c.value_heads * c.hidden, dense_gates)
             self.ops.append(Op(Kind.GATES, "delta gates", {"input": "qkvz", "table": rows}))
@@ -205,21 +208,18 @@ class Plan:
     def tile_bytes(self, matrix: Matrix) -> int:
         return matrix.columns * CHUNK_BYTES[self.layout]
 
-    def cache_bytes(self, context: int) -> int:
-        """Of one layer's keys, or of its values."""
-        return 2 * self.config.kv_heads * context * self.config.head_size
+    def cache_sizes(self, context: int) -> dict[str, int]:
+        blocks = self.config.kv_heads * context * self.config.head_size // 32
+        return {name: blocks * BYTES_PER_32[kind] for name, kind in self.caches.items()}
 
     def step_bytes(self, position: int) -> int:
         """What one step must move through VRAM."""
         weights = sum(op.matrix.tiles * self.tile_bytes(op.matrix) for op in self.ops if op.matrix)
         vectors = sum(4 * vector.size for vector in self.vectors.values())
-        return weights + vectors + 2 * sum(self.recurrent.values()) + len(self.caches) * self.cache_bytes(position)
-
-    def without_head(self) -> list[Op]:
-        return [*self.ops[:-2], Op(Kind.PICK, "pick", {})]
+        return weights + vectors + 2 * sum(self.recurrent.values()) + sum(self.cache_sizes(position).values())
 
 
-def encode(ops: list[Op], blocks: int, mixers: int, address: dict[str, int]) -> bytes:
+def encode(ops: list[Op], blocks: int, address: dict[str, int]) -> list[Any]:
     """The phases as the kernel reads them."""
     per_step = Counter(op.pointers.get("output") for op in ops)
     writes: Counter[str | None] = Counter()
@@ -236,12 +236,8 @@ def encode(ops: list[Op], blocks: int, mixers: int, address: dict[str, int]) -> 
             phase.width, phase.rotation, phase.columns = matrix.width, matrix.rotation, matrix.columns
             phase.reciprocal, phase.unit_tiles = 65536 // matrix.columns + 1, matrix.tile_stride
             phase.round_tiles = min(abi.ROUND_CHUNKS // matrix.columns, abi.THREADS // abi.TILE_ROWS) // 2 * 2
-            units, light = matrix.tiles // matrix.tile_stride, 0
-            if op.label in LIGHT and 2 * mixers <= blocks:
-                light, phase.light_units = mixers, round(units / blocks * LIGHT[op.label])
-            phase.heavy_blocks = blocks - light
-            phase.block_units, phase.extra_units = divmod(units - light * phase.light_units, blocks - light)
+            phase.block_units, phase.extra_units = divmod(matrix.tiles // matrix.tile_stride, blocks)
         for name, value in ({key: address[name] for key, name in op.pointers.items() if name} | op.numbers).items():
             setattr(phase, name, value)
-        phases.append(bytes(phase))
-    return b"".join(phases)
+        phases.append(phase)
+    return phases

@@ -43,8 +43,8 @@ def compare(got: Floats, want: Floats) -> Comparison:
 
 def check(model: Model, progress: Progress) -> Comparison:
     tokens = model.tokenizer.encode(CHECK_TEXT)[:CHECK_TOKENS]
-    got = logits_of(model.start(len(tokens))[0], tokens)
-    return compare(got, logits_of(Reference(model.checkpoint), tokens, progress))
+    got = logits_of(model.start(len(tokens))[0], tokens, batched=len(tokens) // 2)
+    return compare(got, logits_of(Reference(model.checkpoint), tokens, progress=progress))
 
 
 def perplexity(model: Model, text: str, window: int, chunks: int | None) -> Iterator[tuple[float, float, float]]:

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from bonsai_run.cache import F16_CACHE, VALUE_ROTATION, CacheTypes, rounded
 from bonsai_run.checkpoint import Checkpoint, Tensor
 from bonsai_run.config import CONV_TAPS, EMBEDDING, OUTPUT_NORM, Config, tensor_name
 from bonsai_run.engine import LogitsSink, Progress, ignore
@@ -91,7 +92,8 @@ def delta_rule(state: Floats, q: Floats, k: Floats, v: Floats, decay: Floats, be
 class Reference:
     name = "cpu"
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, cache: CacheTypes = F16_CACHE) -> None:
+        self.cache = cache
         self.checkpoint, self.config, self.rotation = checkpoint, checkpoint.config, checkpoint.rotation
         self.reset(0)
 
@@ -124,8 +126,12 @@ class Reference:
         q = rope(self.norm(q, tensor_name(layer, "attn_q_norm")), start, c)
         k = rope(self.norm(k, tensor_name(layer, "attn_k_norm")), start, c)
         keys, values = (cache[:, : start + tokens] for cache in self.memory[layer])
-        keys[:, start:], values[:, start:] = k.swapaxes(0, 1), v.swapaxes(0, 1)
-        result = attend(q, keys, values)
+        key_type, value_type = self.cache
+        # Rotating a quantised head cuts its rounding error; a block of 1 leaves it as it is.
+        key_block, value_block = c.head_size if key_type else 1, VALUE_ROTATION if value_type else 1
+        keys[:, start:] = rounded(hadamard(k, key_block), key_type).swapaxes(0, 1)
+        values[:, start:] = rounded(hadamard(v, value_block), value_type).swapaxes(0, 1)
+        result = hadamard(attend(hadamard(q, key_block), keys, values), value_block)
         return (result * sigmoid(gate) if c.hybrid else result).reshape(tokens, -1)
 
     def delta_net(self, layer: int, qkv: Floats, z: Floats, alpha: Floats, beta: Floats) -> Floats:

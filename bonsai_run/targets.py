@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DIRECTORY = Path(__file__).parent / "ptx"
-MODULES = ("decode",)
+MODULES = ("decode", "prefill")
 PTX_ONLY = ("timeline",)  # too rarely used to be worth cubins
 TIERS = (90, 80, 70)  # see cuda/ptx.cuh
 # A cubin spares the seconds that the driver needs to compile PTX, and it loads on any CUDA 12 driver.
@@ -24,8 +24,8 @@ class Target:
 
 def choose(capability: int, highest_tier: int = TIERS[0]) -> Target:
     """The best target for a compute capability of 70 or more, given as 10 x major + minor."""
-    # From 12.0 on, cards have 99 KB of shared memory, like the rest of tier 80.
-    natural = 80 if capability >= 120 else next(tier for tier in TIERS if tier <= capability)
+    # Code for Hopper's own instructions runs on no later card.
+    natural = 80 if capability > 90 else next(tier for tier in TIERS if tier <= capability)
     tier = min(natural, highest_tier)
     fitting = [a for a, t in CUBINS.items() if t == tier and a // 10 == capability // 10 and a <= capability]
     return Target(tier, max(fitting), True) if fitting else Target(tier, tier, False)

@@ -1,140 +1,129 @@
 // Flash decoding. For each KV head, split 0 appends the new token to the cache and scores it; split s > 0
-// takes every n-th tile of older keys, for all the query heads that share them. `merge` joins the
-// splits. The input holds q (each head followed by its gate in qwen35), k and v.
-// The cache is fp16 [KV head][position][channel].
+// takes every n-th tile of older keys, for all the query heads that share them. `merge` joins the splits.
 #pragma once
+#include "kv.cuh"
 #include "ring.cuh"
 
-template <int D> struct AttentionScratch {
-    union {
-        float raw[MAX_QUERY_GROUP + 2][D];  // normed q heads, k, v
-        u16 weights[MAX_QUERY_GROUP][TILE_VALUES / D + 16];  // softmax numerators; rows are padded to spread over the banks
-    };
-    u16 heads[MAX_QUERY_GROUP + 2][D + 32];  // `raw` after RoPE
-    float2 turns[D / 2];
-    float2 maxima[MAX_QUERY_GROUP][4];
-};
-static_assert(sizeof(AttentionScratch<256>) <= MIXER_BYTES, "the ring would overlap");
-constexpr int KEY_ROW = MAX_QUERY_GROUP, VALUE_ROW = KEY_ROW + 1;
+constexpr int KEY_WARP = MAX_QUERY_GROUP, VALUE_WARP = KEY_WARP + 1;  // the warps before them take a query each
 
-DEVICE int query_stride(const Step& step) { return step.head_size * (step.value_heads ? 2 : 1); }
+template <int D> struct AttentionScratch {
+    static constexpr int TILE = TILE_VALUES / D, KEY_SUBSETS = TILE / 32;
+    union {
+        struct {  // rows are padded to spread over the banks
+            u16 queries[MAX_QUERY_GROUP][D + 32];
+            u16 weights[MAX_QUERY_GROUP][TILE + 16];  // softmax numerators
+            float key[D], value[D];
+        };
+        float2 sums[KEY_SUBSETS][MAX_QUERY_GROUP][D / 2 + 2];
+    };
+    float2 maxima[MAX_QUERY_GROUP][4];
+    float tops[MAX_QUERY_GROUP], totals[KEY_SUBSETS][MAX_QUERY_GROUP];
+};
+static_assert(sizeof(AttentionScratch<128>) <= MIXER_BYTES && sizeof(AttentionScratch<256>) <= MIXER_BYTES, "the ring would overlap");
+
 DEVICE int active_splits(const Now& now) {
     return 1 + min(now.step().max_splits, (now.position() * now.step().head_size + TILE_VALUES - 1) / TILE_VALUES);
 }
 
-// A split's result for two channels, with the log2 of its softmax denominator.
-DEVICE void post_split(const Now& now, int split, int head, int channel, float first, float second, float weight) {
-    const int at = ((split * now.step().heads + head) * now.step().head_size + channel) / 2;
-    post(now.step().splits + at, {__float_as_uint(first), __float_as_uint(second), __float_as_uint(weight), now.serial()});
+// A split's result for channels 2i and 2i + 1 in thread i, with the log2 of its softmax denominator.
+DEVICE void post_split(const Now& now, int split, int head, int pair, float2 result, float weight) {
+    float x[2] = {result.x, result.y};
+    if (now.step().value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
+    const int at = (split * now.step().heads + head) * (now.step().head_size / 2) + pair;
+    post(now.step().splits + at, {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(weight), now.serial()});
 }
 
-// Waits for this KV head's queries, and its key and value if `with_token`, then applies norms and RoPE.
-template <int D> DEVICE void prepare_heads(const Now& now, int kv_head, bool with_token, AttentionScratch<D>& shared) {
-    const Step& step = now.step();
-    const int group = step.heads / step.kv_heads, row = warp_id(), half = step.rope_size / 2;
-    const int pair = THREADS - 1 - threadIdx.x;
-    const bool wanted = row < group || (with_token && (row == KEY_ROW || row == VALUE_ROW));
-    if (pair < half) {
-        const float angle = int(step.rope_turns[pair] * now.position() >> 32) * 1.4629180793e-9f;  // 2 pi / 2^32
-        shared.turns[pair] = {__cosf(angle) * step.rope_gain, __sinf(angle) * step.rope_gain};
-    }
-    if (wanted) {
-        const int queries = step.heads * query_stride(step);
-        const int source = row < group ? (kv_head * group + row) * query_stride(step) : queries + ((row - KEY_ROW) * step.kv_heads + kv_head) * D;
-        float x[D / 32], squares = 0;
-#pragma unroll
-        for (int i = 0; i < D / 32; ++i) x[i] = row == VALUE_ROW ? 1 : fetch(now.phase().table + (row == KEY_ROW) * D + 32 * i + lane_id());
-#pragma unroll
-        for (int i = 0; i < D / 32; ++i) shared.raw[row][32 * i + lane_id()] = x[i];
-        await_floats(x, (const u32*)now.phase().input + source + lane_id(), 32, now.tag(now.phase().input_tag));
-#pragma unroll
-        for (int i = 0; i < D / 32; ++i) squares += x[i] * x[i];
-        const float scale = row == VALUE_ROW ? 1 : rsqrtf(lane_sum(squares) * (1.f / D) + step.eps);
-#pragma unroll
-        for (int i = 0; i < D / 32; ++i) shared.raw[row][32 * i + lane_id()] *= x[i] * scale;
-    }
-    now.mark(1);
-    sync_consumers();
-    if (row <= VALUE_ROW) {
-#pragma unroll
-        for (int i = lane_id(); i < D; i += 32) {
-            float x = wanted ? shared.raw[row][i] : 0;
-            if (wanted && row != VALUE_ROW && i < 2 * half) {
-                const float2 turn = shared.turns[i < half ? i : i - half];
-                x = x * turn.x + (i < half ? -shared.raw[row][i + half] : shared.raw[row][i - half]) * turn.y;
-            }
-            shared.heads[row][i] = to_half(x);
-        }
-    }
-    sync_consumers();
-    now.mark(2);
+template <int N> DEVICE void await_head(const Now& now, int start, float (&x)[N]) {
+    await_floats(x, (const u32*)now.phase().input + start + lane_id() * N, 1, now.tag(now.phase().input_tag));
+    __syncwarp();
 }
 
 template <int D> OP void attend_token(Now now, int kv_head) {
+    constexpr int N = D / 32;
     AttentionScratch<D>& shared = *(AttentionScratch<D>*)scratch();
-    prepare_heads(now, kv_head, true, shared);
-    const int group = now.step().heads / now.step().kv_heads, row = warp_id();
-    if (row < group) {
-        float score = 0;
-#pragma unroll
-        for (int i = lane_id(); i < D; i += 32) score += from_half(shared.heads[row][i]) * from_half(shared.heads[KEY_ROW][i]);
-        score = lane_sum(score) * (LOG2_E * rsqrtf(D));
-#pragma unroll
-        for (int i = 2 * lane_id(); i < D; i += 64)
-            post_split(now, 0, kv_head * group + row, i, from_half(shared.heads[VALUE_ROW][i]), from_half(shared.heads[VALUE_ROW][i + 1]), score);
-    } else if ((row == KEY_ROW || row == VALUE_ROW) && lane_id() < D / 8) {
-        uint4* cache = (uint4*)(row == KEY_ROW ? now.phase().state : now.phase().history);
-        cache[(u64(kv_head) * now.step().context + now.position()) * (D / 8) + lane_id()] = ((const uint4*)shared.heads[row])[lane_id()];
+    const Step& step = now.step();
+    const int group = step.heads / step.kv_heads, warp = warp_id(), head = kv_head * group + warp;
+    float x[N] = {};
+    if (warp < group || warp == KEY_WARP) {
+        const HeadTransform<N> transform(step, now.phase().table + (warp == KEY_WARP) * D, now.position());
+        await_head(now, warp == KEY_WARP ? key_start(step, kv_head) : head * query_stride(step), x);
+        now.mark(1);
+        transform.apply(step, x);
+    } else if (warp == VALUE_WARP) {
+        await_head(now, value_start(step, kv_head), x);
+        if (step.value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
     }
+    if (warp == KEY_WARP || warp == VALUE_WARP) {
+        Cache(step, now.phase(), warp == KEY_WARP, kv_head).store(now.position(), x);
+#pragma unroll
+        for (int i = 0; i < N; ++i) (warp == KEY_WARP ? shared.key : shared.value)[lane_id() * N + i] = x[i];
+    }
+    sync_consumers();
+    now.mark(2);
+    if (warp >= group) return;
+    float score = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) score += x[i] * shared.key[lane_id() * N + i];
+    score = lane_sum(score) * (LOG2_E * rsqrtf(D));
+#pragma unroll 1
+    for (int pair = lane_id(); pair < D / 2; pair += 32) post_split(now, 0, head, pair, ((const float2*)shared.value)[pair], score);
 }
 
-// Half the warps score a tile's keys and the other half sum its values, each a slice of the channels.
-// Both go from VRAM straight into mma fragments, and the first tile is on its way before the queries exist.
+// Half the warps score a tile's keys. The other half sum its values, each 64 channels of 32 keys. Both go
+// from VRAM straight into mma fragments, and the first tile is on its way before the queries exist.
 template <int D> OP void attend_cache(Now now, int kv_head, int split) {
-    constexpr int TILE = TILE_VALUES / D, KEY_RUNS = TILE / 64, CHANNEL_RUNS = D / 128;  // mma shapes per warp
-    AttentionScratch<D>& shared = *(AttentionScratch<D>*)scratch();
+    using Scratch = AttentionScratch<D>;
+    constexpr int TILE = Scratch::TILE, RUNS = TILE / 64, ROW = D / 8, SLABS = D / 64;
+    Scratch& shared = *(Scratch*)scratch();
+    const Step& step = now.step();
     const int g = lane_id() / 4, q = lane_id() % 4, warp = warp_id() % 8, length = now.position();
-    const bool scores_keys = warp_id() < 8;
-    u32 data[32];
+    const bool scores_keys = warp_id() >= 8;
+    uint4 data[8];
     auto request = [&](int first) {
-        const u64 origin = (u64(kv_head) * now.step().context + first) * (D / 2);
+        const Cache cache(step, now.phase(), scores_keys, kv_head);
         if (scores_keys) {
-            const uint4* rows = (const uint4*)((const u32*)now.phase().state + origin) + (warp * 8 + g) * (D / 8) + q;
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                const int key = i / (D / 32) * 64;
-                const uint4 v = first + key + warp * 8 + g < length ? fetch(rows + key * (D / 8) + i % (D / 32) * 4) : uint4{};
-                data[4 * i] = v.x, data[4 * i + 1] = v.y, data[4 * i + 2] = v.z, data[4 * i + 3] = v.w;
-            }
+            const int key = first + warp * 8 + g;
+            cache.request(data, key * ROW + q, [&](int i) { return i / (D / 32) * 64 * ROW + i % (D / 32) * 4; }, [&](int i) { return key + i / (D / 32) * 64 < length; });
         } else {
-            const u32* rows = (const u32*)now.phase().history + origin + 4 * q * (D / 2) + warp * 8 * CHANNEL_RUNS + g;
-            const int count = length - first - 4 * q;
-#pragma unroll
-            for (int i = 0; i < 32; ++i) {
-                const int key = i / (4 * CHANNEL_RUNS) * 16 + i % 4;
-                data[i] = key < count ? fetch(rows + key * (D / 2) + i / 4 % CHANNEL_RUNS * 8) : 0;
-            }
+            const int key = first + warp / SLABS * 32 + 4 * q;
+            cache.request(data, key * ROW + warp % SLABS * 8 + g, [&](int i) { return (i / 4 * 16 + i % 4) * ROW; }, [&](int i) { return key + i / 4 * 16 + i % 4 < length; });
         }
+        // The tile after it waits in L2.
+        const int next = first + step.max_splits * TILE, line = threadIdx.x % (THREADS / 2) * 128;
+        if (next + TILE <= length && line < TILE * ROW * cache.piece_bytes()) prefetch_line(cache.codes + u64(next) * ROW * cache.piece_bytes() + line);
+        if (next + TILE <= length && line < TILE_VALUES / 16 && cache.type != F16) prefetch_line((u8*)(cache.scales + next * (D / 32)) + line);
     };
     int first = (split - 1) * TILE;
     request(first);
-    prepare_heads(now, kv_head, false, shared);
+    if (!scores_keys) {
+        const int group = step.heads / step.kv_heads;
+        float x[D / 32] = {};
+        if (warp < group) {
+            const HeadTransform<D / 32> transform(step, now.phase().table, length);
+            await_head(now, (kv_head * group + warp) * query_stride(step), x);
+            now.mark(1);
+            transform.apply(step, x);
+        }
+        store_halves(shared.queries[warp], x);
+    }
+    sync_consumers();
+    now.mark(2);
 
-    float top = -infinity(), sums[CHANNEL_RUNS][4] = {}, totals[4] = {};  // `top` is for head g; the others for heads 2q and 2q + 1
+    float top = -infinity(), sums[4][4] = {}, totals[4] = {};  // `top` is for head g; the others for heads 2q and 2q + 1
     for (int next; first < length; first = next) {
-        next = first + now.step().max_splits * TILE;
-        float scores[KEY_RUNS][4] = {};
+        next = first + step.max_splits * TILE;
+        float scores[RUNS][4] = {};
+        Cache(step, now.phase(), scores_keys, kv_head).widen(data);
         if (scores_keys) {
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                const uint4 query = ((const uint4*)shared.heads[g])[i % (D / 32) * 4 + q];
-                mma_f16(scores[i / (D / 32)], {query.x, 0, query.y, 0}, data[4 * i], data[4 * i + 1]);
-                mma_f16(scores[i / (D / 32)], {query.z, 0, query.w, 0}, data[4 * i + 2], data[4 * i + 3]);
+                const uint4 query = ((const uint4*)shared.queries[g])[i % (D / 32) * 4 + q];
+                mma_f16(scores[i / (D / 32)], {query.x, 0, query.y, 0}, data[i].x, data[i].y);
+                mma_f16(scores[i / (D / 32)], {query.z, 0, query.w, 0}, data[i].z, data[i].w);
             }
-            if (next < length) request(next);
             float warp_top = -infinity();
 #pragma unroll
-            for (int i = 0; i < 2 * KEY_RUNS; ++i) {
+            for (int i = 0; i < 2 * RUNS; ++i) {
                 float& score = scores[i / 2][i % 2];
                 score = first + i / 2 * 64 + warp * 8 + 2 * q + i % 2 < length ? score * (LOG2_E * rsqrtf(D)) : -infinity();
                 warp_top = fmaxf(warp_top, score);
@@ -147,45 +136,57 @@ template <int D> OP void attend_cache(Now now, int kv_head, int split) {
         const float fade = fast_exp2(top - new_top);
         top = new_top;
 #pragma unroll
-        for (int run = 0; run < KEY_RUNS; ++run)
+        for (int run = 0; run < RUNS; ++run)
             if (scores_keys) *(u32*)&shared.weights[g][run * 64 + warp * 8 + 2 * q] = to_half_pair(fast_exp2(scores[run][0] - top), fast_exp2(scores[run][1] - top));
         sync_consumers();
-        if (scores_keys) continue;
 
+        if (!scores_keys) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const float head_fade = from_lane(fade, (2 * q + i) * 4);
-            totals[i] *= head_fade;
+            for (int i = 0; i < 2; ++i) {
+                const float head_fade = from_lane(fade, (2 * q + i) * 4);
+                totals[i] *= head_fade;
 #pragma unroll
-            for (int run = 0; run < CHANNEL_RUNS; ++run) sums[run][i] *= head_fade, sums[run][2 + i] *= head_fade;
-        }
+                for (float(&sum)[4] : sums) sum[i] *= head_fade, sum[2 + i] *= head_fade;
+            }
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            constexpr u32 ONES = 0x3c003c00;
-            const u32* v = data + 4 * i;
-            const uint2 weights = *(const uint2*)&shared.weights[g][i / CHANNEL_RUNS * 16 + 4 * q];
-            const uint4 transposed = {__byte_perm(v[0], v[1], 0x5410), __byte_perm(v[0], v[1], 0x7632), __byte_perm(v[2], v[3], 0x5410), __byte_perm(v[2], v[3], 0x7632)};
-            mma_f16(sums[i % CHANNEL_RUNS], transposed, weights.x, weights.y);
-            if (i % CHANNEL_RUNS == 0) mma_f16(totals, {ONES, 0, ONES, 0}, weights.x, weights.y);
+            for (int i = 0; i < 8; i += 4) {
+                constexpr u32 ONES = 0x3c003c00;
+                const uint2 weights = *(const uint2*)&shared.weights[g][warp / SLABS * 32 + 4 * i + 4 * q];
+                mma_f16(totals, {ONES, 0, ONES, 0}, weights.x, weights.y);
+#pragma unroll
+                for (int pair = 0; pair < 4; ++pair) {
+                    const uint2 low = interleave(data[i], data[i + 1], pair), high = interleave(data[i + 2], data[i + 3], pair);
+                    mma_f16(sums[pair], {low.x, low.y, high.x, high.y}, weights.x, weights.y);
+                }
+            }
         }
         if (next < length) request(next);
     }
     now.mark(3);
-    if (scores_keys) return;
-    const int group = now.step().heads / now.step().kv_heads;
+
+    sync_consumers();  // the sums take the place of the weights
+    if (!scores_keys) {
+        shared.tops[g] = top;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        const float weight = from_lane(top, (2 * q + i) * 4) + __log2f(totals[i]), scale = __fdividef(1, totals[i]);
+        for (int i = 0; i < 2; ++i) {
+            shared.totals[warp / SLABS][2 * q + i] = totals[i];
 #pragma unroll
-        for (int run = 0; run < CHANNEL_RUNS; ++run)
-            if (2 * q + i < group)
-                post_split(now, split, kv_head * group + 2 * q + i, (warp * CHANNEL_RUNS + run) * 16 + 2 * g, sums[run][i] * scale, sums[run][2 + i] * scale, weight);
+            for (int pair = 0; pair < 4; ++pair) shared.sums[warp / SLABS][2 * q + i][warp % SLABS * 32 + 4 * g + pair] = {sums[pair][i], sums[pair][2 + i]};
+        }
+    }
+    sync_consumers();
+    const int group = step.heads / step.kv_heads, pair = threadIdx.x % (D / 2);
+    for (int head = threadIdx.x / (D / 2); head < group; head += THREADS / (D / 2)) {
+        float x = 0, y = 0, total = 0;
+#pragma unroll
+        for (int i = 0; i < Scratch::KEY_SUBSETS; ++i) x += shared.sums[i][head][pair].x, y += shared.sums[i][head][pair].y, total += shared.totals[i][head];
+        post_split(now, split, kv_head * group + head, pair, {__fdividef(x, total), __fdividef(y, total)}, shared.tops[head] + __log2f(total));
     }
 }
 
 template <int D> OP void attend(Now now) {
-    const int kv_heads = now.step().kv_heads;
-    for (int job = first_job(); job < kv_heads * active_splits(now); job += gridDim.x) {
+    for (int job = first_job(); job < now.step().kv_heads * active_splits(now); job += gridDim.x) {
+        const int kv_heads = now.step().kv_heads;
         if (job < kv_heads) attend_token<D>(now, job);
         else attend_cache<D>(now, job % kv_heads, job / kv_heads);
         sync_consumers();
@@ -201,10 +202,7 @@ OP void merge(Now now) {
     const int job = blockIdx.x + threadIdx.x / SPAN * gridDim.x;
     for (int output = job * SPAN + threadIdx.x % SPAN; output < width; output += THREADS * gridDim.x) {
         float gain = phase.gain ? fetch(phase.gain + output) : 1;
-        if (step.value_heads) {
-            const int gate = output + (output / step.head_size + 1) * step.head_size;
-            gain *= sigmoid(await_float((const u32*)phase.input + gate, now.tag(phase.input_tag)));
-        }
+        if (step.value_heads) gain *= sigmoid(await_float((const u32*)phase.input + gate_of(step, output), now.tag(phase.input_tag)));
         float top = -infinity(), sum = 0, total = 0;
         for (int first = 0; first < count; first += BATCH) {
             uint4 packets[BATCH];

@@ -14,6 +14,23 @@ DEVICE int gate_index(const Step& step, int head, int is_beta) {
     return 2 * (step.key_heads + step.value_heads) * DELTA_SIZE + is_beta * ((step.value_heads + 7) & ~7) + head;
 }
 
+DEVICE int conv_width(const Step& step) { return (2 * step.key_heads + step.value_heads) * DELTA_SIZE; }
+
+// The input channel of a head's q, k, v or z (parts 0 to 3), and where the head's output goes.
+DEVICE int delta_source(const Step& step, int head, int part) {
+    return DELTA_SIZE * (part < 2 ? part * step.key_heads + head % step.key_heads : 2 * step.key_heads + (part - 2) * step.value_heads + head);
+}
+DEVICE int delta_target(const Step& step, const Phase& phase, int head) {
+    return DELTA_SIZE * (phase.regroup ? head % step.key_heads * (step.value_heads / step.key_heads) + head / step.key_heads : head);
+}
+
+DEVICE float decay_of(float alpha, float rate) {
+    return fast_exp2(LOG2_E * rate * (alpha > 20 ? alpha : log1pf(fast_exp2(LOG2_E * alpha))));
+}
+DEVICE float4 updated(float4 state, float decay, float change, float4 key) {
+    return {fmaf(change, key.x, decay * state.x), fmaf(change, key.y, decay * state.y), fmaf(change, key.z, decay * state.z), fmaf(change, key.w, decay * state.w)};
+}
+
 // Alpha and beta where they are not rows of the packed product: they read the norm's output unrotated.
 // The first blocks do this while the last ones load their states. `table` is [head][alpha, beta][input].
 OP void gates(Now now) {
@@ -57,10 +74,8 @@ OP void delta_head(Now now, int head) {
     const Step& step = now.step();
     const Phase& phase = now.phase();
     DeltaScratch& shared = *(DeltaScratch*)scratch();
-    const int key_head = head % step.key_heads, part = threadIdx.x / DELTA_SIZE, channel = threadIdx.x % DELTA_SIZE;
-    const int conv_width = (2 * step.key_heads + step.value_heads) * DELTA_SIZE;
-    const int source = channel + DELTA_SIZE * (part < 2 ? part * step.key_heads + key_head : 2 * step.key_heads + (part - 2) * step.value_heads + head);
-    const int target = channel + DELTA_SIZE * (phase.regroup ? key_head * (step.value_heads / step.key_heads) + head / step.key_heads : head);
+    const int part = threadIdx.x / DELTA_SIZE, channel = threadIdx.x % DELTA_SIZE;
+    const int source = delta_source(step, head, part) + channel, target = delta_target(step, phase, head) + channel;
     const bool is_z = part == 3;
 
     // Heads that share q and k each keep their own history of them, so none reads what another writes.
@@ -69,7 +84,7 @@ OP void delta_head(Now now, int head) {
     float gain = 0, rate = 0, bias = 0;
     if (is_z) {
         gain = fetch(phase.gain + target);
-        rate = fetch(phase.table + 4 * conv_width + head), bias = fetch(phase.table + 4 * conv_width + step.value_heads + head);
+        rate = fetch(phase.table + 4 * conv_width(step) + head), bias = fetch(phase.table + 4 * conv_width(step) + step.value_heads + head);
     } else {
         taps = fetch((const float4*)phase.table + source), past = fetch(history);
     }
@@ -89,9 +104,7 @@ OP void delta_head(Now now, int head) {
         ((float*)shared.vectors)[threadIdx.x] = silu(dot(taps, past));
         __stcs(history, {past.y, past.z, past.w, 0});
     } else if (channel < 2) {
-        const float x = raw[1];
-        const float softplus = x + bias > 20 ? x + bias : log1pf(fast_exp2(LOG2_E * (x + bias)));
-        (channel ? shared.beta : shared.decay) = channel ? sigmoid(x) : fast_exp2(LOG2_E * rate * softplus);
+        (channel ? shared.beta : shared.decay) = channel ? sigmoid(raw[1]) : decay_of(raw[1] + bias, rate);
     }
     sync_consumers();
     now.mark(2);
@@ -128,11 +141,7 @@ OP void delta_head(Now now, int head) {
     }
     sync_consumers();  // the packets must not queue behind the state
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        const float4 old = s[i / 4][i % 4], key = k[i % 4];
-        const float e = change[i / 4];
-        __stcs(state + 8 * i, {fmaf(e, key.x, decay * old.x), fmaf(e, key.y, decay * old.y), fmaf(e, key.z, decay * old.z), fmaf(e, key.w, decay * old.w)});
-    }
+    for (int i = 0; i < 8; ++i) __stcs(state + 8 * i, updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]));
 }
 
 DEVICE void delta(const Now& now) {

@@ -1,16 +1,13 @@
-// The start of a step: every block decodes the token's row and posts the part of the residual that it owns.
+// A token's row of the embedding, with its rotation undone.
 #pragma once
 #include "ring.cuh"
 
-OP void embed(Now now) {
-    const Phase& phase = now.phase();
-    const Share share(phase);
-    const int token = now.step().tokens[now.position()], block = phase.rotation;
-    const int first = share.first * TILE_ROWS, last = share.last * TILE_ROWS;
-    const int span = max(block, 1), from = first / span * span, count = (last + span - 1) / span * span - from;
-    float* values = (float*)scratch();
+// The block decodes what channels first..last-1 depend on into `values`, then hands them to `take`,
+// whole warps at a time.
+template <class Take> DEVICE void embedding_row(int layout, const Phase& phase, int token, int first, int last, float* values, Take take) {
+    const int block = phase.rotation, span = max(block, 1), from = first / span * span, count = (last + span - 1) / span * span - from;
 #pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += THREADS) values[i] = weight_at(now.step().layout, phase.weights, phase.columns, token, from + i);
+    for (int i = threadIdx.x; i < count; i += THREADS) values[i] = weight_at(layout, phase.weights, phase.columns, token, from + i);
     sync_consumers();
     for (int stride = 1; stride < block; stride *= 2) {
         for (int pair = threadIdx.x; pair < count / 2; pair += THREADS) {
@@ -22,8 +19,14 @@ OP void embed(Now now) {
     }
     for (int row = first + threadIdx.x; row - lane_id() < last; row += THREADS) {
         const bool live = row < last;
-        float value = live ? values[row - from] : 0;
-        if (live && block) value *= phase.table[row] * rsqrtf(block);
-        post_residual(now, row, value, live ? phase.gain[row] : 0, now.tag(phase.output_tag), live);
+        take(row, !live ? 0 : values[row - from] * (block ? phase.table[row] * rsqrtf(block) : 1), live);
     }
+}
+
+// The start of a step: each block posts the part of the residual that it owns.
+OP void embed(Now now) {
+    const Phase& phase = now.phase();
+    const Share share(phase);
+    embedding_row(now.step().layout, phase, now.step().tokens[now.position()], share.first * TILE_ROWS, share.last * TILE_ROWS, (float*)scratch(),
+                  [&](int row, float value, bool live) { post_residual(now, row, value, live ? phase.gain[row] : 0, now.tag(phase.output_tag), live); });
 }

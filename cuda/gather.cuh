@@ -1,6 +1,7 @@
 // The start of every product: wait for the input, rotate it if the model asks, and quantise it to int8
 // in shared memory. A thread takes packets of 8 values, so 8 lanes make a group and a warp 256 inputs.
 #pragma once
+#include "hadamard.cuh"
 #include "handoff.cuh"
 #include "packs.cuh"
 
@@ -27,34 +28,6 @@ DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
     return {values, {top * gain, -sum * (1 << shift)}};
 }
 
-// This warp's 256 outputs of an unnormalised Hadamard transform of `block` values. Two products with the
-// 16 x 16 matrix transform 256 values and leave each in its lane; the rest is a signed sum of siblings.
-template <int N> DEVICE void hadamard(const uint4* packets, int block, float (&x)[N][8]) {
-    constexpr u32 NEGATE = 0x80008000;
-    const int row = lane_id() / 4, siblings = block / 256, own = gatherer() / 32 & (siblings - 1);
-    const u32 ones = (row & 1 ? 0xbf803f80 : 0x3f803f80) ^ (__popc(row & lane_id() % 4 * 2) & 1 ? NEGATE : 0);
-    float half_way[N][2][4] = {};
-#pragma unroll 1
-    for (int sibling = 0; sibling < siblings; ++sibling) {
-        const u32 h = ones ^ (__popc(sibling & own) & 1 ? NEGATE : 0);
-#pragma unroll
-        for (int n = 0; n < N; ++n) {
-            const uint4 packet = packets[n * THREADS + (sibling - own) * 32];
-            mma_bf16(half_way[n][0], {h, h, h, h ^ NEGATE}, packet.x, packet.y);
-            mma_bf16(half_way[n][1], {h, h, h, h ^ NEGATE}, packet.z, packet.w);
-        }
-    }
-#pragma unroll
-    for (int n = 0; n < N; ++n)
-#pragma unroll
-        for (int i = 0; i < 4; i += 2) {
-            const float(&low)[4] = half_way[n][0], (&high)[4] = half_way[n][1];
-            float c[4] = {};
-            mma_bf16(c, {ones, ones, ones, ones ^ NEGATE}, to_bf16_pair(low[i], low[i + 1]), to_bf16_pair(high[i], high[i + 1]));
-            x[n][i] = c[0], x[n][i + 1] = c[1], x[n][i + 4] = c[2], x[n][i + 5] = c[3];
-        }
-}
-
 // For inputs of at most N packets a thread.
 template <int N, bool ROTATED> OP void gather_packets(Now now) {
     const Phase& phase = now.phase();
@@ -63,10 +36,13 @@ template <int N, bool ROTATED> OP void gather_packets(Now now) {
     const u32 tag = now.tag(phase.input_tag);
     const int warp_count = phase.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // the last chunk is padded with zeros
 
-#ifdef SENTINEL
-    if (!gatherer()) for (Patience patience; stale(peek((const u32*)(input + min(int(blockIdx.x) * 4, count - 1))), tag); patience.spend()) {}
-    sync_consumers();
+#ifndef SENT
+#define SENT 1
 #endif
+    // Whole blocks that poll slow down the stores that they wait for, so one thread watches one packet first.
+    if (SENT && gatherer() < SENT)
+        for (Patience patience; stale(peek((const u32*)((const uint4*)phase.input + (blockIdx.x + gatherer() * 67 % gridDim.x) % gridDim.x * (phase.width / 8) / gridDim.x)), tag);) patience.spend();
+    if (SENT) sync_consumers();
     uint4 packets[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) packets[i] = i * THREADS < count ? peek(input + i * THREADS) : uint4{tag, 0, 0, 0};
@@ -74,7 +50,19 @@ template <int N, bool ROTATED> OP void gather_packets(Now now) {
         u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < N; ++i) wrong |= packets[i].x ^ tag;
+#ifdef LEAD
+        const u32 late = __ballot_sync(ALL_LANES, wrong & 1);
+        if (!late) break;
+        if ((late & -late) == 1u << lane_id()) {
+            int at = 0;
+#pragma unroll
+            for (int i = 1; i < N; ++i) if (stale(packets[i].x, tag)) at = i * THREADS;
+            for (Patience patience; stale(peek((const u32*)(input + at)), tag);) patience.spend();
+        }
+        __syncwarp();
+#else
         if (!(wrong & 1)) break;
+#endif
 #pragma unroll
         for (int i = 0; i < N; ++i)
             if (stale(packets[i].x, tag)) packets[i] = peek(input + i * THREADS);
@@ -97,7 +85,7 @@ template <int N, bool ROTATED> OP void gather_packets(Now now) {
 #pragma unroll
         for (int i = 0; i < N; ++i) staged[i * THREADS] = packets[i];
         sync_consumers();
-        hadamard(staged, rotation, x);
+        hadamard(staged, gatherer() / 32, rotation, x);
         gain *= rsqrtf(rotation);
         sync_consumers();  // the results overwrite the staged packets
     } else {

@@ -82,10 +82,10 @@ DEVICE void post_residual(const Now& now, int row, float value, float gain, u32 
     post_packet(now.step().stream, row, value * gain, tag, live);
     const float squares = lane_sum<8>(value * value);
     if (live && row % 8 == 0) post_float(now.step().squares + row / 8, squares, tag);
-    if (live) post_float(now.step().residual + row, value, tag);
+    if (live) now.step().residual[row] = value;
 }
 
-// One warp's work. An overflow must not pass as a factor of zero.
+// One warp's work.
 DEVICE float await_inverse_rms(const Step& step, u32 tag) {
     constexpr int N = MAX_HIDDEN / 8 / 4 / 32;
     uint4 words[N];
@@ -100,6 +100,5 @@ DEVICE float await_inverse_rms(const Step& step, u32 tag) {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) sum += (untagged(words[i].x) + untagged(words[i].y)) + (untagged(words[i].z) + untagged(words[i].w));
-    sum = lane_sum(sum);
-    return rsqrtf(__fdividef(sum, step.hidden) + step.eps) + 0 * sum;
+    return inverse_rms(lane_sum(sum), step.hidden, step.eps);
 }

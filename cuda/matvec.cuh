@@ -67,44 +67,54 @@ OP void help_with_norms() {
     }
 }
 
-// One round: as many of the block's tiles as its partial sums hold, then a thread to each row.
-template <int LAYOUT> OP void multiply(Now now, int tile, int tiles, bool is_first) {
+// As many of the block's tiles as its partial sums hold, after `done` of them, and a thread's row in those.
+struct Round {
+    int tile, tiles, row, output;
+    bool live, is_last;
+
+    DEVICE Round(const Phase& phase, int done) {
+        const Share share(phase);
+        tile = share.first + done, tiles = min(phase.round_tiles, share.last - tile), is_last = tile + tiles == share.last;
+        row = tile * TILE_ROWS + threadIdx.x, live = threadIdx.x < tiles * TILE_ROWS;
+        output = phase.kind == SWIGLU ? u32(row) / 16 * 8 + row % 8u : row;  // gate and up tiles alternate
+    }
+};
+
+// Returns the new count of tiles done, or 0 after the last round.
+template <int LAYOUT> OP int multiply(Now now, int done) {
     const Phase& phase = now.phase();
-    const int kind = phase.kind, row = tile * TILE_ROWS + threadIdx.x;
-    const int output = kind == SWIGLU ? row / 16 * 8 + row % 8 : row;  // gate and up tiles alternate
-    const bool live = threadIdx.x < tiles * TILE_ROWS;
-    const u32 tag = now.tag(phase.output_tag), old_tag = tag ^ 1;
-    const float gain = live && phase.gain ? fetch(phase.gain + output) : 1;
-    const u32 residual = live && kind == RESIDUAL ? peek(now.step().residual + row) : old_tag;
-    is_first ? sync_with_helper<INPUT_READY>() : sync_consumers();
-    if (is_first) now.mark(2);
-    products<LAYOUT>(now, tile, tiles);
-    is_first ? sync_with_helper<PRODUCTS_DONE>() : sync_consumers();
+    float gain = 1, residual = 0;
+    {  // The products leave no registers to keep a round in.
+        const Round round(phase, done);
+        if (round.live && phase.gain) gain = fetch(phase.gain + round.output);
+        if (round.live && phase.kind == RESIDUAL) residual = fetch(now.step().residual + round.row);
+        sync_with_helper<INPUT_READY>();
+        if (!done) now.mark(2);
+        products<LAYOUT>(now, round.tile, round.tiles);
+    }
+    const Round round(phase, done);
+    const int kind = phase.kind, row = round.row;
+    const u32 tag = now.tag(phase.output_tag);
+    sync_with_helper<PRODUCTS_DONE>();
     now.mark(3);
 
-    if (warp_id() * 32 >= tiles * TILE_ROWS) return;
-    const float y = row_sum(live ? phase.columns : 0) * header().inverse_rms;
-    if (kind == RESIDUAL) {  // another block may have owned this row in the last product
-        const float old = stale(residual, old_tag) ? await_float(now.step().residual + row, old_tag) : untagged(residual);
-        post_residual(now, row, old + y, gain, tag, live);
-    } else if (kind == SWIGLU) {
-        post_packet((uint4*)phase.output, output, silu(y) * swap_lanes(y, 8) * gain, tag, live && row % 16 < 8);
-    } else if (live) {
-        post((u32*)phase.output + row, kind == LOGITS ? __float_as_uint(y) : tagged(y, tag));
+    if (warp_id() * 32 < round.tiles * TILE_ROWS) {
+        const float y = row_sum(round.live ? phase.columns : 0) * header().inverse_rms;
+        if (kind == RESIDUAL) post_residual(now, row, residual + y, gain, tag, round.live);
+        else if (kind == SWIGLU) post_packet((uint4*)phase.output, round.output, silu(y) * swap_lanes(y, 8) * gain, tag, round.live && row % 16 < 8);
+        else if (round.live) post((u32*)phase.output + row, kind == LOGITS ? __float_as_uint(y) : tagged(y, tag));
     }
+    return round.is_last ? 0 : done + round.tiles;
 }
 
 DEVICE void matvec(const Now& now) {
     const Phase& phase = now.phase();
-    const Share share(phase);
-    if (share.first == share.last) return;
     if (!threadIdx.x) header().helper_phase = now.index;
     phase.rotation ? gather<true>(now) : gather<false>(now);
-    for (int tile = share.first; tile < share.last; tile += phase.round_tiles) {
-        const int tiles = min(phase.round_tiles, share.last - tile), layout = now.step().layout;
-        if (layout == TERNARY) multiply<TERNARY>(now, tile, tiles, tile == share.first);
-        else if (layout == BINARY) multiply<BINARY>(now, tile, tiles, tile == share.first);
-        else multiply<TERNARY_G64>(now, tile, tiles, tile == share.first);
-    }
-    if (phase.kind == LOGITS) post_candidate(now, share.first * TILE_ROWS, min(share.last * TILE_ROWS, phase.rows));
+    int done = 0;
+    do {
+        const int layout = now.step().layout;
+        done = layout == TERNARY ? multiply<TERNARY>(now, done) : layout == BINARY ? multiply<BINARY>(now, done) : multiply<TERNARY_G64>(now, done);
+    } while (done);
+    if (phase.kind == LOGITS) post_candidate(now);
 }

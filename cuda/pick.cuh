@@ -1,7 +1,7 @@
 // The end of a step: argmax over the blocks' best logits, then on to the next position.
 // A logit that is not finite travels as +infinity.
 #pragma once
-#include "handoff.cuh"
+#include "ring.cuh"
 
 DEVICE Best best_of_block(Best best) {
     Best* warps = (Best*)scratch();
@@ -14,7 +14,9 @@ DEVICE Best best_of_block(Best best) {
 }
 
 // The best of the logits that this block has just written.
-OP void post_candidate(Now now, int first, int last) {
+OP void post_candidate(Now now) {
+    const Share share(now.phase());
+    const int first = share.first * TILE_ROWS, last = min(share.last * TILE_ROWS, now.phase().rows);
     sync_consumers();
     Best best = {-infinity(), 0};
 #pragma unroll 4
@@ -30,20 +32,15 @@ OP void pick(Now now) {
     const Step& step = now.step();
     if (blockIdx.x) return;
     const int next = now.position() + 1;
-    if (now.phase().input) {  // absent in the steps of a prompt that skip the head
-        const bool forced = next < step.control->forced;
-        Best best = {-infinity(), 0};
-        if (threadIdx.x < gridDim.x) {
-            uint4 packet;
-            for (Patience patience; (packet = peek(step.candidates + threadIdx.x)).w != now.serial();) patience.spend();
-            best = {__uint_as_float(packet.x), int(packet.y)};
-        }
-        best = best_of_block(best);
-        if (!threadIdx.x) {
-            if (!forced) step.tokens[next] = best.index;
-            step.control->finite = best.value < infinity();
-            step.mailbox[next] = best.value < infinity() ? best.index : -1;
-        }
+    Best best = {-infinity(), 0};
+    if (threadIdx.x < gridDim.x) {
+        uint4 packet;
+        for (Patience patience; (packet = peek(step.candidates + threadIdx.x)).w != now.serial();) patience.spend();
+        best = {__uint_as_float(packet.x), int(packet.y)};
     }
-    if (!threadIdx.x) step.control->position = next, step.control->epoch = header().epoch + 1;
+    best = best_of_block(best);
+    if (threadIdx.x) return;
+    step.tokens[next] = best.index;
+    step.mailbox[next] = best.value < infinity() ? best.index : -1;
+    *step.control = {next, header().epoch + 1};
 }

@@ -35,9 +35,17 @@ DEVICE u16 to_half(float value) {
     asm("cvt.rn.f16.f32 %0,%1;" : "=h"(bits) : "f"(value));
     return bits;
 }
+DEVICE u32 scale_halves(u32 pair, u32 offset, u32 scale) {  // (pair - offset) * scale
+    asm("sub.f16x2 %0,%0,%1; mul.f16x2 %0,%0,%2;" : "+r"(pair) : "r"(offset), "r"(scale));
+    return pair;
+}
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0,%0;" : "+f"(x));
     return x;
+}
+DEVICE u32 permute(u32 low, u32 high, u32 selector) {  // __byte_perm without its masking of the selector
+    asm("prmt.b32 %0,%0,%1,%2;" : "+r"(low) : "r"(high), "r"(selector));
+    return low;
 }
 DEVICE int dp4a_u8_s8(u32 a, u32 b, int sum) {
     asm("dp4a.u32.s32 %0,%1,%2,%0;" : "+r"(sum) : "r"(a), "r"(b));
@@ -63,17 +71,31 @@ DEVICE void post(uint4* p, uint4 v) {
                  "st.relaxed.gpu.global.b128 [%0],t;}" ::"l"(p), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
 }
 
+#ifndef STREAMING
+#define STREAMING ".cs"
+#endif
 // Loads that stay where they are written, so that they are in flight during the wait that follows.
 DEVICE u32 fetch(const u32* p) {
     u32 v;
     asm volatile("ld.global.u32 %0,[%1];" : "=r"(v) : "l"(p));
     return v;
 }
-DEVICE uint4 fetch(const uint4* p) {  // read once a step, so kept out of the caches' way
-    uint4 v;
-    asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3},[%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
+DEVICE u32 fetch(const u16* p) {
+    u32 v;
+    asm volatile("ld.global.u16 %0,[%1];" : "=r"(v) : "l"(p));
     return v;
 }
+DEVICE uint2 fetch(const uint2* p) {
+    uint2 v;
+    asm volatile("ld.global.v2.u32 {%0,%1},[%2];" : "=r"(v.x), "=r"(v.y) : "l"(p));
+    return v;
+}
+DEVICE uint4 fetch(const uint4* p) {  // read once a step, so kept out of the caches' way
+    uint4 v;
+    asm volatile("ld.global" STREAMING ".v4.u32 {%0,%1,%2,%3},[%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
+    return v;
+}
+DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 #if TIER >= 80
 DEVICE float max_or_nan(float a, float b) {
@@ -132,9 +154,10 @@ DEVICE bool is_copying_lane() {
 }
 
 // `barrier`, set up for COPY_LANES arrivals, passes when the bytes are there.
-DEVICE void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
+template <bool READ_ONCE> DEVICE void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
     u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    if (READ_ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     const u32 to = shared_address(target), done = shared_address(barrier);
 #if TIER >= 90
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _,[%0],%1;" ::"r"(done), "r"(bytes) : "memory");
@@ -158,8 +181,36 @@ DEVICE void prefetch(const void* source, int bytes) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0],%1,%2;" ::"l"(source), "r"(bytes), "l"(policy));
 #else
-    for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128) asm volatile("prefetch.global.L2 [%0];" ::"l"((const u8*)source + at));
+    for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128) prefetch_line((const u8*)source + at);
 #endif
+}
+#endif
+
+#if TIER >= 90
+// Four warps add to c their 64 rows of a times N columns in shared memory: 64 inputs of 128 swizzled bytes each.
+#define WARPGROUP_MMA
+#define FOUR(c, i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define SIXTEEN(c, i) FOUR(c, i), FOUR(c, i + 1), FOUR(c, i + 2), FOUR(c, i + 3)
+template <int N> DEVICE void warpgroup_mma(float (&c)[N / 8][4], const uint4 (&a)[4], const u8* columns) {
+    constexpr u64 LAYOUT = 1ull << 62 | 64ull << 32;  // the swizzle, and 1024 bytes for 8 columns
+    const u32 start = 1 << 16 | shared_address(columns) >> 4;
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        if constexpr (N == 32)
+            asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15},"
+                         "{%16,%17,%18,%19},%20,1,1,1,0;"
+                         : SIXTEEN(c, 0) : "r"(a[i].x), "r"(a[i].y), "r"(a[i].z), "r"(a[i].w), "l"(LAYOUT | (start + 2 * i)));
+        else
+            asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
+                         "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,"
+                         "%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63},{%64,%65,%66,%67},%68,1,1,1,0;"
+                         : SIXTEEN(c, 0), SIXTEEN(c, 4), SIXTEEN(c, 8), SIXTEEN(c, 12)
+                         : "r"(a[i].x), "r"(a[i].y), "r"(a[i].z), "r"(a[i].w), "l"(LAYOUT | (start + 2 * i)));
+    }
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+    for (int i = 0; i < N / 8; ++i) asm volatile("" : FOUR(c, i)::"memory");
 }
 #endif
 

@@ -12,24 +12,13 @@ __host__ __device__ constexpr int slot_bytes(int layout) { return slot_chunks(la
 struct Share {
     int first, last;
     DEVICE explicit Share(const Phase& phase) {
-        auto start = [&](int block) {
-            const int heavy = min(block, phase.heavy_blocks);
-            return (heavy * phase.block_units + min(heavy, phase.extra_units) + (block - heavy) * phase.light_units) * phase.unit_tiles;
-        };
+        auto start = [&](int block) { return (block * phase.block_units + min(block, phase.extra_units)) * phase.unit_tiles; };
         first = start(blockIdx.x), last = start(blockIdx.x + 1);
     }
 };
 
 // Jobs smaller than the grid go to the last blocks, which have the fewest tiles.
 DEVICE int first_job() { return gridDim.x - 1 - blockIdx.x; }
-
-struct Cursor {
-    int slot, lap;
-    DEVICE void advance(int by, int slots) {
-        slot += by;
-        if (slot >= slots) slot -= slots, lap ^= 1;
-    }
-};
 
 // A warp's place in the ring. Its team takes every TEAMS-th slot.
 struct __align__(16) Reader {
@@ -98,7 +87,7 @@ OP void stream_weights() {
                     const int size = min(piece, left);
                     barrier_wait(header().empty + next.slot, next.lap ^ 1);
                     barrier_wait(header().full + oldest.slot, oldest.lap);
-                    copy_async(ring + next.slot * piece, source, size, header().full + next.slot);
+                    copy_async<true>(ring + next.slot * piece, source, size, header().full + next.slot);
                     next.advance(1, slots), oldest.advance(1, slots);
                     source += size;
                 }

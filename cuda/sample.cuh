@@ -1,4 +1,4 @@
-// Replaces a step's greedy pick with a draw: penalties, top-k, top-p, min-p, temperature, in one block.
+// Draws the next token from the logits: penalties, top-k, top-p, min-p, temperature, in one block.
 // Each filter becomes a threshold on the logits, so nothing is sorted, and the draw is the best logit
 // after Gumbel noise keyed by seed, position and token. `sampling.py` states the same in NumPy.
 #pragma once
@@ -61,7 +61,7 @@ struct Sampler {
     DEVICE float shortlist() {
         float top = -infinity();
 #pragma unroll 16
-        for (int i = threadIdx.x; i < s.vocabulary; i += SAMPLE_THREADS) top = fmaxf(top, s.logits[i]);
+        for (int i = threadIdx.x; i < s.vocabulary; i += SAMPLE_THREADS) top = fmaxf(top, fabsf(s.logits[i]) < infinity() ? s.logits[i] : infinity());
         const u32 floor = highest_key([&](u32 key) { return __syncthreads_count(order_key(top) >= key) >= s.top_k; });
         if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = threadIdx.x;
         top = best_of_all({top, 0}).value;
@@ -115,6 +115,6 @@ struct Sampler {
             if (order_key(logit) >= shared.floor) best.take({logit - top + s.temperature * gumbel(s.seed, position, token), token});
         }
         best = best_of_all(best);
-        if (!threadIdx.x && s.control->finite) s.tokens[position] = s.mailbox[position] = best.index;
+        if (!threadIdx.x) s.tokens[position] = best.index, s.mailbox[position] = top < infinity() ? best.index : -1;
     }
 };

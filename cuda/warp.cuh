@@ -18,6 +18,8 @@ DEVICE float4 fetch(const float4* p) {
 }
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
+// An overflow must not pass as a factor of zero.
+DEVICE float inverse_rms(float squares, int count, float eps) { return rsqrtf(__fdividef(squares, count) + eps) + 0 * squares; }
 DEVICE float dot(float4 a, float4 b, float sum = 0) { return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum)))); }
 
 template <class T> DEVICE T swap_lanes(T v, int mask) { return __shfl_xor_sync(ALL_LANES, v, mask); }
@@ -67,6 +69,15 @@ struct Patience {
     u32 tries = 0;
     DEVICE void spend() {
         if (++tries == MAX_TRIES) __trap();
+    }
+};
+
+// A place in a ring of slots, with the parity that its barriers are waited on by.
+struct Cursor {
+    int slot, lap;
+    DEVICE void advance(int by, int slots) {
+        slot += by;
+        if (slot >= slots) slot -= slots, lap ^= 1;
     }
 };
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from bonsai_run.budget import Card
+from bonsai_run.cache import F16_CACHE
 from bonsai_run.checkpoint import open_checkpoint
 from bonsai_run.errors import NoGpuError
 from bonsai_run.gpu import GpuEngine
@@ -63,5 +64,5 @@ def oracle():
     return dict(np.load(DATA))
 
 
-def engine_for(device, checkpoint, mega=True, **options):
-    return closing(GpuEngine(device, Plan(checkpoint), mega, **options))
+def engine_for(device, checkpoint, mega=True, cache=F16_CACHE):
+    return closing(GpuEngine(device, Plan(checkpoint, cache), mega))

@@ -64,6 +64,10 @@ def test_json_and_logits(demo, tmp_path):
     assert logits[len(result["prompt_tokens"]) - 1 :].argmax(axis=1).tolist() == result["tokens"]
 
 
+def test_quantised_cache(demo):
+    assert cli(*demo, "-p", QUESTION, "-ctk", "q8_0", "-ctv", "q4_0") == (ANSWER + "\n", "")
+
+
 def test_reasoning_budget(demo):
     result = as_json(*demo, "-p", QUESTION, "--reasoning-budget", "3")
     assert (result["reasoning"], result["text"]) == (first_tokens(THINKING, 3).rstrip(), ANSWER)
@@ -159,6 +163,7 @@ def test_users_text_stays_text(tmp_path):
         (["-p", "a", "--ids", "1"], b"", 2, "one way"),
         (["-p", "a", "--mega", "--graph"], b"", 2, "not both"),
         (["-p", "a", "--device", "tpu"], b"", 2, "--device"),
+        (["-p", "a", "-ctk", "q5_1"], b"", 2, "no kernel"),
         (["-p", "a", "--top-p", "7"], b"", 2, "--top-p"),
         (["-p", "a", "--bogus"], b"", 2, "--bogus"),
         (["info"], b"", 2, "after the command"),
@@ -242,11 +247,11 @@ def test_perplexity_scores_the_second_half_of_each_window(demo, tmp_path):
     text = "A bonsai is a tree kept small in a pot. " * 4
     tokens, losses = bonsai_run.load("demo").tokenizer.encode(text), []
     for window in (tokens[:16], tokens[16:32]):
-        cli(*CPU, "--ids", ",".join(map(str, window)), "-n", "0", "--logits-out", tmp_path / "logits.npy")
+        cli(*demo, "--ids", ",".join(map(str, window)), "-n", "0", "--logits-out", tmp_path / "logits.npy")
         logits = np.load(tmp_path / "logits.npy")
         losses += [np.logaddexp.reduce(logits[i]) - logits[i, window[i + 1]] for i in range(8, 15)]
     out, _ = cli("perplexity", *demo, "-f", "-", "-c", "16", "--chunks", "2", stdin=text.encode())
-    assert math.log(float(out.split()[4])) == pytest.approx(np.mean(losses), abs=0.02)
+    assert math.log(float(out.split()[4])) == pytest.approx(np.mean(losses), abs=2e-3)
 
 
 @devices("gpu")

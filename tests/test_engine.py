@@ -52,7 +52,7 @@ def test_largest_context_is_the_one_named():
 
 
 def test_too_little_vram_is_found_before_the_upload(monkeypatch):
-    device = EmulatedDevice(CARDS[3], vram=budget.SLACK_BYTES + 4_000_000)
+    device = EmulatedDevice(CARDS[3], vram=budget.SLACK_BYTES + 10_000_000)
     monkeypatch.setattr(model, "open_device", lambda index: device)
     with (
         model.load("demo", context=30_000) as demo,
@@ -69,7 +69,7 @@ def test_too_little_vram_is_found_before_the_upload(monkeypatch):
         (75, 70, "sm_75.cubin"),
         (89, 80, "sm_80.cubin"),
         (90, 90, "sm_90.cubin"),
-        (100, 90, "sm_90.ptx"),
+        (100, 80, "sm_80.ptx"),
         (121, 80, "sm_120.cubin"),
         (130, 80, "sm_80.ptx"),
     ],
@@ -117,7 +117,7 @@ def test_running_ahead_picks_the_best_logits(device, mega, checkpoint_of):
         engine.reset(20)
         tokens = [5, 6, 7, *engine.run([5, 6, 7], 6)]
         tokens += engine.run(tokens[-1:], 2)
-        assert logits_of(engine, tokens).argmax(axis=1)[2:-1].tolist() == tokens[3:]
+        assert logits_of(engine, tokens, batched=3).argmax(axis=1)[2:-1].tolist() == tokens[3:]
 
 
 def damaged(case, folder, tensor, change):
@@ -133,7 +133,7 @@ def damaged(case, folder, tensor, change):
 def test_code_3_is_twice_the_scale(device, tmp_path, oracle):
     checkpoint = damaged("qwen3-PQ2_0", tmp_path, "token_embd.weight", lambda data: data[:, 2:20].fill(0xFF))
     with engine_for(device, checkpoint) as engine:
-        error = relative_error(logits_of(engine, [1, 2, 3]), logits_of(Reference(checkpoint), [1, 2, 3]))
+        error = relative_error(logits_of(engine, [1, 2, 3, 4], batched=2), logits_of(Reference(checkpoint), [1, 2, 3, 4]))
     assert error < 1.5 * oracle["qwen3-PQ2_0 error"]
 
 
@@ -144,6 +144,7 @@ def test_non_finite_logits_are_an_error(case, part, device, tmp_path):
     checkpoint = damaged(case, tmp_path, f"blk.{part}.weight", lambda data: data[3, :2].fill(0xFF))
     with engine_for(device, checkpoint) as gpu:
         for engine in (gpu, Reference(checkpoint)):
-            engine.reset(8)
-            with pytest.raises(BonsaiError, match="not finite"):
-                next(engine.run([1, 2], 1))
+            for prompt in ([1], [1, 2]):
+                engine.reset(8)
+                with pytest.raises(BonsaiError, match="not finite"):
+                    next(engine.run(prompt, 1))

@@ -2,16 +2,18 @@
 
 import pytest
 
+from bonsai_run.cache import parse_types
 from bonsai_run.sampling import Sampling
 from tests.conftest import devices, engine_for
 
 
 @devices("gpu", "gpu-80-28", "gpu-70-28")
 @pytest.mark.parametrize("name", ["qwen3-Q1_0", "qwen35-Q2_0", "rotated-tied"])
-def test_tour_to_the_end_of_the_context(name, device, checkpoint_of):
+@pytest.mark.parametrize("cache", [("f16", "f16"), ("q4_0", "q8_0")], ids="-".join)
+def test_tour_to_the_end_of_the_context(name, cache, device, checkpoint_of):
     runs = []
     for mega in (True, False):
-        with engine_for(device, checkpoint_of(name), mega) as engine:
-            engine.reset(5)
-            runs.append(list(engine.run([300, 0, 7], 3, Sampling(temperature=1, repeat_penalty=1.1))))
+        with engine_for(device, checkpoint_of(name), mega, parse_types(*cache)) as engine:
+            engine.reset(133)
+            runs.append(list(engine.run(range(170, 301), 3, Sampling(temperature=1, repeat_penalty=1.1))))
     assert runs[0] == runs[1] and len(runs[0]) == 3

@@ -5,7 +5,8 @@ import pytest
 
 from bonsai_run import abi, packs
 from bonsai_run import reference as ref
-from bonsai_run.abi import Kind
+from bonsai_run.abi import CacheType, Kind
+from bonsai_run.cache import F16_CACHE, parse_types, quantise
 from bonsai_run.checkpoint import open_checkpoint
 from bonsai_run.config import tensor_name
 from bonsai_run.synthetic import RandomModel
@@ -14,6 +15,7 @@ from tests.models import cut, relative_error
 
 EXACT = 2e-4  # an int8 value may round the other way
 BF16 = 4e-3  # a hand-off packet's rounding
+BATCHED = 6e-3  # up to five roundings to bf16, of 2e-3 each: weights, inputs, and three in a rotation
 ROTATED = 1.2e-2  # int8 rounding, which the expected value cannot mimic after a rotation in bf16
 
 
@@ -26,13 +28,26 @@ def quantised(x):
     return (np.rint(steps) * top / 127).reshape(1, -1).astype(np.float32), np.linalg.norm(ties * top / 127)
 
 
+def stored(cache, kind):
+    """The planes that `cuda/kv.cuh` keeps, and the values that they stand for."""
+    if kind == CacheType.F16:
+        return [cache.astype(np.float16)], cache.astype(np.float16)
+    codes, scales = quantise(cache, kind)
+    if kind == CacheType.Q8_0:
+        plane = (codes + 128).astype(np.uint8)
+    else:
+        shifts = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)
+        plane = ((codes + 8).astype(np.uint32).reshape(-1, 8) << shifts).sum(axis=1, dtype=np.uint32)
+    return [plane, scales.astype(np.float16).reshape(*cache.shape[:2], -1)], (codes * scales).reshape(cache.shape)
+
+
 class Inspector:
     def __init__(self, engine, context):
         self.engine, self.plan, self.config = engine, engine.plan, engine.plan.config
-        self.reference = ref.Reference(self.plan.checkpoint)
+        self.reference = ref.Reference(self.plan.checkpoint, self.plan.cache)
         engine.reset(context)
         self.reference.reset(context)
-        self.phases = [engine.program(self.plan.ops, range(i, i + 1)) for i in range(len(self.plan.ops))]
+        self.phases = [engine.program(range(i, i + 1)) for i in range(len(self.plan.ops))]
 
     def floats(self, buffer, count):
         return (self.engine.read(buffer, np.uint32, count) & ~np.uint32(1)).view(np.float32)
@@ -43,29 +58,27 @@ class Inspector:
         return (halves.astype(np.uint32) << 16).view(np.float32)
 
     def residual(self):
-        return self.floats("residual", self.config.hidden)
+        return self.engine.read("residual", np.float32, self.config.hidden)
 
     def gain(self, op):
         return self.plan.vectors[op.pointers["gain"]].values() if op.pointers["gain"] else 1
 
     def skip_to(self, position):
-        """Fills both caches with the same random history."""
+        """Gives both sides the same random cache. On the device, what lies past it reads as NaN."""
         random, c = np.random.default_rng(position), self.config
-        for name in self.plan.caches:
-            kind, layer = name.split()
-            cache = random.standard_normal((c.kv_heads, self.engine.context, c.head_size), np.float32).astype(
-                np.float16
-            )
-            self.reference.memory[int(layer)][kind == "values"][:] = cache
-            cache[:, position:] = np.nan
-            self.engine.write(name, cache)
+        for name, kind in self.plan.caches.items():
+            part, layer = name.split()
+            planes, values = stored(random.standard_normal((c.kv_heads, self.engine.context, c.head_size), np.float32), kind)
+            self.reference.memory[int(layer)][part == "values"][:] = values
+            planes[-1][:, position:] = np.nan
+            self.engine.write(name, np.concatenate([plane.view(np.uint8).ravel() for plane in planes]))
         self.reference.tokens = [0] * position
         self.engine.seek(position)
 
     def check_stream(self, op):
         residual = self.residual()
         want, half_ulps = residual * self.gain(op), np.resize([2] + [1] * 7, len(residual)) / 256  # the tag costs a bit
-        assert (np.abs(self.packets("stream", len(want)) - want) <= np.abs(want) * (half_ulps + 1e-6)).all()
+        assert (np.abs(self.packets("stream", len(want)) - want) <= np.abs(want) * half_ulps).all()
         assert relative_error(self.floats("squares", len(residual) // 8), (residual.reshape(-1, 8) ** 2).sum(1)) < 1e-5
 
     def check_product(self, op, before):
@@ -99,11 +112,14 @@ class Inspector:
             h = stream[None] * self.signs(names[0])
             gates = self.projected[2:] or [self.reference.project(h, name) for name in names[1:3]]
             want = self.reference.delta_net(layer, *self.projected[:2], *gates)[0] * self.signs(names[3])
-            state = self.reference.memory[layer][0].ravel()
-            assert relative_error(self.engine.read(op.pointers["state"], np.float32, state.size), state) < 1e-4
+            self.check_state(layer)
         else:
             want = self.reference.attention(layer, *self.projected)[0] * self.signs(tensor_name(layer, "attn_output"))
         assert relative_error(self.packets(op.pointers["output"], len(want)), want) < BF16
+
+    def check_state(self, layer):
+        state = self.reference.memory[layer][0].ravel()
+        assert relative_error(self.engine.read(f"state {layer}", np.float32, state.size), state) < 1e-4
 
     def signs(self, name):
         rotation = self.plan.rotation
@@ -128,13 +144,65 @@ class Inspector:
                 self.check_product(op, before)
         self.reference.tokens.append(token)
 
+    def check_batch(self, tokens):
+        """After each product of a prompt's batch, with the reference restarted from what the device holds."""
+        engine, reference, c, count = self.engine, self.reference, self.config, len(tokens)
+        engine.write("tokens", np.array(tokens, np.int32), 4 * len(reference.tokens))
+        prefill = engine.prefill(count)
+        launches = iter([*prefill.body, *prefill.head(count - 1, 1)])
 
-def inspect(device, model, folder, depths):
-    with engine_for(device, open_checkpoint(model.write(folder / "model.gguf"))) as engine:
-        inspector, last = Inspector(engine, max(depths) + 2), model.shape.config.vocabulary - 1
-        for depth in depths:
+        def rows(buffer, width, times=1):
+            return engine.read(buffer, np.float32, times * count * width).reshape(times, count, width).sum(axis=0)
+
+        def next_product():
+            for launch in launches:
+                engine.launch([launch])
+                if launch.kernel.startswith("matmul"):
+                    return launch.argument
+
+        def check_inputs(layer, norm, *parts):
+            job = next_product()
+            assert relative_error(residuals := rows("residuals", c.hidden), x) < 1e-5
+            h = reference.norm(residuals, tensor_name(layer, norm))
+            return rows("wide", job.stride), [reference.project(h, tensor_name(layer, part)) for part in parts]
+
+        def check_output(layer, part, source):
+            got = rows("parts", c.hidden, next_product().shares)
+            assert relative_error(got, reference.project(source, tensor_name(layer, part))) < BATCHED, part
+            return x + got
+
+        x = reference.embed(tokens)
+        for layer, recurrent in enumerate(c.recurrent):
+            parts = ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta") if recurrent else ("attn_q", "attn_k", "attn_v")
+            wide, want = check_inputs(layer, "attn_norm", *parts)
+            if f"blk.{layer}.ssm_alpha.weight" in self.plan.vectors:
+                engine.launch([gates := next(launches)])
+                wide = rows("wide", gates.argument.stride)
+            starts = np.cumsum([0] + [-(-part.shape[1] // 8) * 8 for part in want])
+            got = [wide[:, start:][:, : part.shape[1]] for start, part in zip(starts, want, strict=False)]
+            assert all(relative_error(*pair) < BATCHED for pair in zip(got, want, strict=True))
+            if recurrent:
+                x = check_output(layer, "ssm_out", reference.delta_net(layer, *got))
+                self.check_state(layer)
+            else:
+                x = check_output(layer, "attn_output", reference.attention(layer, *got))
+            gated, (gate, up) = check_inputs(layer, c.second_norm, "ffn_gate", "ffn_up")
+            assert relative_error(gated, ref.silu(gate) * up) < 1.5 * BATCHED  # two products
+            x = check_output(layer, "ffn_down", gated)
+        next_product()
+        assert relative_error(engine.read("wide", np.float32, c.vocabulary), reference.head(x[-1:])[0]) < BATCHED
+        reference.tokens += tokens
+        engine.seek(len(reference.tokens))
+
+
+def inspect(device, model, folder, visits, cache=F16_CACHE):
+    """At each depth: a decode step, a batch of that many tokens, and another step."""
+    with engine_for(device, open_checkpoint(model.write(folder / "model.gguf")), cache=cache) as engine:
+        inspector, last = Inspector(engine, max(map(sum, visits)) + 2), model.shape.config.vocabulary - 1
+        for depth, batch in visits:
             inspector.skip_to(depth)
             inspector.check_step(last)
+            inspector.check_batch([(7 * i + depth) % last for i in range(batch)])
             inspector.check_step(depth % last)
 
 
@@ -154,13 +222,59 @@ MODELS = {
 }
 
 
-@devices()
+CACHES = [("f16", "f16"), ("q8_0", "q8_0"), ("q4_0", "q4_0"), ("q8_0", "f16"), ("f16", "q4_0")]
+ATTENTION = {
+    128: RandomModel(cut("8B", 1, hidden=128, feed_forward=128, heads=4, kv_heads=2), packs.PQ2_0),
+    256: RandomModel(cut("27B", 2, hidden=128, feed_forward=128, heads=6, kv_heads=1, key_heads=1, value_heads=1), packs.PQ2_0),
+}
+
+
+@devices(*GPUS)
 @pytest.mark.parametrize("name", MODELS)
 def test_ragged_sizes(name, device, tmp_path):
-    inspect(device, MODELS[name], tmp_path, depths=(0, 64, 128, 333))
+    inspect(device, MODELS[name], tmp_path, [(0, 17), (64, 2), (128, 65), (333, 131), (70, 512)])
+
+
+@devices("emulator")
+@pytest.mark.parametrize("name", MODELS)
+def test_ragged_sizes_emulated(name, device, tmp_path):
+    inspect(device, MODELS[name], tmp_path, [(0, 17)])
+
+
+@devices("emulator", "emulator-70")
+def test_wide_batch_emulated(device, tmp_path):
+    inspect(device, ATTENTION[256], tmp_path, [(0, 66)])
+
+
+@devices("emulator", "gpu", "gpu-80-28", "gpu-70-28")
+@pytest.mark.parametrize("head_size", ATTENTION)
+@pytest.mark.parametrize("cache", CACHES, ids="-".join)
+def test_cache_types(cache, head_size, device, tmp_path):
+    inspect(device, ATTENTION[head_size], tmp_path, [(0, 5), (300, 23)], parse_types(*cache))
 
 
 @devices(*GPUS)
 @pytest.mark.parametrize("name", ["4B", "27B", "2-9B", "2-27B"])
 def test_published_widths(name, device, tmp_path):
-    inspect(device, RandomModel(cut(name, 2), packs.PQ2_0), tmp_path, depths=(9001,))
+    inspect(device, RandomModel(cut(name, 2), packs.PQ2_0), tmp_path, [(9001, 70)])
+
+
+@devices("gpu")
+@pytest.mark.parametrize("cache", CACHES[:3], ids="-".join)
+def test_deep_context(cache, device, tmp_path):
+    inspect(device, ATTENTION[256], tmp_path, [(131_072, 9)], parse_types(*cache))
+
+
+@devices("gpu")
+def test_end_of_the_largest_context_with_offsets_past_2_gib(device, tmp_path):
+    """With one layer and a cache of zeros before them, the last tokens see only each other, diluted."""
+    model = RandomModel(cut("8B", 1, hidden=128, feed_forward=128, heads=34, kv_heads=34), packs.PQ2_0)
+    with engine_for(device, open_checkpoint(model.write(tmp_path / "model.gguf"))) as engine:
+        inspector = Inspector(engine, 262_144)
+        for name, size in engine.plan.cache_sizes(engine.context).items():
+            assert size > 1 << 31
+            device.zero(engine.address[name], size, engine.stream)
+        inspector.reference.tokens = [0] * 262_140
+        engine.seek(262_140)
+        inspector.check_batch([1, 2, 3])
+        inspector.check_step(4)

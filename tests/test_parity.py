@@ -26,29 +26,46 @@ def test_reference(name, checkpoint_of, oracle):
 
 
 @pytest.mark.parametrize("name", ["qwen3-PQ2_0", "rotated-tied"])
-def test_reference_gives_the_same_in_batches_and_token_by_token(name, checkpoint_of):
-    reference, tokens, rows = Reference(checkpoint_of(name)), CASES[name].tokens, []
-    whole = logits_of(reference, tokens)
-    reference.reset(len(tokens))
-    for part in (tokens[:2], tokens[2:3], tokens[3:]):
-        list(reference.run(part, 0, on_logits=rows.append))
-    assert relative_error(np.concatenate(rows), whole) < 1e-5
+def test_reference_gives_the_same_in_a_batch_and_token_by_token(name, checkpoint_of):
+    reference, tokens = Reference(checkpoint_of(name)), CASES[name].tokens
+    assert relative_error(logits_of(reference, tokens, batched=2), logits_of(reference, tokens)) < 1e-5
 
 
 @devices(*GPUS)
 @pytest.mark.parametrize("name", CASES)
 def test_both_engines(name, device, checkpoint_of, oracle):
-    runs = []
+    runs, tokens = [], CASES[name].tokens
     for mega in (True, False):
         with engine_for(device, checkpoint_of(name), mega) as engine:
-            runs += [logits_of(engine, CASES[name].tokens) for _ in range(1 + mega)]
+            runs += [logits_of(engine, tokens, batched=0) for _ in range(1 + mega)]
     check_parity(name, runs[0], oracle)
     assert np.array_equal(runs[0], runs[1]), "a second run differs"
     assert np.array_equal(runs[0], runs[2]), "the graph differs from the megakernel"
 
 
-@devices("emulator")
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.small])
-def test_emulated_megakernel(name, device, checkpoint_of, oracle):
+@devices(*GPUS)
+@pytest.mark.parametrize("name", CASES)
+def test_prefill(name, device, checkpoint_of, oracle):
     with engine_for(device, checkpoint_of(name)) as engine:
-        check_parity(name, logits_of(engine, CASES[name].tokens), oracle)
+        runs = [logits_of(engine, CASES[name].tokens) for _ in range(2)]
+    check_parity(name, runs[0], oracle)
+    assert np.array_equal(*runs), "a second run differs"
+
+
+@devices(*GPUS)
+@pytest.mark.parametrize("name", ["long-qwen3", "long-qwen35"])
+def test_prefill_then_decode_around_every_edge(name, device, checkpoint_of, oracle):
+    edges = [edge + step for edge in (3, 8, 16, 32, 64, 128, 256, 384, 512, 1024) for step in (-1, 0, 1)] + [514, 515]
+    tokens = CASES[name].tokens[: max(edges) + 8]
+    want = logits_of(Reference(checkpoint_of(name)), tokens)
+    with engine_for(device, checkpoint_of(name)) as engine:
+        for length in edges:
+            got, around = logits_of(engine, tokens[: length + 8], batched=length), slice(max(0, length - 8), length + 8)
+            assert relative_error(got[around], want[around]) < 1.5 * oracle[f"{name} error"], length
+
+
+@devices("emulator")
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.small and "_g128" not in name])
+def test_emulated_prefill_then_decode(name, device, checkpoint_of, oracle):
+    with engine_for(device, checkpoint_of(name)) as engine:
+        check_parity(name, logits_of(engine, CASES[name].tokens, batched=16), oracle)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bonsai_run import abi, packs
+from bonsai_run import packs
 from bonsai_run.checkpoint import open_checkpoint
 from bonsai_run.errors import UsageError
 from bonsai_run.sampling import Sampling, draw
@@ -64,12 +64,11 @@ def test_device_draws_as_numpy_does(device, vocabulary, tmp_path):
     random = np.random.default_rng(0)
     with engine_for(device, open_checkpoint(RandomModel(shape, packs.Q1_0).write(tmp_path / "model.gguf"))) as engine:
         engine.reset(100)
-        engine.write("control", np.array([1], np.int32), abi.Control.finite.offset)
         for seed, settings in enumerate(SETTINGS * 5):
             logits, sampling = 2 * random.standard_normal(vocabulary, np.float32), Sampling(seed=seed << 40, **settings)
             history = random.choice(np.argsort(logits)[-60:], 3 * seed + 1).astype(np.int32)
             engine.write("logits", logits)
             engine.write("tokens", history)
             engine.seek(len(history))
-            engine.sampler(sampling)()
+            engine.sampler(sampling, engine.address["logits"])()
             assert engine.read("tokens", np.int32, len(history) + 1)[-1] == draw(logits, history.tolist(), sampling)

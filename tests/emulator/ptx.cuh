@@ -70,7 +70,12 @@ template <class To, class From> To cast(From from) {
 }
 template <class T> T __shfl_sync(u32, T v, int lane) { return cast<T>(exchange(cast<uint4>(v))[lane % 32][0]); }
 template <class T> T __shfl_xor_sync(u32, T v, int mask) { return __shfl_sync(0, v, threadIdx.x ^ mask); }
-inline void __nanosleep(int) {}
+inline u32 __ballot_sync(u32, bool vote) {
+    auto& lanes = exchange({vote});
+    u32 votes = 0;
+    for (int i = 0; i < 32; ++i) votes |= lanes[i][0].x << i;
+    return votes;
+}
 
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
@@ -89,8 +94,13 @@ inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
     for (int i = 0; i < 4; ++i) result |= u32((u64(b) << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
     return result;
 }
+#define permute __byte_perm
 inline float from_half(u16 bits) { return cast<_Float16>(bits); }
 inline u16 to_half(float value) { return cast<u16>(_Float16(value)); }
+inline u32 scale_halves(u32 pair, u32 offset, u32 scale) {
+    auto half = [&](int shift) { return u32(to_half((from_half(pair >> shift) - from_half(offset >> shift)) * from_half(scale >> shift))) << shift; };
+    return half(0) | half(16);
+}
 inline int dp4a_u8_s8(u32 a, u32 b, int sum) {
     for (int i = 0; i < 32; i += 8) sum += u8(a >> i) * (signed char)(b >> i);
     return sum;
@@ -106,7 +116,10 @@ template <class T> T peek(const T* p) { yield(); return *p; }
 template <class T> void post(T* p, T v) { *p = v; }
 template <class T> T __ldcs(const T* p) { return *p; }
 template <class T> void __stcs(T* p, T v) { *p = v; }
+inline u32 fetch(const u16* p) { return *p; }
 inline u32 fetch(const u32* p) { return *p; }
+inline uint2 fetch(const uint2* p) { return *p; }
+inline void prefetch_line(const void*) {}
 inline uint4 fetch(const uint4* p) { return *p; }
 
 #if TIER >= 80
@@ -143,7 +156,7 @@ inline void barrier_arrive(u64* barrier) {
 inline void barrier_wait(u64* barrier, int parity) {
     for (Barrier& b = *(Barrier*)barrier; b.round % 2 == parity; yield()) fiber->waits_on = &b.round, fiber->seen = b.round;
 }
-inline void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
+template <bool> void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
     memcpy(target, source, bytes), barrier_arrive(barrier);
 }
 inline void copy_word(u32* target, const u32* source) { *target = *source; }

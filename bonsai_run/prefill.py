@@ -1,0 +1,101 @@
+"""The launches that take a batch of prompt tokens through a plan. Needs no GPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bonsai_run import abi
+from bonsai_run.abi import Kind
+from bonsai_run.budget import PART_ROWS, Card
+from bonsai_run.plan import Op, Plan, ceil_div
+
+_MATMUL_ROWS = 2 * abi.MATMUL_WARPS * abi.TILE_ROWS
+_MATMUL_SHARED_BYTES = 1024 + abi.MATMUL_STAGES * abi.MATMUL_TOKENS * 128
+_SHARED_BYTES = 40 * 1024  # enough for any other kernel that uses some
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    argument: Any
+
+
+def choose_shares(units: int, columns: int, tokens: int, multiprocessors: int) -> int:
+    """Into how many parts to cut a product's inputs so that its last wave of blocks is full.
+
+    The cost counts chunks: a unit's start and end are worth about one, and adding up a share a little.
+    """
+
+    def cost(shares: int) -> float:
+        waves = ceil_div(units * shares, multiprocessors)
+        return waves * (ceil_div(columns, shares) + 0.7) + shares * 0.6 * tokens / abi.BATCH
+
+    return min(range(1, min(columns, 8, PART_ROWS // tokens) + 1), key=cost)
+
+
+class Prefill:
+    """The launches for a batch of `tokens`. They read its position on the device, so they can be reused."""
+
+    def __init__(self, plan: Plan, card: Card, step: Any, phases: list[Any], address: dict[str, int], tokens: int) -> None:
+        self._plan, self._card, self._tokens, self._phases = plan, card, tokens, phases
+        self._common = {name: address[name] for name in ("residuals", "wide", "parts", "mixer", "tiles")} | {"step": step}
+        self._shares, self._stride = 0, 0
+        self.body = [launch for index in range(len(plan.ops) - 2) for launch in self._launches(index)]
+
+    def head(self, first: int, count: int) -> list[Launch]:
+        """Leaves the logits of up to FEW_TOKENS tokens in `wide`. Run it at most once for each token."""
+        index = len(self._plan.ops) - 2
+        self._stride = self._plan.handoffs["logits"] // 4
+        return [self._prepare(index, first, count), self._matmul(index, count)]
+
+    def _argument(self, index: int, **fields: int) -> Any:
+        fields = {"tokens": self._tokens, "stride": self._stride, "shares": self._shares} | fields
+        return abi.Batch(phase=self._phases[index], **self._common, **fields)
+
+    def _prepare(self, index: int, first: int, count: int) -> Launch:
+        """Finishes what the op before `index` computed, for the product at `index`."""
+        ops, before = self._plan.ops, self._phases[index - 1]
+        source = Kind.RESIDUAL if before.kind == Kind.EMBED else before.kind
+        job = self._argument(index, first=first, source=source, keep_normed=ops[index + 1].kind == Kind.GATES)
+        job.phase.gain, job.phase.regroup = before.gain, before.regroup
+        return Launch("prepare", count, abi.THREADS, 17 * 1024, job)
+
+    def _matmul(self, index: int, tokens: int) -> Launch:
+        op, sms = self._plan.ops[index], self._card.multiprocessors
+        assert op.matrix
+        rows, few = op.matrix.tiles * abi.TILE_ROWS, tokens <= 2 * abi.FEW_TOKENS
+        units = ceil_div(rows, _MATMUL_ROWS) * ceil_div(tokens, abi.FEW_TOKENS if few else abi.MATMUL_TOKENS)
+        shares = 1
+        if op.kind == Kind.RESIDUAL:
+            self._shares = shares = choose_shares(units, op.matrix.columns, tokens, sms)
+        job = self._argument(index, tokens=tokens, shares=shares)
+        job.phase.rows = rows
+        shared_bytes = _MATMUL_SHARED_BYTES if self._card.tier >= 80 else 0
+        kernel = "matmul_few" if few else "matmul_many"
+        return Launch(kernel, min(units * shares, sms), 32 * (abi.MATMUL_WARPS + 1), shared_bytes, job)
+
+    def _by_warps(self, kernel: str, warps: int, index: int) -> Launch:
+        return Launch(kernel, ceil_div(warps, 4), 128, 0, self._argument(index))
+
+    def _launches(self, index: int) -> Iterator[Launch]:
+        op: Op = self._plan.ops[index]
+        c, tokens = self._plan.config, self._tokens
+        if op.kind == Kind.EMBED:
+            yield Launch("embed_tokens", tokens, abi.THREADS, 4 * c.hidden, self._argument(index))
+        elif op.matrix:
+            yield self._prepare(index, 0, tokens)
+            output = op.pointers["output"] or ""
+            self._stride = c.feed_forward if op.kind == Kind.SWIGLU else self._plan.handoffs[output] // 4
+            yield self._matmul(index, tokens)
+        elif op.kind == Kind.GATES:
+            yield self._by_warps("dense_gates", ceil_div(tokens, 8) * ceil_div(c.value_heads, 4), index)
+        elif op.kind == Kind.DELTA:
+            yield self._by_warps("conv", ceil_div(tokens, abi.CONV_RUN) * c.conv_width // abi.DELTA_SIZE, index)
+            yield Launch("recur", c.inner // abi.RECUR_ROWS, 4 * abi.RECUR_ROWS, _SHARED_BYTES, self._argument(index))
+        elif op.kind == Kind.ATTEND:
+            yield self._by_warps("append", tokens * (c.heads + 2 * c.kv_heads), index)
+            blocks = c.kv_heads * ceil_div(tokens * c.heads // c.kv_heads, abi.FLASH_ROWS)
+            yield Launch(f"flash_{c.head_size}", blocks, 2 * abi.FLASH_ROWS, _SHARED_BYTES, self._argument(index))

@@ -1,0 +1,128 @@
+// Causal attention for a batch. `mixer` holds its queries in fp16; results go to `parts`, before the gate.
+#pragma once
+#include "kv.cuh"
+
+// A warp to each head of each token: queries are prepared, keys and values go into the cache.
+template <int D> DEVICE void append_heads(const Batch& job) {
+    constexpr int N = D / 32;
+    const Step& step = job.step;
+    const int slots = step.heads + 2 * step.kv_heads, index = blockIdx.x * 4 + warp_id(), token = index / slots, slot = index % slots;
+    if (token >= job.tokens) return;
+    const int position = step.control->position + token, past_queries = slot - step.heads;
+    const bool is_query = past_queries < 0, is_value = past_queries >= step.kv_heads;
+    const float* source = job.wide + u64(token) * job.stride + (is_query ? slot * query_stride(step) : key_start(step, past_queries));
+    float x[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) x[i] = source[lane_id() * N + i];
+    if (!is_value) HeadTransform<N>(step, job.phase.table + !is_query * D, position).apply(step, x);
+    else if (step.value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
+    if (is_query) store_halves((u16*)job.mixer + (token * step.heads + slot) * D, x);
+    else Cache(step, job.phase, !is_value, past_queries % step.kv_heads).store(position, x);
+}
+
+// 32 keys, widened. Keys are ordered so that lane q ends up with the scores of keys 8q..8q+7. Values are
+// transposed: row e D/8 + p holds channel 8p + e.
+template <int D> struct FlashScratch {
+    uint4 keys[32][D / 8 + 4];
+    uint2 values[D][8];
+};
+
+// A block takes FLASH_ROWS pairs of token and query head that share a KV head, 16 to a warp.
+template <int D> DEVICE void flash(const Batch& job) {
+    constexpr int ROW = D / 8;
+    FlashScratch<D>& shared = *(FlashScratch<D>*)shared_memory();
+    const Step& step = job.step;
+    const int group = step.heads / step.kv_heads, rows = job.tokens * group, kv_head = blockIdx.x % step.kv_heads;
+    const int block_row = (gridDim.x - 1 - blockIdx.x) / step.kv_heads * FLASH_ROWS, start = step.control->position;  // longest first
+    const int length = start + (min(block_row + FLASH_ROWS, rows) - 1) / group + 1, g = lane_id() / 4, q = lane_id() % 4;
+    auto row_of = [&](int half) { return block_row + warp_id() * 16 + half * 8 + g; };
+    auto head_of = [&](int half) {
+        const int row = min(row_of(half), rows - 1);
+        return (row / group * step.heads + kv_head * group + row % group) * D;
+    };
+    uint4 queries[2][D / 32], staged[4];
+#pragma unroll
+    for (int i = 0; i < 2 * D / 32; ++i) queries[i % 2][i / 2] = ((const uint4*)((const u16*)job.mixer + head_of(i % 2)))[i / 2 * 4 + q];
+
+    // Thread 32w + 4g + q stages piece 4w + q of keys 4g..4g+3.
+    const int piece = warp_id() * 4 + q;
+    auto request = [&](bool is_keys, int first) {
+        const int key = first + 4 * g, count = piece < ROW ? length - key : 0;
+        Cache(step, job.phase, is_keys, kv_head).request(staged, key * ROW + piece, [&](int i) { return i * ROW; }, [&](int i) { return i < count; });
+    };
+    auto stage_keys = [&] {
+        Cache(step, job.phase, true, kv_head).widen(staged);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            if (piece < ROW) shared.keys[(g % 2 * 2 + i / 2) * 8 + g / 2 * 2 + i % 2][piece] = staged[i];
+    };
+    request(true, 0);
+    stage_keys();
+    request(false, 0);
+    __syncthreads();
+
+    float sums[ROW][4] = {}, top[2] = {-infinity(), -infinity()}, total[2] = {};
+    const int last_key[2] = {start + row_of(0) / group, start + row_of(1) / group};
+    for (int first = 0; first < length; first += 32) {
+        float scores[4][4] = {};
+#pragma unroll
+        for (int i = 0; i < D / 32; ++i)
+#pragma unroll
+            for (int n = 0; n < 4; ++n) {
+                const uint4 key = shared.keys[n * 8 + g][4 * i + q], upper = queries[0][i], lower = queries[1][i];
+                mma_f16(scores[n], {upper.x, lower.x, upper.y, lower.y}, key.x, key.y);
+                mma_f16(scores[n], {upper.z, lower.z, upper.w, lower.w}, key.z, key.w);
+            }
+        Cache(step, job.phase, false, kv_head).widen(staged);
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            const uint2 low = interleave(staged[0], staged[1], pair), high = interleave(staged[2], staged[3], pair);
+            if (piece < ROW) shared.values[2 * pair * ROW + piece][g] = {low.x, high.x}, shared.values[(2 * pair + 1) * ROW + piece][g] = {low.y, high.y};
+        }
+        request(true, first + 32);
+
+        u32 weights[2][4];
+        float fade[2];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            float score[8], new_top = top[half];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                score[i] = first + 8 * q + i <= last_key[half] ? scores[i / 2][2 * half + i % 2] * (LOG2_E * rsqrtf(D)) : -infinity();
+                new_top = fmaxf(new_top, score[i]);
+            }
+            new_top = lane_max<4>(new_top);
+            fade[half] = fast_exp2(top[half] - new_top);
+            top[half] = new_top, total[half] *= fade[half];
+#pragma unroll
+            for (float& value : score) total[half] += value = fast_exp2(value - new_top);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) weights[half][i] = to_half_pair(score[2 * i], score[2 * i + 1]);
+        }
+        if (__ballot_sync(ALL_LANES, fade[0] != 1 || fade[1] != 1)) {  // rare once the maxima have settled
+#pragma unroll
+            for (int i = 0; i < 4 * ROW; ++i) sums[i / 4][i % 4] *= fade[i % 4 / 2];
+        }
+        __syncthreads();
+
+#pragma unroll
+        for (int n = 0; n < ROW; ++n) {
+            const uint4 value = ((const uint4*)shared.values[n * 8 + g])[q];
+            mma_f16(sums[n], {weights[0][0], weights[1][0], weights[0][1], weights[1][1]}, value.x, value.y);
+            mma_f16(sums[n], {weights[0][2], weights[1][2], weights[0][3], weights[1][3]}, value.z, value.w);
+        }
+        stage_keys();
+        request(false, first + 32);
+        __syncthreads();
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const float scale = __fdividef(1, lane_sum<4>(total[half]));
+        float4* out = (float4*)(job.parts + head_of(half)) + 4 * q;
+#pragma unroll
+        for (int i = 0; i < ROW / 2; ++i) {  // four channels of piece 8 (i / 4) + 2q + i / 2 % 2
+            auto sum = [&](int e) { return sums[(i % 2 * 4 + e) * (ROW / 8) + i / 4][2 * half + i / 2 % 2] * scale; };
+            if (row_of(half) < rows) out[i / 4 * 16 + i % 4] = {sum(0), sum(1), sum(2), sum(3)};
+        }
+    }
+}
