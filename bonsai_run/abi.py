@@ -192,6 +192,9 @@ Batch = _struct(
     "int shares",  # in `parts`
     "int source",  # the Kind whose result is being prepared
     "int keep_normed",  # for GATES, in `mixer`
+    "int block_rows",  # of flash attention
+    "int window",  # of a drafter's attention, or 0
+    "int offset",  # of the batch from the sequence's position
 )
 
 Read = _struct("Read", "const uint4* data", "u64 count", "u32* sink")

@@ -36,6 +36,18 @@ def choose_shares(units: int, columns: int, tokens: int, multiprocessors: int) -
     return min(range(1, min(columns, 8, PART_ROWS // tokens) + 1), key=cost)
 
 
+def attention_launches(job: Any, card: Card) -> list[Launch]:
+    """Appends a batch's heads to the cache, then attends, with blocks small enough to fill the card."""
+    step = job.step
+    rows, most_blocks = job.tokens * step.heads // step.kv_heads, max(1, card.multiprocessors // step.kv_heads)
+    job.block_rows = min(abi.FLASH_ROWS, 16 * ceil_div(rows, 16 * most_blocks))
+    blocks = step.kv_heads * ceil_div(rows, job.block_rows)
+    return [
+        Launch("append", ceil_div(job.tokens * (step.heads + 2 * step.kv_heads), 4), 128, 0, job),
+        Launch(f"flash_{step.head_size}", blocks, 2 * abi.FLASH_ROWS, _SHARED_BYTES, job),
+    ]
+
+
 class Prefill:
     """The launches for a batch of `tokens`. They read its position on the device, so they can be reused."""
 
@@ -96,6 +108,4 @@ class Prefill:
             yield self._by_warps("conv", ceil_div(tokens, abi.CONV_RUN) * c.conv_width // abi.DELTA_SIZE, index)
             yield Launch("recur", c.inner // abi.RECUR_ROWS, 4 * abi.RECUR_ROWS, _SHARED_BYTES, self._argument(index))
         elif op.kind == Kind.ATTEND:
-            yield self._by_warps("append", tokens * (c.heads + 2 * c.kv_heads), index)
-            blocks = c.kv_heads * ceil_div(tokens * c.heads // c.kv_heads, abi.FLASH_ROWS)
-            yield Launch(f"flash_{c.head_size}", blocks, 2 * abi.FLASH_ROWS, _SHARED_BYTES, self._argument(index))
+            yield from attention_launches(self._argument(index), self._card)

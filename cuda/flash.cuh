@@ -8,7 +8,7 @@ template <int D> DEVICE void append_heads(const Batch& job) {
     const Step& step = job.step;
     const int slots = step.heads + 2 * step.kv_heads, index = blockIdx.x * 4 + warp_id(), token = index / slots, slot = index % slots;
     if (token >= job.tokens) return;
-    const int position = step.control->position + token, past_queries = slot - step.heads;
+    const int position = step.control->position + job.offset + token, past_queries = slot - step.heads;
     const bool is_query = past_queries < 0, is_value = past_queries >= step.kv_heads;
     const float* source = job.wide + u64(token) * job.stride + (is_query ? slot * query_stride(step) : key_start(step, past_queries));
     float x[N];
@@ -27,14 +27,15 @@ template <int D> struct FlashScratch {
     uint2 values[D][8];
 };
 
-// A block takes FLASH_ROWS pairs of token and query head that share a KV head, 16 to a warp.
+// A block takes up to FLASH_ROWS pairs of token and query head that share a KV head, 16 to a warp.
 template <int D> DEVICE void flash(const Batch& job) {
     constexpr int ROW = D / 8;
     FlashScratch<D>& shared = *(FlashScratch<D>*)shared_memory();
     const Step& step = job.step;
     const int group = step.heads / step.kv_heads, rows = job.tokens * group, kv_head = blockIdx.x % step.kv_heads;
-    const int block_row = (gridDim.x - 1 - blockIdx.x) / step.kv_heads * FLASH_ROWS, start = step.control->position;  // longest first
-    const int length = start + (min(block_row + FLASH_ROWS, rows) - 1) / group + 1, g = lane_id() / 4, q = lane_id() % 4;
+    const int block_row = (gridDim.x - 1 - blockIdx.x) / step.kv_heads * job.block_rows;  // longest first
+    const int start = step.control->position + job.offset, end_row = min(block_row + job.block_rows, rows);
+    const int length = start + (job.window ? job.tokens : (end_row - 1) / group + 1), g = lane_id() / 4, q = lane_id() % 4;
     auto row_of = [&](int half) { return block_row + warp_id() * 16 + half * 8 + g; };
     auto head_of = [&](int half) {
         const int row = min(row_of(half), rows - 1);
@@ -44,11 +45,19 @@ template <int D> DEVICE void flash(const Batch& job) {
 #pragma unroll
     for (int i = 0; i < 2 * D / 32; ++i) queries[i % 2][i / 2] = ((const uint4*)((const u16*)job.mixer + head_of(i % 2)))[i / 2 * 4 + q];
 
+    // With a window, the batch is a drafter's block, whose tokens all see each other.
+    const int first_key = job.window ? max(0, start - job.window) : 0;
+    const bool has_rows = block_row + warp_id() * 16 < end_row;  // the other warps only stage
+
     // Thread 32w + 4g + q stages piece 4w + q of keys 4g..4g+3.
     const int piece = warp_id() * 4 + q;
     auto request = [&](bool is_keys, int first) {
         const int key = first + 4 * g, count = piece < ROW ? length - key : 0;
-        Cache(step, job.phase, is_keys, kv_head).request(staged, key * ROW + piece, [&](int i) { return i * ROW; }, [&](int i) { return i < count; });
+        const Cache cache(step, job.phase, is_keys, kv_head);
+        cache.request(staged, key * ROW + piece, [&](int i) { return i * ROW; }, [&](int i) { return i < count; });
+        // One block for each KV head brings later tiles into L2 for all.
+        if (blockIdx.x < step.kv_heads && first + 288 <= length && threadIdx.x * 4 < ROW * cache.piece_bytes())
+            prefetch_line(cache.codes + u64(first + 256) * ROW * cache.piece_bytes() + threadIdx.x * 128);
     };
     auto stage_keys = [&] {
         Cache(step, job.phase, true, kv_head).widen(staged);
@@ -56,17 +65,18 @@ template <int D> DEVICE void flash(const Batch& job) {
         for (int i = 0; i < 4; ++i)
             if (piece < ROW) shared.keys[(g % 2 * 2 + i / 2) * 8 + g / 2 * 2 + i % 2][piece] = staged[i];
     };
-    request(true, 0);
+    request(true, first_key);
     stage_keys();
-    request(false, 0);
+    request(false, first_key);
     __syncthreads();
 
     float sums[ROW][4] = {}, top[2] = {-infinity(), -infinity()}, total[2] = {};
-    const int last_key[2] = {start + row_of(0) / group, start + row_of(1) / group};
-    for (int first = 0; first < length; first += 32) {
+    const int own_key[2] = {start + min(row_of(0), rows - 1) / group, start + min(row_of(1), rows - 1) / group};
+    const int behind = job.window ? job.window : 1 << 30, ahead = job.window ? job.tokens : 0;
+    for (int first = first_key; first < length; first += 32) {
         float scores[4][4] = {};
 #pragma unroll
-        for (int i = 0; i < D / 32; ++i)
+        for (int i = 0; i < D / 32 && has_rows; ++i)
 #pragma unroll
             for (int n = 0; n < 4; ++n) {
                 const uint4 key = shared.keys[n * 8 + g][4 * i + q], upper = queries[0][i], lower = queries[1][i];
@@ -83,12 +93,15 @@ template <int D> DEVICE void flash(const Batch& job) {
 
         u32 weights[2][4];
         float fade[2];
+        const bool is_inside = !job.window && first + 32 <= start;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             float score[8], new_top = top[half];
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                score[i] = first + 8 * q + i <= last_key[half] ? scores[i / 2][2 * half + i % 2] * (LOG2_E * rsqrtf(D)) : -infinity();
+                const int key = first + 8 * q + i;
+                const bool visible = is_inside || (key < length && key <= own_key[half] + ahead && own_key[half] - key < behind);
+                score[i] = visible ? scores[i / 2][2 * half + i % 2] * (LOG2_E * rsqrtf(D)) : -infinity();
                 new_top = fmaxf(new_top, score[i]);
             }
             new_top = lane_max<4>(new_top);
@@ -106,7 +119,7 @@ template <int D> DEVICE void flash(const Batch& job) {
         __syncthreads();
 
 #pragma unroll
-        for (int n = 0; n < ROW; ++n) {
+        for (int n = 0; n < ROW && has_rows; ++n) {
             const uint4 value = ((const uint4*)shared.values[n * 8 + g])[q];
             mma_f16(sums[n], {weights[0][0], weights[1][0], weights[0][1], weights[1][1]}, value.x, value.y);
             mma_f16(sums[n], {weights[0][2], weights[1][2], weights[0][3], weights[1][3]}, value.z, value.w);
@@ -122,7 +135,7 @@ template <int D> DEVICE void flash(const Batch& job) {
 #pragma unroll
         for (int i = 0; i < ROW / 2; ++i) {  // four channels of piece 8 (i / 4) + 2q + i / 2 % 2
             auto sum = [&](int e) { return sums[(i % 2 * 4 + e) * (ROW / 8) + i / 4][2 * half + i / 2 % 2] * scale; };
-            if (row_of(half) < rows) out[i / 4 * 16 + i % 4] = {sum(0), sum(1), sum(2), sum(3)};
+            if (row_of(half) < end_row) out[i / 4 * 16 + i % 4] = {sum(0), sum(1), sum(2), sum(3)};
         }
     }
 }

@@ -36,13 +36,6 @@ template <int N, bool ROTATED> OP void gather_packets(Now now) {
     const u32 tag = now.tag(phase.input_tag);
     const int warp_count = phase.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // the last chunk is padded with zeros
 
-#ifndef SENT
-#define SENT 1
-#endif
-    // Whole blocks that poll slow down the stores that they wait for, so one thread watches one packet first.
-    if (SENT && gatherer() < SENT)
-        for (Patience patience; stale(peek((const u32*)((const uint4*)phase.input + (blockIdx.x + gatherer() * 67 % gridDim.x) % gridDim.x * (phase.width / 8) / gridDim.x)), tag);) patience.spend();
-    if (SENT) sync_consumers();
     uint4 packets[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) packets[i] = i * THREADS < count ? peek(input + i * THREADS) : uint4{tag, 0, 0, 0};
@@ -50,26 +43,22 @@ template <int N, bool ROTATED> OP void gather_packets(Now now) {
         u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < N; ++i) wrong |= packets[i].x ^ tag;
-#ifdef LEAD
         const u32 late = __ballot_sync(ALL_LANES, wrong & 1);
         if (!late) break;
-        if ((late & -late) == 1u << lane_id()) {
+        if ((late & -late) == 1u << lane_id()) {  // Polls slow the stores that they wait for, so one lane does it.
             int at = 0;
 #pragma unroll
-            for (int i = 1; i < N; ++i) if (stale(packets[i].x, tag)) at = i * THREADS;
+            for (int i = 1; i < N; ++i)
+                if (stale(packets[i].x, tag)) at = i * THREADS;
             for (Patience patience; stale(peek((const u32*)(input + at)), tag);) patience.spend();
         }
         __syncwarp();
-#else
-        if (!(wrong & 1)) break;
-#endif
 #pragma unroll
         for (int i = 0; i < N; ++i)
             if (stale(packets[i].x, tag)) packets[i] = peek(input + i * THREADS);
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) packets[i].x &= ~1;
-    __syncwarp();
     now.mark(1);
 
     const int group = gatherer() / 8 % 8, shift = code_shift(now.step().layout, group);

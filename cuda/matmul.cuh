@@ -56,26 +56,18 @@ struct StageRing {
 template <int LAYOUT> struct TileReader {
     static constexpr int CHUNK = chunk_bytes(LAYOUT);
     const u8* tile;
-    uint4 words, next_words;
-    u32 next_scales;
+    uint4 words, scales, next_words, next_scales;
 
-    DEVICE void request_words(u32 half) {
-        const u8* codes = tile + half / 2 * CHUNK + lane_id() * 16;
-        if (LAYOUT != BINARY) {
-            next_words = fetch((const uint4*)(codes + half % 2 * 512));
-        } else {
-            const uint2 pair = fetch((const uint2*)codes + half % 2);
-            next_words.x = pair.x, next_words.z = pair.y;
-        }
+    DEVICE void request(u32 half) {
+        const u8* chunk = tile + half / 2 * CHUNK;
+        if (LAYOUT != BINARY) next_words = fetch((const uint4*)chunk + half % 2 * 32 + lane_id());
+        else (uint2&)next_words = fetch((const uint2*)chunk + 2 * lane_id() + half % 2);
+        if (LAYOUT == TERNARY_G64) next_scales = fetch((const uint4*)(chunk + code_bytes(LAYOUT)) + lane_id() / 4);
+        else (uint2&)next_scales = fetch((const uint2*)(chunk + code_bytes(LAYOUT)) + lane_id() / 4);
     }
-    DEVICE void request_scales(u32 half, int stage) {
-        const u8* scales = tile + half / 2 * CHUNK + code_bytes(LAYOUT);
-        const u32 row = threadIdx.x & 28;
-        next_scales = LAYOUT == TERNARY_G64 ? fetch((const u32*)scales + row + stage) : fetch((const u16*)scales + row + stage);
-    }
-    DEVICE void take_words() {
-        words = next_words;
-        if (LAYOUT == BINARY) words.y = words.x >> 1, words.w = words.z >> 1;
+    DEVICE void advance() {
+        words = LAYOUT == BINARY ? uint4{next_words.x, next_words.x >> 1, next_words.y, next_words.y >> 1} : next_words;
+        scales = next_scales;
     }
 
     // A byte permute looks two codes up in a table of the four weights that they can stand for.
@@ -83,7 +75,7 @@ template <int LAYOUT> struct TileReader {
         u32 table[2][2];
 #pragma unroll
         for (int odd = 0; odd < 2; ++odd) {
-            const float d = from_half(odd && LAYOUT == TERNARY_G64 ? next_scales >> 16 : next_scales);
+            const float d = from_half(odd && LAYOUT == TERNARY_G64 ? scales.x >> 16 : scales.x);
             table[odd][0] = to_bf16_pair(-d, LAYOUT == BINARY ? d : 0), table[odd][1] = to_bf16_pair(d, 2 * d);
         }
         const u32 codes[4] = {words.x, words.y, words.z, words.w};
@@ -94,6 +86,7 @@ template <int LAYOUT> struct TileReader {
             pairs[i][1] = permute(table[i % 2][0], table[i % 2][1], selector >> 16);
         }
         words = {words.x >> 2, words.y >> 2, words.z >> 2, words.w >> 2};
+        scales = LAYOUT == TERNARY_G64 ? uint4{scales.y, scales.z, scales.w, 0} : uint4{__byte_perm(scales.x, scales.y, 0x5432), scales.y >> 16, 0, 0};
     }
 };
 
@@ -120,20 +113,20 @@ template <int N, int LAYOUT> DEVICE void multiply_units(const Batch& job, StageR
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
             readers[r].tile = job.phase.weights + u64(min(tile + r, job.phase.rows / TILE_ROWS - 1)) * job.phase.columns * chunk_bytes(LAYOUT);
-            readers[r].request_words(2 * unit.first), readers[r].request_scales(2 * unit.first, 0);
+            readers[r].request(2 * unit.first);
         }
         float c[N / 8][4] = {};
 #pragma unroll 1
         for (int half = 2 * unit.first; half < 2 * unit.last; ++half) {
-            const int next = min(half + 1, 2 * unit.last - 1), ahead = (half + 3) / 2, line = lane_id() % 16 * 128;
+            const int next = min(half + 1, 2 * unit.last - 1), ahead = half / 2 + 2, line = lane_id() % 16 * 128;
             if (ahead < unit.last && line < chunk_bytes(LAYOUT) + 64) prefetch_line((lane_id() < 16 ? readers[0].tile : readers[1].tile) + ahead * chunk_bytes(LAYOUT) + line);
 #pragma unroll
-            for (auto& reader : readers) reader.take_words(), reader.request_words(next);
+            for (auto& reader : readers) reader.advance(), reader.request(next);
 #pragma unroll(TIER >= 90 ? 4 : 1)
             for (int stage = 0; stage < 4; ++stage) {
                 u32 pairs[2][4][2];
 #pragma unroll
-                for (int r = 0; r < 2; ++r) readers[r].unpack(pairs[r]), readers[r].request_scales(stage < 3 ? half : next, (stage + 1) % 4);
+                for (int r = 0; r < 2; ++r) readers[r].unpack(pairs[r]);
                 uint4 a[4];
 #pragma unroll
                 for (int i = 0; i < 4; ++i) a[i] = {pairs[0][i][0], pairs[1][i][0], pairs[0][i][1], pairs[1][i][1]};

@@ -71,9 +71,6 @@ DEVICE void post(uint4* p, uint4 v) {
                  "st.relaxed.gpu.global.b128 [%0],t;}" ::"l"(p), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
 }
 
-#ifndef STREAMING
-#define STREAMING ".cs"
-#endif
 // Loads that stay where they are written, so that they are in flight during the wait that follows.
 DEVICE u32 fetch(const u32* p) {
     u32 v;
@@ -90,9 +87,9 @@ DEVICE uint2 fetch(const uint2* p) {
     asm volatile("ld.global.v2.u32 {%0,%1},[%2];" : "=r"(v.x), "=r"(v.y) : "l"(p));
     return v;
 }
-DEVICE uint4 fetch(const uint4* p) {  // read once a step, so kept out of the caches' way
+DEVICE uint4 fetch(const uint4* p) {  // read once a step, so kept out of L1
     uint4 v;
-    asm volatile("ld.global" STREAMING ".v4.u32 {%0,%1,%2,%3},[%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3},[%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
     return v;
 }
 DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
