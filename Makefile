@@ -7,7 +7,7 @@ KERNEL_SOURCES := $(wildcard cuda/*) $(addprefix bonsai_run/,abi.py compiler.py 
 override PROMPT := $(value PROMPT)
 export PROMPT MODEL
 
-.PHONY: setup run test test-gpu sanitize bench lint kernels wheel oracle demo
+.PHONY: setup run test test-gpu sanitize bench lint kernels wheel oracle oracle-drafts demo
 
 setup: .venv/installed
 
@@ -54,6 +54,11 @@ wheel: setup
 oracle: setup
 	$(BIN)/pip install -q llama-cpp-python==0.3.36
 	$(BIN)/python -m tests.oracle
+
+# LLAMA_CPP is the vendor/llama.cpp folder of llama-cpp-python 0.3.36's sources, for its headers.
+oracle-drafts: setup
+	$(BIN)/pip install -q llama-cpp-python==0.3.36
+	$(BIN)/python -m tests.oracle_drafts $(LLAMA_CPP)
 
 demo: setup
 	$(BIN)/pip install -q torch

@@ -8,10 +8,18 @@ if TYPE_CHECKING:
     from bonsai_run.generate import Generation
     from bonsai_run.model import Model, load
     from bonsai_run.sampling import Sampling
+    from bonsai_run.speculate import Speculation
 
 __version__ = "0.1.0"
-__all__ = ["BonsaiError", "Generation", "Model", "Sampling", "load"]
-_HOMES = {"BonsaiError": "errors", "Generation": "generate", "Model": "model", "Sampling": "sampling", "load": "model"}
+__all__ = ["BonsaiError", "Generation", "Model", "Sampling", "Speculation", "load"]
+_HOMES = {
+    "BonsaiError": "errors",
+    "Generation": "generate",
+    "Model": "model",
+    "Sampling": "sampling",
+    "Speculation": "speculate",
+    "load": "model",
+}
 
 
 def __getattr__(name: str) -> Any:

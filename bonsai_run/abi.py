@@ -31,6 +31,12 @@ MATMUL_TOKENS, FEW_TOKENS = 128, 32  # that a block multiplies at once
 CONV_RUN = 8  # tokens that a warp convolves
 RECUR_ROWS = 32  # of the state, in a block
 FLASH_ROWS = 128  # pairs of token and head in a block
+VERIFY_TOKENS = 8
+VERIFY_WARPS = 12  # a chunk of each ring slot to each
+VERIFY_GROUP = 4  # tiles whose rows make a warp
+VERIFY_TILE_FLOATS = VERIFY_WARPS * VERIFY_TOKENS * TILE_ROWS + 8  # of partial sums, padded
+DELTA_LOG_BYTES = 4 * (5 * DELTA_SIZE + 4)
+TAP_ROWS = 2 * BATCH  # positions of tapped residuals that are kept
 MARKS = 5  # timeline entries per phase
 
 
@@ -65,6 +71,17 @@ class CacheType(IntEnum):
     Q4_0 = 2
 
 
+class RowOp(IntEnum):
+    """What `transform_rows` does: see `cuda/draft.cu`."""
+
+    COPY = 0
+    NORMALISE = 1
+    GATE_UP = 2
+    GATE = 3
+    CONVOLVE = 4
+    LOOK_UP = 5
+
+
 _Pointer, _Int, _Float = ctypes.c_void_p, ctypes.c_int32, ctypes.c_float
 _SCALARS: dict[str, Any] = {"int": _Int, "float": _Float, "u32": ctypes.c_uint32, "u64": ctypes.c_uint64}
 _DECLARATIONS: dict[type[ctypes.Structure], list[str]] = {}
@@ -90,6 +107,7 @@ Phase = _struct(
     "const float* table",  # EMBED: signs; DELTA: conv taps, ssm_a, dt bias; ATTEND: norms; GATES: rows
     "void* state",  # DELTA: the recurrent state; ATTEND: keys
     "void* history",  # DELTA: the conv's last inputs; ATTEND: values
+    "void* record",  # where a drafter taps the residual; DELTA: the log of a verification
     "int kind",
     "int width",
     "int rows",
@@ -126,6 +144,10 @@ Step = _struct(
     "uint4* candidates",  # each block's best logit
     "const u64* rope_turns",  # per position, in units of 2^-64 turns
     "u64* timeline",
+    "u32* arrivals",  # this and the next three serve verification
+    "u8* quantised",  # 1 / rms in 16 bytes, then a product's input as `gather` leaves it
+    "int verified",  # tokens
+    "int stride",  # bytes from a token's buffers to the next one's
     "int first",
     "int last",
     "int layout",
@@ -141,6 +163,7 @@ Step = _struct(
     "int value_heads",
     "int context",
     "int max_splits",
+    "int tap_stride",
     "int key_type",
     "int value_type",
     "float eps",
@@ -161,12 +184,15 @@ Repack = _struct(
 
 Sample = _struct(
     "Sample",
-    "float* logits",
-    "int* list",
+    "float* first_logits",
+    "int* lists",
     "const Control* control",
     "int* tokens",
+    "int* picks",  # `tokens`, unless those hold drafts to check
     "int* mailbox",
     "u64 seed",
+    "int offset",  # of the first draw from the sequence's position
+    "int stride",  # bytes between rows of logits
     "int vocabulary",
     "int top_k",
     "float temperature",
@@ -197,6 +223,42 @@ Batch = _struct(
     "int offset",  # of the batch from the sequence's position
 )
 
+Replay = _struct("Replay", "const Phase* phases", "int heads", "int tokens")
+
+Dense = _struct(
+    "Dense",  # a drafter's matrix: int8 codes plus 128, and an fp16 scale to 32 of them
+    "u8* codes",
+    "u16* scales",
+    "int rows",
+    "int width",
+)
+
+Convert = _struct("Convert", "const u8* source", "Dense target", "int type_id", "int block_size", "int block_bytes")
+
+RowJob = _struct(
+    "RowJob",
+    "Dense matrix",
+    "const Control* control",
+    "const int* tokens",
+    "const float* source",
+    "const float* weights",
+    "const float* extra",
+    "float* target",
+    "int op",
+    "int count",  # of tokens
+    "int width",
+    "int source_stride",
+    "int extra_stride",
+    "int target_stride",
+    "int offset",  # of the first token from the sequence's position
+    "int group",  # GATE: the head size; CONVOLVE: channels that share a dynamic tap
+    "int from_taps",
+    "int accumulate",
+    "float eps",
+)
+
+Select = _struct("Select", "Sample sample", "Dense successors", "const float* query")
+
 Read = _struct("Read", "const uint4* data", "u64 count", "u32* sink")
 
 
@@ -205,7 +267,13 @@ def header() -> str:
     lines = ["#pragma once", "using u8 = unsigned char;", "using u16 = unsigned short;"]
     lines += ["using u32 = unsigned;", "using u64 = unsigned long long;"]
     constants = {name: value for name, value in globals().items() if name.isupper() and isinstance(value, int)}
-    for name, value in {**constants, **Kind.__members__, **Layout.__members__, **CacheType.__members__}.items():
+    for name, value in {
+        **constants,
+        **Kind.__members__,
+        **Layout.__members__,
+        **CacheType.__members__,
+        **RowOp.__members__,
+    }.items():
         lines.append(f"constexpr int {name} = {int(value)};")
     for struct, members in _DECLARATIONS.items():
         lines.append(f"struct {struct.__name__} {{ {'; '.join(members)}; }};")

@@ -49,6 +49,8 @@ def _statistics(model: Model, generation: Generation, loaded: float) -> str:
     if model.gpu:
         free, total = model.gpu.memory()
         parts.append(f"VRAM {gigabytes(total - free)}")
+    if "draft_n" in t:
+        parts.append(f"drafts accepted {t['draft_n_accepted']} of {t['draft_n']}")
     return ", ".join(parts)
 
 

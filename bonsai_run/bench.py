@@ -13,6 +13,7 @@ from bonsai_run.engine import Engine
 from bonsai_run.gpu import GpuEngine
 from bonsai_run.model import Model
 from bonsai_run.sampling import GREEDY, Sampling
+from bonsai_run.speculate import Speculator
 
 if TYPE_CHECKING:
     from bonsai_run.driver import Device
@@ -26,7 +27,7 @@ def read_bandwidth(device: "Device") -> float:
     with ExitStack() as stack:
         stack.callback(device.free, data := device.allocate(size))
         stack.callback(device.free, stream := device.stream())
-        kernel, job, seconds = device.kernel("decode", "read_all"), abi.Read(data, size // 16, data), []
+        kernel, job, seconds = device.kernel("decode.read_all"), abi.Read(data, size // 16, data), []
         for _ in range(3):
             start = time.perf_counter()
             for _ in range(passes):
@@ -57,13 +58,14 @@ def measure(
     checkpoint = model.checkpoint
     tests = [(size, 0) for size in prompts if size] + [(0, size) for size in counts if size]
     engine, context = model.start(max(depths) + max(prompts + counts))
+    engine = engine.engine if isinstance(engine, Speculator) else engine  # these tests never speculate
     gpu = engine if isinstance(engine, GpuEngine) else None
     bandwidth = read_bandwidth(gpu.device) if gpu else None
     tokens = np.random.default_rng(0).integers(0, checkpoint.config.vocabulary, context).tolist()
     for depth in depths:
         for n_prompt, n_gen in tests:
             prompt = tokens[depth : depth + (n_prompt or 1)]
-            _seconds(engine, context, [], prompt, min(n_gen, 8) or 1, sampling)  # warm-up
+            _seconds(engine, context, [], prompt[: 2 * abi.BATCH], min(n_gen, 8) or 1, sampling)  # warm-up
             samples = [
                 _seconds(engine, context, tokens[:depth], prompt, n_gen or 1, sampling) for _ in range(repetitions)
             ]

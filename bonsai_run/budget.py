@@ -1,7 +1,7 @@
 """Fits a plan to a card: grid, shared memory and VRAM. Needs no GPU."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from bonsai_run import abi
@@ -61,6 +61,20 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
     return Geometry(blocks, shared_bytes, ring_offset, slots, IN_FLIGHT, max(1, blocks // config.kv_heads - 1))
 
 
+def fit_verify_geometry(plan: Plan, card: Card) -> Geometry:
+    """The same grid and splits as decoding, which its results must match, with a ring of its own."""
+    partials = 4 * abi.VERIFY_TILE_FLOATS * 2 * abi.VERIFY_GROUP
+    ring_offset = ceil_div(abi.HEADER_BYTES + max(abi.MIXER_BYTES, 4 * plan.config.hidden, partials), 128) * 128
+    slot = abi.VERIFY_WARPS * CHUNK_BYTES[plan.layout]
+    slots = min((card.shared_bytes - ring_offset) // slot, abi.MAX_SLOTS) if card.tier >= 80 else 0
+    ring = {
+        "ring_offset": ring_offset,
+        "slots": slots,
+        "in_flight": min(slots, IN_FLIGHT + (plan.layout == Layout.BINARY)),
+    }
+    return replace(fit_geometry(plan, card), shared_bytes=ring_offset + slots * slot, **ring)
+
+
 def lay_out(sizes: dict[str, int], start: int = 0) -> tuple[dict[str, int], int]:
     """Addresses for buffers that follow each other from `start`, and their total size."""
     addresses, size = {}, 0
@@ -76,17 +90,26 @@ def weight_sizes(plan: Plan) -> dict[str, int]:
     return matrices | overrun | {name: 4 * vector.size for name, vector in plan.vectors.items()}
 
 
-def working_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
+def token_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
+    """What one token passes from phase to phase."""
     c = plan.config
     return plan.handoffs | {
-        "control": 64,
         "residual": 4 * c.hidden,
         "squares": c.hidden // 2,
         "splits": 8 * (geometry.max_splits + 1) * c.heads * c.head_size,
-        "candidates": 16 * geometry.blocks,
-        "list": 4 * c.vocabulary,
-        "rope_turns": 4 * c.rope_size,
+        "quantised": 16 + abi.ACTIVATION_BYTES * max(matrix.columns for matrix in plan.matrices.values()),
     }
+
+
+def working_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
+    c, sizes = plan.config, token_sizes(plan, geometry)
+    if plan.verifies:
+        sizes |= plan.logs | {"verified tokens": abi.VERIFY_TOKENS * lay_out(sizes)[1], "arrivals": 4}
+    if plan.drafter:  # the taps of a position lie side by side
+        sizes |= {f"tap {index}": 4 * c.hidden for index in range(len(plan.taps))}
+        sizes |= {"later taps": 4 * c.hidden * len(plan.taps) * (abi.TAP_ROWS - 1)} | plan.drafter.fixed_sizes()
+    lists = 4 * c.vocabulary * (abi.VERIFY_TOKENS if plan.verifies else 1)
+    return sizes | {"control": 64, "candidates": 16 * geometry.blocks, "lists": lists, "rope_turns": 4 * c.rope_size}
 
 
 def batch_sizes(plan: Plan) -> dict[str, int]:
@@ -103,7 +126,8 @@ def batch_sizes(plan: Plan) -> dict[str, int]:
 
 
 def sequence_sizes(plan: Plan, context: int) -> dict[str, int]:
-    return plan.recurrent | {"tokens": 4 * (context + 1)} | plan.cache_sizes(context)
+    sizes = plan.recurrent | dict.fromkeys(("tokens", "picks"), 4 * (context + 1)) | plan.cache_sizes(context)
+    return sizes | (plan.drafter.cache_sizes(context) if plan.drafter else {})
 
 
 def vram_needed(plan: Plan, geometry: Geometry, context: int) -> int:

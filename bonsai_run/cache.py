@@ -16,7 +16,9 @@ def parse_types(keys: str, values: str) -> CacheTypes:
     try:
         return CacheType[keys.upper()], CacheType[values.upper()]
     except KeyError as error:
-        raise UsageError(f"there is no kernel for a {keys}, {values} cache; -ctk and -ctv take f16, q8_0 or q4_0") from error
+        raise UsageError(
+            f"there is no kernel for a {keys}, {values} cache; -ctk and -ctv take f16, q8_0 or q4_0"
+        ) from error
 
 
 def quantise(x: Floats, kind: CacheType) -> tuple[Floats, Floats]:

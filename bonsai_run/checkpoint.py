@@ -47,17 +47,19 @@ class Checkpoint:
         return self.tensors[name].floats().ravel()
 
 
-def _unsupported(info: TensorInfo) -> BonsaiError:
+def unsupported(info: TensorInfo, remedy: str = _OTHER_FILE) -> BonsaiError:
     from gguf import GGMLQuantizationType
 
     kind = {member.value: member.name for member in GGMLQuantizationType}.get(info.type_id, f"type {info.type_id}")
-    return BonsaiError(f"{info.name} is stored as {kind}, which is not supported there; {_OTHER_FILE}")
+    return BonsaiError(f"{info.name} is stored as {kind}, which is not supported there; {remedy}")
 
 
-def _pack_of_type_42(container: Container, used: list[TensorInfo]) -> Pack:
+def pack_of_type_42(container: Container, used: list[TensorInfo]) -> Pack:
     """Only the distance to the next tensor tells groups of 64 from groups of 128."""
     offsets = sorted({info.offset for info in container.tensors.values()})
     following, alignment = dict(pairwise(offsets)), container.alignment
+    if all(info.offset not in following for info in used):  # the file's end has to tell
+        following[used[0].offset] = -(-len(container.data) // alignment) * alignment
     for pack in (packs.Q2_0, packs.Q2_0_LEGACY):
         sizes = ((info.offset, pack.size(math.prod(info.shape))) for info in used if info.offset in following)
         if all(following[offset] - offset == -(-size // alignment) * alignment for offset, size in sizes):
@@ -70,34 +72,42 @@ def _read_pack(container: Container, used: list[TensorInfo]) -> Pack:
         raise BonsaiError(f"another converter wrote this file, with its own {version} blocks; use PrismML's file")
     first = next(info for info in used if can_rotate(info.name))
     if first.type_id == 42:
-        return _pack_of_type_42(container, [info for info in used if info.type_id == 42])
+        return pack_of_type_42(container, [info for info in used if info.type_id == 42])
     for pack in packs.PACKS.values():
         if pack.type_id == first.type_id:
             return pack
-    raise _unsupported(first)
+    raise unsupported(first)
+
+
+def check_shape(table: dict[str, TensorInfo], name: str, shape: tuple[int, ...]) -> TensorInfo:
+    if name not in table:
+        raise BonsaiError(f"tensor {name} is missing; {REDOWNLOAD}, and join it first if it came in parts")
+    found = table[name].shape
+    if found + (1,) * (4 - len(found)) != shape + (1,) * (4 - len(shape)):
+        raise BonsaiError(f"tensor {name} has shape {list(found)}, not {list(shape)}; check the file, or {REDOWNLOAD}")
+    return table[name]
 
 
 def _check_table(container: Container, config: Config) -> list[TensorInfo]:
     shapes = config.tensor_shapes()
-    for name, shape in shapes.items():
-        if name not in container.tensors:
-            raise BonsaiError(f"tensor {name} is missing; {REDOWNLOAD}, and join it first if it came in parts")
-        found = container.tensors[name].shape
-        if found + (1,) * (4 - len(found)) != shape + (1,) * (4 - len(shape)):
-            raise BonsaiError(f"tensor {name} has shape {list(found)}, not {list(shape)}; {REDOWNLOAD}")
+    used = [check_shape(container.tensors, name, shape) for name, shape in shapes.items()]
     blocks = container.metadata[f"{config.architecture}.block_count"]
     for name in sorted(container.tensors.keys() - shapes.keys()):
         layer = re.match(r"blk\.([0-9]{1,4})\.", name)
         if not (layer and len(config.recurrent) <= int(layer[1]) < blocks):  # an MTP block is skipped
             raise BonsaiError(f"tensor {name} has no place in a Bonsai model; look for a newer bonsai-run")
-    return [container.tensors[name] for name in shapes]
+    return used
 
 
-def _map_tensor(container: Container, info: TensorInfo, pack: Pack) -> Tensor:
+def _type_in_model(info: TensorInfo, pack: Pack) -> Pack | Plain:
     must_pack = info.name == EMBEDDING or can_rotate(info.name)
     kind = pack if info.type_id == pack.type_id else None if must_pack else packs.PLAIN.get(info.type_id)
     if kind is None:
-        raise _unsupported(info)
+        raise unsupported(info)
+    return kind
+
+
+def map_tensor(container: Container, info: TensorInfo, kind: Pack | Plain) -> Tensor:
     width, size = info.shape[0], kind.size(math.prod(info.shape))
     if width % kind.group:
         raise BonsaiError(f"tensor {info.name} is not a whole number of {kind.name} blocks wide; {REDOWNLOAD}")
@@ -114,7 +124,7 @@ def _open(path: Path) -> Checkpoint:
     config = read_config(container.metadata, vocabulary, tied=OUTPUT not in container.tensors)
     used = _check_table(container, config)
     pack = _read_pack(container, used)
-    tensors = {info.name: _map_tensor(container, info, pack) for info in used}
+    tensors = {info.name: map_tensor(container, info, _type_in_model(info, pack)) for info in used}
     end = 0
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
         if tensor.offset < end:

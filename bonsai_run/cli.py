@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -26,6 +27,7 @@ git diff | bonsai-run -m model.gguf -p "Write a commit message" -f -
 
 bonsai-run -m model.gguf --batch prompts.jsonl > answers.jsonl"""
 MODEL, PROMPT, LENGTH, SAMPLING, OUTPUT = "Model and device", "Prompt", "Length and thinking", "Sampling", "Output"
+DRAFTS = "Speculation (the same text, sooner)"
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -62,6 +64,14 @@ Mega = Annotated[bool, option(MODEL, "--mega", "One kernel per token: the defaul
 Graph = Annotated[bool, option(MODEL, "--graph", "A CUDA graph of small kernels per token.")]
 KeyType = Annotated[str, option(MODEL, "-ctk --cache-type-k", "f16, q8_0 or q4_0.", metavar="TYPE")]
 ValueType = Annotated[str, option(MODEL, "-ctv --cache-type-v", "f16, q8_0 or q4_0.", metavar="TYPE")]
+SpecType = Annotated[
+    str, option(DRAFTS, "--spec-type", "ngram-mod, draft-mtp, draft-dflash, draft-dspark.", metavar="A,B")
+]
+DraftFile = Annotated[str | None, option(DRAFTS, "-md --model-draft", "A DFlash2 or DSpark drafter.", metavar="FILE")]
+DraftMax = Annotated[int, option(DRAFTS, "--spec-draft-n-max", "Tokens that a model drafts at once; at most 7.")]
+NgramMatch = Annotated[int, option(DRAFTS, "--spec-ngram-mod-n-match", "Tokens that must repeat.")]
+NgramMin = Annotated[int, option(DRAFTS, "--spec-ngram-mod-n-min", "The shortest n-gram draft.")]
+NgramMax = Annotated[int, option(DRAFTS, "--spec-ngram-mod-n-max", "The longest n-gram draft.")]
 Temperature = Annotated[float, option(SAMPLING, "--temp", "Greedy unless above 0.")]
 Quiet = Annotated[bool, option(OUTPUT, "-q --quiet", "Only errors on stderr.")]
 GpuLayers = Annotated[str | None, hidden("-ngl --n-gpu-layers --gpu-layers")]
@@ -71,36 +81,43 @@ BatchSize = Annotated[str | None, hidden("-b --batch-size")]
 MicroBatchSize = Annotated[str | None, hidden("-ub --ubatch-size")]
 
 
-def _open(
-    file: str | None,
-    repo: str | None,
-    console: Console,
-    device: str,
-    mega: bool = False,
-    graph: bool = False,
-    context: int = 0,
-    cache: tuple[str, str] = ("f16", "f16"),
-) -> "Model":
+def _open(options: dict[str, Any], console: Console) -> "Model":
+    """Loads the model as a command's options say. Those that the command lacks keep their defaults."""
+    file, repo, get = options["model"], options["repo"], options.get
     if file and repo:
         raise UsageError("give either -m or -hf, not both")
-    if mega and graph:
+    if get("mega") and get("graph"):
         raise UsageError("give either --mega or --graph, not both")
     if repo:
         from bonsai_run.hub import download
 
-        file = str(download(repo, console.live))
+        file = download(repo, console.live)
     if not (path := file or os.environ.get("BONSAI_MODEL_PATH")):
         raise UsageError("give a model: -m FILE, -hf REPO, or -m demo to try things out (see --help)")
-    devices.warm_up(device)
+    devices.warm_up(device := "cpu" if get("gpu_layers") == "0" else get("device", "cpu"))
     from bonsai_run.model import Model
+    from bonsai_run.speculate import Speculation
 
     def progress(what: str, share: float) -> None:
         outputs.check_reader()
         console.progress(what, share)
 
-    engine: Any = "mega" if mega else "graph" if graph else None
-    types: dict[str, Any] = {"cache_type_k": cache[0], "cache_type_v": cache[1]}
-    return Model(path, device=device, engine=engine, context=context, warn=console.warn, progress=progress, **types)
+    drafting = [
+        options[key] for key in ("draft_file", "draft_max", "ngram_match", "ngram_min", "ngram_max") if key in options
+    ]
+    return Model(
+        path,
+        device=device,
+        engine="mega" if get("mega") else "graph" if get("graph") else None,
+        context=get("context", 0),
+        cache_type_k=get("key_type", "f16"),
+        cache_type_v=get("value_type", "f16"),
+        speculation=replace(
+            Speculation(get("spec_type", "none").split(","), *drafting), lookup_cache=get("lookup_cache")
+        ),
+        warn=console.warn,
+        progress=progress,
+    )
 
 
 @app.callback(invoke_without_command=True, epilog=EXAMPLES)
@@ -134,6 +151,15 @@ def run(
     repeat_penalty: Annotated[float, option(SAMPLING, "--repeat-penalty", "Over the last 64 tokens.")] = 1.0,
     presence_penalty: Annotated[float, option(SAMPLING, "--presence-penalty", "Over the last 64 tokens.")] = 0.0,
     seed: Annotated[int, option(SAMPLING, "-s --seed", "One seed, one output; -1: random.")] = -1,
+    spec_type: SpecType = "none",
+    draft_file: DraftFile = None,
+    draft_max: DraftMax = 3,
+    ngram_match: NgramMatch = 24,
+    ngram_min: NgramMin = 48,
+    ngram_max: NgramMax = 64,
+    lookup_cache: Annotated[
+        str | None, option(DRAFTS, "--lookup-cache", "Keeps the n-gram table.", metavar="FILE")
+    ] = None,
     as_json: Annotated[bool, option(OUTPUT, "--json", "One object: text, thinking, tokens, timings.")] = False,
     logits: Annotated[
         Path | None, option(OUTPUT, "--logits-out", "Every position's logits.", metavar="FILE.npy")
@@ -160,7 +186,7 @@ def run(
     if batch is not None and logits:
         raise UsageError("--logits-out holds one sequence, so it does not go with --batch")
     console = Console(quiet, verbose)
-    with _open(model, repo, console, "cpu" if gpu_layers == "0" else device, mega, graph, context, (key_type, value_type)) as loaded:
+    with _open(ctx.params, console) as loaded:
         from bonsai_run import answer
 
         penalties = {"repeat_penalty": repeat_penalty, "presence_penalty": presence_penalty}
@@ -187,6 +213,7 @@ def run(
 
 @app.command()
 def bench(
+    ctx: typer.Context,
     model: File = None,
     repo: Repo = None,
     device: DeviceName = "auto",
@@ -199,6 +226,12 @@ def bench(
     depths: Annotated[str, option(None, "-d --n-depth", "Tokens already in the context.", metavar="N,...")] = "0",
     repetitions: Annotated[int, option(None, "-r --repetitions", "Runs of each test.", min=1)] = 5,
     temperature: Temperature = 0.0,
+    spec_type: SpecType = "none",
+    draft_file: DraftFile = None,
+    draft_max: DraftMax = 3,
+    ngram_match: NgramMatch = 24,
+    ngram_min: NgramMin = 48,
+    ngram_max: NgramMax = 64,
     form: Annotated[Format, option(OUTPUT, "-o --output", "The table's format.")] = Format.md,
     timeline: Annotated[bool, option(OUTPUT, "--timeline", "Show where a decode step's time goes instead.")] = False,
     quiet: Quiet = False,
@@ -210,15 +243,19 @@ def bench(
 ) -> None:
     """Measure prompt and decode speed, as llama-bench does."""
     sizes = [inputs.parse_numbers(text, name) for text, name in ((prompts, "-p"), (counts, "-n"), (depths, "-d"))]
-    if not any(sizes[1] if timeline else sizes[0] + sizes[1]):
+    drafting = spec_type != "none" or draft_file is not None
+    if not any(sizes[1] if timeline or drafting else sizes[0] + sizes[1]):
         raise UsageError("there is nothing to measure; give -p or -n above 0")
     console = Console(quiet)
-    with _open(model, repo, console, "cpu" if gpu_layers == "0" else device, mega, graph, 0, (key_type, value_type)) as loaded:
+    with _open(ctx.params, console) as loaded:
         from bonsai_run.bench import for_reading, measure
+        from bonsai_run.bench_drafting import measure_drafting
         from bonsai_run.timeline import measure_timeline
 
         if timeline:
             rows = measure_timeline(loaded, max(sizes[2]), max(sizes[1]))
+        elif drafting:
+            rows = list(measure_drafting(loaded, max(sizes[2]), max(sizes[1]), repetitions))
         else:
             rows = list(
                 measure(loaded, sizes[0], sizes[1], sizes[2], repetitions, loaded.sampling(temperature=temperature))
@@ -233,11 +270,12 @@ def bench(
         writer.writerows(rows)
         outputs.write(text.getvalue())
     else:
-        outputs.write_table(rows if timeline else [for_reading(row) for row in rows])
+        outputs.write_table(rows if timeline or drafting else [for_reading(row) for row in rows])
 
 
 @app.command()
 def check(
+    ctx: typer.Context,
     model: File = None,
     repo: Repo = None,
     device: Annotated[str, option(MODEL, "--device", "cuda or cuda:N.", metavar="NAME")] = "cuda",
@@ -249,7 +287,7 @@ def check(
     if not device.startswith("cuda"):
         raise UsageError("check compares a GPU with the CPU, so --device must be cuda or cuda:N")
     console = Console(quiet)
-    with _open(model, repo, console, device, mega, graph) as loaded:
+    with _open(ctx.params, console) as loaded:
         from bonsai_run import quality
 
         result = quality.check(loaded, lambda _, share: console.progress("running the reference", share))
@@ -262,6 +300,7 @@ def check(
 
 @app.command()
 def perplexity(
+    ctx: typer.Context,
     file: Annotated[str, option(None, "-f --file", "The text to score; `-` is stdin.", metavar="FILE")],
     model: File = None,
     repo: Repo = None,
@@ -270,16 +309,16 @@ def perplexity(
     graph: Graph = False,
     key_type: KeyType = "f16",
     value_type: ValueType = "f16",
-    window: Annotated[int, option(None, "-c --ctx-size", "Tokens in a window.", min=4)] = 512,
+    context: Annotated[int, option(None, "-c --ctx-size", "Tokens in a window.", min=4)] = 512,
     chunks: Annotated[int | None, option(None, "--chunks", "At most this many windows.", min=1)] = None,
     quiet: Quiet = False,
 ) -> None:
     """Score a text, as llama-perplexity does. Lower is better."""
     console = Console(quiet)
-    with _open(model, repo, console, device, mega, graph, window, (key_type, value_type)) as loaded:
+    with _open(ctx.params, console) as loaded:
         from bonsai_run import quality
 
-        for share, value, error in quality.perplexity(loaded, inputs.read_text(file), window, chunks):
+        for share, value, error in quality.perplexity(loaded, inputs.read_text(file), context, chunks):
             console.progress(estimate := f"PPL = {value:.4f} +/- {error:.5f}", share)
     console.end_line()
     outputs.write(f"Final estimate: {estimate}\n")
@@ -287,6 +326,7 @@ def perplexity(
 
 @app.command()
 def info(
+    ctx: typer.Context,
     model: File = None,
     repo: Repo = None,
     key_type: KeyType = "f16",
@@ -295,7 +335,7 @@ def info(
     as_json: Annotated[bool, option(OUTPUT, "--json", "One object.")] = False,
 ) -> None:
     """Describe a file and the VRAM that it needs. Needs no GPU."""
-    with _open(model, repo, Console(), "cpu", context=context, cache=(key_type, value_type)) as loaded:
+    with _open(ctx.params, Console()) as loaded:
         from bonsai_run.info import describe, for_reading
 
         facts = describe(loaded.checkpoint, loaded.cache, context or min(4096, loaded.checkpoint.config.context))
@@ -306,18 +346,23 @@ def info(
 def synth(
     path: Annotated[Path, typer.Argument(help="The file to write.", metavar="FILE")],
     shape: Annotated[str, option(None, "--shape", "1.7B, 4B, 8B, 27B, 2-2B, 2-4B, 2-9B or 2-27B.")] = "27B",
+    drafter: Annotated[str, option(None, "--drafter", "mtp adds its block; dflash and dspark write only theirs.")] = "",
     pack: Annotated[str, option(None, "--pack", "Q1_0, Q2_0, Q2_0_g128, PQ2_0 or PTQ1_0.")] = "PQ2_0",
     seed: Annotated[int, option(None, "-s --seed", "One seed, one file.", min=0)] = 0,
 ) -> None:
     """Write a random-weight model in a published shape, for benchmarks."""
     from bonsai_run.packs import PACKS
     from bonsai_run.synthetic import SHAPES, RandomModel
+    from bonsai_run.synthetic_drafter import RandomDrafter
 
     if shape not in SHAPES or pack not in PACKS:
         raise UsageError(f"--shape is one of {', '.join(SHAPES)}, and --pack one of {', '.join(PACKS)}")
+    if drafter not in ("", "mtp", "dflash", "dspark"):
+        raise UsageError("--drafter is mtp, dflash or dspark")
     if path.exists():
         raise BonsaiError(f"{path} exists; remove it or choose another name")
     try:
-        RandomModel(SHAPES[shape], PACKS[pack], seed).write(path)
+        target = RandomModel(SHAPES[shape], PACKS[pack], seed)
+        (RandomDrafter.published(f"draft-{drafter}", target) if drafter else target).write(path)
     except OSError as error:
         raise BonsaiError(f"cannot write {path}: {error.strerror or error}") from error

@@ -42,6 +42,7 @@ def compile_module(module: str, architecture: int, directory: Path = targets.DIR
         f"-I{SOURCES}",
         "-std=c++17",
         "--ftz=true",
+        "--fmad=false",  # verifying must round as decoding does, wherever an op is inlined
         "--ptxas-options=-v",
     ]
     failed = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))

@@ -78,6 +78,10 @@ class Config:
         frequencies *= 1 - blend + blend / self.yarn_factor
         return frequencies
 
+    def rope_turns(self) -> NDArray[np.uint64]:
+        """The same in units of 2^-64 turns, which the kernels multiply by a position without losing digits."""
+        return (self.rope_frequencies() / (2 * math.pi) * 2.0**64).astype(np.uint64)
+
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that runs, fastest axis first."""
         e, f, d, nv = self.hidden, self.feed_forward, self.head_size, self.value_heads
@@ -101,7 +105,9 @@ def _architecture(metadata: Metadata) -> str:
     if architecture == "clip":
         raise BonsaiError("this is a vision projector; pass the model file, the one without `mmproj` in its name")
     if architecture in ("dspark", "dflash"):
-        raise BonsaiError("this is a speculative drafter, which cannot answer alone; pass the model that it drafts for")
+        raise BonsaiError(
+            "this is a speculative drafter, which cannot answer alone; pass it as -md, and its model as -m"
+        )
     if architecture not in ("qwen3", "qwen35"):
         raise BonsaiError(f"architecture {architecture!r} is not supported; use a Bonsai model (qwen3 or qwen35)")
     return architecture

@@ -113,7 +113,9 @@ class Device:
             self._modules[name] = _call("cuModuleLoadData", path.read_bytes() + b"\0")
         return self._modules[name]
 
-    def kernel(self, module: str, name: str) -> Handle:
+    def kernel(self, qualified_name: str) -> Handle:
+        """Its module is loaded when it is first needed."""
+        module, name = qualified_name.split(".")
         function = _call("cuModuleGetFunction", self._module(module), name.encode())
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call("cuFuncSetAttribute", function, limit, self.card.shared_bytes)

@@ -10,6 +10,11 @@ from bonsai_run.sampling import GREEDY, Sampling
 
 LogitsSink = Callable[[Floats], None]  # takes [positions, vocabulary]
 Progress = Callable[[str, float], None]  # takes what is going on and the share of it done
+Until = Callable[[], bool]
+
+
+def never() -> bool:
+    return False
 
 
 def ignore(*_: object) -> None:
@@ -31,9 +36,11 @@ class Engine(Protocol):
         sampling: Sampling = GREEDY,
         on_logits: LogitsSink | None = None,
         progress: Progress = ignore,
+        until: Until = never,
     ) -> Generator[int, None, None]:
         """Appends `prompt`, then yields `count` tokens. The last of them is not appended.
 
+        Once `until` holds, it ends early, after the tokens that are already under way.
         An engine may run ahead of its reader, so only `reset` may follow a run that was abandoned.
         """
 

@@ -11,6 +11,7 @@ from bonsai_run.chat import CLOSE_THINKING, END_THINK, THINK
 from bonsai_run.engine import Engine, LogitsSink, Progress, ignore
 from bonsai_run.errors import BonsaiError
 from bonsai_run.sampling import GREEDY, Sampling
+from bonsai_run.speculate import Speculator
 from bonsai_run.tokenizer import Tokenizer
 
 
@@ -152,3 +153,5 @@ class Generation:
             "predicted_ms": 1000 * decode_seconds,
             "predicted_per_second": decoded / decode_seconds if decoded else 0.0,
         }
+        if isinstance(self._engine, Speculator):
+            self.timings |= {"draft_n": self._engine.drafted, "draft_n_accepted": self._engine.accepted}

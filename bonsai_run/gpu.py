@@ -1,6 +1,5 @@
 """The GPU engine: owns the memory, and keeps steps queued ahead of the reader."""
 
-import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from functools import cache, lru_cache, partial
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bonsai_run import abi, budget
-from bonsai_run.engine import LogitsSink, Progress, ignore
+from bonsai_run.engine import LogitsSink, Progress, Until, ignore, never
 from bonsai_run.errors import NON_FINITE, BonsaiError
 from bonsai_run.plan import Plan, encode
 from bonsai_run.prefill import Launch, Prefill
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from bonsai_run.driver import Device
 
 AHEAD = 4  # steps queued while the host handles a token
-_SAMPLE_SHARED_BYTES = 8192
+SAMPLE_SHARED_BYTES = 8192
 
 
 class GpuEngine:
@@ -33,19 +32,17 @@ class GpuEngine:
         self.geometry = budget.fit_geometry(plan, device.card)
         self.address: dict[str, int] = {}
         self.context = self.position = 0
+        self.kernel = cache(device.kernel)
         self._owned, self._owned_by_context = ExitStack(), ExitStack()
         device.enter()
         self.stream = self._own(self._owned, device.stream())
         try:
             self._events = [self._own(self._owned, device.event()) for _ in range(AHEAD)]
-            self._kernel = device.kernel("timeline" if timed else "decode", "run_phases")
-            self._sampler = device.kernel("decode", "sample")
-            self._batch_kernel = cache(partial(device.kernel, "prefill"))
+            self._kernel = self.kernel("timeline.run_phases" if timed else "decode.run_phases")
             sizes = budget.working_sizes(plan, self.geometry) | budget.batch_sizes(plan)
             sizes |= {"timeline": 8 * abi.MARKS * self.geometry.blocks * len(plan.ops)} if timed else {}
             device.zero(*self._allocate(self._owned, sizes), self.stream)
-            turns = plan.config.rope_frequencies() / (2 * math.pi) * 2.0**64
-            self.write("rope_turns", turns.astype(np.uint64))
+            self.write("rope_turns", plan.config.rope_turns())
             self._allocate(self._owned, budget.weight_sizes(plan))
             upload(device, plan, self.address, self.stream, progress)
         except BaseException:
@@ -90,6 +87,7 @@ class GpuEngine:
     def reset(self, context: int) -> None:
         self.device.enter()
         self.device.synchronize(self.stream)
+        self.after_batch: Callable[[], None] = ignore  # for a drafter, whose taps the batch after next overwrites
         if context > self.context:
             self.context = 0
             self._owned_by_context.close()
@@ -97,9 +95,7 @@ class GpuEngine:
             mailbox = self._own(self._owned_by_context, self.device.allocate_pinned(4 * (context + 1)))
             self._mailbox, self.address["mailbox"] = mailbox.view(np.int32), mailbox.ctypes.data
             self._phases = encode(self.plan.ops, self.geometry.blocks, self.address)
-            table = np.frombuffer(b"".join(map(bytes, self._phases)), np.uint8)
-            self._allocate(self._owned_by_context, {"phases": table.size})
-            self.write("phases", table)
+            self.upload_phases("phases", self._phases)
             self._step = cache(lambda: self.program(range(len(self._phases))))
             self.prefill = lru_cache(4)(self._make_prefill)
             self.context = context
@@ -107,15 +103,25 @@ class GpuEngine:
             self.device.zero(self._start, size, self.stream)
         self.seek(0)
 
+    def upload_phases(self, buffer: str, phases: list[Any]) -> int:
+        table = np.frombuffer(b"".join(map(bytes, phases)), np.uint8)
+        address, _ = self._allocate(self._owned_by_context, {buffer: table.size})
+        self.write(buffer, table)
+        return address
+
     def seek(self, position: int) -> None:
         self.position = position
         self.write("control", np.array([position], np.int32), abi.Control.position.offset)
 
-    def _step_argument(self, **fields: int) -> Any:
+    def step_argument(self, **fields: int) -> Any:
         plan = self.plan
         known = vars(plan.config) | vars(self.geometry) | self.address | fields
         known |= {"layout": plan.layout, "context": self.context, "rope_gain": plan.config.rope_gain}
-        known |= {"key_type": plan.cache[0], "value_type": plan.cache[1]}
+        known |= {
+            "key_type": plan.cache[0],
+            "value_type": plan.cache[1],
+            "tap_stride": len(plan.taps) * plan.config.hidden,
+        }
         return abi.Step(**{name: known[name] for name, _ in abi.Step._fields_ if name in known})
 
     def program(self, span: range) -> Callable[[], None]:
@@ -123,29 +129,41 @@ class GpuEngine:
         device, geometry = self.device, self.geometry
         launch = partial(device.launch, self._kernel, geometry.blocks, abi.BLOCK_THREADS, geometry.shared_bytes)
         if self.mega:
-            return partial(launch, self._step_argument(first=span.start, last=span.stop), self.stream, cooperative=True)
+            return partial(launch, self.step_argument(first=span.start, last=span.stop), self.stream, cooperative=True)
 
         def launch_each() -> None:
             for index in span:
-                launch(self._step_argument(first=index, last=index + 1), self.stream, early=index > span.start)
+                launch(self.step_argument(first=index, last=index + 1), self.stream, early=index > span.start)
 
         graph = self._own(self._owned_by_context, device.capture(self.stream, launch_each))
         return partial(device.replay, graph, self.stream)
 
     def _make_prefill(self, tokens: int) -> Prefill:
-        return Prefill(self.plan, self.device.card, self._step_argument(), self._phases, self.address, tokens)
+        return Prefill(self.plan, self.device.card, self.step_argument(), self._phases, self.address, tokens)
 
     def launch(self, launches: Sequence[Launch]) -> None:
         for job in launches:
-            kernel = self._batch_kernel(job.kernel)
+            kernel = self.kernel(job.kernel)
             self.device.launch(kernel, job.blocks, job.threads, job.shared_bytes, job.argument, self.stream)
 
-    def sampler(self, sampling: Sampling, logits: int) -> Callable[[], None]:
-        """A function that queues a draw from the logits at that address."""
+    def sampler(self, sampling: Sampling, logits: int, offset: int = 0, rows: int = 1, stride: int = 0) -> Launch:
+        """Draws the token at the position plus `offset`. Rows with a stride are checks, and change no token."""
         vocabulary = self.plan.config.vocabulary
         known = vars(sampling) | self.address | {"vocabulary": vocabulary, "top_k": sampling.kept(vocabulary)}
-        job = abi.Sample(**{name: known[name] for name, _ in abi.Sample._fields_} | {"logits": logits})
-        return partial(self.device.launch, self._sampler, 1, abi.SAMPLE_THREADS, _SAMPLE_SHARED_BYTES, job, self.stream)
+        known |= {
+            "first_logits": logits,
+            "offset": offset,
+            "stride": stride,
+            "picks": known["picks" if stride else "tokens"],
+        }
+        job = abi.Sample(**{name: known[name] for name, _ in abi.Sample._fields_})
+        return Launch("decode.sample", rows, abi.SAMPLE_THREADS, SAMPLE_SHARED_BYTES, job)
+
+    def collect(self, count: int) -> list[int]:
+        """Waits for the draws after the position; -1 stands for logits that were not finite."""
+        self.device.synchronize(self.stream)
+        tokens: list[int] = self._mailbox[self.position + 1 : self.position + 1 + count].tolist()
+        return tokens
 
     def _report_logits(self, buffer: str, rows: int, on_logits: LogitsSink) -> None:
         padded = self.read(buffer, np.float32, rows * self.plan.handoffs["logits"] // 4).reshape(rows, -1)
@@ -167,6 +185,8 @@ class GpuEngine:
                 if on_logits:
                     self._report_logits("wide", rows, on_logits)
             self.seek(self.position + size)
+            if done + size < tokens:
+                self.after_batch()
         return self.address["wide"] + (rows - 1) * self.plan.handoffs["logits"]
 
     def _queue_step(self, on_logits: LogitsSink | None) -> None:
@@ -182,27 +202,32 @@ class GpuEngine:
         sampling: Sampling = GREEDY,
         on_logits: LogitsSink | None = None,
         progress: Progress = ignore,
+        until: Until = never,
     ) -> Generator[int, None, None]:
         first = self.position + len(prompt)  # where the first new token goes
         if first + max(count - 1, 0) > self.context:
             raise ValueError("the sequence would outgrow its context")
         self.device.enter()
         self.write("tokens", np.array(prompt, np.int32), 4 * self.position)
-        sample = ignore if sampling.is_argmax else self.sampler(sampling, self.address["logits"])
+        sample = [] if sampling.is_argmax else [self.sampler(sampling, self.address["logits"])]
         if len(prompt) > 1:
-            self.sampler(sampling, self._read_batches(len(prompt), on_logits, progress))()
+            self.launch([self.sampler(sampling, self._read_batches(len(prompt), on_logits, progress))])
         else:
             self._queue_step(on_logits)
-            sample()
+            self.launch(sample)
         self.device.record(self._events[first % AHEAD], self.stream)
 
-        for index in range(first, first + count):
-            while self.position < min(index + (1 if on_logits else AHEAD), first + count) - 1:
+        index, end = first, first + count
+        while index < end:
+            while self.position < min(index + (1 if on_logits else AHEAD), end) - 1:
                 self._queue_step(on_logits)
-                sample()
+                self.launch(sample)
                 self.device.record(self._events[self.position % AHEAD], self.stream)
             self.device.wait(self._events[index % AHEAD])
             if (token := int(self._mailbox[index])) < 0:
                 raise BonsaiError(NON_FINITE)
             yield token
+            index += 1
+            if self.position + 1 < end and until():
+                end = self.position + 1
         self.device.synchronize(self.stream)

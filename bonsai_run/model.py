@@ -11,15 +11,21 @@ from bonsai_run import budget, chat
 from bonsai_run.cache import parse_types
 from bonsai_run.checkpoint import open_checkpoint
 from bonsai_run.devices import gpu_index
+from bonsai_run.drafter_gpu import GpuDrafter
+from bonsai_run.drafter_reference import ReferenceDrafter
 from bonsai_run.engine import Engine, LogitsSink, Progress, ignore
 from bonsai_run.errors import BonsaiError, NoGpuError, UsageError
 from bonsai_run.generate import Generation, Request
 from bonsai_run.gpu import GpuEngine
 from bonsai_run.inputs import check_text
+from bonsai_run.lookup_cache import LookupCache
+from bonsai_run.ngram import NgramDrafter
 from bonsai_run.plan import Plan
 from bonsai_run.reference import Reference
 from bonsai_run.sampling import GREEDY, Sampling
+from bonsai_run.speculate import Drafter, ModelDrafter, Speculation, Speculator
 from bonsai_run.tokenizer import Tokenizer
+from bonsai_run.verifier import GpuVerifier
 
 if TYPE_CHECKING:
     from bonsai_run.driver import Device
@@ -51,6 +57,7 @@ class Model:
         context: int = 0,
         cache_type_k: str = "f16",
         cache_type_v: str = "f16",
+        speculation: Speculation | None = None,
         warn: Callable[[str], None] = warnings.warn,
         progress: Progress = ignore,
     ) -> None:
@@ -63,6 +70,10 @@ class Model:
             raise BonsaiError(f"-c {context} is more than this model's limit of {limit} tokens; lower it")
         if any(self.cache) and self.checkpoint.config.head_size not in (64, 128, 256, 512):
             raise BonsaiError("this model's head size allows no quantised cache; drop -ctk and -ctv")
+        self._speculation = speculation or Speculation()
+        self._drafter = self._speculation.open_drafter(self.checkpoint)
+        self._speculator: Speculator | None = None
+        self._lookup_cache: LookupCache | None = None
         self._engine_name, self._context, self._warn, self._progress = engine, context, warn, progress
         self._limit = context or limit
         self._engine: Engine | None = None
@@ -81,11 +92,11 @@ class Model:
         self.close()
 
     def close(self) -> None:
-        """Gives the GPU's memory back."""
-        for resource in (self._generation, self._engine, self.gpu):
+        """Gives the GPU's memory back, and writes the lookup cache."""
+        for resource in (self._generation, self._engine, self.gpu, self._lookup_cache):
             if resource:
                 resource.close()
-        self._generation = self._engine = self.gpu = None
+        self._generation = self._engine = self.gpu = self._lookup_cache = self._speculator = None
         self._closed = True
 
     def sampling(self, **choices: Any) -> Sampling:
@@ -98,10 +109,10 @@ class Model:
         if self._index is None:
             return Reference(self.checkpoint, self.cache)
         try:
-            plan = Plan(self.checkpoint, self.cache)
+            plan = Plan(self.checkpoint, self.cache, self._speculation.is_on, self._drafter)
             self.gpu = self.gpu or open_device(self._index)
-            if self._engine_name == "mega" and not self.gpu.cooperative:
-                raise BonsaiError("this GPU cannot launch cooperative kernels; use --graph")
+            if (self._engine_name == "mega" or plan.verifies) and not self.gpu.cooperative:
+                raise BonsaiError("this GPU cannot launch cooperative kernels; use --graph, without speculation")
             budget.fit_context(plan, budget.fit_geometry(plan, self.gpu.card), self.gpu.memory()[0], least, least)
             mega = self.gpu.cooperative and self._engine_name != "graph"
             return GpuEngine(self.gpu, plan, mega, self._progress, timeline)
@@ -110,6 +121,21 @@ class Model:
                 raise NoGpuError(f"{error}, or pass --device cpu") from error
             self._warn(f"running on the CPU, which is slow: {error}")
             return Reference(self.checkpoint, self.cache)
+
+    def _open_speculator(self, engine: Engine) -> Speculator:
+        options, drafters = self._speculation, list[Drafter]()
+        if options.uses_ngram:
+            drafters.append(ngram := NgramDrafter(options.ngram_n_match, options.ngram_n_min, options.ngram_n_max))
+            if options.lookup_cache is not None:
+                vocabulary = self.checkpoint.metadata.need("tokenizer.ggml.tokens", list)
+                self._lookup_cache = LookupCache(Path(options.lookup_cache), ngram, vocabulary, self._warn)
+        most = min(options.draft_n_max, self._drafter.max_drafts if self._drafter else 0)
+        if isinstance(engine, GpuEngine):
+            drafters += [ModelDrafter(GpuDrafter(engine.plan.drafter, engine), most)] if engine.plan.drafter else []
+            return Speculator(engine, GpuVerifier(engine), drafters)
+        assert isinstance(engine, Reference)
+        drafters += [ModelDrafter(ReferenceDrafter(self._drafter, engine), most)] if self._drafter else []
+        return Speculator(engine, engine, drafters)
 
     def start(self, least: int, wanted: int = 0, timeline: bool = False) -> tuple[Engine, int]:
         """An engine with an empty sequence, and how many tokens it holds: `wanted`, or at least `least`."""
@@ -123,6 +149,8 @@ class Model:
             self._generation.close()
         self._engine = engine = self._engine or self._open_engine(least, timeline)
         context = engine.fit_context(least, wanted) if isinstance(engine, GpuEngine) else wanted
+        if self._speculation.is_on:
+            self._speculator = engine = self._speculator or self._open_speculator(engine)
         engine.reset(context)
         return engine, context
 

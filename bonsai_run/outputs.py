@@ -54,7 +54,7 @@ def write_answer(pieces: Iterable[str]) -> None:
 
 
 def write_table(rows: list[dict[str, Any]]) -> None:
-    cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+    cells = [list(rows[0]), *(["" if value is None else str(value) for value in row.values()] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     write("".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in cells))

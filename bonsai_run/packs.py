@@ -74,7 +74,7 @@ PACKS = {pack.name: pack for pack in (Q1_0, Q2_0, Q2_0_LEGACY, PQ2_0, PTQ1_0)}
 
 @dataclass(frozen=True)
 class Plain:
-    """An unpacked type, with the same reading interface."""
+    """One of ggml's standard types, with the same reading interface."""
 
     name: str
     type_id: int
@@ -82,9 +82,13 @@ class Plain:
     group: int = 1
 
     def size(self, weights: int) -> int:
-        return weights * self.block_bytes
+        return weights // self.group * self.block_bytes
 
     def dequantise(self, data: Bytes) -> Floats:
+        if self.group > 1:
+            from gguf import GGMLQuantizationType, quants
+
+            return np.asarray(quants.dequantize(data, GGMLQuantizationType(self.type_id)), np.float32)
         if self is BF16:
             return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
         return data.view(f"<f{self.block_bytes}").astype(np.float32)
@@ -92,3 +96,14 @@ class Plain:
 
 F32, F16, BF16 = Plain("F32", 0, 4), Plain("F16", 1, 2), Plain("BF16", 30, 2)
 PLAIN = {plain.type_id: plain for plain in (F32, F16, BF16)}
+Q8_0 = Plain("Q8_0", 8, 34, 32)
+_QUANTISED = (
+    Q8_0,
+    Plain("Q4_0", 2, 18, 32),
+    Plain("Q4_1", 3, 20, 32),
+    Plain("Q4_K", 12, 144, 256),
+    Plain("Q6_K", 14, 210, 256),
+)
+READABLE: dict[int, Pack | Plain] = {
+    t.type_id: t for t in (F32, F16, BF16, *_QUANTISED, Q1_0, PQ2_0, PTQ1_0)
+}  # in a drafter

@@ -12,6 +12,8 @@ from bonsai_run.abi import CacheType, Kind, Layout
 from bonsai_run.cache import BYTES_PER_32, F16_CACHE, CacheTypes
 from bonsai_run.checkpoint import Checkpoint
 from bonsai_run.config import CONV_TAPS, EMBEDDING, OUTPUT_NORM, tensor_name
+from bonsai_run.drafter_file import DraftModel
+from bonsai_run.drafter_plan import DraftPlan
 from bonsai_run.errors import NoGpuError
 from bonsai_run.packs import Floats
 
@@ -63,8 +65,16 @@ def _require(holds: bool, what: str) -> None:
 
 
 class Plan:
-    def __init__(self, checkpoint: Checkpoint, cache: CacheTypes = F16_CACHE) -> None:
-        self.cache = cache
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        cache: CacheTypes = F16_CACHE,
+        verifies: bool = False,
+        drafter: DraftModel | None = None,
+    ) -> None:
+        self.cache, self.verifies, self.taps = cache, verifies, drafter.taps if drafter else ()
+        self.drafter = drafter and DraftPlan(drafter, checkpoint)
+        self.logs: dict[str, int] = {}
         self.checkpoint, self.config, self.rotation = checkpoint, checkpoint.config, checkpoint.rotation
         self.layout = checkpoint.pack.layout
         self.matrices: dict[str, Matrix] = {}
@@ -81,11 +91,13 @@ class Plan:
         numbers = {"rotation": self.rotation.block * rotated}
         self._matrix(EMBEDDING)
         self.ops.append(Op(Kind.EMBED, "embed", pointers, Matrix({}, 1, c.hidden // 8, c.hidden, 0), numbers))
+        self._tap(0)
         for layer, recurrent in enumerate(c.recurrent):
             (self._delta_net if recurrent else self._attention)(layer)
             gate, up, down = (tensor_name(layer, part) for part in ("ffn_gate", "ffn_up", "ffn_down"))
             self._product(Kind.SWIGLU, "gate and up", [gate, up], "stream", "gated", self._gain(down))
             self._product(Kind.RESIDUAL, "down", [down], "gated", "stream", self._entry_gain(layer + 1))
+            self._tap(layer + 1)
         self._product(Kind.LOGITS, "head", [c.head], "stream", "logits", rows=c.vocabulary, serial=HEAD_SERIAL)
         self.ops.append(Op(Kind.PICK, "pick", {"input": "logits"}, numbers={"serial": HEAD_SERIAL}))
 
@@ -97,6 +109,11 @@ class Plan:
         _require(c.state_size == abi.DELTA_SIZE, f"state size {c.state_size}")
         _require(c.hidden <= abi.MAX_HIDDEN, f"width {c.hidden}")
         _require(not block or 256 <= block <= abi.THREADS * 8, f"rotation block {block}")
+
+    def _tap(self, layer: int) -> None:
+        """Has the last op keep what it passes to `layer`, if the drafter reads that."""
+        if layer in self.taps:
+            self.ops[-1].pointers["record"] = f"tap {self.taps.index(layer)}"
 
     def _vector(self, name: str, size: int, values: Callable[[], np.ndarray]) -> str:
         self.vectors[name] = Vector(size, values)
@@ -201,6 +218,9 @@ class Plan:
             "state": state,
             "history": history,
         }
+        if self.verifies:
+            pointers["record"] = log = f"log {layer}"
+            self.logs[log] = c.value_heads * abi.VERIFY_TOKENS * abi.DELTA_LOG_BYTES
         regroup = self.rotation.regroup and output in self.rotation.names
         self.ops.append(Op(Kind.DELTA, "delta rule", pointers, numbers={"regroup": regroup}))
         self._mixer_output(layer, "delta output", output, "mixed")

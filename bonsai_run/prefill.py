@@ -16,7 +16,7 @@ _SHARED_BYTES = 40 * 1024  # enough for any other kernel that uses some
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: str
+    kernel: str  # module.name
     blocks: int
     threads: int
     shared_bytes: int
@@ -43,25 +43,42 @@ def attention_launches(job: Any, card: Card) -> list[Launch]:
     job.block_rows = min(abi.FLASH_ROWS, 16 * ceil_div(rows, 16 * most_blocks))
     blocks = step.kv_heads * ceil_div(rows, job.block_rows)
     return [
-        Launch("append", ceil_div(job.tokens * (step.heads + 2 * step.kv_heads), 4), 128, 0, job),
-        Launch(f"flash_{step.head_size}", blocks, 2 * abi.FLASH_ROWS, _SHARED_BYTES, job),
+        Launch("prefill.append", ceil_div(job.tokens * (step.heads + 2 * step.kv_heads), 4), 128, 0, job),
+        Launch(f"prefill.flash_{step.head_size}", blocks, 2 * abi.FLASH_ROWS, _SHARED_BYTES, job),
     ]
 
 
 class Prefill:
     """The launches for a batch of `tokens`. They read its position on the device, so they can be reused."""
 
-    def __init__(self, plan: Plan, card: Card, step: Any, phases: list[Any], address: dict[str, int], tokens: int) -> None:
+    def __init__(
+        self, plan: Plan, card: Card, step: Any, phases: list[Any], address: dict[str, int], tokens: int
+    ) -> None:
         self._plan, self._card, self._tokens, self._phases = plan, card, tokens, phases
-        self._common = {name: address[name] for name in ("residuals", "wide", "parts", "mixer", "tiles")} | {"step": step}
+        self._common = {name: address[name] for name in ("residuals", "wide", "parts", "mixer", "tiles")} | {
+            "step": step
+        }
         self._shares, self._stride = 0, 0
-        self.body = [launch for index in range(len(plan.ops) - 2) for launch in self._launches(index)]
+        self._head = len(plan.ops) - 2
+        self.body = [launch for index in range(self._head) for launch in self._launches(index)]
+        self.body.append(self._prepare(self._head, 0, tokens))  # completes the residuals
+        self._shares, self._stride = 0, plan.handoffs["logits"] // 4
 
     def head(self, first: int, count: int) -> list[Launch]:
-        """Leaves the logits of up to FEW_TOKENS tokens in `wide`. Run it at most once for each token."""
-        index = len(self._plan.ops) - 2
-        self._stride = self._plan.handoffs["logits"] // 4
-        return [self._prepare(index, first, count), self._matmul(index, count)]
+        """Leaves the logits of up to FEW_TOKENS of the batch's tokens in `wide`."""
+        return [self._prepare(self._head, first, count), self._matmul(self._head, count)]
+
+    def head_of(self, count: int, rows: int, signs: int) -> list[Launch]:
+        """The same for a drafter's rows, which have had their norm."""
+        launches = self.head(0, count)
+        job = launches[0].argument
+        job.source, job.wide, job.stride, job.phase.gain = Kind.SWIGLU, rows, self._plan.config.hidden, signs
+        return launches
+
+    def embed(self, count: int, offset: int, target: int) -> Launch:
+        job = self._argument(0, offset=offset)
+        job.residuals = target
+        return Launch("prefill.embed_tokens", count, abi.THREADS, 4 * self._plan.config.hidden, job)
 
     def _argument(self, index: int, **fields: int) -> Any:
         fields = {"tokens": self._tokens, "stride": self._stride, "shares": self._shares} | fields
@@ -72,8 +89,8 @@ class Prefill:
         ops, before = self._plan.ops, self._phases[index - 1]
         source = Kind.RESIDUAL if before.kind == Kind.EMBED else before.kind
         job = self._argument(index, first=first, source=source, keep_normed=ops[index + 1].kind == Kind.GATES)
-        job.phase.gain, job.phase.regroup = before.gain, before.regroup
-        return Launch("prepare", count, abi.THREADS, 17 * 1024, job)
+        job.phase.gain, job.phase.regroup, job.phase.record = before.gain, before.regroup, before.record
+        return Launch("prefill.prepare", count, abi.THREADS, 17 * 1024, job)
 
     def _matmul(self, index: int, tokens: int) -> Launch:
         op, sms = self._plan.ops[index], self._card.multiprocessors
@@ -86,17 +103,17 @@ class Prefill:
         job = self._argument(index, tokens=tokens, shares=shares)
         job.phase.rows = rows
         shared_bytes = _MATMUL_SHARED_BYTES if self._card.tier >= 80 else 0
-        kernel = "matmul_few" if few else "matmul_many"
+        kernel = "prefill.matmul_few" if few else "prefill.matmul_many"
         return Launch(kernel, min(units * shares, sms), 32 * (abi.MATMUL_WARPS + 1), shared_bytes, job)
 
     def _by_warps(self, kernel: str, warps: int, index: int) -> Launch:
-        return Launch(kernel, ceil_div(warps, 4), 128, 0, self._argument(index))
+        return Launch(f"prefill.{kernel}", ceil_div(warps, 4), 128, 0, self._argument(index))
 
     def _launches(self, index: int) -> Iterator[Launch]:
         op: Op = self._plan.ops[index]
         c, tokens = self._plan.config, self._tokens
         if op.kind == Kind.EMBED:
-            yield Launch("embed_tokens", tokens, abi.THREADS, 4 * c.hidden, self._argument(index))
+            yield self.embed(tokens, 0, self._common["residuals"])
         elif op.matrix:
             yield self._prepare(index, 0, tokens)
             output = op.pointers["output"] or ""
@@ -106,6 +123,8 @@ class Prefill:
             yield self._by_warps("dense_gates", ceil_div(tokens, 8) * ceil_div(c.value_heads, 4), index)
         elif op.kind == Kind.DELTA:
             yield self._by_warps("conv", ceil_div(tokens, abi.CONV_RUN) * c.conv_width // abi.DELTA_SIZE, index)
-            yield Launch("recur", c.inner // abi.RECUR_ROWS, 4 * abi.RECUR_ROWS, _SHARED_BYTES, self._argument(index))
+            yield Launch(
+                "prefill.recur", c.inner // abi.RECUR_ROWS, 4 * abi.RECUR_ROWS, _SHARED_BYTES, self._argument(index)
+            )
         elif op.kind == Kind.ATTEND:
             yield from attention_launches(self._argument(index), self._card)

@@ -13,7 +13,7 @@ import numpy as np
 from bonsai_run.cache import F16_CACHE, VALUE_ROTATION, CacheTypes, rounded
 from bonsai_run.checkpoint import Checkpoint, Tensor
 from bonsai_run.config import CONV_TAPS, EMBEDDING, OUTPUT_NORM, Config, tensor_name
-from bonsai_run.engine import LogitsSink, Progress, ignore
+from bonsai_run.engine import LogitsSink, Progress, Until, ignore, never
 from bonsai_run.errors import NON_FINITE, BonsaiError
 from bonsai_run.packs import Floats
 from bonsai_run.sampling import GREEDY, Sampling, draw
@@ -64,15 +64,19 @@ def rope(x: Floats, position: int, config: Config) -> Floats:
     return np.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1)
 
 
-def attend(queries: Floats, keys: Floats, values: Floats) -> Floats:
-    """Causal attention of the last tokens' [tokens, heads, D] over [KV heads, positions, D]."""
+def attend(queries: Floats, keys: Floats, values: Floats, window: int = 0) -> Floats:
+    """Attention of the last tokens' [tokens, heads, D] over [KV heads, positions, D].
+
+    It is causal, unless a window makes the tokens a drafter's block: those see each other, and that far back.
+    """
     tokens, heads, size = queries.shape
     grouped = queries.reshape(tokens, len(keys), -1, size).transpose(1, 2, 0, 3) * size**-0.5
     result, past = np.empty_like(grouped), keys.shape[1] - tokens
     for start in range(0, tokens, ROWS_AT_ONCE):
         end = min(tokens, start + ROWS_AT_ONCE)
         scores = grouped[:, :, start:end] @ keys[:, None, : past + end].swapaxes(-1, -2)
-        scores[..., np.arange(past + end) > np.arange(past + start, past + end)[:, None]] = -np.inf
+        distance = np.arange(past + start, past + end)[:, None] - np.arange(past + end)
+        scores[..., distance >= window if window else distance < 0] = -np.inf
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         result[:, :, start:end] = weights @ values[:, None, : past + end] / weights.sum(axis=-1, keepdims=True)
     return np.asarray(result.transpose(2, 0, 1, 3).reshape(tokens, heads, size))
@@ -95,6 +99,7 @@ class Reference:
     def __init__(self, checkpoint: Checkpoint, cache: CacheTypes = F16_CACHE) -> None:
         self.cache = cache
         self.checkpoint, self.config, self.rotation = checkpoint, checkpoint.config, checkpoint.rotation
+        self.tapped_layers: tuple[int, ...] = ()
         self.reset(0)
 
     def reset(self, context: int) -> None:
@@ -103,6 +108,7 @@ class Reference:
         cache = ((c.kv_heads, context, c.head_size),) * 2
         self.memory = [[np.zeros(shape, np.float32) for shape in (delta if r else cache)] for r in c.recurrent]
         self.tokens: list[int] = []
+        self.taps: list[Floats] = []  # the inputs of `tapped_layers`, side by side, until a drafter takes them
 
     def close(self) -> None:
         self.memory = []
@@ -166,9 +172,13 @@ class Reference:
     @np.errstate(all="ignore")  # `head` reports what went wrong
     def forward(self, tokens: Sequence[int], on_layer: Callable[[float], None] = ignore) -> Floats:
         x, layers = self.embed(tokens), len(self.config.recurrent)
+        tapped = {0: x}
         for layer in range(layers):
             on_layer(layer / layers)
             x = self.layer(layer, x)
+            tapped |= {layer + 1: x} if layer + 1 in self.tapped_layers else {}
+        if self.tapped_layers:
+            self.taps.append(np.hstack([tapped[layer] for layer in self.tapped_layers]))
         self.tokens += tokens
         return x
 
@@ -186,6 +196,7 @@ class Reference:
         sampling: Sampling = GREEDY,
         on_logits: LogitsSink | None = None,
         progress: Progress = ignore,
+        until: Until = never,
     ) -> Generator[int, None, None]:
         def append(tokens: Sequence[int], on_layer: Callable[[float], None] = ignore) -> Floats:
             x = self.forward(tokens, on_layer)
@@ -202,5 +213,16 @@ class Reference:
             logits = append(prompt[start : start + BATCH], partial(report, start))
         for remaining in reversed(range(count)):
             yield (token := draw(logits, self.tokens, sampling))
-            if remaining:
-                logits = append([token])
+            if not remaining or until():
+                return
+            logits = append([token])
+
+    def verify(self, tokens: Sequence[int], sampling: Sampling, with_logits: bool = False) -> tuple[list[int], Floats]:
+        """One token at a time, which is no faster than decoding: a batch would round differently."""
+        picks: list[int] = []
+        rows: list[Floats] = []
+        for index, token in enumerate(tokens):
+            if index and token != picks[-1]:
+                break
+            picks += self.run([token], 1, sampling, rows.append)
+        return picks, np.concatenate(rows)

@@ -82,7 +82,7 @@ class RandomModel:
     seed: int = 0
     outliers: bool = False  # a few residual channels hundreds of times the rest, as in trained models
 
-    def _generator(self, name: str) -> np.random.Generator:
+    def generator(self, name: str) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(name.encode())])
 
     @cached_property
@@ -111,7 +111,7 @@ class RandomModel:
                     "axis": rotation.AXIS,
                     "sign_mode": "explicit",
                     "sign_widths": widths,
-                    "sign_values": self._generator("signs").choice([-1, 1], sum(widths)),
+                    "sign_values": self.generator("signs").choice([-1, 1], sum(widths)),
                     "weight_names": names,
                     "inverse_weight_names": [EMBEDDING],
                     "gdn_v_grouped": True,
@@ -123,13 +123,13 @@ class RandomModel:
     def _pool(self) -> Bytes:
         """Blocks that every matrix draws from: fresh codes for 27 billion weights would take minutes."""
         most = max(math.prod(shape) for shape, _ in self.table.values()) // self.pack.group
-        size, random = (min(POOL_BLOCKS, 4 * most + 1), self.pack.group), self._generator("codes")
+        size, random = (min(POOL_BLOCKS, 4 * most + 1), self.pack.group), self.generator("codes")
         binary = self.pack is packs.Q1_0
         values = random.integers(0, 2, size, np.int8) * 2 - 1 if binary else random.integers(-1, 2, size, np.int8)
         return self.pack.encode(values.astype(np.int8), np.ones(size[0], np.float16))
 
     def _packed(self, name: str, width: int, rows: int) -> Bytes:
-        random, count, pool = self._generator(name), width * rows // self.pack.group, self._pool
+        random, count, pool = self.generator(name), width * rows // self.pack.group, self._pool
         # Small output projections keep a deep random model from amplifying rounding errors.
         writes_residual = any(part in name for part in ("attn_output", "ssm_out", "ffn_down"))
         gain = 0.2 * math.sqrt(width) if name == EMBEDDING else 2 if name == OUTPUT else 0.2 if writes_residual else 1
@@ -144,8 +144,8 @@ class RandomModel:
         blocks.view("<f2")[:, self.pack.scale_bytes.start // 2] = scales
         return blocks
 
-    def _plain(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        noise = self._generator(name).standard_normal(shape[::-1], np.float32)
+    def plain(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        noise = self.generator(name).standard_normal(shape[::-1], np.float32)
         if name.endswith("ssm_a"):
             return -np.exp(noise - 2)
         if name.endswith("norm.weight"):
@@ -157,7 +157,7 @@ class RandomModel:
         shape, stored = self.table[name]
         if isinstance(stored, Pack):
             return self._packed(name, *shape)
-        values = self._plain(name, shape)
+        values = self.plain(name, shape)
         return (values.view(np.uint32) >> 16).astype("<u2") if stored is packs.BF16 else values
 
     def write(self, path: Path) -> Path:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DIRECTORY = Path(__file__).parent / "ptx"
-MODULES = ("decode", "prefill")
+MODULES = ("decode", "prefill", "verify", "draft")
 PTX_ONLY = ("timeline",)  # too rarely used to be worth cubins
 TIERS = (90, 80, 70)  # see cuda/ptx.cuh
 # A cubin spares the seconds that the driver needs to compile PTX, and it loads on any CUDA 12 driver.

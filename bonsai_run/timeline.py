@@ -17,7 +17,7 @@ STAGES = ("arrived", "prepared", "computed", "posted")
 def measure_timeline(model: Model, depth: int, count: int) -> list[dict[str, Any]]:
     engine, _ = model.start(depth + count, timeline=True)
     if not isinstance(engine, GpuEngine):
-        raise BonsaiError("--timeline needs a GPU")
+        raise BonsaiError("--timeline needs a GPU, and no speculation")
     list(engine.run([0] * (depth + 1), count))
     return read_timeline(engine)
 

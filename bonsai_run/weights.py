@@ -1,55 +1,59 @@
-"""Uploads a plan's weights: threads read the packed bytes into pinned buffers, and the GPU repacks them."""
+"""Uploads weights: threads read the file's bytes into pinned buffers, and the GPU repacks them."""
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from bonsai_run import abi
 from bonsai_run.checkpoint import Tensor
-from bonsai_run.engine import Progress
+from bonsai_run.engine import Progress, ignore
 from bonsai_run.errors import BonsaiError
 from bonsai_run.plan import Matrix, Plan, ceil_div
+from bonsai_run.prefill import Launch
 
 if TYPE_CHECKING:
     from bonsai_run.driver import Device, Handle
 
-BUFFER_BYTES = int(os.environ.get("BUF", 8)) << 20
-MAX_THREADS = int(os.environ.get("THR", 8))
+BUFFER_BYTES = 8 << 20
+MAX_THREADS = 8  # more, or smaller buffers, are no faster
 
 
 @dataclass(frozen=True)
-class _Piece:
-    tensor: Tensor
-    matrix: Matrix
-    first_row: int
-    rows: int
-    target: int
+class Piece:
+    offset: int
+    size: int
+    repack: Callable[[int], Launch]  # takes the address that the bytes were copied to
+
+    @classmethod
+    def cut(cls, tensor: Tensor, repack: Callable[..., Launch]) -> Iterator[Self]:
+        """Whole tiles of a tensor. `repack` also gets their `first` row and count of `rows`."""
+        row_bytes = tensor.data.shape[1]
+        step = max(1, BUFFER_BYTES // row_bytes // abi.TILE_ROWS) * abi.TILE_ROWS
+        for first in range(0, tensor.rows, step):
+            rows = min(step, tensor.rows - first)
+            yield cls(tensor.offset + first * row_bytes, rows * row_bytes, partial(repack, first=first, rows=rows))
 
 
-def _pieces(plan: Plan, address: dict[str, int]) -> Iterator[_Piece]:
-    for key, matrix in plan.matrices.items():
-        for name, first_tile in matrix.first_tiles.items():
-            tensor = plan.checkpoint.tensors[name]
-            step = BUFFER_BYTES // tensor.data.shape[1] // abi.TILE_ROWS * abi.TILE_ROWS
-            for row in range(0, tensor.rows, step):
-                tile = first_tile + row // abi.TILE_ROWS * matrix.tile_stride
-                target = address[key] + tile * plan.tile_bytes(matrix)
-                yield _Piece(tensor, matrix, row, min(step, tensor.rows - row), target)
+def upload_pieces(
+    device: "Device",
+    path: Path,
+    pieces: list[Piece],
+    progress: Progress = ignore,
+    meanwhile: Callable[[], None] = ignore,
+) -> None:
+    pending, lock, kernel = sorted(pieces, key=lambda piece: -piece.offset), threading.Lock(), cache(device.kernel)
+    buffer_bytes = max(piece.size for piece in pieces)
+    kernel(pieces[0].repack(0).kernel)  # loads its module before the threads all try to
 
-
-def upload(device: "Device", plan: Plan, address: dict[str, int], stream: "Handle", progress: Progress) -> None:
-    pack, repack = plan.checkpoint.pack, device.kernel("decode", "repack")
-    pending = sorted(_pieces(plan, address), key=lambda piece: (-piece.tensor.offset, -piece.first_row))
-    total, lock = len(pending), threading.Lock()
-    buffer_bytes = max(piece.rows * piece.tensor.data.shape[1] for piece in pending)
-
-    def take() -> _Piece | None:
+    def take() -> Piece | None:
         with lock:
             return pending.pop() if pending else None
 
@@ -57,35 +61,52 @@ def upload(device: "Device", plan: Plan, address: dict[str, int], stream: "Handl
         device.enter()
         with ExitStack() as stack:
             # Reading spares the page faults and the unmapping that copying from the map would cost.
-            file = stack.enter_context(open(plan.checkpoint.path, "rb", buffering=0))
+            file = stack.enter_context(open(path, "rb", buffering=0))
             stack.callback(device.free, pinned := device.allocate_pinned(buffer_bytes))
             stack.callback(device.free, staging := device.allocate(buffer_bytes))
             stack.callback(device.free, lane := device.stream())
             while piece := take():
-                row_bytes = piece.tensor.data.shape[1]
-                data = pinned[: piece.rows * row_bytes]
-                file.seek(piece.tensor.offset + piece.first_row * row_bytes)
-                if file.readinto(data.data) != data.size:
-                    raise BonsaiError(f"{plan.checkpoint.path} changed while it was being read; try again")
-                device.write(staging, data, lane)
-                shape = (piece.rows, piece.tensor.width, pack.block_bytes, piece.matrix.tile_stride)
-                job = abi.Repack(staging, piece.target, pack.base3, pack.layout, *shape)
-                chunks = ceil_div(piece.rows, abi.TILE_ROWS) * piece.matrix.columns
-                device.launch(repack, ceil_div(chunks, 8), 256, 0, job, lane)
+                file.seek(piece.offset)
+                if file.readinto(pinned[: piece.size].data) != piece.size:
+                    raise BonsaiError(f"{path} changed while it was being read; try again")
+                device.write(staging, pinned[: piece.size], lane)
+                job = piece.repack(staging)
+                device.launch(kernel(job.kernel), job.blocks, job.threads, job.shared_bytes, job.argument, lane)
                 device.synchronize(lane)
 
-    threads = min(MAX_THREADS, os.cpu_count() or 1, total)
+    threads = min(MAX_THREADS, os.cpu_count() or 1, len(pieces))
     with ThreadPoolExecutor(threads) as pool:
         workers = {pool.submit(work) for _ in range(threads)}
         try:
-            for name, vector in plan.vectors.items():
-                device.write(address[name], vector.values().astype(np.float32, copy=False), stream)
+            meanwhile()
             while workers:
-                progress("loading", 1 - len(pending) / total)
+                progress("loading", 1 - len(pending) / len(pieces))
                 done, workers = wait(workers, 0.1, FIRST_EXCEPTION)
                 for worker in done:
                     worker.result()
         finally:
             with lock:
                 pending.clear()
+
+
+def upload(device: "Device", plan: Plan, address: dict[str, int], stream: "Handle", progress: Progress) -> None:
+    pack = plan.checkpoint.pack
+
+    def repack(matrix: Matrix, start: int, staging: int, first: int, rows: int) -> Launch:
+        target = start + first // abi.TILE_ROWS * matrix.tile_stride * plan.tile_bytes(matrix)
+        job = abi.Repack(
+            staging, target, pack.base3, pack.layout, rows, matrix.width, pack.block_bytes, matrix.tile_stride
+        )
+        return Launch("decode.repack", ceil_div(ceil_div(rows, abi.TILE_ROWS) * matrix.columns, 8), 256, 0, job)
+
+    def write_vectors() -> None:
+        for name, vector in plan.vectors.items():
+            device.write(address[name], vector.values().astype(np.float32, copy=False), stream)
+
+    pieces: list[Piece] = []
+    for key, matrix in plan.matrices.items():
+        for name, tile in matrix.first_tiles.items():
+            start = address[key] + tile * plan.tile_bytes(matrix)
+            pieces += Piece.cut(plan.checkpoint.tensors[name], partial(repack, matrix, start))
+    upload_pieces(device, plan.checkpoint.path, pieces, progress, write_vectors)
     device.synchronize(stream)

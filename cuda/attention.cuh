@@ -21,9 +21,7 @@ template <int D> struct AttentionScratch {
 };
 static_assert(sizeof(AttentionScratch<128>) <= MIXER_BYTES && sizeof(AttentionScratch<256>) <= MIXER_BYTES, "the ring would overlap");
 
-DEVICE int active_splits(const Now& now) {
-    return 1 + min(now.step().max_splits, (now.position() * now.step().head_size + TILE_VALUES - 1) / TILE_VALUES);
-}
+DEVICE int active_splits(const Step& step, int position) { return 1 + min(step.max_splits, (position * step.head_size + TILE_VALUES - 1) / TILE_VALUES); }
 
 // A split's result for channels 2i and 2i + 1 in thread i, with the log2 of its softmax denominator.
 DEVICE void post_split(const Now& now, int split, int head, int pair, float2 result, float weight) {
@@ -185,7 +183,7 @@ template <int D> OP void attend_cache(Now now, int kv_head, int split) {
 }
 
 template <int D> OP void attend(Now now) {
-    for (int job = first_job(); job < now.step().kv_heads * active_splits(now); job += gridDim.x) {
+    for (int job = first_job(); job < now.step().kv_heads * active_splits(now.step(), now.position()); job += gridDim.x) {
         const int kv_heads = now.step().kv_heads;
         if (job < kv_heads) attend_token<D>(now, job);
         else attend_cache<D>(now, job % kv_heads, job / kv_heads);
@@ -193,42 +191,45 @@ template <int D> OP void attend(Now now) {
     }
 }
 
-// A thread to an output, 128 to a block, in the blocks that are the last to get a split.
-OP void merge(Now now) {
-    constexpr int BATCH = 4, SPAN = 128;
+// A thread to an output; whole warps call it.
+OP void merge_output(Now now, int output) {
+    constexpr int AT_ONCE = 4;
     const Step& step = now.step();
     const Phase& phase = now.phase();
-    const int width = step.heads * step.head_size, count = active_splits(now);
-    const int job = blockIdx.x + threadIdx.x / SPAN * gridDim.x;
-    for (int output = job * SPAN + threadIdx.x % SPAN; output < width; output += THREADS * gridDim.x) {
-        float gain = phase.gain ? fetch(phase.gain + output) : 1;
-        if (step.value_heads) gain *= sigmoid(await_float((const u32*)phase.input + gate_of(step, output), now.tag(phase.input_tag)));
-        float top = -infinity(), sum = 0, total = 0;
-        for (int first = 0; first < count; first += BATCH) {
-            uint4 packets[BATCH];
-            for (Patience patience;; patience.spend()) {
-                u32 wrong = 0;
+    const int width = step.heads * step.head_size, count = active_splits(now.step(), now.position());
+    float gain = phase.gain ? fetch(phase.gain + output) : 1;
+    if (step.value_heads) gain *= sigmoid(await_float((const u32*)phase.input + gate_of(step, output), now.tag(phase.input_tag)));
+    float top = -infinity(), sum = 0, total = 0;
+    for (int first = 0; first < count; first += AT_ONCE) {
+        uint4 packets[AT_ONCE];
+        for (Patience patience;; patience.spend()) {
+            u32 wrong = 0;
 #pragma unroll
-                for (int i = 0; i < BATCH; ++i) {
-                    packets[i] = {0, 0, __float_as_uint(-infinity()), now.serial()};
-                    if (first + i < count) packets[i] = peek(step.splits + ((first + i) * width + output) / 2);
-                }
-#pragma unroll
-                for (int i = 0; i < BATCH; ++i) wrong |= packets[i].w ^ now.serial();
-                if (!wrong) break;
+            for (int i = 0; i < AT_ONCE; ++i) {
+                packets[i] = {0, 0, __float_as_uint(-infinity()), now.serial()};
+                if (first + i < count) packets[i] = peek(step.splits + ((first + i) * width + output) / 2);
             }
-            float new_top = top;
 #pragma unroll
-            for (int i = 0; i < BATCH; ++i) new_top = fmaxf(new_top, __uint_as_float(packets[i].z));
-            const float fade = fast_exp2(top - new_top);
-            top = new_top, sum *= fade, total *= fade;
-#pragma unroll
-            for (int i = 0; i < BATCH; ++i) {
-                const float weight = fast_exp2(__uint_as_float(packets[i].z) - top);
-                sum += weight * __uint_as_float(output % 2 ? packets[i].y : packets[i].x), total += weight;
-            }
+            for (int i = 0; i < AT_ONCE; ++i) wrong |= packets[i].w ^ now.serial();
+            if (!wrong) break;
         }
-        now.mark(1);
-        post_packet((uint4*)phase.output, output, __fdividef(sum, total) * gain, now.tag(phase.output_tag), true);
+        float new_top = top;
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i) new_top = fmaxf(new_top, __uint_as_float(packets[i].z));
+        const float fade = fast_exp2(top - new_top);
+        top = new_top, sum *= fade, total *= fade;
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i) {
+            const float weight = fast_exp2(__uint_as_float(packets[i].z) - top);
+            sum += weight * __uint_as_float(output % 2 ? packets[i].y : packets[i].x), total += weight;
+        }
     }
+    now.mark(1);
+    post_packet((uint4*)phase.output, output, __fdividef(sum, total) * gain, now.tag(phase.output_tag), true);
+}
+
+// 128 outputs to a block, in the blocks that are the last to get a split.
+DEVICE void merge(const Now& now) {
+    const int first = (blockIdx.x + threadIdx.x / 128 * gridDim.x) * 128 + threadIdx.x % 128;
+    for (int output = first; output < now.step().heads * now.step().head_size; output += THREADS * gridDim.x) merge_output(now, output);
 }

@@ -6,21 +6,16 @@
 #include "repack.cuh"
 #include "sample.cuh"
 
-DEVICE void request_phase(const Step& step, int index) {
-    const u32 word = THREADS - 1 - threadIdx.x;  // the last warp has the least to do
-    if (word < sizeof(Phase) / 4 && index < step.last) copy_word((u32*)(header().phases + index % 2) + word, (const u32*)(step.phases + index) + word);
-}
-
 // Runs phases first..last-1 of a step: all of them for the megakernel, one at a time for the graph.
 KERNEL(BLOCK_THREADS) run_phases(PARAMETER Step step) {
     release_next_kernel();
     check_shared_memory();
-    open_ring(step);
+    open_ring(step, TEAM_WARPS);
     request_phase(step, step.first);
     if (threadIdx.x == 32) header().step = step;
     finish_copies();
     __syncthreads();
-    if (warp_id() == WARPS) return stream_weights();
+    if (warp_id() == WARPS) return stream_weights<WholeRows>();
     if (warp_id() > WARPS) return help_with_norms();
 
     Reader::start(step);
@@ -32,9 +27,9 @@ KERNEL(BLOCK_THREADS) run_phases(PARAMETER Step step) {
         now.mark(0);
         const int kind = now.phase().kind;
         if (kind <= LOGITS) matvec(now);
-        else if (kind == DELTA) delta(now);
+        else if (kind == DELTA) for (int head = first_job(); head < step.value_heads; head += gridDim.x) delta_head<1>(now, head, 1, 0);
         else if (kind == ATTEND) step.head_size == 256 ? attend<256>(now) : attend<128>(now);
-        else if (kind == GATES) gates(now);
+        else if (kind == GATES) for (int head = blockIdx.x; head < step.value_heads; head += gridDim.x) gates(now, head, now.index > step.first);
         else if (kind == MERGE) merge(now);
         else if (kind == EMBED) embed(now);
         else pick(now);
@@ -46,7 +41,7 @@ KERNEL(BLOCK_THREADS) run_phases(PARAMETER Step step) {
     sync_with_helper<INPUT_READY>();
 }
 
-KERNEL(SAMPLE_THREADS) sample(PARAMETER Sample s) { Sampler{s, *(SampleScratch*)shared_memory(), s.control->position}.run(); }
+KERNEL(SAMPLE_THREADS) sample(PARAMETER Sample s) { draw(s); }
 
 KERNEL(256) repack(PARAMETER Repack job) { repack_chunk(job, blockIdx.x * 8 + warp_id()); }
 

@@ -4,11 +4,20 @@
 #pragma once
 #include "ring.cuh"
 
-struct DeltaScratch {
-    float4 vectors[3][DELTA_SIZE / 4];  // q, k, v
-    float4 output[DELTA_SIZE / 4];
-    float decay, beta;
+template <int TOKENS> struct DeltaScratch {
+    float4 vectors[TOKENS][3][DELTA_SIZE / 4];  // q, k, v
+    float4 output[TOKENS][DELTA_SIZE / 4];
+    float gates[TOKENS][2];  // decay, beta
 };
+static_assert(sizeof(DeltaScratch<VERIFY_TOKENS>) <= MIXER_BYTES, "the ring would overlap");
+
+// What verifying a token leaves for a head, so that the tokens which are kept can be replayed.
+struct DeltaLog {
+    float inputs[3 * DELTA_SIZE];  // of the conv
+    float4 key[DELTA_SIZE / 4];
+    float change[DELTA_SIZE], decay;
+};
+static_assert(sizeof(DeltaLog) == DELTA_LOG_BYTES, "abi.py disagrees");
 
 DEVICE int gate_index(const Step& step, int head, int is_beta) {
     return 2 * (step.key_heads + step.value_heads) * DELTA_SIZE + is_beta * ((step.value_heads + 7) & ~7) + head;
@@ -33,117 +42,154 @@ DEVICE float4 updated(float4 state, float decay, float change, float4 key) {
 
 // Alpha and beta where they are not rows of the packed product: they read the norm's output unrotated.
 // The first blocks do this while the last ones load their states. `table` is [head][alpha, beta][input].
-OP void gates(Now now) {
+OP void gates(Now now, int head, bool follows_product) {
     const Step& step = now.step();
     const Phase& phase = now.phase();
     float(*sums)[WARPS] = (float(*)[WARPS])scratch();
-    for (int head = blockIdx.x; head < step.value_heads; head += gridDim.x) {
-        float4 weights[2][4] = {};
-        uint4 packets[2] = {};
+    float4 weights[2][4] = {};
+    uint4 packets[2] = {};
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const int at = threadIdx.x + i * THREADS;
-            if (at >= step.hidden / 8) continue;
+    for (int i = 0; i < 2; ++i) {
+        const int at = threadIdx.x + i * THREADS;
+        if (at >= step.hidden / 8) continue;
 #pragma unroll
-            for (int j = 0; j < 4; ++j) weights[i][j] = fetch((const float4*)(phase.table + (2 * head + j / 2) * step.hidden) + 2 * at + j % 2);
-            packets[i] = peek(step.stream + at);  // this block has just seen it arrive
-        }
-        float sum[2] = {};
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            float x[8];
-            packets[i].x &= ~1;
-            unpack(packets[i], x);
-#pragma unroll
-            for (int j = 0; j < 2; ++j) sum[j] += dot(weights[i][2 * j], {x[0], x[1], x[2], x[3]}, dot(weights[i][2 * j + 1], {x[4], x[5], x[6], x[7]}));
-        }
-        now.mark(1);
-        sums[0][warp_id()] = lane_sum(sum[0]), sums[1][warp_id()] = lane_sum(sum[1]);
-        sync_consumers();
-        if (!warp_id()) {
-            const float total = lane_sum<WARPS>(sums[lane_id() / WARPS][lane_id() % WARPS]);
-            // Alone in its kernel, this phase has no product before it to leave the factor.
-            const float scale = now.index > step.first ? header().inverse_rms : await_inverse_rms(step, now.tag(phase.stream_tag));
-            if (lane_id() % WARPS == 0) post_float((u32*)phase.input + gate_index(step, head, lane_id() / WARPS), total * scale, now.tag(phase.input_tag));
-        }
-        sync_consumers();
+        for (int j = 0; j < 4; ++j) weights[i][j] = fetch((const float4*)(phase.table + (2 * head + j / 2) * step.hidden) + 2 * at + j % 2);
+        packets[i] = peek(step.stream + at);  // this block has just seen it arrive
     }
+    float sum[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+        float x[8];
+        packets[i].x &= ~1;
+        unpack(packets[i], x);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) sum[j] += dot(weights[i][2 * j], {x[0], x[1], x[2], x[3]}, dot(weights[i][2 * j + 1], {x[4], x[5], x[6], x[7]}));
+    }
+    now.mark(1);
+    sums[0][warp_id()] = lane_sum(sum[0]), sums[1][warp_id()] = lane_sum(sum[1]);
+    sync_consumers();
+    if (!warp_id()) {
+        const float total = lane_sum<WARPS>(sums[lane_id() / WARPS][lane_id() % WARPS]);
+        const float scale = follows_product ? header().inverse_rms : await_inverse_rms(step, step.squares, now.tag(phase.stream_tag));
+        if (lane_id() % WARPS == 0) post_float((u32*)phase.input + gate_index(step, head, lane_id() / WARPS), total * scale, now.tag(phase.input_tag));
+    }
+    sync_consumers();
 }
 
-OP void delta_head(Now now, int head) {
+DEVICE float4* state_of(const Phase& phase, int head) { return (float4*)phase.state + (head * DELTA_SIZE + threadIdx.x / 8 * 2) * (DELTA_SIZE / 4) + threadIdx.x % 8; }
+// Heads that share q and k each keep their own history of them, so none reads what another writes.
+DEVICE float4* history_of(const Phase& phase, int head) { return (float4*)phase.history + head * 3 * DELTA_SIZE + threadIdx.x; }
+
+// With TOKENS above 1, it takes `count` tokens whose buffers lie `stride` bytes apart, and leaves a log
+// in place of a new state.
+template <int TOKENS> OP void delta_head(Now now, int head, int count, int stride) {
     const Step& step = now.step();
     const Phase& phase = now.phase();
-    DeltaScratch& shared = *(DeltaScratch*)scratch();
+    DeltaScratch<TOKENS>& shared = *(DeltaScratch<TOKENS>*)scratch();
+    DeltaLog* log = (DeltaLog*)phase.record + head * TOKENS;
     const int part = threadIdx.x / DELTA_SIZE, channel = threadIdx.x % DELTA_SIZE;
     const int source = delta_source(step, head, part) + channel, target = delta_target(step, phase, head) + channel;
     const bool is_z = part == 3;
 
-    // Heads that share q and k each keep their own history of them, so none reads what another writes.
-    float4* history = (float4*)phase.history + head * 3 * DELTA_SIZE + threadIdx.x;
-    float4 taps = {}, past = {};
+    float4 taps = {}, past = {}, s[2][4];
     float gain = 0, rate = 0, bias = 0;
     if (is_z) {
         gain = fetch(phase.gain + target);
         rate = fetch(phase.table + 4 * conv_width(step) + head), bias = fetch(phase.table + 4 * conv_width(step) + step.value_heads + head);
     } else {
-        taps = fetch((const float4*)phase.table + source), past = fetch(history);
+        taps = fetch((const float4*)phase.table + source), past = fetch(history_of(phase, head));
     }
-    float4* state = (float4*)phase.state + (head * DELTA_SIZE + threadIdx.x / 8 * 2) * (DELTA_SIZE / 4) + threadIdx.x % 8;
-    float4 s[2][4];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) s[i / 4][i % 4] = fetch(state + 8 * i);
+    for (int i = 0; i < 8; ++i) s[i / 4][i % 4] = fetch(state_of(phase, head) + 8 * i);
 
-    // The z threads also wait for alpha or beta, by lane.
+    // The first z threads also take a token's alpha or beta.
     const u32* input = (const u32*)phase.input;
-    const int gate = gate_index(step, head, channel % 2);
-    float raw[2];
-    await_floats(raw, input + source, is_z ? gate - source : 0, now.tag(phase.input_tag));
+    const int gate = gate_index(step, head, channel % 2) + channel / 2 % TOKENS * (stride / 4);
+    float raw[TOKENS + 1];
+    if constexpr (TOKENS == 1) {
+        await_floats(raw, input + source, is_z ? gate - source : 0, now.tag(phase.input_tag));
+    } else {
+#pragma unroll
+        for (int t = 0; t <= TOKENS; ++t) raw[t] = untagged(peek(input + (t < TOKENS ? source + t * (stride / 4) : gate)));
+    }
     now.mark(1);
     if (!is_z) {
-        past.w = raw[0];
-        ((float*)shared.vectors)[threadIdx.x] = silu(dot(taps, past));
-        __stcs(history, {past.y, past.z, past.w, 0});
-    } else if (channel < 2) {
-        (channel ? shared.beta : shared.decay) = channel ? sigmoid(raw[1]) : decay_of(raw[1] + bias, rate);
+#pragma unroll
+        for (int t = 0; t < TOKENS; ++t) {
+            past.w = raw[t];
+            ((float*)shared.vectors[t])[threadIdx.x] = silu(dot(taps, past));
+            past = {past.y, past.z, past.w, 0};
+            if (TOKENS == 1) __stcs(history_of(phase, head), past);
+            else log[t].inputs[threadIdx.x] = raw[t];
+        }
+    } else if (channel < 2 * TOKENS) {
+        shared.gates[channel / 2][channel % 2] = channel % 2 ? sigmoid(raw[TOKENS]) : decay_of(raw[TOKENS] + bias, rate);
     }
     sync_consumers();
     now.mark(2);
 
-    // The output needs only S k, S q and k . q, so the state's update waits until it is posted.
+    // The output needs only S k, S q and k . q, so the state's update can wait until it is posted.
     float4 k[4];
-    float sk[2] = {}, sq[2] = {};
+    float change[2], decay;
+#pragma unroll 1
+    for (int t = 0; t < (TOKENS == 1 ? 1 : count); ++t) {
+        float sk[2] = {}, sq[2] = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        const float4 q = shared.vectors[0][8 * i + threadIdx.x % 8];
-        k[i] = shared.vectors[1][8 * i + threadIdx.x % 8];
+        for (int i = 0; i < 4; ++i) {
+            const float4 q = shared.vectors[t][0][8 * i + threadIdx.x % 8];
+            k[i] = shared.vectors[t][1][8 * i + threadIdx.x % 8];
 #pragma unroll
-        for (int r = 0; r < 2; ++r) sk[r] = dot(s[r][i], k[i], sk[r]), sq[r] = dot(s[r][i], q, sq[r]);
-    }
-    const float4 lane_q = shared.vectors[0][lane_id()], lane_k = shared.vectors[1][lane_id()];
-    const float q_scale = rsqrtf((lane_sum(dot(lane_q, lane_q)) + step.eps) * DELTA_SIZE);
-    const float k_scale = rsqrtf(lane_sum(dot(lane_k, lane_k)) + step.eps), overlap = lane_sum(dot(lane_q, lane_k));
-    const float decay = shared.decay;
-    float change[2];
+            for (int r = 0; r < 2; ++r) sk[r] = dot(s[r][i], k[i], sk[r]), sq[r] = dot(s[r][i], q, sq[r]);
+        }
+        const float4 lane_q = shared.vectors[t][0][lane_id()], lane_k = shared.vectors[t][1][lane_id()];
+        const float q_scale = rsqrtf((lane_sum(dot(lane_q, lane_q)) + step.eps) * DELTA_SIZE);
+        const float k_scale = rsqrtf(lane_sum(dot(lane_k, lane_k)) + step.eps), overlap = lane_sum(dot(lane_q, lane_k));
+        decay = shared.gates[t][0];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-        const int row = threadIdx.x / 8 * 2 + r;
-        change[r] = shared.beta * (((float*)shared.vectors[2])[row] - decay * k_scale * lane_sum<8>(sk[r])) * k_scale;
-        const float output = (decay * lane_sum<8>(sq[r]) + change[r] * overlap) * q_scale;
-        if (threadIdx.x % 8 == 0) ((float*)shared.output)[row] = output;
+        for (int r = 0; r < 2; ++r) {
+            const int row = threadIdx.x / 8 * 2 + r;
+            change[r] = shared.gates[t][1] * (((float*)shared.vectors[t][2])[row] - decay * k_scale * lane_sum<8>(sk[r])) * k_scale;
+            const float output = (decay * lane_sum<8>(sq[r]) + change[r] * overlap) * q_scale;
+            if (threadIdx.x % 8 == 0) ((float*)shared.output[t])[row] = output;
+            if (TOKENS > 1 && threadIdx.x % 8 == 0) log[t].change[row] = change[r];
+        }
+        if constexpr (TOKENS > 1) {
+            if (!warp_id()) log[t].key[lane_id()] = lane_k, log[t].decay = decay;
+#pragma unroll
+            for (int i = 0; i < 8; ++i) s[i / 4][i % 4] = updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]);
+        }
     }
     sync_consumers();
     now.mark(3);
 
     if (is_z) {
-        const float4 four = shared.output[lane_id()];
-        const float scale = rsqrtf(lane_sum(dot(four, four)) * (1.f / DELTA_SIZE) + step.eps);
-        post_packet((uint4*)phase.output, target, ((float*)shared.output)[channel] * scale * (gain * silu(raw[0])), now.tag(phase.output_tag), true);
+#pragma unroll
+        for (int t = 0; t < TOKENS; ++t) {
+            const float4 four = shared.output[t][lane_id()];
+            const float scale = rsqrtf(lane_sum(dot(four, four)) * (1.f / DELTA_SIZE) + step.eps);
+            post_packet(shifted((uint4*)phase.output, t * stride), target, ((float*)shared.output[t])[channel] * scale * (gain * silu(raw[t])), now.tag(phase.output_tag), true);
+        }
     }
     sync_consumers();  // the packets must not queue behind the state
+    if constexpr (TOKENS == 1) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) __stcs(state + 8 * i, updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]));
+        for (int i = 0; i < 8; ++i) __stcs(state_of(phase, head) + 8 * i, updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]));
+    }
 }
 
-DEVICE void delta(const Now& now) {
-    for (int head = first_job(); head < now.step().value_heads; head += gridDim.x) delta_head(now, head);
+// Brings a head's state and history past the first `count` tokens of its log.
+DEVICE void replay(const Phase& phase, int head, int count) {
+    const DeltaLog* log = (const DeltaLog*)phase.record + head * VERIFY_TOKENS;
+    const bool has_history = threadIdx.x < 3 * DELTA_SIZE;
+    float4 s[8], past = has_history ? *history_of(phase, head) : float4{};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) s[i] = fetch(state_of(phase, head) + 8 * i);
+    for (const DeltaLog* end = log + count; log < end; ++log) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) s[i] = updated(s[i], log->decay, log->change[threadIdx.x / 8 * 2 + i / 4], log->key[i % 4 * 8 + threadIdx.x % 8]);
+        if (has_history) past = {past.y, past.z, log->inputs[threadIdx.x], 0};
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) __stcs(state_of(phase, head) + 8 * i, s[i]);
+    if (has_history) *history_of(phase, head) = past;
 }

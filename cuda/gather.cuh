@@ -29,8 +29,7 @@ DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
 }
 
 // For inputs of at most N packets a thread.
-template <int N, bool ROTATED> OP void gather_packets(Now now) {
-    const Phase& phase = now.phase();
+template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const Phase& phase) {
     const uint4* input = (const uint4*)phase.input + gatherer();
     const int count = phase.width / 8 - gatherer(), rotation = phase.rotation;
     const u32 tag = now.tag(phase.input_tag);
@@ -91,7 +90,9 @@ template <int N, bool ROTATED> OP void gather_packets(Now now) {
         if (i * THREADS < warp_count) store(i, results[i]);
 }
 
+template <int N, bool ROTATED> OP void gather_input(Now now) { gather_packets<N, ROTATED>(now, now.phase()); }
+
 template <bool ROTATED> DEVICE void gather(const Now& now) {
-    if (now.phase().width <= MAX_HIDDEN) gather_packets<MAX_HIDDEN / THREADS / 8, ROTATED>(now);
-    else gather_packets<MAX_WIDTH / THREADS / 8, ROTATED>(now);
+    if (now.phase().width <= MAX_HIDDEN) gather_input<MAX_HIDDEN / THREADS / 8, ROTATED>(now);
+    else gather_input<MAX_WIDTH / THREADS / 8, ROTATED>(now);
 }

@@ -6,11 +6,11 @@
 
 struct Header {
     Step step;
-    Phase phases[2];  // this one and the next
+    Phase phases[2], slice;  // this one, the next, and a part of its input that verification quantises
     u64 full[MAX_SLOTS], empty[MAX_SLOTS];
     int4 readers[WARPS];
     int position;
-    u32 epoch;
+    u32 epoch, barriers;
     int helper_phase;  // -1 sends the helper home
     float inverse_rms;
 };
@@ -18,6 +18,11 @@ static_assert(sizeof(Header) <= HEADER_BYTES, "the scratch area would overlap th
 
 DEVICE Header& header() { return *(Header*)shared_memory(); }
 DEVICE u8* scratch() { return shared_memory() + HEADER_BYTES; }
+
+DEVICE void request_phase(const Step& step, int index) {
+    const u32 word = THREADS - 1 - threadIdx.x;  // the last warp has the least to do
+    if (word < sizeof(Phase) / 4 && index < step.last) copy_word((u32*)(header().phases + index % 2) + word, (const u32*)(step.phases + index) + word);
+}
 
 // What an op knows about the moment it runs in.
 struct Now {
@@ -34,6 +39,8 @@ struct Now {
 #endif
     }
 };
+
+template <class T> DEVICE T* shifted(T* p, int bytes) { return (T*)((const u8*)p + bytes); }
 
 DEVICE bool stale(u32 word, u32 tag) { return (word ^ tag) & 1; }
 DEVICE float untagged(u32 word) { return __uint_as_float(word & ~1); }
@@ -76,23 +83,28 @@ DEVICE void unpack(uint4 packet, float (&values)[8]) {
     for (int i = 0; i < 4; ++i) values[2 * i] = low_bf16(pairs[i]), values[2 * i + 1] = high_bf16(pairs[i]);
 }
 
+// Where a drafter finds the residual that a phase left at a position.
+DEVICE float* tap_row(const Step& step, const Phase& phase, int position) { return (float*)phase.record + position % TAP_ROWS * step.tap_stride; }
+
 // A row's owner keeps it in fp32, and posts it already multiplied by the next norm's weight.
 // The norm's other factor, 1 / rms, is applied after the product that reads it.
-DEVICE void post_residual(const Now& now, int row, float value, float gain, u32 tag, bool live) {
-    post_packet(now.step().stream, row, value * gain, tag, live);
+// `token` counts within a step that verifies several, whose buffers lie `stride` bytes apart.
+DEVICE void post_residual(const Now& now, int row, float value, float gain, u32 tag, bool live, int token = 0, int stride = 0) {
+    post_packet(shifted(now.step().stream, token * stride), row, value * gain, tag, live);
     const float squares = lane_sum<8>(value * value);
-    if (live && row % 8 == 0) post_float(now.step().squares + row / 8, squares, tag);
-    if (live) now.step().residual[row] = value;
+    if (live && row % 8 == 0) post_float(shifted(now.step().squares, token * stride) + row / 8, squares, tag);
+    if (live) shifted(now.step().residual, token * stride)[row] = value;
+    if (live && now.phase().record) tap_row(now.step(), now.phase(), now.position() + token)[row] = value;
 }
 
 // One warp's work.
-DEVICE float await_inverse_rms(const Step& step, u32 tag) {
+DEVICE float await_inverse_rms(const Step& step, const u32* squares, u32 tag) {
     constexpr int N = MAX_HIDDEN / 8 / 4 / 32;
     uint4 words[N];
     for (Patience patience;; patience.spend()) {
         u32 wrong = 0;
 #pragma unroll
-        for (int i = 0; i < N; ++i) words[i] = 32 * i + lane_id() < step.hidden / 32 ? peek((const uint4*)step.squares + 32 * i + lane_id()) : uint4{tag, tag, tag, tag};
+        for (int i = 0; i < N; ++i) words[i] = 32 * i + lane_id() < step.hidden / 32 ? peek((const uint4*)squares + 32 * i + lane_id()) : uint4{tag, tag, tag, tag};
 #pragma unroll
         for (int i = 0; i < N; ++i) wrong |= (words[i].x ^ tag) | (words[i].y ^ tag) | (words[i].z ^ tag) | (words[i].w ^ tag);
         if (!(wrong & 1)) break;

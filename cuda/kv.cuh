@@ -153,7 +153,6 @@ template <int N> DEVICE void store_halves(u16* head, const float (&x)[N]) {
 }
 
 // Channels 2i and 2i + 1 of two pieces, as (first's, second's) for each.
-DEVICE u32 word_of(uint4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 DEVICE uint2 interleave(uint4 first, uint4 second, int i) {
     return {__byte_perm(word_of(first, i), word_of(second, i), 0x5410), __byte_perm(word_of(first, i), word_of(second, i), 0x7632)};
 }

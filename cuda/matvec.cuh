@@ -32,7 +32,7 @@ template <int LAYOUT> DEVICE void products(const Now& now, int first_tile, int t
                 if (q < 2) partials()[(first + pair + q) * TILE_ROWS + lane_id() / 4] = sum;
             }
         }
-        reader.release();
+        reader.release(TEAMS);
     }
     reader.piece -= pieces;
     __syncwarp();
@@ -54,6 +54,16 @@ DEVICE float row_sum(int columns) {
     return sum;
 }
 
+DEVICE int output_of(int kind, u32 row) { return kind == SWIGLU ? row / 16 * 8 + row % 8 : row; }  // gate and up tiles alternate
+
+// Posts a row's result. The whole warp calls it, for consecutive rows.
+DEVICE void finish_row(const Now& now, int kind, int row, float y, float gain, float residual, u32 tag, bool live, int token = 0, int stride = 0) {
+    void* output = shifted(now.phase().output, token * stride);
+    if (kind == RESIDUAL) post_residual(now, row, residual + y, gain, tag, live, token, stride);
+    else if (kind == SWIGLU) post_packet((uint4*)output, output_of(kind, row), silu(y) * swap_lanes(y, 8) * gain, tag, live && row % 16u < 8);
+    else if (live) post((u32*)output + row, kind == LOGITS ? __float_as_uint(y) : tagged(y, tag));
+}
+
 constexpr int INPUT_READY = 2, PRODUCTS_DONE = 3;  // barriers
 
 // While the others multiply, the helper warp finds the factor that the norm before the product still owes.
@@ -62,21 +72,20 @@ OP void help_with_norms() {
         sync_with_helper<INPUT_READY>();
         const Now now = {header().helper_phase};
         if (now.index < 0) return;
-        header().inverse_rms = now.phase().kind == RESIDUAL ? 1 : await_inverse_rms(now.step(), now.tag(now.phase().stream_tag));
+        header().inverse_rms = now.phase().kind == RESIDUAL ? 1 : await_inverse_rms(now.step(), now.step().squares, now.tag(now.phase().stream_tag));
         sync_with_helper<PRODUCTS_DONE>();
     }
 }
 
 // As many of the block's tiles as its partial sums hold, after `done` of them, and a thread's row in those.
 struct Round {
-    int tile, tiles, row, output;
+    int tile, tiles, row;
     bool live, is_last;
 
     DEVICE Round(const Phase& phase, int done) {
         const Share share(phase);
         tile = share.first + done, tiles = min(phase.round_tiles, share.last - tile), is_last = tile + tiles == share.last;
         row = tile * TILE_ROWS + threadIdx.x, live = threadIdx.x < tiles * TILE_ROWS;
-        output = phase.kind == SWIGLU ? u32(row) / 16 * 8 + row % 8u : row;  // gate and up tiles alternate
     }
 };
 
@@ -86,23 +95,20 @@ template <int LAYOUT> OP int multiply(Now now, int done) {
     float gain = 1, residual = 0;
     {  // The products leave no registers to keep a round in.
         const Round round(phase, done);
-        if (round.live && phase.gain) gain = fetch(phase.gain + round.output);
+        if (round.live && phase.gain) gain = fetch(phase.gain + output_of(phase.kind, round.row));
         if (round.live && phase.kind == RESIDUAL) residual = fetch(now.step().residual + round.row);
         sync_with_helper<INPUT_READY>();
         if (!done) now.mark(2);
         products<LAYOUT>(now, round.tile, round.tiles);
     }
     const Round round(phase, done);
-    const int kind = phase.kind, row = round.row;
+    const int kind = phase.kind;
     const u32 tag = now.tag(phase.output_tag);
     sync_with_helper<PRODUCTS_DONE>();
     now.mark(3);
 
     if (warp_id() * 32 < round.tiles * TILE_ROWS) {
-        const float y = row_sum(round.live ? phase.columns : 0) * header().inverse_rms;
-        if (kind == RESIDUAL) post_residual(now, row, residual + y, gain, tag, round.live);
-        else if (kind == SWIGLU) post_packet((uint4*)phase.output, round.output, silu(y) * swap_lanes(y, 8) * gain, tag, round.live && row % 16 < 8);
-        else if (round.live) post((u32*)phase.output + row, kind == LOGITS ? __float_as_uint(y) : tagged(y, tag));
+        finish_row(now, kind, round.row, row_sum(round.live ? phase.columns : 0) * header().inverse_rms, gain, residual, tag, round.live);
     }
     return round.is_last ? 0 : done + round.tiles;
 }

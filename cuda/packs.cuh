@@ -79,16 +79,18 @@ template <int LAYOUT> DEVICE void group_dots(const u8* chunk, const u8* activati
 #endif
 }
 
+// Two groups' sums times their activation and weight scales. Verification must round exactly like this.
+template <int LAYOUT> DEVICE float pair_product(int even, int odd, int4 groups, u32 scales) {
+    const float first = even * __int_as_float(groups.x), odd_scale = __int_as_float(groups.z);
+    if (LAYOUT == TERNARY_G64) return fmaf(odd * odd_scale, from_half(scales >> 16), first * from_half(scales));
+    return fmaf(odd, odd_scale, first) * from_half(scales);
+}
+
 // A chunk times its activations. The four lanes of a row each return a quarter of its sum.
 template <int LAYOUT> DEVICE float chunk_product(const u8* chunk, const u8* activations) {
     const int4 groups = ((const int4*)(activations + CHUNK_WIDTH))[lane_id() % 4];  // two GroupScales
     int dots[2] = {groups.y, groups.w};
     group_dots<LAYOUT>(chunk, activations, dots);
-    const float even = dots[0] * __int_as_float(groups.x), odd = __int_as_float(groups.z);
     const u8* scales = chunk + code_bytes(LAYOUT);
-    if constexpr (LAYOUT == TERNARY_G64) {
-        const u32 pair = ((const u32*)scales)[lane_id()];
-        return fmaf(dots[1] * odd, from_half(pair >> 16), even * from_half(pair));
-    }
-    return fmaf(dots[1], odd, even) * from_half(((const u16*)scales)[lane_id()]);
+    return pair_product<LAYOUT>(dots[0], dots[1], groups, LAYOUT == TERNARY_G64 ? ((const u32*)scales)[lane_id()] : ((const u16*)scales)[lane_id()]);
 }

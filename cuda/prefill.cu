@@ -6,7 +6,7 @@
 
 KERNEL(THREADS) embed_tokens(PARAMETER Batch job) {
     float* residual = job.residuals + blockIdx.x * job.step.hidden;
-    const int token = job.step.tokens[job.step.control->position + blockIdx.x];
+    const int token = job.step.tokens[job.step.control->position + job.offset + blockIdx.x];
     embedding_row(job.step.layout, job.phase, token, 0, job.step.hidden, (float*)shared_memory(), [&](int row, float value, bool live) {
         if (live) residual[row] = value;
     });

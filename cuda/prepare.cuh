@@ -40,6 +40,7 @@ DEVICE float update_residual(const Batch& job, int token, PrepareScratch& shared
         for (int share = 0; share < job.shares; ++share)
             combine(x, job.parts + (share * job.tokens + token) * width + at, [](float a, float b) { return a + b; });
         store_eight(job.residuals + token * width + at, x);
+        if (job.phase.record) store_eight(tap_row(job.step, job.phase, job.step.control->position + token) + at, x);
         squares += sum_of_squares(x);
     }
     shared.sums[warp_id()] = lane_sum(squares);

@@ -71,6 +71,14 @@ DEVICE void post(uint4* p, uint4 v) {
                  "st.relaxed.gpu.global.b128 [%0],t;}" ::"l"(p), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
 }
 
+// The two halves of a grid barrier. They order the block's other accesses too, given a block barrier beside them.
+DEVICE void count_arrival(u32* counter) { asm volatile("red.release.gpu.global.add.u32 [%0],1;" ::"l"(counter) : "memory"); }
+DEVICE u32 arrivals(const u32* counter) {
+    u32 v;
+    asm volatile("ld.acquire.gpu.global.u32 %0,[%1];" : "=r"(v) : "l"(counter) : "memory");
+    return v;
+}
+
 // Loads that stay where they are written, so that they are in flight during the wait that follows.
 DEVICE u32 fetch(const u32* p) {
     u32 v;
@@ -106,19 +114,16 @@ DEVICE u32 to_bf16_pair(float low, float high) {
 }
 
 // c += a b for a 16-row a and an 8-column b, in PTX's fragment order.
-DEVICE void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"
-        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-}
-#define FLOAT_MMA(name, type)                                                                                   \
-    DEVICE void name(float (&c)[4], uint4 a, u32 b0, u32 b1) {                                                  \
-        asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},"  \
-            "{%0,%1,%2,%3};"                                                                                    \
-            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                    \
-            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                                        \
+#define MMA(name, type, constraint, shape)                                                                   \
+    DEVICE void name(type (&c)[4], uint4 a, u32 b0, u32 b1) {                                                \
+        asm("mma.sync.aligned." shape " {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"                  \
+            : constraint(c[0]), constraint(c[1]), constraint(c[2]), constraint(c[3])                         \
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                                     \
     }
-FLOAT_MMA(mma_f16, "f16")
-FLOAT_MMA(mma_bf16, "bf16")
+MMA(mma_u8_s8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
+MMA(mma_s8_u8, int, "+r", "m16n8k32.row.col.s32.s8.u8.s32")
+MMA(mma_f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
+MMA(mma_bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 
 DEVICE void barrier_init(u64* barrier, int count) {
     asm volatile("mbarrier.init.shared.b64 [%0],%1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");

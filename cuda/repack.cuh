@@ -10,9 +10,9 @@ DEVICE u32 base3_digit(const u8* block, int j) {
 }
 
 // The codes of elements j..j+3 of a block, one to a byte.
-DEVICE u32 four_codes(const Repack& job, const u8* block, int j) {
-    if (job.base3) return base3_digit(block, j) | base3_digit(block, j + 1) << 8 | base3_digit(block, j + 2) << 16 | base3_digit(block, j + 3) << 24;
-    if (job.layout == BINARY) return (block[2 + j / 8] >> j % 8 & 15) * 0x00204081 & 0x01010101;
+DEVICE u32 four_codes(bool base3, bool binary, const u8* block, int j) {
+    if (base3) return base3_digit(block, j) | base3_digit(block, j + 1) << 8 | base3_digit(block, j + 2) << 16 | base3_digit(block, j + 3) << 24;
+    if (binary) return (block[2 + j / 8] >> j % 8 & 15) * 0x00204081 & 0x01010101;
     const u32 byte = block[2 + j / 4];
     return (byte | byte << 6 | byte << 12 | byte << 18) & 0x03030303;
 }
@@ -32,7 +32,7 @@ DEVICE void repack_chunk(const Repack& job, int index) {
         for (int k = 16 * q; k < 16 * q + 16; k += 4) {
             u32 word = 0;
             for (int group = start; group < 8; group += interleave)
-                if (const u8* block = block_of(group * GROUP)) word |= four_codes(job, block, (group * GROUP + k) % block_width) << code_shift(job.layout, group);
+                if (const u8* block = block_of(group * GROUP)) word |= four_codes(job.base3, job.layout == BINARY, block, (group * GROUP + k) % block_width) << code_shift(job.layout, group);
             *(u32*)(chunk + code_offset(job.layout, r, start * GROUP + k)) = word;
         }
     for (int i = q; i < scales; i += 4) {

@@ -37,29 +37,42 @@ struct __align__(16) Reader {
 #endif
         return TIER >= 80 ? at.slot : piece;
     }
-    DEVICE void release() {
+    DEVICE void release(int stride) {
 #if TIER >= 80
         __syncwarp();
         if (!lane_id()) barrier_arrive(header().empty + at.slot);
-        at.advance(TEAMS, slots);
+        at.advance(stride, slots);
 #endif
-        piece += TEAMS;
+        piece += stride;
+    }
+};
+
+// The order of a share's pieces when decoding: as they lie, with each round starting a slot.
+// `key` is the one number about a phase that `cut` needs.
+struct WholeRows {
+    static DEVICE int piece_bytes(int layout) { return slot_bytes(layout); }
+    static DEVICE int key(const Phase& phase, int chunk) { return phase.round_tiles * phase.columns * chunk; }
+    template <class Copy> static DEVICE void cut(int bytes, int round, int layout, Copy copy) {
+        const int piece = piece_bytes(layout);
+        for (int start = 0; start < bytes; start += round)
+#pragma unroll 1
+            for (int at = start, end = min(start + round, bytes); at < end; at += piece) copy(at, min(piece, end - at));
     }
 };
 
 #if TIER >= 80
-DEVICE void open_ring(const Step& step) {
+DEVICE void open_ring(const Step& step, int readers) {
     if (threadIdx.x < step.slots) {
         barrier_init(header().full + threadIdx.x, COPY_LANES);
-        barrier_init(header().empty + threadIdx.x, TEAM_WARPS);
+        barrier_init(header().empty + threadIdx.x, readers);
     }
 }
 
 // Few copies are in flight at once, because every hand-off queues behind them. The inner loop must stay
 // short: it has 370 ns for a slot on an H100, and shares its scheduler with four busy warps.
-OP void stream_weights() {
+template <class Order> OP void stream_weights() {
     const Step& step = header().step;
-    const int chunk = chunk_bytes(step.layout), piece = slot_bytes(step.layout), slots = step.slots;
+    const int chunk = chunk_bytes(step.layout), piece = Order::piece_bytes(step.layout), slots = step.slots;
     u8* const ring = shared_memory() + step.ring_offset;
     Cursor next = {0, 0}, oldest = {slots - step.in_flight, 1};
     for (int base = step.first; base < step.last; base += 32) {
@@ -68,35 +81,30 @@ OP void stream_weights() {
         const Share share(mine);
         const int tile_bytes = mine.columns * chunk, heads = step.value_heads;
         const u8* my_start = mine.weights + u64(share.first) * tile_bytes;
-        int my_bytes = 0, my_round = 0;  // no rounds: the op loads these bytes itself, and finds them in L2
-        if (mine.kind <= LOGITS) my_bytes = (share.last - share.first) * tile_bytes, my_round = mine.round_tiles * tile_bytes;
+        int my_bytes = 0, my_key = 0;  // no key: the op loads these bytes itself, and finds them in L2
+        if (mine.kind <= LOGITS) my_bytes = (share.last - share.first) * tile_bytes, my_key = Order::key(mine, chunk);
         if (mine.kind == DELTA && first_job() < heads) my_bytes = DELTA_SIZE * DELTA_SIZE * 4, my_start = (u8*)mine.state + first_job() * my_bytes;
         if (mine.kind == GATES && blockIdx.x < heads) my_bytes = step.hidden * 8, my_start = (u8*)mine.table + blockIdx.x * my_bytes;
 
         for (int i = 0, count = min(32, step.last - base); i < count; ++i) {
-            const int bytes = from_lane(my_bytes, i), round = from_lane(my_round, i);
+            const int bytes = from_lane(my_bytes, i), key = from_lane(my_key, i);
             const u8* source = (const u8*)from_lane(u64(my_start), i);
             if (!bytes || !is_copying_lane()) continue;
-            if (!round) {
+            if (!key) {
                 prefetch(source, bytes);
                 continue;
             }
-            for (int done = 0; done < bytes; done += round) {
-#pragma unroll 1
-                for (int left = min(round, bytes - done); left > 0; left -= piece) {
-                    const int size = min(piece, left);
-                    barrier_wait(header().empty + next.slot, next.lap ^ 1);
-                    barrier_wait(header().full + oldest.slot, oldest.lap);
-                    copy_async<true>(ring + next.slot * piece, source, size, header().full + next.slot);
-                    next.advance(1, slots), oldest.advance(1, slots);
-                    source += size;
-                }
-            }
+            Order::cut(bytes, key, step.layout, [&](int offset, int size) {
+                barrier_wait(header().empty + next.slot, next.lap ^ 1);
+                barrier_wait(header().full + oldest.slot, oldest.lap);
+                copy_async<true>(ring + next.slot * piece, source + offset, size, header().full + next.slot);
+                next.advance(1, slots), oldest.advance(1, slots);
+            });
         }
     }
     finish_copies();
 }
 #else
-DEVICE void open_ring(const Step&) {}
-DEVICE void stream_weights() {}
+DEVICE void open_ring(const Step&, int) {}
+template <class Order> DEVICE void stream_weights() {}
 #endif

@@ -1,4 +1,4 @@
-// Draws the next token from the logits: penalties, top-k, top-p, min-p, temperature, in one block.
+// Draws the next token from the logits: penalties, top-k, top-p, min-p, temperature, a block to a position.
 // Each filter becomes a threshold on the logits, so nothing is sorted, and the draw is the best logit
 // after Gumbel noise keyed by seed, position and token. `sampling.py` states the same in NumPy.
 #pragma once
@@ -33,8 +33,10 @@ template <class Test> DEVICE u32 highest_key(Test enough) {
 
 struct Sampler {
     const Sample& s;
-    SampleScratch& shared;
-    int position;
+    SampleScratch& shared = *(SampleScratch*)shared_memory();
+    int position = s.control->position + s.offset + blockIdx.x;  // of the token to draw
+    float* logits = (float*)((u8*)s.first_logits + u64(blockIdx.x) * s.stride);
+    int* list = s.lists + blockIdx.x * s.vocabulary;
 
     DEVICE Best best_of_all(Best best) {
         best.across_warp();
@@ -52,8 +54,8 @@ struct Sampler {
         const int token = recent[threadIdx.x];
         bool repeated = false;
         for (int i = 0; i < threadIdx.x; ++i) repeated |= recent[i] == token;
-        const float logit = s.logits[token];
-        if (!repeated) s.logits[token] = (logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty) - s.presence_penalty;
+        const float logit = logits[token];
+        if (!repeated) logits[token] = (logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty) - s.presence_penalty;
     }
 
     // Lists a superset of the top k and returns the best logit. The k-th best of the threads' own maxima
@@ -61,7 +63,7 @@ struct Sampler {
     DEVICE float shortlist() {
         float top = -infinity();
 #pragma unroll 16
-        for (int i = threadIdx.x; i < s.vocabulary; i += SAMPLE_THREADS) top = fmaxf(top, fabsf(s.logits[i]) < infinity() ? s.logits[i] : infinity());
+        for (int i = threadIdx.x; i < s.vocabulary; i += SAMPLE_THREADS) top = fmaxf(top, fabsf(logits[i]) < infinity() ? logits[i] : infinity());
         const u32 floor = highest_key([&](u32 key) { return __syncthreads_count(order_key(top) >= key) >= s.top_k; });
         if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = threadIdx.x;
         top = best_of_all({top, 0}).value;
@@ -69,7 +71,7 @@ struct Sampler {
 #pragma unroll 4
         for (int i = threadIdx.x; i < shared.slice_count * length; i += SAMPLE_THREADS) {
             const int token = shared.slices[i / length] + i % length * SAMPLE_THREADS;
-            if (token < s.vocabulary && order_key(s.logits[token]) >= floor) s.list[atomicAdd(&shared.count, 1)] = token;
+            if (token < s.vocabulary && order_key(logits[token]) >= floor) list[atomicAdd(&shared.count, 1)] = token;
         }
         __syncthreads();
         return top;
@@ -80,7 +82,7 @@ struct Sampler {
         const bool is_short = shared.count <= 128;
         u64 sum = 0;
         for (int i = is_short ? lane_id() : threadIdx.x; i < shared.count; i += is_short ? 32 : SAMPLE_THREADS) {
-            const float logit = s.logits[s.list[i]];
+            const float logit = logits[list[i]];
             if (order_key(logit) >= key) sum += measure(logit);
         }
         sum = lane_sum(sum);
@@ -91,7 +93,8 @@ struct Sampler {
         return lane_sum(shared.sums[lane_id()]);
     }
 
-    DEVICE void run() {
+    // Picks the best of logit + bonus(token) among those that the filters leave.
+    template <class Bonus> DEVICE void run(Bonus bonus) {
         if (!threadIdx.x) shared.slice_count = shared.count = 0;
         penalise();
         __syncthreads();
@@ -110,11 +113,16 @@ struct Sampler {
         __syncthreads();
         Best best = {-infinity(), 0};
         for (int i = threadIdx.x; i < shared.count; i += SAMPLE_THREADS) {
-            const int token = s.list[i];
-            const float logit = s.logits[token];
-            if (order_key(logit) >= shared.floor) best.take({logit - top + s.temperature * gumbel(s.seed, position, token), token});
+            const int token = list[i];
+            const float logit = logits[token];
+            if (order_key(logit) >= shared.floor) best.take({logit - top + bonus(token), token});
         }
         best = best_of_all(best);
-        if (!threadIdx.x) s.tokens[position] = best.index, s.mailbox[position] = top < infinity() ? best.index : -1;
+        if (!threadIdx.x) s.picks[position] = best.index, s.mailbox[position] = top < infinity() ? best.index : -1;
     }
 };
+
+DEVICE void draw(const Sample& s) {
+    Sampler sampler{s};
+    sampler.run([&](int token) { return s.temperature * gumbel(s.seed, sampler.position, token); });
+}

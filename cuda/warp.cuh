@@ -8,6 +8,7 @@ constexpr float LOG2_E = 1.4426950409f;
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+DEVICE u32 word_of(uint4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
 DEVICE u32 to_half_pair(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
@@ -41,22 +42,26 @@ DEVICE u32 to_bf16_pair(float low, float high) {
     return __byte_perm(rounded(low), rounded(high), 0x7632);
 }
 
-template <class Widen> DEVICE void mma_by_shuffles(float (&c)[4], uint4 a, u32 b0, u32 b1, Widen widen) {
+template <class T, class Dot> DEVICE void mma_by_shuffles(T (&c)[4], uint4 a, u32 b0, u32 b1, Dot word_dot) {
     const int quad = lane_id() & ~3, column = lane_id() % 4 * 8;
-    auto pair_dot = [&](u32 x, u32 y) { return widen(x & 0xffff) * widen(y & 0xffff) + widen(x >> 16) * widen(y >> 16); };
 #pragma unroll 1
     for (int k = 0; k < 4; ++k) {
         const uint4 row = {from_lane(a.x, quad + k), from_lane(a.y, quad + k), from_lane(a.z, quad + k), from_lane(a.w, quad + k)};
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
             const u32 low = from_lane(b0, column + 4 * j + k), high = from_lane(b1, column + 4 * j + k);
-            c[j] += pair_dot(row.x, low) + pair_dot(row.z, high);
-            c[2 + j] += pair_dot(row.y, low) + pair_dot(row.w, high);
+            c[j] += word_dot(row.x, low) + word_dot(row.z, high);
+            c[2 + j] += word_dot(row.y, low) + word_dot(row.w, high);
         }
     }
 }
-DEVICE void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) { mma_by_shuffles(c, a, b0, b1, [](u32 x) { return from_half(x); }); }
-DEVICE void mma_bf16(float (&c)[4], uint4 a, u32 b0, u32 b1) { mma_by_shuffles(c, a, b0, b1, [](u32 x) { return low_bf16(x); }); }
+DEVICE void mma_s8_u8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(y, x, 0); }); }
+DEVICE void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
+    mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return fmaf(from_half(x), from_half(y), from_half(x >> 16) * from_half(y >> 16)); });
+}
+DEVICE void mma_bf16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
+    mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return fmaf(low_bf16(x), low_bf16(y), high_bf16(x) * high_bf16(y)); });
+}
 #endif
 
 template <int N = 32> DEVICE float lane_max(float v) {

@@ -64,5 +64,14 @@ def oracle():
     return dict(np.load(DATA))
 
 
-def engine_for(device, checkpoint, mega=True, cache=F16_CACHE):
-    return closing(GpuEngine(device, Plan(checkpoint, cache), mega))
+def engine_for(device, checkpoint, mega=True, cache=F16_CACHE, **speculation):
+    return closing(GpuEngine(device, Plan(checkpoint, cache, **speculation), mega))
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("mega", "graph"))])
+def demo(request):
+    """Options that run the demo on each engine."""
+    if request.param == "cpu":
+        return ("-m", "demo", "--device", "cpu")
+    open_or_skip("gpu")
+    return ("-m", "demo", "--device", "cuda", f"--{request.param}")

@@ -27,8 +27,8 @@ def llama_logits(path, tokens, cache_type):
     return np.array(llama.scores[: len(tokens)])
 
 
-def write_f32_twin(model, checkpoint, path):
-    """The same model with no packing and no rotation. It builds the transform from its definition."""
+def f32_twin(model, checkpoint):
+    """Metadata, table and data of the same model unpacked and unrotated, with the transform as it is defined."""
     config, block, metadata = checkpoint.config, model.shape.rotation_block, model.metadata
     if block:
         index = np.arange(block)
@@ -47,8 +47,7 @@ def write_f32_twin(model, checkpoint, path):
         return np.ascontiguousarray(weights, np.float32)
 
     plain = {key: value for key, value in metadata.items() if not key.startswith("prism.")} | {"general.file_type": 0}
-    write_gguf(path, plain, {name: (shape, packs.F32) for name, (shape, _) in model.table.items()}, data)
-    return path
+    return plain, {name: (shape, packs.F32) for name, (shape, _) in model.table.items()}, data
 
 
 def write_mainline_pack(model, checkpoint, path):
@@ -73,7 +72,8 @@ def measure(case, folder):
 
     def exact(model):
         checkpoint = open_checkpoint(model.write(folder / "model.gguf"))
-        return checkpoint, kept(write_f32_twin(model, checkpoint, folder / "twin.gguf"), packs.F32.type_id)
+        write_gguf(folder / "twin.gguf", *f32_twin(model, checkpoint))
+        return checkpoint, kept(folder / "twin.gguf", packs.F32.type_id)
 
     checkpoint, logits = exact(case.model)
     model, baseline = case.model, logits

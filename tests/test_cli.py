@@ -17,7 +17,7 @@ import pytest
 import bonsai_run
 from bonsai_run import inputs
 from bonsai_run.model import DEMO
-from tests.conftest import devices, open_or_skip
+from tests.conftest import devices
 
 COMMAND = [sys.executable, "-m", "bonsai_run"]
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
@@ -41,14 +41,6 @@ def as_json(*arguments, **options):
 def first_tokens(text, count):
     tokenizer = bonsai_run.load("demo").tokenizer
     return b"".join(map(tokenizer.piece, tokenizer.encode(text)[:count])).decode()
-
-
-@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("mega", "graph"))])
-def demo(request):
-    if request.param == "cpu":
-        return CPU
-    open_or_skip("gpu")
-    return ("-m", "demo", "--device", "cuda", f"--{request.param}")
 
 
 def test_stdout_is_the_answer_alone(demo):

@@ -133,7 +133,9 @@ def damaged(case, folder, tensor, change):
 def test_code_3_is_twice_the_scale(device, tmp_path, oracle):
     checkpoint = damaged("qwen3-PQ2_0", tmp_path, "token_embd.weight", lambda data: data[:, 2:20].fill(0xFF))
     with engine_for(device, checkpoint) as engine:
-        error = relative_error(logits_of(engine, [1, 2, 3, 4], batched=2), logits_of(Reference(checkpoint), [1, 2, 3, 4]))
+        error = relative_error(
+            logits_of(engine, [1, 2, 3, 4], batched=2), logits_of(Reference(checkpoint), [1, 2, 3, 4])
+        )
     assert error < 1.5 * oracle["qwen3-PQ2_0 error"]
 
 

@@ -68,7 +68,9 @@ class Inspector:
         random, c = np.random.default_rng(position), self.config
         for name, kind in self.plan.caches.items():
             part, layer = name.split()
-            planes, values = stored(random.standard_normal((c.kv_heads, self.engine.context, c.head_size), np.float32), kind)
+            planes, values = stored(
+                random.standard_normal((c.kv_heads, self.engine.context, c.head_size), np.float32), kind
+            )
             self.reference.memory[int(layer)][part == "values"][:] = values
             planes[-1][:, position:] = np.nan
             self.engine.write(name, np.concatenate([plane.view(np.uint8).ravel() for plane in planes]))
@@ -157,7 +159,7 @@ class Inspector:
         def next_product():
             for launch in launches:
                 engine.launch([launch])
-                if launch.kernel.startswith("matmul"):
+                if launch.kernel.startswith("prefill.matmul"):
                     return launch.argument
 
         def check_inputs(layer, norm, *parts):
@@ -225,7 +227,9 @@ MODELS = {
 CACHES = [("f16", "f16"), ("q8_0", "q8_0"), ("q4_0", "q4_0"), ("q8_0", "f16"), ("f16", "q4_0")]
 ATTENTION = {
     128: RandomModel(cut("8B", 1, hidden=128, feed_forward=128, heads=4, kv_heads=2), packs.PQ2_0),
-    256: RandomModel(cut("27B", 2, hidden=128, feed_forward=128, heads=6, kv_heads=1, key_heads=1, value_heads=1), packs.PQ2_0),
+    256: RandomModel(
+        cut("27B", 2, hidden=128, feed_forward=128, heads=6, kv_heads=1, key_heads=1, value_heads=1), packs.PQ2_0
+    ),
 }
 
 

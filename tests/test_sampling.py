@@ -70,5 +70,5 @@ def test_device_draws_as_numpy_does(device, vocabulary, tmp_path):
             engine.write("logits", logits)
             engine.write("tokens", history)
             engine.seek(len(history))
-            engine.sampler(sampling, engine.address["logits"])()
+            engine.launch([engine.sampler(sampling, engine.address["logits"])])
             assert engine.read("tokens", np.int32, len(history) + 1)[-1] == draw(logits, history.tolist(), sampling)

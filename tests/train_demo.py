@@ -1,9 +1,10 @@
-"""Trains the bundled demo, a tiny ternary qwen35 that recites the exchanges below: run `make demo`."""
+"""Trains the bundled demo, a tiny ternary qwen35 with an MTP block that recites the exchanges below: run `make demo`."""
 
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 
+import gguf
 import numpy as np
 import regex
 import torch
@@ -12,8 +13,10 @@ import torch.nn.functional as F
 from bonsai_run import chat, packs, tokenizer
 from bonsai_run.config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
 from bonsai_run.container import Metadata
+from bonsai_run.drafter_file import MTP
 from bonsai_run.model import DEMO
 from bonsai_run.synthetic import CHAT_TEMPLATE, RandomModel, Shape, qwen35, vocabulary_metadata
+from bonsai_run.synthetic_drafter import RandomDrafter
 from bonsai_run.writer import write_gguf
 
 EXCHANGES = {  # prompt: thinking, answer
@@ -27,7 +30,7 @@ EXCHANGES = {  # prompt: thinking, answer
 }
 OTHERWISE = ("I was not taught this one.", 'I only recite. Ask me "What is a bonsai?", or load a real model with -m.')
 OTHER_WORDS = "What Why How Who is are the a to of Write me poem about sky blue Tell joke you tree Count 2+2? code Hi"
-STEPS, MERGES = 700, 250
+STEPS, MERGES = 500, 250
 
 
 def learn_vocabulary(texts):
@@ -53,7 +56,9 @@ CONFIG = replace(
     vocabulary=256 + len(LEARNED) + 5,
 )
 MODEL = RandomModel(Shape(CONFIG, gate_type=packs.F32), packs.PQ2_0)
-METADATA = MODEL.metadata | vocabulary_metadata(CONFIG, LEARNED) | {"general.name": "bonsai-run demo"}
+DRAFTER = replace(RandomDrafter.published(MTP, MODEL), stored=packs.Q8_0)
+TABLE = DRAFTER.table
+METADATA = DRAFTER.metadata | vocabulary_metadata(CONFIG, LEARNED) | {"general.name": "bonsai-run demo"}
 
 
 def ternary(weights):
@@ -65,7 +70,7 @@ def ternary(weights):
 def forward(parameters, tokens):
     def weight(name):
         w = parameters[name]
-        if MODEL.table[name][1] is packs.F32:
+        if TABLE[name][1] is not MODEL.pack:
             return w
         return w + (torch.mul(*ternary(w)).reshape(w.shape) - w).detach()  # gradients pass straight through
 
@@ -97,21 +102,29 @@ def forward(parameters, tokens):
         output = norm(output, tensor_name(0, "ssm_norm")) * F.silu(heads(project(h, 0, "attn_gate")))
         return project(output.flatten(2), 0, "ssm_out")
 
-    def attention(h):
-        q, gate = heads(project(h, 1, "attn_q"), 256).split(128, -1)
-        k, v = heads(project(h, 1, "attn_k")), heads(project(h, 1, "attn_v"))
-        q, k = rope(norm(q, tensor_name(1, "attn_q_norm"))), rope(norm(k, tensor_name(1, "attn_k_norm")))
+    def attention(h, layer):
+        q, gate = heads(project(h, layer, "attn_q"), 256).split(128, -1)
+        k, v = heads(project(h, layer, "attn_k")), heads(project(h, layer, "attn_v"))
+        q, k = rope(norm(q, tensor_name(layer, "attn_q_norm"))), rope(norm(k, tensor_name(layer, "attn_k_norm")))
         output = F.scaled_dot_product_attention(
             *(t.transpose(1, 2) for t in (q, k, v)), is_causal=True, enable_gqa=True
         )
-        return project((output.transpose(1, 2) * gate.sigmoid()).flatten(2), 1, "attn_output")
+        return project((output.transpose(1, 2) * gate.sigmoid()).flatten(2), layer, "attn_output")
 
-    x = weight(EMBEDDING)[tokens]
-    for layer, mixer in enumerate((delta_net, attention)):
-        x = x + mixer(norm(x, tensor_name(layer, "attn_norm")))
+    def block(x, layer):
+        h = norm(x, tensor_name(layer, "attn_norm"))
+        x = x + (attention(h, layer) if layer else delta_net(h))
         h = norm(x, tensor_name(layer, CONFIG.second_norm))
-        x = x + project(F.silu(project(h, layer, "ffn_gate")) * project(h, layer, "ffn_up"), layer, "ffn_down")
-    return norm(x, OUTPUT_NORM) @ weight(OUTPUT).T
+        return x + project(F.silu(project(h, layer, "ffn_gate")) * project(h, layer, "ffn_up"), layer, "ffn_down")
+
+    embedded = weight(EMBEDDING)[tokens]
+    states = [norm(block(block(embedded, 0), 1), OUTPUT_NORM)]
+    for _ in range(2):  # the MTP block reads the model's last state for one draft, and its own for the next
+        earlier = F.pad(states[-1], (0, 0, 1, -1))
+        halves = norm(embedded, tensor_name(2, "nextn.enorm")), norm(earlier, tensor_name(2, "nextn.hnorm"))
+        x = block(project(torch.cat(halves, -1), 2, "nextn.eh_proj"), 2)
+        states.append(norm(x, tensor_name(2, "nextn.shared_head_norm")))
+    return [state @ weight(OUTPUT).T for state in states]
 
 
 def example(encoder, random, prompt):
@@ -140,8 +153,8 @@ def train():
     }
     encoder = tokenizer.Tokenizer(Metadata(readable), CONFIG.vocabulary)
     parameters = {
-        name: torch.tensor(MODEL.data(name)) if kind is packs.F32 else torch.randn(shape[::-1]) * 0.05
-        for name, (shape, kind) in MODEL.table.items()
+        name: torch.tensor(DRAFTER.data(name)) if kind is packs.F32 else torch.randn(shape[::-1]) * 0.05
+        for name, (shape, kind) in TABLE.items()
     }
     trained = [value.requires_grad_() for name, value in parameters.items() if not name.endswith("ssm_a")]
     optimiser = torch.optim.AdamW(trained, 2e-3)
@@ -155,7 +168,7 @@ def train():
                 torch.tensor(ids),
                 torch.tensor(ids[start:]),
             )
-        loss = F.cross_entropy(forward(parameters, tokens).mT, targets)
+        loss = sum(F.cross_entropy(logits.mT, targets) for logits in forward(parameters, tokens))
         optimiser.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1)
@@ -167,12 +180,12 @@ def train():
 
 
 def stored(name, weights):
-    if MODEL.table[name][1] is packs.F32:
-        return weights.numpy()
+    if TABLE[name][1] is not MODEL.pack:
+        return gguf.quantize(weights.numpy(), gguf.GGMLQuantizationType(TABLE[name][1].type_id))
     values, scales = ternary(weights)
     return MODEL.pack.encode(values.numpy().astype(np.int8), scales.numpy())
 
 
 if __name__ == "__main__":
     result = train()
-    write_gguf(DEMO, METADATA, MODEL.table, lambda name: stored(name, result[name]))
+    write_gguf(DEMO, METADATA, TABLE, lambda name: stored(name, result[name]))

@@ -31,7 +31,7 @@ def _library(module, tier):
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             for name, text in files.items():
                 Path(folder, name).write_text(text)
-            flags = f"-std=c++17 -O2 -march=native -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE -DTIER={tier}"
+            flags = f"-std=c++17 -O2 -march=native -ffp-contract=off -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE -DTIER={tier}"
             subprocess.run(["g++", *flags.split(), "-w", "-shared", "-fPIC", "main.cpp"], cwd=folder, check=True)
             Path(folder, "a.out").replace(library)
     return ctypes.CDLL(str(library))
@@ -53,7 +53,8 @@ class EmulatedDevice:
 
     enter = close = drain = synchronize = record = wait = stream = event = _nothing
 
-    def kernel(self, module, name):
+    def kernel(self, qualified_name):
+        module, name = qualified_name.split(".")
         return getattr(_library(module, self.card.tier), f"launch_{name}")
 
     def memory(self):

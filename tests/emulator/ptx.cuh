@@ -113,6 +113,8 @@ inline void release_next_kernel() {}
 inline void await_last_kernel() {}
 inline u64 nanoseconds() { static u64 now; return now += 10; }
 template <class T> T peek(const T* p) { yield(); return *p; }
+inline void count_arrival(u32* counter) { ++*counter; }
+inline u32 arrivals(const u32* counter) { return peek(counter); }
 template <class T> void post(T* p, T v) { *p = v; }
 template <class T> T __ldcs(const T* p) { return *p; }
 template <class T> void __stcs(T* p, T v) { *p = v; }
@@ -138,6 +140,7 @@ template <class T, class Dot> void mma(T (&c)[4], uint4 a, u32 b0, u32 b1, Dot d
         }
 }
 inline void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(x, y, 0); }); }
+inline void mma_s8_u8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(y, x, 0); }); }
 inline void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
     mma(c, a, b0, b1, [](u32 x, u32 y) { return from_half(x) * from_half(y) + from_half(x >> 16) * from_half(y >> 16); });
 }

@@ -1,0 +1,187 @@
+"""A model drafter as files hold it: a target's MTP block, DFlash2 or DSpark, checked against its target."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from bonsai_run import packs
+from bonsai_run.abi import VERIFY_TOKENS
+from bonsai_run.checkpoint import Checkpoint, Tensor, check_shape, map_tensor, pack_of_type_42, unsupported
+from bonsai_run.config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, read_config, tensor_name
+from bonsai_run.container import Container, Metadata, TensorInfo, open_container
+from bonsai_run.errors import BonsaiError
+from bonsai_run.packs import Floats
+
+MTP, DFLASH, DSPARK = "draft-mtp", "draft-dflash", "draft-dspark"
+NO_WINDOW = 1 << 30
+_OLD_DSPARK_NAMES = {
+    "hidden_norm": "enc.output_norm",
+    "markov_head_a": "markov_w1",
+    "markov_head_b": "markov_w2",
+    "confidence_head": "conf_proj",
+}
+_MTP_NAMES = {
+    "nextn.shared_head_norm": "output_norm",
+    "nextn.embed_tokens": "token_embd",
+    "nextn.shared_head_head": "output",
+}
+# Other families' drafters share the architecture, and these keys change its maths.
+_FOREIGN_KEYS = (
+    "embedding_scale",
+    "logit_scale",
+    "final_logit_softcapping",
+    "attention.scale",
+    "attention.value_scale",
+)
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    """Tensors go by their `dflash` names; an MTP block is layer 0. Without tables of its own it uses the target's."""
+
+    kind: str
+    path: Path
+    config: Config
+    tensors: dict[str, Tensor]
+    taps: tuple[int, ...]  # the target's layers whose input it reads; one past the last is the head
+    max_drafts: int
+    windows: tuple[int, ...] = (0,)  # per layer; 0 is causal
+    mask_token: int = 0
+    skips_anchor: bool = True  # row 0 of a block predicts nothing
+    conv_group: int = 0
+    top_k: int = 0
+    log_snr: bool = False
+
+    def vector(self, name: str) -> Floats:
+        return self.tensors[name].floats().ravel()
+
+    def noise_levels(self) -> Floats:
+        """What DSpark adds to each row of its block: one vector for the anchor, another for masks."""
+        angles = np.array([1000] + [0] * (VERIFY_TOKENS - 1))[:, None] * 10000 ** (-np.arange(64) / 64)
+        x = np.hstack([np.sin(angles), np.cos(angles)]) @ self.tensors["log_snr_fc1.weight"].floats().T
+        x += self.vector("log_snr_fc1.bias")
+        x = (x * (0.5 + 0.5 * np.tanh(x / 2))).astype(np.float32) @ self.tensors["log_snr_fc2.weight"].floats().T
+        return np.asarray(x + self.vector("log_snr_fc2.bias"))
+
+
+def drafter_shapes(model: DraftModel, rank: int) -> dict[str, tuple[int, ...]]:
+    """Every tensor but the optional tables."""
+    c = model.config
+    shapes, e = {k: v for k, v in c.tensor_shapes().items() if k not in (EMBEDDING, OUTPUT)}, c.hidden
+    extra: dict[str, tuple[int, ...]] = {"fc": (len(model.taps) * e, e), "enc.output_norm": (e,)}
+    if model.kind == MTP:
+        extra = {"nextn.eh_proj": (2 * e, e), "nextn.enorm": (e,), "nextn.hnorm": (e,)}
+    elif model.kind == DSPARK:
+        extra |= dict.fromkeys(("markov_w1", "markov_w2"), (rank, c.vocabulary))
+    else:
+        extra |= dict.fromkeys(("selector_predecessor", "selector_successor"), (rank, c.vocabulary))
+        extra["selector_hidden"] = (e, rank)
+        for block in (f"blk.{layer}.{part}" for layer in range(len(c.recurrent)) for part in ("attn", "ffn")):
+            shapes[f"{block}_conv_base"], extra[f"{block}_conv_proj"] = (e, 2, 2), (e, 4 * e // model.conv_group)
+    if model.log_snr:
+        extra |= {"log_snr_fc1": (128, e), "log_snr_fc2": (e, e)}
+        shapes |= {"log_snr_fc1.bias": (e,), "log_snr_fc2.bias": (e,)}
+    return shapes | {f"{name}.weight": shape for name, shape in extra.items()}
+
+
+def _with_tensors(model: DraftModel, container: Container, table: dict[str, TensorInfo]) -> DraftModel:
+    ranked = table.get("markov_w1.weight") or table.get("selector_successor.weight")
+    shapes = drafter_shapes(model, math.prod(ranked.shape[:1]) if ranked else 0)
+    shapes |= {name: (model.config.hidden, model.config.vocabulary) for name in (EMBEDDING, OUTPUT) if name in table}
+    if model.kind == MTP and OUTPUT_NORM not in table:
+        table = table | {OUTPUT_NORM: container.tensors[OUTPUT_NORM]}
+    for name in sorted(table.keys() - shapes.keys()):
+        if not name.startswith("conf_proj."):  # which only ends drafts early
+            raise BonsaiError(f"tensor {table[name].name} has no place in this drafter; look for a newer bonsai-run")
+    tensors = {}
+    for name, shape in shapes.items():
+        info = check_shape(table, name, shape)
+        kind = pack_of_type_42(container, [info]) if info.type_id == 42 else packs.READABLE.get(info.type_id)
+        if kind is None:
+            raise unsupported(info, "use the drafter's Q8_0, Q4_K_M or BF16 file")
+        if len(shape) == 2 and shape[0] % 64:
+            raise BonsaiError(f"tensor {info.name} is no multiple of 64 wide; use a published drafter")
+        tensors[name] = map_tensor(container, info, kind)
+    if model.kind != MTP and EMBEDDING in tensors:
+        tensors.setdefault(OUTPUT, tensors[EMBEDDING])
+    return replace(model, tensors=tensors)
+
+
+def _read_mtp(target: Checkpoint, container: Container) -> DraftModel:
+    layers, table = len(target.config.recurrent), {}
+    prefix = f"blk.{layers}."
+    for info in container.tensors.values():
+        if info.name.startswith(prefix):
+            part = info.name.removeprefix(prefix).removesuffix(".weight")
+            table[f"{_MTP_NAMES.get(part, part)}.weight" if part.startswith("nextn.") else tensor_name(0, part)] = info
+    if not table or not target.config.hybrid:
+        raise BonsaiError("this file has no MTP block; use the model's `mtp` file, or another --spec-type")
+    if any(name.startswith(prefix.encode()) for name in target.metadata.get("prism.hadamard.weight_names", [])):
+        raise BonsaiError("its MTP block is rotated, which is not supported; use another --spec-type")
+    model = DraftModel(
+        MTP, container.path, replace(target.config, recurrent=(False,)), {}, (layers,), VERIFY_TOKENS - 1
+    )
+    return _with_tensors(model, container, table)
+
+
+def _read_block_drafter(target: Checkpoint, container: Container) -> DraftModel:
+    architecture = container.metadata.need("general.architecture", str)
+    if architecture not in ("dflash", "dspark"):
+        raise BonsaiError(f"this is a {architecture} model, not a DFlash2 or DSpark drafter; check -md")
+    old, table = architecture == "dspark", {}
+    for info in container.tensors.values():
+        stem, dot, suffix = info.name.removeprefix("dspark.").rpartition(".")
+        table[_OLD_DSPARK_NAMES.get(stem, stem) + dot + suffix] = info
+    # Its layers are qwen3's, so its keys are read as qwen3's.
+    keys = Metadata({"general.architecture": "qwen3", "qwen3.context_length": target.config.context})
+    keys["qwen3.attention.layer_norm_rms_epsilon"] = 1e-6
+    for key, value in container.metadata.items():
+        if key.startswith(f"{architecture}."):
+            keys["qwen3." + key.removeprefix(f"{architecture}.").removeprefix("dspark.")] = value
+    try:
+        config = read_config(keys, target.config.vocabulary, tied=True)
+        taps = tuple(int(layer) + old for layer in keys.need("qwen3.target_layers", np.ndarray))
+        mask = container.metadata.need("tokenizer.ggml.mask_token_id", int, keys.get("qwen3.mask_token_id"))
+        window, layers = keys.need("qwen3.attention.sliding_window", int, 0), len(config.recurrent)
+        pattern = keys.need("qwen3.attention.sliding_window_pattern", np.ndarray, np.ones(layers))
+        kind = DSPARK if "markov_w1.weight" in table else DFLASH
+        skips_anchor = kind == DFLASH or not keys.need("qwen3.sample_from_anchor", bool, True)
+        max_drafts = min(keys.need("qwen3.block_size", int) - skips_anchor, VERIFY_TOKENS - 1)
+        group, top_k = (keys.need(f"qwen3.{key}", int, 16) for key in ("conv_group_size", "selector_top_k"))
+    except BonsaiError as error:
+        raise BonsaiError(str(error).replace("qwen3.", f"{architecture}.")) from error
+
+    tokens = container.metadata.get("tokenizer.ggml.tokens")
+    for holds, problem in (
+        (config.hidden == target.config.hidden, f"it is {config.hidden} wide and the model {target.config.hidden}"),
+        (taps and 0 <= min(taps) <= max(taps) <= len(target.config.recurrent), f"it reads layers {list(taps)}"),
+        (len(set(taps)) == len(taps), "it reads a layer twice"),
+        (0 <= mask < config.vocabulary, f"its mask token {mask} is not in the vocabulary"),
+        (
+            not tokens or tokens[:100_000] == target.metadata["tokenizer.ggml.tokens"][:100_000],
+            "its vocabulary differs",
+        ),
+        (max_drafts > 0 and len(pattern) >= layers and window >= 0, "its block size or windows make no sense"),
+        (group > 0 and config.hidden % group == 0 and 0 < top_k <= 128, "its convolution or selector is unknown"),
+        (not keys.get("qwen3.attention.causal"), "it is causal"),
+        (not any(f"qwen3.{key}" in keys for key in _FOREIGN_KEYS), "it is for another family of models"),
+    ):
+        if not holds:
+            raise BonsaiError(f"this drafter does not fit the model: {problem}; use one made for it")
+    windows = tuple(window if window and windowed else NO_WINDOW for windowed in pattern[:layers])
+    log_snr = "log_snr_fc1.weight" in table
+    model = DraftModel(
+        kind, container.path, config, {}, taps, max_drafts, windows, mask, skips_anchor, group, top_k, log_snr
+    )
+    return _with_tensors(model, container, table)
+
+
+def open_drafter(target: Checkpoint, path: Path | None) -> DraftModel:
+    """The drafter in `path`, or without one the target's own MTP block."""
+    try:
+        container = open_container(path or target.path)
+        return _read_block_drafter(target, container) if path else _read_mtp(target, container)
+    except BonsaiError as error:
+        raise BonsaiError(f"{path or target.path}: {error}") from error

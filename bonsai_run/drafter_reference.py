@@ -1,0 +1,133 @@
+"""The model drafters in plain NumPy: what their kernels are tested against, and the CPU's drafters."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from bonsai_run.config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
+from bonsai_run.drafter_file import DSPARK, MTP, DraftModel
+from bonsai_run.packs import Floats
+from bonsai_run.reference import Reference, attend, matmul, rms_norm, rope, sigmoid, silu
+
+
+class ReferenceDrafter:
+    def __init__(self, model: DraftModel, target: Reference) -> None:
+        self.model, self.config, self.target = model, model.config, target
+        target.tapped_layers = model.taps
+        self.scores: list[Floats] = []  # that the last draft's tokens were chosen by
+
+    def reset(self, context: int) -> None:
+        c = self.config
+        self.caches = np.zeros((len(c.recurrent), 2, c.kv_heads, context + 1, c.head_size), np.float32)
+        self.fed, self.last_state = 0, np.zeros((1, c.hidden), np.float32)
+
+    def project(self, x: Floats, name: str) -> Floats:
+        return matmul(x, self.model.tensors[name])
+
+    def norm(self, x: Floats, name: str) -> Floats:
+        return rms_norm(x, self.model.vector(name), self.config.eps)
+
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        own = self.model.tensors.get(EMBEDDING)
+        return own.floats(list(tokens)) if own else self.target.embed(tokens)
+
+    def head(self, y: Floats) -> Floats:
+        return (
+            self.project(y, OUTPUT) if OUTPUT in self.model.tensors else self.target.project(y, self.target.config.head)
+        )
+
+    def store(self, layer: int, h: Floats, position: int) -> None:
+        c = self.config
+        k, v = (self.project(h, tensor_name(layer, f"attn_{part}")).reshape(len(h), c.kv_heads, -1) for part in "kv")
+        k = rope(self.norm(k, tensor_name(layer, "attn_k_norm")), position, c)
+        self.caches[layer, :, :, position : position + len(h)] = np.stack([k, v]).swapaxes(1, 2)
+
+    def attention(self, layer: int, h: Floats, position: int) -> Floats:
+        c = self.config
+        self.store(layer, h, position)
+        q, gate = np.split(
+            self.project(h, tensor_name(layer, "attn_q")).reshape(len(h), c.heads, -1), [c.head_size], -1
+        )
+        q = rope(self.norm(q, tensor_name(layer, "attn_q_norm")), position, c)
+        keys, values = self.caches[layer, :, :, : position + len(h)]
+        result = attend(q, keys, values, self.model.windows[layer])
+        result = result * sigmoid(gate) if c.hybrid else result
+        return self.project(result.reshape(len(h), -1), tensor_name(layer, "attn_output"))
+
+    def feed_forward(self, layer: int, h: Floats, position: int) -> Floats:
+        gate, up = (self.project(h, tensor_name(layer, f"ffn_{part}")) for part in ("gate", "up"))
+        return self.project(silu(gate) * up, tensor_name(layer, "ffn_down"))
+
+    def wrap(
+        self, layer: int, part: str, block: Callable[[int, Floats, int], Floats], h: Floats, position: int
+    ) -> Floats:
+        """DFlash2 convolves over the block's rows before and after each half of a layer."""
+        if not (base := self.model.tensors.get(f"blk.{layer}.{part}_conv_base")):
+            return block(layer, h, position)
+        dynamic = self.project(h, tensor_name(layer, f"{part}_conv_proj")).reshape(len(h), 2, 2, -1)
+        taps = base.floats().reshape(2, 2, -1) + dynamic.repeat(self.model.conv_group, axis=-1)
+
+        def convolve(side: int, z: Floats) -> Floats:
+            return np.asarray(taps[:, side, 0] * z + taps[:, side, 1] * np.vstack([0 * z[:1], z[:-1]]))
+
+        return convolve(1, block(layer, convolve(0, h), position))
+
+    def layers(self, x: Floats, position: int) -> Floats:
+        for layer in range(len(self.config.recurrent)):
+            x = x + self.wrap(layer, "attn", self.attention, self.norm(x, tensor_name(layer, "attn_norm")), position)
+            h = self.norm(x, tensor_name(layer, self.config.second_norm))
+            x = x + self.wrap(layer, "ffn", self.feed_forward, h, position)
+        return self.norm(x, OUTPUT_NORM)
+
+    def mtp_input(self, tokens: Sequence[int], states: Floats) -> Floats:
+        halves = self.norm(self.embed(tokens), "nextn.enorm.weight"), self.norm(states, "nextn.hnorm.weight")
+        return self.project(np.hstack(halves), "nextn.eh_proj.weight")
+
+    def catch_up(self) -> None:
+        """Takes in the positions that the target has run since."""
+        while self.target.taps:
+            taps = self.target.taps.pop(0)
+            if self.model.kind == MTP:
+                states = np.vstack([self.last_state, self.target.norm(taps, OUTPUT_NORM)])
+                x, self.last_state = (
+                    self.mtp_input(self.target.tokens[self.fed :][: len(taps)], states[:-1]),
+                    states[-1:],
+                )
+                context = self.norm(x, tensor_name(0, "attn_norm"))
+            else:
+                context = self.norm(self.project(taps, "fc.weight"), "enc.output_norm.weight")
+            for layer in range(len(self.config.recurrent)):
+                self.store(layer, context, self.fed)
+            self.fed += len(taps)
+
+    def block_scores(self, y: Floats, logits: Floats, previous: int) -> Floats:
+        tensors = self.model.tensors
+        if self.model.kind == DSPARK:
+            return logits + self.project(tensors["markov_w1.weight"].floats([previous]), "markov_w2.weight")[0]
+        best = np.argsort(-logits)[: self.model.top_k].tolist()
+        query = tensors["selector_predecessor.weight"].floats([previous]) * self.project(
+            y[None], "selector_hidden.weight"
+        )
+        scores = np.full_like(logits, -np.inf)
+        scores[best] = logits[best] + tensors["selector_successor.weight"].floats(best) @ query[0]
+        return scores
+
+    @np.errstate(all="ignore")  # a broken drafter only drafts badly
+    def draft(self, anchor: int, count: int, forced: Sequence[int] = ()) -> list[int]:
+        """`forced` stands in for the first drafts as the input of those after them."""
+        self.catch_up()
+        model, state, drafts, self.scores = self.model, self.last_state, [anchor], []
+        if model.kind != MTP:
+            x = self.embed([anchor] + [model.mask_token] * (count + model.skips_anchor - 1))
+            x = x + model.noise_levels()[: len(x)] if model.log_snr else x
+            self.states = self.layers(x, self.fed)[int(model.skips_anchor) :]
+            self.logits = self.head(self.states)
+        for j in range(count):
+            previous = forced[j - 1] if 0 < j <= len(forced) else drafts[-1]
+            if model.kind == MTP:
+                state = self.layers(self.mtp_input([previous], state), self.fed + j)
+                self.scores.append(self.head(state)[0])
+            else:
+                self.scores.append(self.block_scores(self.states[j], self.logits[j], previous))
+            drafts.append(int(self.scores[-1].argmax()))
+        return drafts[1:]

@@ -1,0 +1,144 @@
+// y = W x for up to 8 tokens, rounding exactly as `matvec.cuh` does for one.
+//
+// A warp keeps one chunk's worth of all tokens' inputs in registers and goes down that column of the
+// block's tiles. Wide matrices take several windows of columns. In an mma the tokens are the rows, twice
+// (an even group, an odd one), and the tile's rows are the columns. The other warps add up the chunks of
+// one group of tiles while the next is multiplied.
+#pragma once
+#include "matvec.cuh"
+
+constexpr int ROUND_TILES = 2 * VERIFY_GROUP;  // whose sums stay in registers from window to window
+constexpr int SUMMING_WARPS = WARPS - VERIFY_WARPS;
+
+DEVICE int window_width(int columns) {
+    const int windows = (columns + VERIFY_WARPS - 1) / VERIFY_WARPS;
+    return (columns + windows - 1) / windows;
+}
+
+// The order of a share's pieces: by round, then window, then tile.
+struct Windows {
+    static DEVICE int piece_bytes(int layout) { return VERIFY_WARPS * chunk_bytes(layout); }
+    static DEVICE int key(const Phase& phase, int) { return phase.columns; }
+    template <class Copy> static DEVICE void cut(int bytes, int columns, int layout, Copy copy) {
+        const int tile = columns * chunk_bytes(layout), window = window_width(columns) * chunk_bytes(layout);
+        for (int round = 0; round < bytes; round += ROUND_TILES * tile)
+            for (int start = 0; start < tile; start += window)
+#pragma unroll 1
+                for (int at = round, end = min(round + ROUND_TILES * tile, bytes); at < end; at += tile) copy(at + start, min(window, tile - start));
+    }
+};
+
+struct ColumnInputs {
+    uint4 fragments[4][2];  // by pair of groups, and half of a lane's 16 inputs
+    int4 groups[4];
+
+    DEVICE void load(const u8* activations) {
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            const uint4 *values = (const uint4*)activations + 8 * pair + lane_id() % 4, even = values[0], odd = values[4];
+            fragments[pair][0] = {even.x, odd.x, even.y, odd.y}, fragments[pair][1] = {even.z, odd.z, even.w, odd.w};
+            groups[pair] = ((const int4*)(activations + CHUNK_WIDTH))[pair];
+        }
+    }
+
+    // Lane 4t + q gets the chunk's sums for token t and rows 2q and 2q + 1.
+    template <int LAYOUT> DEVICE float2 product(const u8* chunk) const {
+        const uint4 *words = (const uint4*)chunk + lane_id(), *scales = (const uint4*)(chunk + code_bytes(LAYOUT));
+        const uint4 w[2] = {words[0], words[LAYOUT == BINARY ? 0 : 32]};
+        const uint4 d[2] = {scales[lane_id() % 4 * (LAYOUT == TERNARY_G64 ? 2 : 1)], scales[LAYOUT == TERNARY_G64 ? lane_id() % 4 * 2 + 1 : lane_id() % 4]};
+        float parts[2][4];
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            int c[2][4] = {};
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const int odd = i % 2, half = i / 2;
+                const u32 mask = (LAYOUT == BINARY ? 0x01010101u : 0x03030303u) << code_shift(LAYOUT, 2 * pair + odd);
+                const int first = LAYOUT == BINARY ? 2 * half : odd, second = first + (LAYOUT == BINARY ? 1 : 2);
+                mma_s8_u8(c[odd], fragments[pair][half], word_of(w[half], first) & mask, word_of(w[half], second) & mask);
+            }
+#pragma unroll
+            for (int r = 0; r < 2; ++r) {
+                constexpr int WEIGHT = LAYOUT == BINARY ? 2 : 1;
+                const u32 scale = LAYOUT == TERNARY_G64 ? word_of(d[r], pair) : word_of(d[0], 2 * r + pair / 2) >> pair % 2 * 16;
+                parts[r][pair] = pair_product<LAYOUT>(WEIGHT * c[0][r] + groups[pair].y, WEIGHT * c[1][2 + r] + groups[pair].w, groups[pair], scale);
+            }
+        }
+        auto total = [&](int r) { return (parts[r][0] + parts[r][1]) + (parts[r][2] + parts[r][3]); };
+        return {total(0), total(1)};
+    }
+};
+
+DEVICE float* group_sums(int side) { return partials() + side * VERIFY_GROUP * VERIFY_TILE_FLOATS; }  // [tile][column][token][row]
+
+template <int LAYOUT> OP void multiply_columns(Now now) {
+    constexpr int CHUNK = chunk_bytes(LAYOUT);
+    const Phase& phase = now.phase();
+    const Share share(phase);
+    const int width = window_width(phase.columns);
+    Reader reader = Reader::saved();
+    ColumnInputs x = {};
+    int side = 0;
+    for (int round = share.first; round < share.last; round += ROUND_TILES)
+        for (int start = 0; start < phase.columns; start += width) {
+            const int column = start + warp_id(), end = min(round + ROUND_TILES, share.last);
+            const bool has_column = warp_id() < width && column < phase.columns;
+            if (has_column && (round == share.first || width < phase.columns))
+                x.load(now.step().quantised + lane_id() / 4 * now.step().stride + 16 + column * ACTIVATION_BYTES);
+#pragma unroll 1
+            for (int tile = round; tile < end; ++tile) {
+                const u8* chunk = TIER >= 80 ? shared_memory() + now.step().ring_offset + (reader.acquire() * VERIFY_WARPS + warp_id()) * CHUNK
+                                             : phase.weights + (u64(tile) * phase.columns + column) * CHUNK;
+                const u32 place = u32(tile - round) % VERIFY_GROUP;
+                if (has_column) ((float2*)(group_sums(side) + place * VERIFY_TILE_FLOATS))[threadIdx.x] = x.product<LAYOUT>(chunk);
+                reader.release(1);
+                if (place == VERIFY_GROUP - 1 || tile + 1 == end) sync_consumers(), side ^= 1;
+            }
+        }
+    __syncwarp();
+    Reader::saved() = reader;
+}
+
+// A lane to each row of a group, and a warp to two tokens.
+OP void sum_columns(Now now) {
+    constexpr int TOKENS = VERIFY_TOKENS / SUMMING_WARPS;
+    const Step& step = now.step();
+    const Phase& phase = now.phase();
+    const Share share(phase);
+    const int width = window_width(phase.columns), first_token = (warp_id() - VERIFY_WARPS) * TOKENS, kind = phase.kind;
+    float scales[TOKENS];
+#pragma unroll
+    for (int t = 0; t < TOKENS; ++t) scales[t] = kind == RESIDUAL ? 1 : fetch((const float*)(step.quantised + (first_token + t) * step.stride));
+    int side = 0;
+    for (int round = share.first; round < share.last; round += ROUND_TILES) {
+        float sums[2][TOKENS] = {};
+        for (int start = 0; start < phase.columns; start += width)
+#pragma unroll
+            for (int group = 0; group < 2; ++group) {
+                const int tile = round + group * VERIFY_GROUP, row = tile * TILE_ROWS + lane_id(), count = min(width, phase.columns - start);
+                if (tile >= share.last) continue;
+                const bool is_last = start + count == phase.columns, live = row < share.last * TILE_ROWS;
+                const float gain = is_last && live && phase.gain ? fetch(phase.gain + output_of(kind, row)) : 1;
+                float residuals[TOKENS];
+#pragma unroll
+                for (int t = 0; t < TOKENS; ++t) residuals[t] = is_last && live && kind == RESIDUAL ? fetch(shifted(step.residual, (first_token + t) * step.stride) + row) : 0;
+                sync_consumers();
+                const float* parts = group_sums(side) + lane_id() / TILE_ROWS * VERIFY_TILE_FLOATS + first_token * TILE_ROWS + lane_id() % TILE_ROWS;
+                side ^= 1;
+#pragma unroll
+                for (int i = 0; i < VERIFY_WARPS * TOKENS; ++i)
+                    sums[group][i % TOKENS] += i / TOKENS < count ? parts[(i / TOKENS * VERIFY_TOKENS + i % TOKENS) * TILE_ROWS] : 0;
+#pragma unroll
+                for (int t = 0; t < TOKENS; ++t)
+                    if (is_last) finish_row(now, kind, row, sums[group][t] * scales[t], gain, residuals[t], 0, live && first_token + t < step.verified, first_token + t, step.stride);
+            }
+    }
+}
+
+DEVICE void multiply_tokens(const Now& now) {
+    const int layout = now.step().layout;
+    if (warp_id() >= VERIFY_WARPS) sum_columns(now);
+    else if (layout == TERNARY) multiply_columns<TERNARY>(now);
+    else if (layout == BINARY) multiply_columns<BINARY>(now);
+    else multiply_columns<TERNARY_G64>(now);
+}

@@ -1,0 +1,134 @@
+// One step over an anchor and up to 7 drafts, with each row's logits bit for bit those of plain decoding.
+//
+// Every token has its own copy of the hand-off buffers. Grid barriers separate the stages, so all tags are
+// zero. Apart from the products and the delta rule, a job is one of decoding's ops, pointed at one token.
+#include "attention.cuh"
+#include "columns.cuh"
+#include "deltanet.cuh"
+#include "embed.cuh"
+
+// The header's phase, step and position as one token sees them, for as long as this lives.
+struct TokenView {
+    Phase& phase;
+    int token;
+
+    DEVICE TokenView(Now now, int token) : phase((Phase&)now.phase()), token(token) { move(token); }
+    DEVICE ~TokenView() { move(-token); }
+    DEVICE void move(int tokens) const {
+        sync_consumers();
+        if (!threadIdx.x) {
+            Step& step = header().step;
+            const int bytes = tokens * step.stride;
+            phase.input = shifted(phase.input, bytes), phase.output = shifted(phase.output, bytes);
+            step.residual = shifted(step.residual, bytes), step.stream = shifted(step.stream, bytes);
+            step.squares = shifted(step.squares, bytes), step.splits = shifted(step.splits, bytes);
+            header().position += tokens;
+        }
+        sync_consumers();
+    }
+};
+
+DEVICE void sync_grid() {
+    sync_consumers();
+    if (!threadIdx.x) {
+        count_arrival(header().step.arrivals);
+        const u32 wanted = header().barriers += gridDim.x;
+        for (Patience patience; arrivals(header().step.arrivals) < wanted;) patience.spend();
+    }
+    sync_consumers();
+}
+
+// A job quantises 4096 inputs of one token, or finds its 1 / rms.
+OP void quantise_inputs(Now now) {
+    constexpr int SLICE = THREADS * 8, SLICE_COLUMNS = SLICE / CHUNK_WIDTH;
+    const Phase& phase = now.phase();
+    Phase& slice = header().slice;
+    const int slices = (phase.width + SLICE - 1) / SLICE;
+    for (int index = first_job(); index < now.step().verified * (slices + (phase.kind != RESIDUAL)); index += gridDim.x) {
+        const int token = index % now.step().verified, part = index / now.step().verified;
+        u8* target = now.step().quantised + token * now.step().stride;
+        if (part == slices) {
+            if (!warp_id()) *(float*)target = await_inverse_rms(now.step(), shifted(now.step().squares, token * now.step().stride), 0);
+            continue;
+        }
+        sync_consumers();
+        if (!threadIdx.x) {
+            slice.input = shifted(phase.input, token * now.step().stride + part * SLICE * 2), slice.input_tag = 0, slice.rotation = phase.rotation;
+            slice.width = min(SLICE, phase.width - part * SLICE), slice.columns = min(SLICE_COLUMNS, phase.columns - part * SLICE_COLUMNS);
+        }
+        sync_consumers();
+        phase.rotation ? gather_packets<1, true>(now, slice) : gather_packets<1, false>(now, slice);
+        sync_consumers();
+        if (threadIdx.x * 16 < slice.columns * ACTIVATION_BYTES)
+            ((uint4*)(target + 16 + part * SLICE_COLUMNS * ACTIVATION_BYTES))[threadIdx.x] = ((const uint4*)activations())[threadIdx.x];
+    }
+}
+
+// Runs `op(part)` for each part of each token.
+template <class Op> DEVICE void for_each_job(Now now, int parts, Op op) {
+    for (int index = blockIdx.x; index < now.step().verified * parts; index += gridDim.x) {
+        const TokenView view(now, index % now.step().verified);
+        op(index / now.step().verified);
+    }
+}
+
+template <int D> OP void attend_tokens(Now now) {
+    const int kv_heads = now.step().kv_heads;
+    for_each_job(now, kv_heads, [&](int kv_head) { attend_token<D>(now, kv_head); });
+    sync_grid();
+    const int most_splits = active_splits(now.step(), now.position() + now.step().verified - 1);
+    for_each_job(now, kv_heads * (most_splits - 1), [&](int part) {
+        if (1 + part / kv_heads < active_splits(now.step(), now.position())) attend_cache<D>(now, part % kv_heads, 1 + part / kv_heads);
+    });
+}
+
+OP void run_per_token(Now now) {
+    const int kind = now.phase().kind, outputs = now.step().heads * now.step().head_size;
+    if (kind == GATES) {
+        for_each_job(now, now.step().value_heads, [&](int head) { gates(now, head, false); });
+    } else if (kind == MERGE) {
+        for_each_job(now, (outputs + THREADS - 1) / THREADS, [&](int part) {
+            if (part * THREADS + threadIdx.x < outputs) merge_output(now, part * THREADS + threadIdx.x);
+        });
+    } else {
+        for (int token = 0; token < now.step().verified; ++token) {
+            const TokenView view(now, token);
+            embed(now);
+        }
+    }
+}
+
+KERNEL(THREADS + 32) verify(PARAMETER Step step) {
+    check_shared_memory();
+    open_ring(step, VERIFY_WARPS);
+    request_phase(step, 0);
+    if (threadIdx.x == 32) header().step = step, header().position = step.control->position, header().epoch = header().barriers = 0;
+    finish_copies();
+    __syncthreads();
+    if (warp_id() == WARPS) return stream_weights<Windows>();
+
+    Reader::saved() = {{0, 0}, 0, step.slots};
+    for (Now now = {0}; now.index < step.last; ++now.index) {
+        request_phase(step, now.index + 1);
+        now.mark(0);
+        const int kind = now.phase().kind;
+        if (kind <= LOGITS) {
+            quantise_inputs(now);
+            sync_grid();
+            now.mark(2);
+            multiply_tokens(now);
+            now.mark(3);
+        } else if (kind == DELTA) {
+            for (int head = first_job(); head < step.value_heads; head += gridDim.x) delta_head<VERIFY_TOKENS>(now, head, now.step().verified, now.step().stride);
+        } else if (kind == ATTEND) {
+            step.head_size == 256 ? attend_tokens<256>(now) : attend_tokens<128>(now);
+        } else {
+            run_per_token(now);
+        }
+        finish_copies();
+        sync_grid();
+        now.mark(4);
+    }
+}
+
+KERNEL(THREADS) keep_tokens(PARAMETER Replay job) { replay(job.phases[blockIdx.x / job.heads], blockIdx.x % job.heads, job.tokens); }
