@@ -33,6 +33,7 @@ RECUR_ROWS = 32  # of the state, in a block
 FLASH_ROWS = 128  # pairs of token and head in a block
 VERIFY_TOKENS = 8
 VERIFY_WARPS = 12  # a chunk of each ring slot to each
+QUANTISED_BYTES = 32 + MAX_WIDTH // CHUNK_WIDTH * ACTIVATION_BYTES
 VERIFY_GROUP = 4  # tiles whose rows make a warp
 VERIFY_TILE_FLOATS = VERIFY_WARPS * VERIFY_TOKENS * TILE_ROWS + 8  # of partial sums, padded
 DELTA_LOG_BYTES = 4 * (5 * DELTA_SIZE + 4)
@@ -145,7 +146,7 @@ Step = _struct(
     "const u64* rope_turns",  # per position, in units of 2^-64 turns
     "u64* timeline",
     "u32* arrivals",  # this and the next three serve verification
-    "u8* quantised",  # 1 / rms in 16 bytes, then a product's input as `gather` leaves it
+    "u8* quantised",
     "int verified",  # tokens
     "int stride",  # bytes from a token's buffers to the next one's
     "int first",

@@ -97,7 +97,7 @@ def token_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
         "residual": 4 * c.hidden,
         "squares": c.hidden // 2,
         "splits": 8 * (geometry.max_splits + 1) * c.heads * c.head_size,
-        "quantised": 16 + abi.ACTIVATION_BYTES * max(matrix.columns for matrix in plan.matrices.values()),
+        "quantised": 2 * abi.QUANTISED_BYTES,
     }
 
 

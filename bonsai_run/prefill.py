@@ -10,7 +10,6 @@ from bonsai_run.budget import PART_ROWS, Card
 from bonsai_run.plan import Op, Plan, ceil_div
 
 _MATMUL_ROWS = 2 * abi.MATMUL_WARPS * abi.TILE_ROWS
-_MATMUL_SHARED_BYTES = 1024 + abi.MATMUL_STAGES * abi.MATMUL_TOKENS * 128
 _SHARED_BYTES = 40 * 1024  # enough for any other kernel that uses some
 
 
@@ -23,14 +22,14 @@ class Launch:
     argument: Any
 
 
-def choose_shares(units: int, columns: int, tokens: int, multiprocessors: int) -> int:
+def choose_shares(units: int, columns: int, tokens: int, resident: int) -> int:
     """Into how many parts to cut a product's inputs so that its last wave of blocks is full.
 
     The cost counts chunks: a unit's start and end are worth about one, and adding up a share a little.
     """
 
     def cost(shares: int) -> float:
-        waves = ceil_div(units * shares, multiprocessors)
+        waves = ceil_div(units * shares, resident)
         return waves * (ceil_div(columns, shares) + 0.7) + shares * 0.6 * tokens / abi.BATCH
 
     return min(range(1, min(columns, 8, PART_ROWS // tokens) + 1), key=cost)
@@ -93,18 +92,18 @@ class Prefill:
         return Launch("prefill.prepare", count, abi.THREADS, 17 * 1024, job)
 
     def _matmul(self, index: int, tokens: int) -> Launch:
-        op, sms = self._plan.ops[index], self._card.multiprocessors
+        op, few = self._plan.ops[index], tokens <= 2 * abi.FEW_TOKENS
         assert op.matrix
-        rows, few = op.matrix.tiles * abi.TILE_ROWS, tokens <= 2 * abi.FEW_TOKENS
-        units = ceil_div(rows, _MATMUL_ROWS) * ceil_div(tokens, abi.FEW_TOKENS if few else abi.MATMUL_TOKENS)
+        rows, width = op.matrix.tiles * abi.TILE_ROWS, abi.FEW_TOKENS if few else abi.MATMUL_TOKENS
+        units, resident = ceil_div(rows, _MATMUL_ROWS) * ceil_div(tokens, width), self._card.multiprocessors * (1 + few)
         shares = 1
         if op.kind == Kind.RESIDUAL:
-            self._shares = shares = choose_shares(units, op.matrix.columns, tokens, sms)
+            self._shares = shares = choose_shares(units, op.matrix.columns, tokens, resident)
         job = self._argument(index, tokens=tokens, shares=shares)
         job.phase.rows = rows
-        shared_bytes = _MATMUL_SHARED_BYTES if self._card.tier >= 80 else 0
+        shared_bytes = 1024 + abi.MATMUL_STAGES * width * 128 if self._card.tier >= 80 else 0
         kernel = "prefill.matmul_few" if few else "prefill.matmul_many"
-        return Launch(kernel, min(units * shares, sms), 32 * (abi.MATMUL_WARPS + 1), shared_bytes, job)
+        return Launch(kernel, min(units * shares, resident), 32 * (abi.MATMUL_WARPS + 1), shared_bytes, job)
 
     def _by_warps(self, kernel: str, warps: int, index: int) -> Launch:
         return Launch(f"prefill.{kernel}", ceil_div(warps, 4), 128, 0, self._argument(index))

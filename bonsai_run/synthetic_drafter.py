@@ -82,7 +82,7 @@ class RandomDrafter:
         gain = math.sqrt(shape[0]) if name.startswith(("markov_w1", "selector_pre")) else 0.3 if "_conv_" in name else 1
         if stored is packs.F32:
             identity = np.array([[1], [0]], np.float32) if name.endswith("_conv_base") else 0
-            return gain * self.target.plain(name, shape) + identity
+            return np.asarray(gain * self.target.plain(name, shape) + identity)
         random = self.target.generator(name)
         blocks = np.frombuffer(bytearray(random.bytes(stored.size(math.prod(shape)))), "<f2").reshape(-1, 17)
         blocks[:, 0] = gain / 74 / math.sqrt(shape[0])  # 74 is the deviation of a random byte

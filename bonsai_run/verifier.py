@@ -24,8 +24,6 @@ class GpuVerifier:
         engine, plan, geometry = self.engine, self.engine.plan, self.geometry
         own, self._stride = budget.lay_out(budget.token_sizes(plan, geometry), engine.address["verified tokens"])
         phases = encode(plan.ops[:-1], geometry.blocks, engine.address | own)
-        for phase in phases:
-            phase.input_tag = phase.output_tag = phase.stream_tag = 0
         recurrent = [phase for phase in phases if phase.kind == Kind.DELTA]
         table = engine.upload_phases("verify phases", phases + recurrent)
         self._job = engine.step_argument(**own, **vars(geometry), phases=table, last=len(phases), stride=self._stride)
@@ -47,7 +45,7 @@ class GpuVerifier:
         if engine.position + len(tokens) > engine.context:
             raise ValueError("the sequence would outgrow its context")
         engine.write("tokens", np.array(tokens, np.int32), 4 * engine.position)
-        device.zero(engine.address["arrivals"], 4, engine.stream)
+        device.zero(engine.address["verified tokens"], abi.VERIFY_TOKENS * self._stride + 4, engine.stream)  # and `arrivals`
         self._job.verified, kernel, geometry = len(tokens), engine.kernel("verify.verify"), self.geometry
         device.launch(
             kernel, geometry.blocks, abi.THREADS + 32, geometry.shared_bytes, self._job, engine.stream, cooperative=True

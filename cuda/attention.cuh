@@ -32,7 +32,8 @@ DEVICE void post_split(const Now& now, int split, int head, int pair, float2 res
 }
 
 template <int N> DEVICE void await_head(const Now& now, int start, float (&x)[N]) {
-    await_floats(x, (const u32*)now.phase().input + start + lane_id() * N, 1, now.tag(now.phase().input_tag));
+    const u32* words = (const u32*)now.phase().input + start + lane_id() * N;
+    await_floats(x, [&](int i) { return words + i; }, now.tag(now.phase().input_tag));
     __syncwarp();
 }
 

@@ -28,16 +28,27 @@ struct Windows {
     }
 };
 
+// 1 / rms in 16 bytes, then the columns. Products take turns at two buffers, so a slow block can still read the last.
+DEVICE u8* quantised_input(const Now& now, int token) { return now.step().quantised + token * now.step().stride + (now.phase().kind == RESIDUAL) * QUANTISED_BYTES; }
+
 struct ColumnInputs {
     uint4 fragments[4][2];  // by pair of groups, and half of a lane's 16 inputs
     int4 groups[4];
 
+    // The 16 bytes at `index` of what `load` reads, from what `gather` left.
+    static DEVICE uint4 arrange(const u8* activations, int index) {
+        const int place = index % (ACTIVATION_BYTES / 16), half = place / 4 % 2;
+        if (place >= CHUNK_WIDTH / 16) return ((const uint4*)activations)[index];
+        const uint2 *values = (const uint2*)activations + 2 * (index - 4 * half) + half, even = values[0], odd = values[8];
+        return {even.x, odd.x, even.y, odd.y};
+    }
+
     DEVICE void load(const u8* activations) {
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) {
-            const uint4 *values = (const uint4*)activations + 8 * pair + lane_id() % 4, even = values[0], odd = values[4];
-            fragments[pair][0] = {even.x, odd.x, even.y, odd.y}, fragments[pair][1] = {even.z, odd.z, even.w, odd.w};
-            groups[pair] = ((const int4*)(activations + CHUNK_WIDTH))[pair];
+            const uint4 *values = (const uint4*)activations + 8 * pair + lane_id() % 4, scales = fetch((const uint4*)(activations + CHUNK_WIDTH) + pair);
+            fragments[pair][0] = fetch(values), fragments[pair][1] = fetch(values + 4);
+            groups[pair] = (const int4&)scales;
         }
     }
 
@@ -84,7 +95,7 @@ template <int LAYOUT> OP void multiply_columns(Now now) {
             const int column = start + warp_id(), end = min(round + ROUND_TILES, share.last);
             const bool has_column = warp_id() < width && column < phase.columns;
             if (has_column && (round == share.first || width < phase.columns))
-                x.load(now.step().quantised + lane_id() / 4 * now.step().stride + 16 + column * ACTIVATION_BYTES);
+                x.load(quantised_input(now, lane_id() / 4) + 16 + column * ACTIVATION_BYTES);
 #pragma unroll 1
             for (int tile = round; tile < end; ++tile) {
                 const u8* chunk = TIER >= 80 ? shared_memory() + now.step().ring_offset + (reader.acquire() * VERIFY_WARPS + warp_id()) * CHUNK
@@ -108,7 +119,7 @@ OP void sum_columns(Now now) {
     const int width = window_width(phase.columns), first_token = (warp_id() - VERIFY_WARPS) * TOKENS, kind = phase.kind;
     float scales[TOKENS];
 #pragma unroll
-    for (int t = 0; t < TOKENS; ++t) scales[t] = kind == RESIDUAL ? 1 : fetch((const float*)(step.quantised + (first_token + t) * step.stride));
+    for (int t = 0; t < TOKENS; ++t) scales[t] = kind == RESIDUAL ? 1 : fetch((const float*)quantised_input(now, first_token + t));
     int side = 0;
     for (int round = share.first; round < share.last; round += ROUND_TILES) {
         float sums[2][TOKENS] = {};
@@ -130,7 +141,7 @@ OP void sum_columns(Now now) {
                     sums[group][i % TOKENS] += i / TOKENS < count ? parts[(i / TOKENS * VERIFY_TOKENS + i % TOKENS) * TILE_ROWS] : 0;
 #pragma unroll
                 for (int t = 0; t < TOKENS; ++t)
-                    if (is_last) finish_row(now, kind, row, sums[group][t] * scales[t], gain, residuals[t], 0, live && first_token + t < step.verified, first_token + t, step.stride);
+                    if (is_last) finish_row(now, kind, row, sums[group][t] * scales[t], gain, residuals[t], now.tag(phase.output_tag), live && first_token + t < step.verified, first_token + t, step.stride);
             }
     }
 }

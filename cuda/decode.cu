@@ -7,7 +7,7 @@
 #include "sample.cuh"
 
 // Runs phases first..last-1 of a step: all of them for the megakernel, one at a time for the graph.
-KERNEL(BLOCK_THREADS) run_phases(PARAMETER Step step) {
+KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER Step step) {
     release_next_kernel();
     check_shared_memory();
     open_ring(step, TEAM_WARPS);
@@ -41,12 +41,12 @@ KERNEL(BLOCK_THREADS) run_phases(PARAMETER Step step) {
     sync_with_helper<INPUT_READY>();
 }
 
-KERNEL(SAMPLE_THREADS) sample(PARAMETER Sample s) { draw(s); }
+KERNEL(SAMPLE_THREADS, 1) sample(PARAMETER Sample s) { draw(s); }
 
-KERNEL(256) repack(PARAMETER Repack job) { repack_chunk(job, blockIdx.x * 8 + warp_id()); }
+KERNEL(256, 1) repack(PARAMETER Repack job) { repack_chunk(job, blockIdx.x * 8 + warp_id()); }
 
 // Reads a buffer once, for the bandwidth that `bench` compares against.
-KERNEL(1024) read_all(PARAMETER Read job) {
+KERNEL(1024, 1) read_all(PARAMETER Read job) {
     u32 seen = 0;
 #pragma unroll 8
     for (u64 i = blockIdx.x * 1024ull + threadIdx.x; i < job.count; i += gridDim.x * 1024ull) {

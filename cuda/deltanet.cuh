@@ -7,6 +7,7 @@
 template <int TOKENS> struct DeltaScratch {
     float4 vectors[TOKENS][3][DELTA_SIZE / 4];  // q, k, v
     float4 output[TOKENS][DELTA_SIZE / 4];
+    float4 norms[TOKENS];
     float gates[TOKENS][2];  // decay, beta
 };
 static_assert(sizeof(DeltaScratch<VERIFY_TOKENS>) <= MIXER_BYTES, "the ring would overlap");
@@ -104,14 +105,10 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
 
     // The first z threads also take a token's alpha or beta.
     const u32* input = (const u32*)phase.input;
-    const int gate = gate_index(step, head, channel % 2) + channel / 2 % TOKENS * (stride / 4);
+    auto token_start = [&](int t) { return TOKENS == 1 ? 0 : min(t, count - 1) * (stride / 4); };
+    const int gate = gate_index(step, head, channel % 2) + token_start(channel / 2);
     float raw[TOKENS + 1];
-    if constexpr (TOKENS == 1) {
-        await_floats(raw, input + source, is_z ? gate - source : 0, now.tag(phase.input_tag));
-    } else {
-#pragma unroll
-        for (int t = 0; t <= TOKENS; ++t) raw[t] = untagged(peek(input + (t < TOKENS ? source + t * (stride / 4) : gate)));
-    }
+    await_floats(raw, [&](int t) { return input + (t < TOKENS ? source + token_start(t) : is_z ? gate : source); }, now.tag(phase.input_tag));
     now.mark(1);
     if (!is_z) {
 #pragma unroll
@@ -128,12 +125,24 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
     sync_consumers();
     now.mark(2);
 
+    auto norms_of = [&](int t) {
+        const float4 q = shared.vectors[t][0][lane_id()], k = shared.vectors[t][1][lane_id()];
+        return float4{rsqrtf((lane_sum(dot(q, q)) + step.eps) * DELTA_SIZE), rsqrtf(lane_sum(dot(k, k)) + step.eps), lane_sum(dot(q, k)), 0};
+    };
+    if constexpr (TOKENS > 1) {  // once for each token, not once in each warp
+        if (const int t = warp_id(); t < TOKENS) {
+            shared.norms[t] = norms_of(t);
+            log[t].key[lane_id()] = shared.vectors[t][1][lane_id()], log[t].decay = shared.gates[t][0];
+        }
+        sync_consumers();
+    }
+
     // The output needs only S k, S q and k . q, so the state's update can wait until it is posted.
     float4 k[4];
     float change[2], decay;
 #pragma unroll 1
     for (int t = 0; t < (TOKENS == 1 ? 1 : count); ++t) {
-        float sk[2] = {}, sq[2] = {};
+        float sk[2] = {}, sq[2] = {}, outputs[2];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const float4 q = shared.vectors[t][0][8 * i + threadIdx.x % 8];
@@ -141,20 +150,19 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
 #pragma unroll
             for (int r = 0; r < 2; ++r) sk[r] = dot(s[r][i], k[i], sk[r]), sq[r] = dot(s[r][i], q, sq[r]);
         }
-        const float4 lane_q = shared.vectors[t][0][lane_id()], lane_k = shared.vectors[t][1][lane_id()];
-        const float q_scale = rsqrtf((lane_sum(dot(lane_q, lane_q)) + step.eps) * DELTA_SIZE);
-        const float k_scale = rsqrtf(lane_sum(dot(lane_k, lane_k)) + step.eps), overlap = lane_sum(dot(lane_q, lane_k));
+        const auto [q_scale, k_scale, overlap, unused] = TOKENS == 1 ? norms_of(0) : shared.norms[t];
         decay = shared.gates[t][0];
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
             const int row = threadIdx.x / 8 * 2 + r;
             change[r] = shared.gates[t][1] * (((float*)shared.vectors[t][2])[row] - decay * k_scale * lane_sum<8>(sk[r])) * k_scale;
-            const float output = (decay * lane_sum<8>(sq[r]) + change[r] * overlap) * q_scale;
-            if (threadIdx.x % 8 == 0) ((float*)shared.output[t])[row] = output;
-            if (TOKENS > 1 && threadIdx.x % 8 == 0) log[t].change[row] = change[r];
+            outputs[r] = fmaf(decay, lane_sum<8>(sq[r]), change[r] * overlap) * q_scale;
+        }
+        if (threadIdx.x % 8 == 0) {
+            ((float2*)shared.output[t])[threadIdx.x / 8] = {outputs[0], outputs[1]};
+            if (TOKENS > 1) __stcs((float2*)log[t].change + threadIdx.x / 8, {change[0], change[1]});
         }
         if constexpr (TOKENS > 1) {
-            if (!warp_id()) log[t].key[lane_id()] = lane_k, log[t].decay = decay;
 #pragma unroll
             for (int i = 0; i < 8; ++i) s[i / 4][i % 4] = updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]);
         }

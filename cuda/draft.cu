@@ -2,11 +2,11 @@
 #include "dense.cuh"
 #include "sample.cuh"
 
-KERNEL(256) convert(PARAMETER Convert job) { convert_weight(job, blockIdx.x * 256 + threadIdx.x); }
-KERNEL(512) dense(PARAMETER RowJob job) { dense_product(job); }
+KERNEL(256, 1) convert(PARAMETER Convert job) { convert_weight(job, blockIdx.x * 256 + threadIdx.x); }
+KERNEL(512, 1) dense(PARAMETER RowJob job) { dense_product(job); }
 
 // An elementwise op on 1024 channels of a token.
-KERNEL(1024) transform_rows(PARAMETER RowJob job) {
+KERNEL(1024, 1) transform_rows(PARAMETER RowJob job) {
     const int token = blockIdx.x % job.count, c = blockIdx.x / job.count * 1024 + threadIdx.x, position = job.control->position + job.offset + token;
     const float *source = job.source + (job.from_taps ? (position + TAP_ROWS) % TAP_ROWS : token) * job.source_stride, *extra = job.extra + token * job.extra_stride;
     float scale = 1;
@@ -31,7 +31,7 @@ KERNEL(1024) transform_rows(PARAMETER RowJob job) {
 }
 
 // DFlash2's choice among the best logits: each gains its successor row times the query.
-KERNEL(SAMPLE_THREADS) select_successor(PARAMETER Select job) {
+KERNEL(SAMPLE_THREADS, 1) select_successor(PARAMETER Select job) {
     Sampler{job.sample}.run([&](int token) {
         float bonus = 0;
 #pragma unroll 16

@@ -47,13 +47,13 @@ DEVICE float untagged(u32 word) { return __uint_as_float(word & ~1); }
 DEVICE u32 tagged(float value, u32 tag) { return (__float_as_uint(value) & ~1) | tag; }
 DEVICE void post_float(u32* word, float value, u32 tag) { post(word, tagged(value, tag)); }
 
-// Fills `values` from every `stride`-th word, with all the loads in flight together.
-template <int N> DEVICE void await_floats(float (&values)[N], const u32* words, int stride, u32 tag) {
+// Fills `values` from the words at `address(i)`, with all the loads in flight together.
+template <int N, class Address> DEVICE void await_floats(float (&values)[N], Address address, u32 tag) {
     for (Patience patience;; patience.spend()) {
         u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-            const u32 word = peek(words + i * stride);
+            const u32 word = peek(address(i));
             wrong |= word ^ tag;
             values[i] = untagged(word);
         }
@@ -62,7 +62,7 @@ template <int N> DEVICE void await_floats(float (&values)[N], const u32* words, 
 }
 DEVICE float await_float(const u32* word, u32 tag) {
     float value[1];
-    await_floats(value, word, 0, tag);
+    await_floats(value, [&](int) { return word; }, tag);
     return value[0];
 }
 

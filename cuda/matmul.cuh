@@ -49,7 +49,7 @@ template <int N> struct Unit {
 
 struct StageRing {
     u64 full[MATMUL_STAGES], empty[MATMUL_STAGES];
-    DEVICE u8* slot(int index) { return (u8*)this + 1024 + index * MATMUL_TOKENS * STAGE_ROW; }
+    DEVICE u8* slot(int index, int tokens) { return (u8*)this + 1024 + index * tokens * STAGE_ROW; }
 };
 
 // One tile's share of a warp's weights. A lane's codes for four stages, half a chunk, come in one load.
@@ -133,7 +133,7 @@ template <int N, int LAYOUT> DEVICE void multiply_units(const Batch& job, StageR
 #if TIER >= 80
                 barrier_wait(ring.full + at.slot, at.lap);
                 __syncwarp();
-                multiply_stage<N>(c, a, ring.slot(at.slot));
+                multiply_stage<N>(c, a, ring.slot(at.slot, N));
                 __syncwarp();
                 if (!lane_id()) barrier_arrive(ring.empty + at.slot);
                 at.advance(1, MATMUL_STAGES);
@@ -157,7 +157,7 @@ template <int N> DEVICE void matmul(const Batch& job) {
             const Unit<N> unit(job, index);
             for (int stage = unit.first * CHUNK_STAGES; stage < unit.last * CHUNK_STAGES; ++stage, at.advance(1, MATMUL_STAGES)) {
                 barrier_wait(ring.empty + at.slot, at.lap ^ 1);
-                copy_async<false>(ring.slot(at.slot), unit.stage(job, stage), N * STAGE_ROW, ring.full + at.slot);
+                copy_async<false>(ring.slot(at.slot, N), unit.stage(job, stage), N * STAGE_ROW, ring.full + at.slot);
             }
         }
         finish_copies();

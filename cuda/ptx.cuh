@@ -5,7 +5,7 @@
 #define DEVICE __device__ __forceinline__
 // Inlined ops have their index arithmetic hoisted out of the phase loop, and spilled.
 #define OP __device__ __noinline__
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
+#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void  // threads, and blocks to an SM
 #define PARAMETER const __grid_constant__
 
 constexpr u32 MAX_TRIES = 1 << 24;  // turns a wait that can never end into a launch error after some seconds
@@ -79,6 +79,9 @@ DEVICE u32 arrivals(const u32* counter) {
     return v;
 }
 
+#ifndef STREAMING
+#define STREAMING ".L1::no_allocate"
+#endif
 // Loads that stay where they are written, so that they are in flight during the wait that follows.
 DEVICE u32 fetch(const u32* p) {
     u32 v;
@@ -97,7 +100,7 @@ DEVICE uint2 fetch(const uint2* p) {
 }
 DEVICE uint4 fetch(const uint4* p) {  // read once a step, so kept out of L1
     uint4 v;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3},[%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
+    asm volatile("ld.global" STREAMING ".v4.u32 {%0,%1,%2,%3},[%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
     return v;
 }
 DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }

@@ -1,7 +1,8 @@
 // One step over an anchor and up to 7 drafts, with each row's logits bit for bit those of plain decoding.
 //
-// Every token has its own copy of the hand-off buffers. Grid barriers separate the stages, so all tags are
-// zero. Apart from the products and the delta rule, a job is one of decoding's ops, pointed at one token.
+// Every token has its own copy of the hand-off buffers. They start each step as zeros, as in decoding's
+// first step. Quantised inputs and the KV cache have no room for tags, so a grid barrier follows them.
+// Apart from the products and the delta rule, a job is one of decoding's ops, pointed at one token.
 #include "attention.cuh"
 #include "columns.cuh"
 #include "deltanet.cuh"
@@ -46,21 +47,21 @@ OP void quantise_inputs(Now now) {
     const int slices = (phase.width + SLICE - 1) / SLICE;
     for (int index = first_job(); index < now.step().verified * (slices + (phase.kind != RESIDUAL)); index += gridDim.x) {
         const int token = index % now.step().verified, part = index / now.step().verified;
-        u8* target = now.step().quantised + token * now.step().stride;
+        u8* target = quantised_input(now, token);
         if (part == slices) {
-            if (!warp_id()) *(float*)target = await_inverse_rms(now.step(), shifted(now.step().squares, token * now.step().stride), 0);
+            if (!warp_id()) *(float*)target = await_inverse_rms(now.step(), shifted(now.step().squares, token * now.step().stride), now.tag(phase.stream_tag));
             continue;
         }
         sync_consumers();
         if (!threadIdx.x) {
-            slice.input = shifted(phase.input, token * now.step().stride + part * SLICE * 2), slice.input_tag = 0, slice.rotation = phase.rotation;
+            slice.input = shifted(phase.input, token * now.step().stride + part * SLICE * 2), slice.input_tag = phase.input_tag, slice.rotation = phase.rotation;
             slice.width = min(SLICE, phase.width - part * SLICE), slice.columns = min(SLICE_COLUMNS, phase.columns - part * SLICE_COLUMNS);
         }
         sync_consumers();
         phase.rotation ? gather_packets<1, true>(now, slice) : gather_packets<1, false>(now, slice);
         sync_consumers();
         if (threadIdx.x * 16 < slice.columns * ACTIVATION_BYTES)
-            ((uint4*)(target + 16 + part * SLICE_COLUMNS * ACTIVATION_BYTES))[threadIdx.x] = ((const uint4*)activations())[threadIdx.x];
+            ((uint4*)(target + 16 + part * SLICE_COLUMNS * ACTIVATION_BYTES))[threadIdx.x] = ColumnInputs::arrange(activations(), threadIdx.x);
     }
 }
 
@@ -98,7 +99,7 @@ OP void run_per_token(Now now) {
     }
 }
 
-KERNEL(THREADS + 32) verify(PARAMETER Step step) {
+KERNEL(THREADS + 32, 1) verify(PARAMETER Step step) {
     check_shared_memory();
     open_ring(step, VERIFY_WARPS);
     request_phase(step, 0);
@@ -126,9 +127,9 @@ KERNEL(THREADS + 32) verify(PARAMETER Step step) {
             run_per_token(now);
         }
         finish_copies();
-        sync_grid();
+        sync_consumers();
         now.mark(4);
     }
 }
 
-KERNEL(THREADS) keep_tokens(PARAMETER Replay job) { replay(job.phases[blockIdx.x / job.heads], blockIdx.x % job.heads, job.tokens); }
+KERNEL(THREADS, 2) keep_tokens(PARAMETER Replay job) { replay(job.phases[blockIdx.x / job.heads], blockIdx.x % job.heads, job.tokens); }

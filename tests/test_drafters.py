@@ -50,7 +50,7 @@ def check_draft(engine, drafter, history, count):
     """The reference reads the device's own taps, after checking them, so only the drafter's error remains."""
     model, vocabulary, length = drafter.model, drafter.config.vocabulary, len(history) - 1
     reference = reference_after(engine.plan.checkpoint, model, history[:-1])
-    kept = min(length, abi.TAP_ROWS - 1)
+    kept = min(length, abi.BATCH)
     taps = engine.read("tap 0", np.float32, abi.TAP_ROWS * len(model.taps) * model.config.hidden)
     taps = taps.reshape(abi.TAP_ROWS, -1)[np.arange(length - kept, length) % abi.TAP_ROWS]
     assert max(map(relative_error, taps, reference.target.taps[0][-kept:])) < 0.05

@@ -164,7 +164,8 @@ class Inspector:
 
         def check_inputs(layer, norm, *parts):
             job = next_product()
-            assert relative_error(residuals := rows("residuals", c.hidden), x) < 1e-5
+            residuals = rows("residuals", c.hidden)
+            assert relative_error(residuals, x) < 1e-5
             h = reference.norm(residuals, tensor_name(layer, norm))
             return rows("wide", job.stride), [reference.project(h, tensor_name(layer, part)) for part in parts]
 

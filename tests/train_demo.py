@@ -1,4 +1,4 @@
-"""Trains the bundled demo, a tiny ternary qwen35 with an MTP block that recites the exchanges below: run `make demo`."""
+"""Trains the demo, a tiny ternary qwen35 with an MTP block that recites the exchanges below: run `make demo`."""
 
 from collections import Counter
 from dataclasses import replace

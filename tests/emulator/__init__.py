@@ -31,7 +31,8 @@ def _library(module, tier):
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             for name, text in files.items():
                 Path(folder, name).write_text(text)
-            flags = f"-std=c++17 -O2 -march=native -ffp-contract=off -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE -DTIER={tier}"
+            flags = f"-std=c++17 -O2 -march=native -ffp-contract=off -fno-strict-aliasing -DTIER={tier}"
+            flags += " -fno-gnu-unique -U_FORTIFY_SOURCE"  # libraries keep their own globals; fibers switch stacks
             subprocess.run(["g++", *flags.split(), "-w", "-shared", "-fPIC", "main.cpp"], cwd=folder, check=True)
             Path(folder, "a.out").replace(library)
     return ctypes.CDLL(str(library))

@@ -12,7 +12,7 @@
 
 #define DEVICE inline
 #define OP inline
-#define KERNEL(threads) extern "C" void
+#define KERNEL(...) extern "C" void
 #define PARAMETER const
 #define __host__
 #define __device__
