@@ -97,7 +97,6 @@ def token_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
         "residual": 4 * c.hidden,
         "squares": c.hidden // 2,
         "splits": 8 * (geometry.max_splits + 1) * c.heads * c.head_size,
-        "quantised": 2 * abi.QUANTISED_BYTES,
     }
 
 
@@ -105,6 +104,7 @@ def working_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
     c, sizes = plan.config, token_sizes(plan, geometry)
     if plan.verifies:
         sizes |= plan.logs | {"verified tokens": abi.VERIFY_TOKENS * lay_out(sizes)[1], "arrivals": 4}
+        sizes |= {"quantised": 2 * abi.QUANTISED_BYTES}
     if plan.drafter:  # the taps of a position lie side by side
         sizes |= {f"tap {index}": 4 * c.hidden for index in range(len(plan.taps))}
         sizes |= {"later taps": 4 * c.hidden * len(plan.taps) * (abi.TAP_ROWS - 1)} | plan.drafter.fixed_sizes()

@@ -15,6 +15,7 @@ from bonsai_run.gpu import SAMPLE_SHARED_BYTES, GpuEngine
 from bonsai_run.plan import ceil_div
 from bonsai_run.prefill import Launch, attention_launches
 from bonsai_run.sampling import GREEDY
+from bonsai_run.verifier import GpuVerifier
 from bonsai_run.weights import Piece, upload_pieces
 
 Launches = Iterator[Launch]
@@ -27,6 +28,7 @@ class GpuDrafter:
     def __init__(self, plan: DraftPlan, engine: GpuEngine) -> None:
         self.plan, self.model, self.config, self.engine = plan, plan.model, plan.model.config, engine
         self.fed = self._context = 0
+        self._verifier = GpuVerifier(engine)  # for its head, and its rows of logits
         for name, (_, values) in plan.vectors.items():
             engine.write(PREFIX + name, values().astype(np.float32))
         engine.write(PREFIX + "rope_turns", self.config.rope_turns())
@@ -42,9 +44,8 @@ class GpuDrafter:
         stride = self.plan.strides[name]
         return self._at(name) + 4 * (row * stride + column), stride
 
-    def _logits(self, row: int = 0) -> Rows:
-        stride = self.engine.plan.handoffs["logits"] // 4
-        return self.engine.address["wide"] + 4 * row * stride, stride
+    def logits(self, row: int = 0) -> Rows:
+        return self._verifier.logits + row * self._verifier.stride, self._verifier.stride // 4
 
     def _dense(self, name: str, first: int = 0, rows: int = 0) -> Any:
         tensor, start = self.plan.matrices[name], self._at(name)
@@ -88,10 +89,10 @@ class GpuDrafter:
             return self._look_up(EMBEDDING, count, offset, target)
         return self.engine.prefill(1).embed(count, offset, target[0])
 
-    def _head(self, count: int, y: Rows) -> list[Launch]:
+    def _head(self, count: int, first: int = 0) -> Launch:
         if OUTPUT in self.model.tensors:
-            return [self._project(OUTPUT, count, y, self._logits())]
-        return self.engine.prefill(1).head_of(count, y[0], self._at("signs"))
+            return self._project(OUTPUT, count, self._buffer("y", first), self.logits())
+        return self._verifier.head(count, self._buffer("x", first)[0], self._at("head gain"))
 
     def _attention(self, layer: int, count: int, offset: int, h: Rows, only_store: bool = False) -> Launches:
         c, column = self.config, 0
@@ -183,16 +184,16 @@ class GpuDrafter:
                     RowOp.COPY, count + first, (self._at("noise"), self.config.hidden), self._buffer("x"), accumulate=1
                 )
             yield from self._layers(count + first, 0)
-            yield from self._head(count, self._buffer("y", first))
+            yield self._head(count, first)
             if model.kind != DSPARK:
                 yield self._project("selector_hidden.weight", count, self._buffer("y", first), self._buffer("selector"))
         for j in range(count):
-            pick = self.engine.sampler(GREEDY, self._logits(0 if model.kind == MTP else j)[0], offset=j + 1)
+            pick = self.engine.sampler(GREEDY, self.logits(0 if model.kind == MTP else j)[0], offset=j + 1)
             if model.kind == MTP:
-                yield from (*self._mtp_input(1, j), *self._layers(1, j), *self._head(1, self._buffer("y")), pick)
+                yield from (*self._mtp_input(1, j), *self._layers(1, j), self._head(1), pick)
             elif model.kind == DSPARK:
                 yield self._look_up("markov_w1.weight", 1, j, query)
-                yield from (self._project("markov_w2.weight", 1, query, self._logits(j), accumulate=True), pick)
+                yield from (self._project("markov_w2.weight", 1, query, self.logits(j), accumulate=True), pick)
             else:
                 yield self._look_up("selector_predecessor.weight", 1, j, query, self._buffer("selector", j))
                 job = abi.Select(pick.argument, self._dense("selector_successor.weight"), query[0])

@@ -32,7 +32,7 @@ class DraftPlan:
         rotation = target.rotation
         signs = rotation.signs[c.hidden] if target.config.head in rotation.names else np.ones(c.hidden, np.float32)
         self.vectors |= {
-            "signs": (c.hidden, lambda: signs),
+            "head gain": (c.hidden, lambda: signs * model.vector(OUTPUT_NORM)),
             "target norm": (c.hidden, partial(target.vector, OUTPUT_NORM)),
         }
         if model.log_snr:

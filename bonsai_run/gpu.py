@@ -143,8 +143,10 @@ class GpuEngine:
 
     def launch(self, launches: Sequence[Launch]) -> None:
         for job in launches:
-            kernel = self.kernel(job.kernel)
-            self.device.launch(kernel, job.blocks, job.threads, job.shared_bytes, job.argument, self.stream)
+            if job.clears:
+                self.device.zero(*job.clears, self.stream)
+            shape = (job.blocks, job.threads, job.shared_bytes)
+            self.device.launch(self.kernel(job.kernel), *shape, job.argument, self.stream, cooperative=job.cooperative)
 
     def sampler(self, sampling: Sampling, logits: int, offset: int = 0, rows: int = 1, stride: int = 0) -> Launch:
         """Draws the token at the position plus `offset`. Rows with a stride are checks, and change no token."""

@@ -20,6 +20,8 @@ class Launch:
     threads: int
     shared_bytes: int
     argument: Any
+    cooperative: bool = False
+    clears: tuple[int, int] | None = None  # the address and size of memory to zero first
 
 
 def choose_shares(units: int, columns: int, tokens: int, resident: int) -> int:
@@ -67,13 +69,6 @@ class Prefill:
         """Leaves the logits of up to FEW_TOKENS of the batch's tokens in `wide`."""
         return [self._prepare(self._head, first, count), self._matmul(self._head, count)]
 
-    def head_of(self, count: int, rows: int, signs: int) -> list[Launch]:
-        """The same for a drafter's rows, which have had their norm."""
-        launches = self.head(0, count)
-        job = launches[0].argument
-        job.source, job.wide, job.stride, job.phase.gain = Kind.SWIGLU, rows, self._plan.config.hidden, signs
-        return launches
-
     def embed(self, count: int, offset: int, target: int) -> Launch:
         job = self._argument(0, offset=offset)
         job.residuals = target
@@ -95,7 +90,7 @@ class Prefill:
         op, few = self._plan.ops[index], tokens <= 2 * abi.FEW_TOKENS
         assert op.matrix
         rows, width = op.matrix.tiles * abi.TILE_ROWS, abi.FEW_TOKENS if few else abi.MATMUL_TOKENS
-        units, resident = ceil_div(rows, _MATMUL_ROWS) * ceil_div(tokens, width), self._card.multiprocessors * (1 + few)
+        units, resident = ceil_div(rows, _MATMUL_ROWS) * ceil_div(tokens, width), self._card.multiprocessors
         shares = 1
         if op.kind == Kind.RESIDUAL:
             self._shares = shares = choose_shares(units, op.matrix.columns, tokens, resident)

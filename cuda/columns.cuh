@@ -28,39 +28,58 @@ struct Windows {
     }
 };
 
-// 1 / rms in 16 bytes, then the columns. Products take turns at two buffers, so a slow block can still read the last.
-DEVICE u8* quantised_input(const Now& now, int token) { return now.step().quantised + token * now.step().stride + (now.phase().kind == RESIDUAL) * QUANTISED_BYTES; }
+// A product's input for all tokens, in the order that warps load it.
+struct QuantisedInput {
+    float inverse_rms[32];
+    struct {
+        uint4 fragments[4][2][VERIFY_TOKENS][4];  // by pair of groups, half of a lane's 16 inputs, and lane
+        uint4 groups[4][VERIFY_TOKENS];
+    } columns[MAX_WIDTH / CHUNK_WIDTH];
 
-struct ColumnInputs {
-    uint4 fragments[4][2];  // by pair of groups, and half of a lane's 16 inputs
-    int4 groups[4];
+    // Products take turns at two of these, so that a slow block can still read the last.
+    static DEVICE QuantisedInput& of(const Now& now) { return ((QuantisedInput*)now.step().quantised)[now.phase().kind == RESIDUAL]; }
 
-    // The 16 bytes at `index` of what `load` reads, from what `gather` left.
-    static DEVICE uint4 arrange(const u8* activations, int index) {
-        const int place = index % (ACTIVATION_BYTES / 16), half = place / 4 % 2;
-        if (place >= CHUNK_WIDTH / 16) return ((const uint4*)activations)[index];
-        const uint2 *values = (const uint2*)activations + 2 * (index - 4 * half) + half, even = values[0], odd = values[8];
-        return {even.x, odd.x, even.y, odd.y};
-    }
-
-    DEVICE void load(const u8* activations) {
-#pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-            const uint4 *values = (const uint4*)activations + 8 * pair + lane_id() % 4, scales = fetch((const uint4*)(activations + CHUNK_WIDTH) + pair);
-            fragments[pair][0] = fetch(values), fragments[pair][1] = fetch(values + 4);
-            groups[pair] = (const int4&)scales;
+    // Takes the 16 bytes at `place` of a column, from what `gather` left for it.
+    DEVICE void store(int column, int token, int place, const u8* activations) {
+        const int half = place / 4 % 2;
+        if (place >= CHUNK_WIDTH / 16) {
+            columns[column].groups[place % 4][token] = ((const uint4*)activations)[place];
+        } else {
+            const uint2 *values = (const uint2*)activations + 2 * (place - 4 * half) + half, even = values[0], odd = values[8];
+            columns[column].fragments[place / 8][half][token][place % 4] = {even.x, odd.x, even.y, odd.y};
         }
     }
+};
+static_assert(sizeof(QuantisedInput) == QUANTISED_BYTES, "abi.py disagrees");
+
+template <int LAYOUT> struct ColumnInputs {
+    // Sums that start from these bits are floats already, so one exact addition converts them and applies
+    // their offset. One-bit sums are doubled first, which leaves no room for that.
+    static constexpr int BIAS = LAYOUT == BINARY ? 0 : 0x4b400000;
+    uint4 fragments[4][2], groups[4];
+
+    DEVICE void load(const QuantisedInput& input, int column) {
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            groups[pair] = fetch(&input.columns[column].groups[pair][lane_id() / 4]);
+#pragma unroll
+            for (int half = 0; half < 2; ++half) fragments[pair][half] = fetch(input.columns[column].fragments[pair][half][0] + lane_id());
+        }
+        auto unbiased = [](u32 offset) { return LAYOUT == BINARY ? offset : __float_as_uint(int(offset) - 12582912); };
+#pragma unroll
+        for (uint4& pair : groups) pair.y = unbiased(pair.y), pair.w = unbiased(pair.w);
+    }
+    static DEVICE float group_sum(int dot, u32 offset) { return LAYOUT == BINARY ? 2 * dot + int(offset) : __int_as_float(dot) + __uint_as_float(offset); }
 
     // Lane 4t + q gets the chunk's sums for token t and rows 2q and 2q + 1.
-    template <int LAYOUT> DEVICE float2 product(const u8* chunk) const {
+    DEVICE float2 product(const u8* chunk) const {
         const uint4 *words = (const uint4*)chunk + lane_id(), *scales = (const uint4*)(chunk + code_bytes(LAYOUT));
         const uint4 w[2] = {words[0], words[LAYOUT == BINARY ? 0 : 32]};
         const uint4 d[2] = {scales[lane_id() % 4 * (LAYOUT == TERNARY_G64 ? 2 : 1)], scales[LAYOUT == TERNARY_G64 ? lane_id() % 4 * 2 + 1 : lane_id() % 4]};
         float parts[2][4];
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) {
-            int c[2][4] = {};
+            int c[2][4] = {{BIAS, BIAS, BIAS, BIAS}, {BIAS, BIAS, BIAS, BIAS}};
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 const int odd = i % 2, half = i / 2;
@@ -70,9 +89,8 @@ struct ColumnInputs {
             }
 #pragma unroll
             for (int r = 0; r < 2; ++r) {
-                constexpr int WEIGHT = LAYOUT == BINARY ? 2 : 1;
                 const u32 scale = LAYOUT == TERNARY_G64 ? word_of(d[r], pair) : word_of(d[0], 2 * r + pair / 2) >> pair % 2 * 16;
-                parts[r][pair] = pair_product<LAYOUT>(WEIGHT * c[0][r] + groups[pair].y, WEIGHT * c[1][2 + r] + groups[pair].w, groups[pair], scale);
+                parts[r][pair] = pair_product<LAYOUT>(group_sum(c[0][r], groups[pair].y), group_sum(c[1][2 + r], groups[pair].w), groups[pair].x, groups[pair].z, scale);
             }
         }
         auto total = [&](int r) { return (parts[r][0] + parts[r][1]) + (parts[r][2] + parts[r][3]); };
@@ -87,23 +105,30 @@ template <int LAYOUT> OP void multiply_columns(Now now) {
     const Phase& phase = now.phase();
     const Share share(phase);
     const int width = window_width(phase.columns);
+    const u8* ring = shared_memory() + now.step().ring_offset + warp_id() * CHUNK;
     Reader reader = Reader::saved();
-    ColumnInputs x = {};
+    ColumnInputs<LAYOUT> x = {};
     int side = 0;
     for (int round = share.first; round < share.last; round += ROUND_TILES)
         for (int start = 0; start < phase.columns; start += width) {
-            const int column = start + warp_id(), end = min(round + ROUND_TILES, share.last);
+            const int column = start + warp_id();
             const bool has_column = warp_id() < width && column < phase.columns;
-            if (has_column && (round == share.first || width < phase.columns))
-                x.load(quantised_input(now, lane_id() / 4) + 16 + column * ACTIVATION_BYTES);
+            if (has_column && (round == share.first || width < phase.columns)) x.load(QuantisedInput::of(now), column);
 #pragma unroll 1
-            for (int tile = round; tile < end; ++tile) {
-                const u8* chunk = TIER >= 80 ? shared_memory() + now.step().ring_offset + (reader.acquire() * VERIFY_WARPS + warp_id()) * CHUNK
-                                             : phase.weights + (u64(tile) * phase.columns + column) * CHUNK;
-                const u32 place = u32(tile - round) % VERIFY_GROUP;
-                if (has_column) ((float2*)(group_sums(side) + place * VERIFY_TILE_FLOATS))[threadIdx.x] = x.product<LAYOUT>(chunk);
-                reader.release(1);
-                if (place == VERIFY_GROUP - 1 || tile + 1 == end) sync_consumers(), side ^= 1;
+            for (int tile = round; tile < min(round + ROUND_TILES, share.last); tile += VERIFY_GROUP, side ^= 1) {
+                float2* sums = (float2*)group_sums(side) + threadIdx.x;
+                const int count = min(VERIFY_GROUP, share.last - tile);
+                if (has_column) {
+#pragma unroll 1
+                    for (int i = 0; i < count; ++i, sums += VERIFY_TILE_FLOATS / 2) {
+                        *sums = x.product(TIER >= 80 ? ring + reader.acquire() * (VERIFY_WARPS * CHUNK) : phase.weights + (u64(tile + i) * phase.columns + column) * CHUNK);
+                        reader.release(1);
+                    }
+                } else {
+#pragma unroll 1
+                    for (int i = 0; i < count; ++i) reader.acquire(), reader.release(1);
+                }
+                sync_consumers();
             }
         }
     __syncwarp();
@@ -119,7 +144,7 @@ OP void sum_columns(Now now) {
     const int width = window_width(phase.columns), first_token = (warp_id() - VERIFY_WARPS) * TOKENS, kind = phase.kind;
     float scales[TOKENS];
 #pragma unroll
-    for (int t = 0; t < TOKENS; ++t) scales[t] = kind == RESIDUAL ? 1 : fetch((const float*)quantised_input(now, first_token + t));
+    for (int t = 0; t < TOKENS; ++t) scales[t] = kind == RESIDUAL ? 1 : fetch(QuantisedInput::of(now).inverse_rms + first_token + t);
     int side = 0;
     for (int round = share.first; round < share.last; round += ROUND_TILES) {
         float sums[2][TOKENS] = {};

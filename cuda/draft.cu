@@ -1,4 +1,4 @@
-// What drafters need beyond the prompt's kernels, whose attention, embedding and head they share.
+// What drafters need beyond the prompt's kernels, whose attention and embedding they share.
 #include "dense.cuh"
 #include "sample.cuh"
 

@@ -80,8 +80,8 @@ template <int LAYOUT> DEVICE void group_dots(const u8* chunk, const u8* activati
 }
 
 // Two groups' sums times their activation and weight scales. Verification must round exactly like this.
-template <int LAYOUT> DEVICE float pair_product(int even, int odd, int4 groups, u32 scales) {
-    const float first = even * __int_as_float(groups.x), odd_scale = __int_as_float(groups.z);
+template <int LAYOUT> DEVICE float pair_product(float even, float odd, u32 even_bits, u32 odd_bits, u32 scales) {
+    const float first = even * __uint_as_float(even_bits), odd_scale = __uint_as_float(odd_bits);
     if (LAYOUT == TERNARY_G64) return fmaf(odd * odd_scale, from_half(scales >> 16), first * from_half(scales));
     return fmaf(odd, odd_scale, first) * from_half(scales);
 }
@@ -92,5 +92,5 @@ template <int LAYOUT> DEVICE float chunk_product(const u8* chunk, const u8* acti
     int dots[2] = {groups.y, groups.w};
     group_dots<LAYOUT>(chunk, activations, dots);
     const u8* scales = chunk + code_bytes(LAYOUT);
-    return pair_product<LAYOUT>(dots[0], dots[1], groups, LAYOUT == TERNARY_G64 ? ((const u32*)scales)[lane_id()] : ((const u16*)scales)[lane_id()]);
+    return pair_product<LAYOUT>(dots[0], dots[1], groups.x, groups.z, LAYOUT == TERNARY_G64 ? ((const u32*)scales)[lane_id()] : ((const u16*)scales)[lane_id()]);
 }

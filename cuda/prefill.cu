@@ -14,7 +14,7 @@ KERNEL(THREADS, 1) embed_tokens(PARAMETER Batch job) {
 
 KERNEL(THREADS, 2) prepare(PARAMETER Batch job) { prepare_token(job); }
 KERNEL(MATMUL_WARPS * 32 + 32, 1) matmul_many(PARAMETER Batch job) { matmul<MATMUL_TOKENS>(job); }
-KERNEL(MATMUL_WARPS * 32 + 32, 2) matmul_few(PARAMETER Batch job) { matmul<FEW_TOKENS>(job); }
+KERNEL(MATMUL_WARPS * 32 + 32, 1) matmul_few(PARAMETER Batch job) { matmul<FEW_TOKENS>(job); }
 KERNEL(128, 1) dense_gates(PARAMETER Batch job) { batch_gates(job); }
 KERNEL(128, 1) conv(PARAMETER Batch job) { batch_conv(job); }
 KERNEL(RECUR_THREADS, 1) recur(PARAMETER Batch job) { batch_recur(job); }

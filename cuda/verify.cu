@@ -47,9 +47,8 @@ OP void quantise_inputs(Now now) {
     const int slices = (phase.width + SLICE - 1) / SLICE;
     for (int index = first_job(); index < now.step().verified * (slices + (phase.kind != RESIDUAL)); index += gridDim.x) {
         const int token = index % now.step().verified, part = index / now.step().verified;
-        u8* target = quantised_input(now, token);
         if (part == slices) {
-            if (!warp_id()) *(float*)target = await_inverse_rms(now.step(), shifted(now.step().squares, token * now.step().stride), now.tag(phase.stream_tag));
+            if (!warp_id()) QuantisedInput::of(now).inverse_rms[token] = await_inverse_rms(now.step(), shifted(now.step().squares, token * now.step().stride), now.tag(phase.stream_tag));
             continue;
         }
         sync_consumers();
@@ -60,8 +59,8 @@ OP void quantise_inputs(Now now) {
         sync_consumers();
         phase.rotation ? gather_packets<1, true>(now, slice) : gather_packets<1, false>(now, slice);
         sync_consumers();
-        if (threadIdx.x * 16 < slice.columns * ACTIVATION_BYTES)
-            ((uint4*)(target + 16 + part * SLICE_COLUMNS * ACTIVATION_BYTES))[threadIdx.x] = ColumnInputs::arrange(activations(), threadIdx.x);
+        if (const int column = threadIdx.x / 64, place = threadIdx.x % 64; column < slice.columns && place * 16 < ACTIVATION_BYTES)
+            QuantisedInput::of(now).store(part * SLICE_COLUMNS + column, token, place, activations() + column * ACTIVATION_BYTES);
     }
 }
 
@@ -91,6 +90,11 @@ OP void run_per_token(Now now) {
         for_each_job(now, (outputs + THREADS - 1) / THREADS, [&](int part) {
             if (part * THREADS + threadIdx.x < outputs) merge_output(now, part * THREADS + threadIdx.x);
         });
+    } else if (const float* rows = (const float*)now.phase().input) {  // a drafter's, on their way to the head
+        const int width = now.step().hidden;
+        for (int token = blockIdx.x; token < now.step().verified; token += gridDim.x)
+            for (int row = threadIdx.x; row < width; row += THREADS)
+                post_residual(now, row, rows[token * width + row], now.phase().gain[row], now.tag(now.phase().output_tag), true, token, now.step().stride);
     } else {
         for (int token = 0; token < now.step().verified; ++token) {
             const TokenView view(now, token);
