@@ -9,9 +9,11 @@ from bonsai_run.abi import Layout
 from bonsai_run.errors import BonsaiError, NoGpuError
 from bonsai_run.plan import CHUNK_BYTES, Plan, ceil_div
 
-IN_FLIGHT = 3  # ring slots being copied at once: enough to fill the bus, few enough to let hand-offs by
+# Ring slots being copied at once, ternary and 1-bit: enough to keep up, few enough to let hand-offs by.
+IN_FLIGHT = (3, 2)
 SLACK_BYTES = 160 << 20  # upload buffers, graphs and the allocator's rounding
 PART_ROWS = 3 * abi.BATCH  # tokens times shares that a residual product may leave to be added up
+_VERIFY_SHARED_BYTES = 195 << 10  # more would take the L1 that its inputs and states come through
 _ALIGNMENT = 256
 
 
@@ -55,22 +57,27 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
         raise NoGpuError(f"this card's {card.shared_bytes // 1024} KB of shared memory are too few for this model")
     slots = min(room, abi.MAX_SLOTS) if card.tier >= 80 else 0
     # A team must never wait on a slot whose last copy, for another team, may still be under way.
-    if slots < IN_FLIGHT + abi.TEAMS:
+    in_flight = IN_FLIGHT[plan.layout == Layout.BINARY]
+    if slots < in_flight + abi.TEAMS:
         slots -= slots % abi.TEAMS
     shared_bytes = ring_offset + slots * slot_bytes(plan.layout)
-    return Geometry(blocks, shared_bytes, ring_offset, slots, IN_FLIGHT, max(1, blocks // config.kv_heads - 1))
+    return Geometry(blocks, shared_bytes, ring_offset, slots, in_flight, max(1, blocks // config.kv_heads - 1))
 
 
 def fit_verify_geometry(plan: Plan, card: Card) -> Geometry:
     """The same grid and splits as decoding, which its results must match, with a ring of its own."""
-    partials = 4 * abi.VERIFY_TILE_FLOATS * 2 * abi.VERIFY_GROUP
+    partials = 4 * abi.VERIFY_TILE_FLOATS * 2 * abi.VERIFY_GROUP + 32 * abi.VERIFY_WARPS
     ring_offset = ceil_div(abi.HEADER_BYTES + max(abi.MIXER_BYTES, 4 * plan.config.hidden, partials), 128) * 128
     slot = abi.VERIFY_WARPS * CHUNK_BYTES[plan.layout]
-    slots = min((card.shared_bytes - ring_offset) // slot, abi.MAX_SLOTS) if card.tier >= 80 else 0
+    slots = (
+        min((min(card.shared_bytes, _VERIFY_SHARED_BYTES) - ring_offset) // slot, abi.MAX_SLOTS)
+        if card.tier >= 80
+        else 0
+    )
     ring = {
         "ring_offset": ring_offset,
         "slots": slots,
-        "in_flight": min(slots, IN_FLIGHT + (plan.layout == Layout.BINARY)),
+        "in_flight": min(slots, 4 if plan.layout == Layout.BINARY else 2),
     }
     return replace(fit_geometry(plan, card), shared_bytes=ring_offset + slots * slot, **ring)
 

@@ -103,7 +103,9 @@ class ReferenceDrafter:
     def block_scores(self, y: Floats, logits: Floats, previous: int) -> Floats:
         tensors = self.model.tensors
         if self.model.kind == DSPARK:
-            return np.asarray(logits + self.project(tensors["markov_w1.weight"].floats([previous]), "markov_w2.weight")[0])
+            return np.asarray(
+                logits + self.project(tensors["markov_w1.weight"].floats([previous]), "markov_w2.weight")[0]
+            )
         best = np.argsort(-logits)[: self.model.top_k].tolist()
         query = tensors["selector_predecessor.weight"].floats([previous]) * self.project(
             y[None], "selector_hidden.weight"

@@ -27,7 +27,9 @@ class GpuVerifier:
 
     def _launch(self, ops: list[Op], tokens: int, **addresses: int) -> Launch:
         engine, geometry = self.engine, self.geometry
-        table = engine.upload_phases("verify phases", encode(ops, geometry.blocks, engine.address | self._buffers | addresses))
+        table = engine.upload_phases(
+            "verify phases", encode(ops, geometry.blocks, engine.address | self._buffers | addresses)
+        )
         fields = {"phases": table, "last": len(ops), "stride": self.stride, "verified": tokens}
         step = engine.step_argument(**self._buffers, **vars(geometry), **fields)
         clears = (engine.address["verified tokens"], abi.VERIFY_TOKENS * self.stride + 4)  # `arrivals` follows

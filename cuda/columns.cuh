@@ -100,39 +100,49 @@ template <int LAYOUT> struct ColumnInputs {
 
 DEVICE float* group_sums(int side) { return partials() + side * VERIFY_GROUP * VERIFY_TILE_FLOATS; }  // [tile][column][token][row]
 
+// A warp's place among the groups of its block's share. It waits in shared memory, because the products
+// leave it no registers and a spill would miss L1.
+struct Walk {
+    int round, start, tile, side, last, width, columns, is_loaded;
+
+    static DEVICE Walk& saved() { return ((Walk*)group_sums(2))[warp_id()]; }
+    DEVICE bool advance() {
+        side ^= 1, tile += VERIFY_GROUP, is_loaded = true;
+        if (tile < min(round + ROUND_TILES, last)) return true;
+        if ((start += width) >= columns) start = 0, round += ROUND_TILES;
+        tile = round, is_loaded = width == columns;
+        return tile < last;
+    }
+};
+
 template <int LAYOUT> OP void multiply_columns(Now now) {
     constexpr int CHUNK = chunk_bytes(LAYOUT);
-    const Phase& phase = now.phase();
-    const Share share(phase);
-    const int width = window_width(phase.columns);
-    const u8* ring = shared_memory() + now.step().ring_offset + warp_id() * CHUNK;
-    Reader reader = Reader::saved();
+    const Share share(now.phase());
+    Walk walk = {share.first, 0, share.first, 0, share.last, window_width(now.phase().columns), now.phase().columns, false};
     ColumnInputs<LAYOUT> x = {};
-    int side = 0;
-    for (int round = share.first; round < share.last; round += ROUND_TILES)
-        for (int start = 0; start < phase.columns; start += width) {
-            const int column = start + warp_id();
-            const bool has_column = warp_id() < width && column < phase.columns;
-            if (has_column && (round == share.first || width < phase.columns)) x.load(QuantisedInput::of(now), column);
+    do {
+        Walk::saved() = walk;
+        Reader reader = Reader::saved();
+        const int column = walk.start + warp_id();
+        int count = min(VERIFY_GROUP, walk.last - walk.tile);
+        if (warp_id() < walk.width && column < walk.columns) {
+            if (!walk.is_loaded) x.load(QuantisedInput::of(now), column);
+            const u8* source = TIER >= 80 ? shared_memory() + now.step().ring_offset + warp_id() * CHUNK : now.phase().weights + (u64(walk.tile) * walk.columns + column) * CHUNK;
 #pragma unroll 1
-            for (int tile = round; tile < min(round + ROUND_TILES, share.last); tile += VERIFY_GROUP, side ^= 1) {
-                float2* sums = (float2*)group_sums(side) + threadIdx.x;
-                const int count = min(VERIFY_GROUP, share.last - tile);
-                if (has_column) {
-#pragma unroll 1
-                    for (int i = 0; i < count; ++i, sums += VERIFY_TILE_FLOATS / 2) {
-                        *sums = x.product(TIER >= 80 ? ring + reader.acquire() * (VERIFY_WARPS * CHUNK) : phase.weights + (u64(tile + i) * phase.columns + column) * CHUNK);
-                        reader.release(1);
-                    }
-                } else {
-#pragma unroll 1
-                    for (int i = 0; i < count; ++i) reader.acquire(), reader.release(1);
-                }
-                sync_consumers();
+            for (float2* sums = (float2*)group_sums(walk.side) + threadIdx.x; count; --count, sums += VERIFY_TILE_FLOATS / 2) {
+                *sums = x.product(TIER >= 80 ? source + reader.acquire() * (VERIFY_WARPS * CHUNK) : source);
+                if (TIER < 80) source += walk.columns * CHUNK;
+                reader.release(1);
             }
         }
-    __syncwarp();
-    Reader::saved() = reader;
+#pragma unroll 1
+        for (; count; --count) reader.acquire(), reader.release(1);
+        __syncwarp();
+        Reader::saved().at = reader.at;
+        sync_consumers();
+        walk = Walk::saved();
+        __syncwarp();
+    } while (walk.advance());
 }
 
 // A lane to each row of a group, and a warp to two tokens.

@@ -50,7 +50,7 @@ DEVICE void dense_product(const RowJob& job) {
     const int g = lane_id() / 4, q = lane_id() % 4;
     const float* x = job.source + min(first_token + g, job.count - 1) * job.source_stride + 16 * q;
     float c[2][4] = {};
-#pragma unroll 2
+#pragma unroll 1
     for (int k = warp_id() * 64; k < matrix.width; k += blockDim.x * 2) {
         uint4 codes[4];
         float scales[4];

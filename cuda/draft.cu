@@ -3,7 +3,7 @@
 #include "sample.cuh"
 
 KERNEL(256, 1) convert(PARAMETER Convert job) { convert_weight(job, blockIdx.x * 256 + threadIdx.x); }
-KERNEL(512, 1) dense(PARAMETER RowJob job) { dense_product(job); }
+KERNEL(512, 2) dense(PARAMETER RowJob job) { dense_product(job); }
 
 // An elementwise op on 1024 channels of a token.
 KERNEL(1024, 1) transform_rows(PARAMETER RowJob job) {

@@ -79,9 +79,6 @@ DEVICE u32 arrivals(const u32* counter) {
     return v;
 }
 
-#ifndef STREAMING
-#define STREAMING ".L1::no_allocate"
-#endif
 // Loads that stay where they are written, so that they are in flight during the wait that follows.
 DEVICE u32 fetch(const u32* p) {
     u32 v;
@@ -100,7 +97,7 @@ DEVICE uint2 fetch(const uint2* p) {
 }
 DEVICE uint4 fetch(const uint4* p) {  // read once a step, so kept out of L1
     uint4 v;
-    asm volatile("ld.global" STREAMING ".v4.u32 {%0,%1,%2,%3},[%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3},[%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
     return v;
 }
 DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }

@@ -59,7 +59,9 @@ def check_draft(engine, drafter, history, count):
     for size in range(1, count + 1) if model.kind == MTP else [count]:  # MTP keeps only its last row of logits
         drafts = drafter.draft(history[-1], size)
         reference.draft(history[-1], size, forced=drafts)
-        rows = [engine.device.read(drafter.logits(j)[0], np.empty(vocabulary, "f4"), engine.stream) for j in range(size)]
+        rows = [
+            engine.device.read(drafter.logits(j)[0], np.empty(vocabulary, "f4"), engine.stream) for j in range(size)
+        ]
         for j, row in zip([size - 1] if model.kind == MTP else range(size), rows, strict=False):
             want = reference.logits[j] if model.kind == DFLASH else reference.scores[j]
             assert relative_error(row, want) < 0.02

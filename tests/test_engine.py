@@ -36,8 +36,9 @@ def published_plan(name, pack):
 @pytest.mark.parametrize("pack", [packs.Q1_0, packs.Q2_0, packs.PQ2_0], ids=lambda pack: pack.name)
 def test_every_shape_fits_every_card(card, pack):
     for name in SHAPES:
-        geometry = budget.fit_geometry(published_plan(name, pack), card)
-        assert geometry.shared_bytes <= card.shared_bytes
+        geometry = budget.fit_geometry(plan := published_plan(name, pack), card)
+        for fitted in (geometry, budget.fit_verify_geometry(plan, card)):
+            assert fitted.shared_bytes <= card.shared_bytes and (fitted.slots >= 4 or card.tier < 80)
         assert 0.9 * card.multiprocessors <= geometry.blocks <= card.multiprocessors
 
 
