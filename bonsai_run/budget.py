@@ -38,10 +38,14 @@ def slot_bytes(layout: Layout) -> int:
     return CHUNK_BYTES[layout] * (16 if layout == Layout.BINARY else 8)
 
 
+def _most_blocks(plan: Plan, card: Card) -> int:
+    """One-bit tags are safe only while every block has rows in every product."""
+    units = (op.matrix.tiles // op.matrix.tile_stride for op in plan.ops if op.matrix)
+    return min(card.multiprocessors, abi.THREADS, *units)
+
+
 def fit_geometry(plan: Plan, card: Card) -> Geometry:
-    config, matrices = plan.config, [op.matrix for op in plan.ops if op.matrix]
-    # One-bit tags are safe only while every block has rows in every product.
-    blocks = min(card.multiprocessors, abi.THREADS, *(matrix.tiles // matrix.tile_stride for matrix in matrices))
+    config, matrices, blocks = plan.config, [op.matrix for op in plan.ops if op.matrix], _most_blocks(plan, card)
     # A few blocks fewer cost nothing if the largest share of the residual's rows stays the same.
     even = ceil_div(config.hidden // abi.TILE_ROWS, ceil_div(config.hidden // abi.TILE_ROWS, blocks))
     blocks = even if even >= 0.95 * blocks else blocks
@@ -65,7 +69,7 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
 
 
 def fit_verify_geometry(plan: Plan, card: Card) -> Geometry:
-    """The same grid and splits as decoding, which its results must match, with a ring of its own."""
+    """The same splits as decoding, which its results must match, with a grid and ring of its own."""
     partials = 4 * abi.VERIFY_TILE_FLOATS * 2 * abi.VERIFY_GROUP + 32 * abi.VERIFY_WARPS
     ring_offset = ceil_div(abi.HEADER_BYTES + max(abi.MIXER_BYTES, 4 * plan.config.hidden, partials), 128) * 128
     slot = abi.VERIFY_WARPS * CHUNK_BYTES[plan.layout]
@@ -74,10 +78,13 @@ def fit_verify_geometry(plan: Plan, card: Card) -> Geometry:
         if card.tier >= 80
         else 0
     )
+    if card.tier >= 80 and slots < abi.VERIFY_GROUP:
+        raise NoGpuError(f"this card's {card.shared_bytes // 1024} KB of shared memory are too few for speculation")
     ring = {
+        "blocks": _most_blocks(plan, card),
         "ring_offset": ring_offset,
         "slots": slots,
-        "in_flight": min(slots, 4 if plan.layout == Layout.BINARY else 2),
+        "in_flight": min(slots, 4 if plan.layout == Layout.BINARY else 3),
     }
     return replace(fit_geometry(plan, card), shared_bytes=ring_offset + slots * slot, **ring)
 

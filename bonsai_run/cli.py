@@ -281,6 +281,7 @@ def check(
     device: Annotated[str, option(MODEL, "--device", "cuda or cuda:N.", metavar="NAME")] = "cuda",
     mega: Mega = False,
     graph: Graph = False,
+    all_layers: Annotated[bool, option(None, "--all-layers", "Not just the first and last four: minutes.")] = False,
     quiet: Quiet = False,
 ) -> None:
     """Compare this GPU with the NumPy reference on your own file."""
@@ -290,7 +291,7 @@ def check(
     with _open(ctx.params, console) as loaded:
         from bonsai_run import quality
 
-        result = quality.check(loaded, lambda _, share: console.progress("running the reference", share))
+        result = quality.check(loaded, lambda _, share: console.progress("running the reference", share), all_layers)
     console.end_line()
     outputs.write(f"top-1 agreement: {result.agreement:.1%} of {result.positions} positions\n")
     outputs.write(f"KL divergence: {result.divergence:.6f}\n{'pass' if result.passed else 'fail'}\n")

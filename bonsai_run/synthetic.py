@@ -137,6 +137,8 @@ class RandomModel:
         scales = levels[random.integers(0, 256, count, np.uint8)]
         if self.outliers and name == tensor_name(0, "ffn_down"):
             scales.reshape(rows, -1)[random.choice(rows, 3, replace=False)] *= 1000
+        if name == EMBEDDING and count > len(pool):  # or nearly every row would meet itself in the head, and win
+            pool = pool[::-1]
         start = int(random.integers(len(pool)))
         whole, rest = divmod(count + start, len(pool))
         pieces = [pool] * whole + [pool[:rest]]

@@ -115,6 +115,9 @@ struct Walk {
     }
 };
 
+// A window of 10 columns then leaves the scheduler that also runs the weight stream with two, not three.
+DEVICE int own_column() { return warp_id() ^ 2; }
+
 template <int LAYOUT> OP void multiply_columns(Now now) {
     constexpr int CHUNK = chunk_bytes(LAYOUT);
     const Share share(now.phase());
@@ -123,20 +126,25 @@ template <int LAYOUT> OP void multiply_columns(Now now) {
     do {
         Walk::saved() = walk;
         Reader reader = Reader::saved();
-        const int column = walk.start + warp_id();
+        const int column = walk.start + own_column();
         int count = min(VERIFY_GROUP, walk.last - walk.tile);
-        if (warp_id() < walk.width && column < walk.columns) {
-            if (!walk.is_loaded) x.load(QuantisedInput::of(now), column);
-            const u8* source = TIER >= 80 ? shared_memory() + now.step().ring_offset + warp_id() * CHUNK : now.phase().weights + (u64(walk.tile) * walk.columns + column) * CHUNK;
+        const bool has_column = own_column() < walk.width && column < walk.columns;
+        if (has_column && !walk.is_loaded) x.load(QuantisedInput::of(now), column);
+        Reader ahead = reader;  // the lanes wait for the group's slots together
+        ahead.at.advance(min(lane_id(), count - 1), reader.slots);
+        ahead.acquire();
+        __syncwarp();
+        if (has_column) {
+            const u8* source = TIER >= 80 ? shared_memory() + now.step().ring_offset + own_column() * CHUNK : now.phase().weights + (u64(walk.tile) * walk.columns + column) * CHUNK;
 #pragma unroll 1
-            for (float2* sums = (float2*)group_sums(walk.side) + threadIdx.x; count; --count, sums += VERIFY_TILE_FLOATS / 2) {
-                *sums = x.product(TIER >= 80 ? source + reader.acquire() * (VERIFY_WARPS * CHUNK) : source);
+            for (float2* sums = (float2*)group_sums(walk.side) + 32 * own_column() + lane_id(); count; --count, sums += VERIFY_TILE_FLOATS / 2) {
+                *sums = x.product(TIER >= 80 ? source + reader.at.slot * (VERIFY_WARPS * CHUNK) : source);
                 if (TIER < 80) source += walk.columns * CHUNK;
                 reader.release(1);
             }
         }
 #pragma unroll 1
-        for (; count; --count) reader.acquire(), reader.release(1);
+        for (; count; --count) reader.release(1);
         __syncwarp();
         Reader::saved().at = reader.at;
         sync_consumers();

@@ -1,6 +1,6 @@
 // One gated delta-net step: conv, recurrence, norm and gate, a block to a value head.
 // The input holds q, k, v, z, then alpha and beta. Thread t first takes
-// channel t % 128 of q, k, v or z, and then, with 7 neighbours, two rows of the state.
+// channel t % 128 of q, k, v or z, and then, with 7 others, two rows of the state.
 #pragma once
 #include "ring.cuh"
 
@@ -32,6 +32,16 @@ DEVICE int delta_source(const Step& step, int head, int part) {
 }
 DEVICE int delta_target(const Step& step, const Phase& phase, int head) {
     return DELTA_SIZE * (phase.regroup ? head % step.key_heads * (step.value_heads / step.key_heads) + head / step.key_heads : head);
+}
+
+// A thread holds every 8th float4 of two rows of the state. Neighbouring lanes take the same channels of
+// different rows, which halves the cost of reading q and k from shared memory.
+DEVICE int row_part() { return threadIdx.x / 2 % 8; }
+DEVICE int row_pair() { return threadIdx.x / 16 * 2 + threadIdx.x % 2; }
+DEVICE float sum_parts(float v) {
+#pragma unroll
+    for (int mask = 8; mask > 1; mask /= 2) v += swap_lanes(v, mask);
+    return v;
 }
 
 DEVICE float decay_of(float alpha, float rate) {
@@ -77,7 +87,7 @@ OP void gates(Now now, int head, bool follows_product) {
     sync_consumers();
 }
 
-DEVICE float4* state_of(const Phase& phase, int head) { return (float4*)phase.state + (head * DELTA_SIZE + threadIdx.x / 8 * 2) * (DELTA_SIZE / 4) + threadIdx.x % 8; }
+DEVICE float4* state_of(const Phase& phase, int head) { return (float4*)phase.state + (head * DELTA_SIZE + row_pair() * 2) * (DELTA_SIZE / 4) + row_part(); }
 // Heads that share q and k each keep their own history of them, so none reads what another writes.
 DEVICE float4* history_of(const Phase& phase, int head) { return (float4*)phase.history + head * 3 * DELTA_SIZE + threadIdx.x; }
 
@@ -145,8 +155,8 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
         float sk[2] = {}, sq[2] = {}, outputs[2];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            const float4 q = shared.vectors[t][0][8 * i + threadIdx.x % 8];
-            k[i] = shared.vectors[t][1][8 * i + threadIdx.x % 8];
+            const float4 q = shared.vectors[t][0][8 * i + row_part()];
+            k[i] = shared.vectors[t][1][8 * i + row_part()];
 #pragma unroll
             for (int r = 0; r < 2; ++r) sk[r] = dot(s[r][i], k[i], sk[r]), sq[r] = dot(s[r][i], q, sq[r]);
         }
@@ -154,13 +164,13 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
         decay = shared.gates[t][0];
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
-            const int row = threadIdx.x / 8 * 2 + r;
-            change[r] = shared.gates[t][1] * (((float*)shared.vectors[t][2])[row] - decay * k_scale * lane_sum<8>(sk[r])) * k_scale;
-            outputs[r] = fmaf(decay, lane_sum<8>(sq[r]), change[r] * overlap) * q_scale;
+            const int row = row_pair() * 2 + r;
+            change[r] = shared.gates[t][1] * (((float*)shared.vectors[t][2])[row] - decay * k_scale * sum_parts(sk[r])) * k_scale;
+            outputs[r] = fmaf(decay, sum_parts(sq[r]), change[r] * overlap) * q_scale;
         }
-        if (threadIdx.x % 8 == 0) {
-            ((float2*)shared.output[t])[threadIdx.x / 8] = {outputs[0], outputs[1]};
-            if (TOKENS > 1) __stcs((float2*)log[t].change + threadIdx.x / 8, {change[0], change[1]});
+        if (row_part() == 0) {
+            ((float2*)shared.output[t])[row_pair()] = {outputs[0], outputs[1]};
+            if (TOKENS > 1) __stcs((float2*)log[t].change + row_pair(), {change[0], change[1]});
         }
         if constexpr (TOKENS > 1) {
 #pragma unroll
@@ -194,7 +204,7 @@ DEVICE void replay(const Phase& phase, int head, int count) {
     for (int i = 0; i < 8; ++i) s[i] = fetch(state_of(phase, head) + 8 * i);
     for (const DeltaLog* end = log + count; log < end; ++log) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) s[i] = updated(s[i], log->decay, log->change[threadIdx.x / 8 * 2 + i / 4], log->key[i % 4 * 8 + threadIdx.x % 8]);
+        for (int i = 0; i < 8; ++i) s[i] = updated(s[i], log->decay, log->change[row_pair() * 2 + i / 4], log->key[i % 4 * 8 + row_part()]);
         if (has_history) past = {past.y, past.z, log->inputs[threadIdx.x], 0};
     }
 #pragma unroll

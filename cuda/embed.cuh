@@ -23,10 +23,14 @@ template <class Take> DEVICE void embedding_row(int layout, const Phase& phase, 
     }
 }
 
+DEVICE void embed_rows(const Now& now, int first, int last) {
+    const Phase& phase = now.phase();
+    embedding_row(now.step().layout, phase, now.step().tokens[now.position()], first, last, (float*)scratch(),
+                  [&](int row, float value, bool live) { post_residual(now, row, value, live ? phase.gain[row] : 0, now.tag(phase.output_tag), live); });
+}
+
 // The start of a step: each block posts the part of the residual that it owns.
 OP void embed(Now now) {
-    const Phase& phase = now.phase();
-    const Share share(phase);
-    embedding_row(now.step().layout, phase, now.step().tokens[now.position()], share.first * TILE_ROWS, share.last * TILE_ROWS, (float*)scratch(),
-                  [&](int row, float value, bool live) { post_residual(now, row, value, live ? phase.gain[row] : 0, now.tag(phase.output_tag), live); });
+    const Share share(now.phase());
+    embed_rows(now, share.first * TILE_ROWS, share.last * TILE_ROWS);
 }

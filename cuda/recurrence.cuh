@@ -74,7 +74,7 @@ DEVICE void batch_recur(const Batch& job) {
     RecurScratch& shared = *(RecurScratch*)shared_memory();
     const Step& step = job.step;
     const int head = blockIdx.x / (DELTA_SIZE / RECUR_ROWS), first_row = blockIdx.x % (DELTA_SIZE / RECUR_ROWS) * RECUR_ROWS;
-    const int part = threadIdx.x % 8, pair = threadIdx.x / 8, stride = mixer_stride(step);
+    const int part = row_part(), pair = row_pair(), stride = mixer_stride(step);
     float4* state = (float4*)job.phase.state + (head * DELTA_SIZE + first_row + 2 * pair) * (DELTA_SIZE / 4) + part;
     float4 s[2][4], qk[QK_LOADS], values;
     float2 gates;
@@ -108,7 +108,7 @@ DEVICE void batch_recur(const Batch& job) {
             for (int i = 0; i < 8; ++i) sk[i / 4][i % 2] = dot(s[i / 4][i % 4], k[i % 4], sk[i / 4][i % 2]);
 #pragma unroll
             for (int r = 0; r < 2; ++r) {
-                const float change = gate.y * ((r ? value.y : value.x) - gate.x * lane_sum<8>(sk[r][0] + sk[r][1]));
+                const float change = gate.y * ((r ? value.y : value.x) - gate.x * sum_parts(sk[r][0] + sk[r][1]));
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     s[r][i] = updated(s[r][i], gate.x, change, k[i]);
@@ -116,8 +116,8 @@ DEVICE void batch_recur(const Batch& job) {
                 }
             }
             const float even = sq[0][0] + sq[0][1], odd = sq[1][0] + sq[1][1];
-            float sum = (part & 1 ? odd : even) + swap_lanes(part & 1 ? even : odd, 1);
-            sum += swap_lanes(sum, 2), sum += swap_lanes(sum, 4);
+            float sum = (part & 1 ? odd : even) + swap_lanes(part & 1 ? even : odd, 2);
+            sum += swap_lanes(sum, 4), sum += swap_lanes(sum, 8);
             if (part < 2) output[(first + t) * step.value_heads * DELTA_SIZE] = sum;
         }
     }

@@ -84,6 +84,7 @@ template <class Order> OP void stream_weights() {
         int my_bytes = 0, my_key = 0;  // no key: the op loads these bytes itself, and finds them in L2
         if (mine.kind <= LOGITS) my_bytes = (share.last - share.first) * tile_bytes, my_key = Order::key(mine, chunk);
         if (mine.kind == DELTA && first_job() < heads) my_bytes = DELTA_SIZE * DELTA_SIZE * 4, my_start = (u8*)mine.state + first_job() * my_bytes;
+        if (mine.kind == ATTEND && !blockIdx.x) my_bytes = 8 * step.head_size, my_start = (u8*)mine.table;
         if (mine.kind == GATES && blockIdx.x < heads) my_bytes = step.hidden * 8, my_start = (u8*)mine.table + blockIdx.x * my_bytes;
 
         for (int i = 0, count = min(32, step.last - base); i < count; ++i) {

@@ -96,10 +96,7 @@ OP void run_per_token(Now now) {
             for (int row = threadIdx.x; row < width; row += THREADS)
                 post_residual(now, row, rows[token * width + row], now.phase().gain[row], now.tag(now.phase().output_tag), true, token, now.step().stride);
     } else {
-        for (int token = 0; token < now.step().verified; ++token) {
-            const TokenView view(now, token);
-            embed(now);
-        }
+        for_each_job(now, 1, [&](int) { embed_rows(now, 0, now.step().hidden); });
     }
 }
 

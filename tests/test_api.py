@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import model, quality
+from bonsai_run import model, packs, quality
+from bonsai_run.checkpoint import open_checkpoint
 from bonsai_run.engine import ignore
+from bonsai_run.synthetic import RandomModel
 from tests.conftest import devices
+from tests.models import cut
 from tests.test_cli import ANSWER, QUESTION, THINKING
 
 
@@ -44,6 +47,15 @@ def test_demo_on_the_kernels_and_memory_is_returned(device, monkeypatch):
         assert quality.check(demo, ignore).passed
         assert "".join(demo.generate(QUESTION, reasoning=False)) == ANSWER
     assert not device.allocations
+
+
+def test_outer_layers_are_the_files_own(tmp_path):
+    shape = cut("2-4B", 11, hidden=512, feed_forward=512, heads=2, kv_heads=1, key_heads=2, value_heads=4)
+    whole = open_checkpoint(RandomModel(shape, packs.Q1_0).write(tmp_path / "model.gguf"))
+    outer = quality.outer_layers(whole)
+    assert outer.tensors.keys() == outer.config.tensor_shapes().keys() and len(outer.config.recurrent) == 8
+    assert outer.tensors["blk.7.ssm_out.weight"] is whole.tensors["blk.10.ssm_out.weight"]
+    assert "blk.4.attn_q.weight" in outer.rotation.names
 
 
 def test_check_fails_on_wrong_logits():
