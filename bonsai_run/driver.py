@@ -13,14 +13,17 @@ from bonsai_run.budget import Card
 from bonsai_run.errors import BonsaiError, NoGpuError
 
 OLDEST_DRIVER = 12000
-_UPDATE = "install a newer NVIDIA driver (575 or later)"
+_UPDATE = "install a newer NVIDIA driver (580 or later)"
 _TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INVALID_PTX", "INVALID_IMAGE", "NEWER_DRIVER")
 _FAULTS = ("LAUNCH_FAILED", "ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "LAUNCH_TIMEOUT", "MISALIGNED_ADDRESS")
 Handle = Any  # a stream, event, graph or function
 
 
 def _call(name: str, *arguments: Any) -> Any:
-    status, *results = getattr(cu, name)(*arguments)
+    try:
+        status, *results = getattr(cu, name)(*arguments)
+    except RuntimeError as error:  # how the bindings report a call that the driver lacks
+        raise NoGpuError(f"the NVIDIA driver is too old ({name} is missing); {_UPDATE}") from error
     if not status:
         return results[0] if len(results) == 1 else results
     if status.name.endswith(_TOO_OLD):
@@ -36,13 +39,13 @@ def _start(index: int) -> int:
     """Returns the driver's CUDA version."""
     try:
         (status,) = cu.cuInit(0)
-        version: int = _call("cuDriverGetVersion")
     except (RuntimeError, OSError) as error:  # without the library, the bindings raise instead of returning a code
         raise NoGpuError("no NVIDIA driver was found; install one to use a GPU") from error
     if status:
         raise NoGpuError(
             f"the NVIDIA driver offers no GPU ({status.name}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
         )
+    version: int = _call("cuDriverGetVersion")
     if version < OLDEST_DRIVER:
         raise NoGpuError(f"the NVIDIA driver is too old (CUDA {version // 1000}.{version % 1000 // 10}); {_UPDATE}")
     if index >= (count := _call("cuDeviceGetCount")):

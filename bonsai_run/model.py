@@ -101,7 +101,11 @@ class Model:
 
     def sampling(self, **choices: Any) -> Sampling:
         """Settings from `choices`; for those that are None, the file's advice or else the default."""
-        advice = {key: self.checkpoint.metadata.get(f"general.sampling.{key}") for key in ("top_k", "top_p", "min_p")}
+        advice = {}
+        for key, kind, most in (("top_k", int, 1 << 30), ("top_p", float, 1), ("min_p", float, 1)):
+            value = self.checkpoint.metadata.get(f"general.sampling.{key}")
+            if isinstance(value, kind) and 0 <= value <= most:  # odd advice must not stop a run
+                advice[key] = value
         layers = ({"seed": int.from_bytes(os.urandom(4))}, advice, choices)
         return Sampling(**{key: value for layer in layers for key, value in layer.items() if value is not None})
 

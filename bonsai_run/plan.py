@@ -234,7 +234,7 @@ class Plan:
 
     def step_bytes(self, position: int) -> int:
         """What one step must move through VRAM."""
-        weights = sum(op.matrix.tiles * self.tile_bytes(op.matrix) for op in self.ops if op.matrix)
+        weights = sum(op.matrix.tiles * self.tile_bytes(op.matrix) for op in self.ops[1:] if op.matrix)
         vectors = sum(4 * vector.size for vector in self.vectors.values())
         return weights + vectors + 2 * sum(self.recurrent.values()) + sum(self.cache_sizes(position).values())
 

@@ -26,6 +26,15 @@ def test_load_generate_close():
         demo.generate("Hello")
 
 
+def test_sampling_follows_the_files_advice_where_it_makes_sense():
+    demo = bonsai_run.load("demo")
+    demo.checkpoint.metadata.update(
+        {"general.sampling.top_k": -1, "general.sampling.top_p": 0.5, "general.sampling.min_p": 0.5}
+    )
+    sampling = demo.sampling(top_p=None, min_p=0.25)
+    assert (sampling.top_k, sampling.top_p, sampling.min_p) == (20, 0.5, 0.25)
+
+
 def test_thinking_that_the_model_opens_itself_is_kept_apart():
     class Scripted:
         def reset(self, context):

@@ -53,7 +53,7 @@ def check_draft(engine, drafter, history, count):
     kept = min(length, abi.BATCH)
     taps = engine.read("tap 0", np.float32, abi.TAP_ROWS * len(model.taps) * model.config.hidden)
     taps = taps.reshape(abi.TAP_ROWS, -1)[np.arange(length - kept, length) % abi.TAP_ROWS]
-    assert max(map(relative_error, taps, reference.target.taps[0][-kept:])) < 0.05
+    assert all(error < 0.05 for error in map(relative_error, taps, reference.target.taps[0][-kept:]))
     reference.target.taps[0][-kept:] = taps
 
     for size in range(1, count + 1) if model.kind == MTP else [count]:  # MTP keeps only its last row of logits

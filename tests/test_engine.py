@@ -95,6 +95,7 @@ def _no_library(_):
         ({"cuInit": _no_library}, "no NVIDIA driver"),
         ({"cuInit": lambda _: (driver.cu.CUresult.CUDA_ERROR_NO_DEVICE,)}, "offers no GPU"),
         ({"cuDriverGetVersion": lambda: (0, 11080)}, r"too old \(CUDA 11.8\)"),
+        ({"cuDeviceGet": _no_library}, "cuDeviceGet is missing"),
         ({"cuDeviceGetCount": lambda: (0, 1)}, "no GPU cuda:1; this machine has 1"),
         (
             {"cuDeviceGet": lambda _: (driver.cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,)},
