@@ -101,7 +101,7 @@ class Model:
 
     def sampling(self, **choices: Any) -> Sampling:
         """Settings from `choices`; for those that are None, the file's advice or else the default."""
-        advice = {}
+        advice: dict[str, Any] = {}
         for key, kind, most in (("top_k", int, 1 << 30), ("top_p", float, 1), ("min_p", float, 1)):
             value = self.checkpoint.metadata.get(f"general.sampling.{key}")
             if isinstance(value, kind) and 0 <= value <= most:  # odd advice must not stop a run

@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 
 HERE = Path(__file__).parent
-LEFT, WIDTH, ROW = 250, 380, 28
+LEFT, WIDTH, ROW = 270, 370, 28
 
 
 def draw(rows: list[dict[str, str | float]]) -> str:
     fastest, height = max(float(row["avg_ts"]) for row in rows), ROW * len(rows) + 48
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}" font-family="sans-serif" font-size="14">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}" font-family="sans-serif">',
         '<rect width="100%" height="100%" fill="white"/>',
         '<text x="12" y="24" font-weight="bold">27B on an H100, tg128, tokens a second</text>',
     ]
