@@ -13,6 +13,7 @@ from bonsai_run.config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, read_confi
 from bonsai_run.container import Container, Metadata, TensorInfo, open_container
 from bonsai_run.errors import BonsaiError
 from bonsai_run.packs import Floats
+from bonsai_run.reference import silu
 
 MTP, DFLASH, DSPARK = "draft-mtp", "draft-dflash", "draft-dspark"
 NO_WINDOW = 1 << 30
@@ -62,7 +63,7 @@ class DraftModel:
         angles = np.array([1000] + [0] * (VERIFY_TOKENS - 1))[:, None] * 10000 ** (-np.arange(64) / 64)
         x = np.hstack([np.sin(angles), np.cos(angles)]) @ self.tensors["log_snr_fc1.weight"].floats().T
         x += self.vector("log_snr_fc1.bias")
-        x = (x * (0.5 + 0.5 * np.tanh(x / 2))).astype(np.float32) @ self.tensors["log_snr_fc2.weight"].floats().T
+        x = silu(x).astype(np.float32) @ self.tensors["log_snr_fc2.weight"].floats().T
         return np.asarray(x + self.vector("log_snr_fc2.bias"))
 
 
