@@ -20,19 +20,31 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER Step step) {
 
     Reader::start(step);
     await_last_kernel();
-    if (!threadIdx.x) header().position = peek((const u32*)&step.control->position), header().epoch = peek(&step.control->epoch);
+    if (!threadIdx.x) {
+        header().position = peek((const u32*)&step.control->position);
+        header().epoch = peek(&step.control->epoch);
+    }
     sync_consumers();
     for (Now now = {step.first}; now.index < step.last; ++now.index) {
         request_phase(step, now.index + 1);
         now.mark(0);
         const int kind = now.phase().kind;
-        if (kind <= LOGITS) matvec(now);
-        else if (kind == DELTA) for (int head = first_job(); head < step.value_heads; head += gridDim.x) delta_head<1>(now, head, 1, 0);
-        else if (kind == ATTEND) step.head_size == 256 ? attend<256>(now) : attend<128>(now);
-        else if (kind == GATES) for (int head = blockIdx.x; head < step.value_heads; head += gridDim.x) gates(now, head, now.index > step.first);
-        else if (kind == MERGE) merge(now);
-        else if (kind == EMBED) embed(now);
-        else pick(now);
+        if (kind <= LOGITS)
+            matvec(now);
+        else if (kind == DELTA)
+            for (int head = first_job(); head < step.value_heads; head += gridDim.x)
+                delta_head<1>(now, head, 1, 0);
+        else if (kind == ATTEND)
+            step.head_size == 256 ? attend<256>(now) : attend<128>(now);
+        else if (kind == GATES)
+            for (int head = blockIdx.x; head < step.value_heads; head += gridDim.x)
+                gates(now, head, now.index > step.first);
+        else if (kind == MERGE)
+            merge(now);
+        else if (kind == EMBED)
+            embed(now);
+        else
+            pick(now);
         finish_copies();
         sync_consumers();
         now.mark(4);

@@ -16,7 +16,8 @@ static_assert(sizeof(DeltaScratch<VERIFY_TOKENS>) <= MIXER_BYTES, "the ring woul
 struct DeltaLog {
     float inputs[3 * DELTA_SIZE];  // of the conv
     float4 key[DELTA_SIZE / 4];
-    float change[DELTA_SIZE], decay;
+    float change[DELTA_SIZE];
+    float decay;
 };
 static_assert(sizeof(DeltaLog) == DELTA_LOG_BYTES, "abi.py disagrees");
 
@@ -28,10 +29,12 @@ DEVICE int conv_width(const Step& step) { return (2 * step.key_heads + step.valu
 
 // The input channel of a head's q, k, v or z (parts 0 to 3), and where the head's output goes.
 DEVICE int delta_source(const Step& step, int head, int part) {
-    return DELTA_SIZE * (part < 2 ? part * step.key_heads + head % step.key_heads : 2 * step.key_heads + (part - 2) * step.value_heads + head);
+    return DELTA_SIZE * (part < 2 ? part * step.key_heads + head % step.key_heads
+                                  : 2 * step.key_heads + (part - 2) * step.value_heads + head);
 }
 DEVICE int delta_target(const Step& step, const Phase& phase, int head) {
-    return DELTA_SIZE * (phase.regroup ? head % step.key_heads * (step.value_heads / step.key_heads) + head / step.key_heads : head);
+    return DELTA_SIZE *
+           (phase.regroup ? head % step.key_heads * (step.value_heads / step.key_heads) + head / step.key_heads : head);
 }
 
 // A thread holds every 8th float4 of two rows of the state. Neighbouring lanes take the same channels of
@@ -40,7 +43,8 @@ DEVICE int row_part() { return threadIdx.x / 2 % 8; }
 DEVICE int row_pair() { return threadIdx.x / 16 * 2 + threadIdx.x % 2; }
 DEVICE float sum_parts(float v) {
 #pragma unroll
-    for (int mask = 8; mask > 1; mask /= 2) v += swap_lanes(v, mask);
+    for (int mask = 8; mask > 1; mask /= 2)
+        v += swap_lanes(v, mask);
     return v;
 }
 
@@ -48,7 +52,8 @@ DEVICE float decay_of(float alpha, float rate) {
     return fast_exp2(LOG2_E * rate * (alpha > 20 ? alpha : log1pf(fast_exp2(LOG2_E * alpha))));
 }
 DEVICE float4 updated(float4 state, float decay, float change, float4 key) {
-    return {fmaf(change, key.x, decay * state.x), fmaf(change, key.y, decay * state.y), fmaf(change, key.z, decay * state.z), fmaf(change, key.w, decay * state.w)};
+    return {fmaf(change, key.x, decay * state.x), fmaf(change, key.y, decay * state.y),
+            fmaf(change, key.z, decay * state.z), fmaf(change, key.w, decay * state.w)};
 }
 
 // Alpha and beta where they are not rows of the packed product: they read the norm's output unrotated.
@@ -56,7 +61,7 @@ DEVICE float4 updated(float4 state, float decay, float change, float4 key) {
 OP void gates(Now now, int head, bool follows_product) {
     const Step& step = now.step();
     const Phase& phase = now.phase();
-    float(*sums)[WARPS] = (float(*)[WARPS])scratch();
+    float (*sums)[WARPS] = (float (*)[WARPS])scratch();
     float4 weights[2][4] = {};
     uint4 packets[2] = {};
 #pragma unroll
@@ -64,7 +69,8 @@ OP void gates(Now now, int head, bool follows_product) {
         const int at = threadIdx.x + i * THREADS;
         if (at >= step.hidden / 8) continue;
 #pragma unroll
-        for (int j = 0; j < 4; ++j) weights[i][j] = fetch((const float4*)(phase.table + (2 * head + j / 2) * step.hidden) + 2 * at + j % 2);
+        for (int j = 0; j < 4; ++j)
+            weights[i][j] = fetch((const float4*)(phase.table + (2 * head + j / 2) * step.hidden) + 2 * at + j % 2);
         packets[i] = peek(step.stream + at);  // this block has just seen it arrive
     }
     float sum[2] = {};
@@ -74,22 +80,32 @@ OP void gates(Now now, int head, bool follows_product) {
         packets[i].x &= ~1;
         unpack(packets[i], x);
 #pragma unroll
-        for (int j = 0; j < 2; ++j) sum[j] += dot(weights[i][2 * j], {x[0], x[1], x[2], x[3]}, dot(weights[i][2 * j + 1], {x[4], x[5], x[6], x[7]}));
+        for (int j = 0; j < 2; ++j)
+            sum[j] +=
+                dot(weights[i][2 * j], {x[0], x[1], x[2], x[3]}, dot(weights[i][2 * j + 1], {x[4], x[5], x[6], x[7]}));
     }
     now.mark(1);
-    sums[0][warp_id()] = lane_sum(sum[0]), sums[1][warp_id()] = lane_sum(sum[1]);
+    sums[0][warp_id()] = lane_sum(sum[0]);
+    sums[1][warp_id()] = lane_sum(sum[1]);
     sync_consumers();
     if (!warp_id()) {
         const float total = lane_sum<WARPS>(sums[lane_id() / WARPS][lane_id() % WARPS]);
-        const float scale = follows_product ? header().inverse_rms : await_inverse_rms(step, step.squares, now.tag(phase.stream_tag));
-        if (lane_id() % WARPS == 0) post_float((u32*)phase.input + gate_index(step, head, lane_id() / WARPS), total * scale, now.tag(phase.input_tag));
+        const float scale =
+            follows_product ? header().inverse_rms : await_inverse_rms(step, step.squares, now.tag(phase.stream_tag));
+        if (lane_id() % WARPS == 0)
+            post_float((u32*)phase.input + gate_index(step, head, lane_id() / WARPS), total * scale,
+                       now.tag(phase.input_tag));
     }
     sync_consumers();
 }
 
-DEVICE float4* state_of(const Phase& phase, int head) { return (float4*)phase.state + (head * DELTA_SIZE + row_pair() * 2) * (DELTA_SIZE / 4) + row_part(); }
+DEVICE float4* state_of(const Phase& phase, int head) {
+    return (float4*)phase.state + (head * DELTA_SIZE + row_pair() * 2) * (DELTA_SIZE / 4) + row_part();
+}
 // Heads that share q and k each keep their own history of them, so none reads what another writes.
-DEVICE float4* history_of(const Phase& phase, int head) { return (float4*)phase.history + head * 3 * DELTA_SIZE + threadIdx.x; }
+DEVICE float4* history_of(const Phase& phase, int head) {
+    return (float4*)phase.history + head * 3 * DELTA_SIZE + threadIdx.x;
+}
 
 // With TOKENS above 1, it takes `count` tokens whose buffers lie `stride` bytes apart, and leaves a log
 // in place of a new state.
@@ -98,27 +114,40 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
     const Phase& phase = now.phase();
     DeltaScratch<TOKENS>& shared = *(DeltaScratch<TOKENS>*)scratch();
     DeltaLog* log = (DeltaLog*)phase.record + head * TOKENS;
-    const int part = threadIdx.x / DELTA_SIZE, channel = threadIdx.x % DELTA_SIZE;
-    const int source = delta_source(step, head, part) + channel, target = delta_target(step, phase, head) + channel;
+    const int part = threadIdx.x / DELTA_SIZE;
+    const int channel = threadIdx.x % DELTA_SIZE;
+    const int source = delta_source(step, head, part) + channel;
+    const int target = delta_target(step, phase, head) + channel;
     const bool is_z = part == 3;
 
-    float4 taps = {}, past = {}, s[2][4];
-    float gain = 0, rate = 0, bias = 0;
+    float4 taps = {};
+    float4 past = {};
+    float4 s[2][4];
+    float gain = 0;
+    float rate = 0;
+    float bias = 0;
     if (is_z) {
         gain = fetch(phase.gain + target);
-        rate = fetch(phase.table + 4 * conv_width(step) + head), bias = fetch(phase.table + 4 * conv_width(step) + step.value_heads + head);
+        rate = fetch(phase.table + 4 * conv_width(step) + head);
+        bias = fetch(phase.table + 4 * conv_width(step) + step.value_heads + head);
     } else {
-        taps = fetch((const float4*)phase.table + source), past = fetch(history_of(phase, head));
+        taps = fetch((const float4*)phase.table + source);
+        past = fetch(history_of(phase, head));
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) s[i / 4][i % 4] = fetch(state_of(phase, head) + 8 * i);
+    for (int i = 0; i < 8; ++i)
+        s[i / 4][i % 4] = fetch(state_of(phase, head) + 8 * i);
 
     // The first z threads also take a token's alpha or beta.
     const u32* input = (const u32*)phase.input;
     auto token_start = [&](int t) { return TOKENS == 1 ? 0 : min(t, count - 1) * (stride / 4); };
     const int gate = gate_index(step, head, channel % 2) + token_start(channel / 2);
     float raw[TOKENS + 1];
-    await_floats(raw, [&](int t) { return input + (t < TOKENS ? source + token_start(t) : is_z ? gate : source); }, now.tag(phase.input_tag));
+    await_floats(
+        raw, [&](int t) { return input + (t < TOKENS ? source + token_start(t)
+                                          : is_z     ? gate
+                                                     : source); },
+        now.tag(phase.input_tag));
     now.mark(1);
     if (!is_z) {
 #pragma unroll
@@ -126,46 +155,59 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
             past.w = raw[t];
             ((float*)shared.vectors[t])[threadIdx.x] = silu(dot(taps, past));
             past = {past.y, past.z, past.w, 0};
-            if (TOKENS == 1) __stcs(history_of(phase, head), past);
-            else log[t].inputs[threadIdx.x] = raw[t];
+            if (TOKENS == 1)
+                __stcs(history_of(phase, head), past);
+            else
+                log[t].inputs[threadIdx.x] = raw[t];
         }
     } else if (channel < 2 * TOKENS) {
-        shared.gates[channel / 2][channel % 2] = channel % 2 ? sigmoid(raw[TOKENS]) : decay_of(raw[TOKENS] + bias, rate);
+        shared.gates[channel / 2][channel % 2] =
+            channel % 2 ? sigmoid(raw[TOKENS]) : decay_of(raw[TOKENS] + bias, rate);
     }
     sync_consumers();
     now.mark(2);
 
     auto norms_of = [&](int t) {
-        const float4 q = shared.vectors[t][0][lane_id()], k = shared.vectors[t][1][lane_id()];
-        return float4{rsqrtf((lane_sum(dot(q, q)) + step.eps) * DELTA_SIZE), rsqrtf(lane_sum(dot(k, k)) + step.eps), lane_sum(dot(q, k)), 0};
+        const float4 q = shared.vectors[t][0][lane_id()];
+        const float4 k = shared.vectors[t][1][lane_id()];
+        return float4{rsqrtf((lane_sum(dot(q, q)) + step.eps) * DELTA_SIZE), rsqrtf(lane_sum(dot(k, k)) + step.eps),
+                      lane_sum(dot(q, k)), 0};
     };
     if constexpr (TOKENS > 1) {  // once for each token, not once in each warp
         if (const int t = warp_id(); t < TOKENS) {
             shared.norms[t] = norms_of(t);
-            log[t].key[lane_id()] = shared.vectors[t][1][lane_id()], log[t].decay = shared.gates[t][0];
+            log[t].key[lane_id()] = shared.vectors[t][1][lane_id()];
+            log[t].decay = shared.gates[t][0];
         }
         sync_consumers();
     }
 
     // The output needs only S k, S q and k . q, so the state's update can wait until it is posted.
     float4 k[4];
-    float change[2], decay;
+    float change[2];
+    float decay;
 #pragma unroll 1
     for (int t = 0; t < (TOKENS == 1 ? 1 : count); ++t) {
-        float sk[2] = {}, sq[2] = {}, outputs[2];
+        float sk[2] = {};
+        float sq[2] = {};
+        float outputs[2];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const float4 q = shared.vectors[t][0][8 * i + row_part()];
             k[i] = shared.vectors[t][1][8 * i + row_part()];
 #pragma unroll
-            for (int r = 0; r < 2; ++r) sk[r] = dot(s[r][i], k[i], sk[r]), sq[r] = dot(s[r][i], q, sq[r]);
+            for (int r = 0; r < 2; ++r) {
+                sk[r] = dot(s[r][i], k[i], sk[r]);
+                sq[r] = dot(s[r][i], q, sq[r]);
+            }
         }
         const auto [q_scale, k_scale, overlap, unused] = TOKENS == 1 ? norms_of(0) : shared.norms[t];
         decay = shared.gates[t][0];
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
             const int row = row_pair() * 2 + r;
-            change[r] = shared.gates[t][1] * (((float*)shared.vectors[t][2])[row] - decay * k_scale * sum_parts(sk[r])) * k_scale;
+            change[r] = shared.gates[t][1] *
+                        (((float*)shared.vectors[t][2])[row] - decay * k_scale * sum_parts(sk[r])) * k_scale;
             outputs[r] = fmaf(decay, sum_parts(sq[r]), change[r] * overlap) * q_scale;
         }
         if (row_part() == 0) {
@@ -174,7 +216,8 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
         }
         if constexpr (TOKENS > 1) {
 #pragma unroll
-            for (int i = 0; i < 8; ++i) s[i / 4][i % 4] = updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]);
+            for (int i = 0; i < 8; ++i)
+                s[i / 4][i % 4] = updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]);
         }
     }
     sync_consumers();
@@ -185,13 +228,16 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
         for (int t = 0; t < TOKENS; ++t) {
             const float4 four = shared.output[t][lane_id()];
             const float scale = rsqrtf(lane_sum(dot(four, four)) * (1.f / DELTA_SIZE) + step.eps);
-            post_packet(shifted((uint4*)phase.output, t * stride), target, ((float*)shared.output[t])[channel] * scale * (gain * silu(raw[t])), now.tag(phase.output_tag), true);
+            post_packet(shifted((uint4*)phase.output, t * stride), target,
+                        ((float*)shared.output[t])[channel] * scale * (gain * silu(raw[t])), now.tag(phase.output_tag),
+                        true);
         }
     }
     sync_consumers();  // the packets must not queue behind the state
     if constexpr (TOKENS == 1) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) __stcs(state_of(phase, head) + 8 * i, updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]));
+        for (int i = 0; i < 8; ++i)
+            __stcs(state_of(phase, head) + 8 * i, updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]));
     }
 }
 
@@ -199,15 +245,19 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
 DEVICE void replay(const Phase& phase, int head, int count) {
     const DeltaLog* log = (const DeltaLog*)phase.record + head * VERIFY_TOKENS;
     const bool has_history = threadIdx.x < 3 * DELTA_SIZE;
-    float4 s[8], past = has_history ? *history_of(phase, head) : float4{};
+    float4 s[8];
+    float4 past = has_history ? *history_of(phase, head) : float4{};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) s[i] = fetch(state_of(phase, head) + 8 * i);
+    for (int i = 0; i < 8; ++i)
+        s[i] = fetch(state_of(phase, head) + 8 * i);
     for (const DeltaLog* end = log + count; log < end; ++log) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) s[i] = updated(s[i], log->decay, log->change[row_pair() * 2 + i / 4], log->key[i % 4 * 8 + row_part()]);
+        for (int i = 0; i < 8; ++i)
+            s[i] = updated(s[i], log->decay, log->change[row_pair() * 2 + i / 4], log->key[i % 4 * 8 + row_part()]);
         if (has_history) past = {past.y, past.z, log->inputs[threadIdx.x], 0};
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) __stcs(state_of(phase, head) + 8 * i, s[i]);
+    for (int i = 0; i < 8; ++i)
+        __stcs(state_of(phase, head) + 8 * i, s[i]);
     if (has_history) *history_of(phase, head) = past;
 }

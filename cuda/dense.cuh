@@ -7,19 +7,29 @@ DEVICE float half_at(const u8* p) { return from_half(*(const u16*)p); }
 // Element j of a block of one of ggml's types.
 DEVICE float block_element(int type_id, const u8* block, int j) {
     switch (type_id) {
-    case 0: return *(const float*)block;
-    case 1: return half_at(block);
-    case 30: return low_bf16(*(const u16*)block);
-    case 2: return half_at(block) * ((block[2 + j % 16] >> j / 16 * 4 & 15) - 8);  // Q4_0
-    case 3: return half_at(block) * (block[4 + j % 16] >> j / 16 * 4 & 15) + half_at(block + 2);  // Q4_1
-    case 8: return half_at(block) * (signed char)block[2 + j];  // Q8_0
+    case 0:
+        return *(const float*)block;
+    case 1:
+        return half_at(block);
+    case 30:
+        return low_bf16(*(const u16*)block);
+    case 2:
+        return half_at(block) * ((block[2 + j % 16] >> j / 16 * 4 & 15) - 8);  // Q4_0
+    case 3:
+        return half_at(block) * (block[4 + j % 16] >> j / 16 * 4 & 15) + half_at(block + 2);  // Q4_1
+    case 8:
+        return half_at(block) * (signed char)block[2 + j];  // Q8_0
     case 12: {  // Q4_K: eight runs of 32, each with a 6-bit scale and minimum
         const u8* packed = block + 4 + j / 32;
-        auto six_bits = [&](int which) { return j < 128 ? packed[4 * which] & 63 : (packed[4] >> 4 * which & 15) | packed[4 * which - 4] >> 6 << 4; };
-        return half_at(block) * six_bits(0) * (block[16 + j / 64 * 32 + j % 32] >> j / 32 % 2 * 4 & 15) - half_at(block + 2) * six_bits(1);
+        auto six_bits = [&](int which) {
+            return j < 128 ? packed[4 * which] & 63 : (packed[4] >> 4 * which & 15) | packed[4 * which - 4] >> 6 << 4;
+        };
+        return half_at(block) * six_bits(0) * (block[16 + j / 64 * 32 + j % 32] >> j / 32 % 2 * 4 & 15) -
+               half_at(block + 2) * six_bits(1);
     }
     case 14: {  // Q6_K: low nibbles, high pairs of bits, an int8 scale to 16
-        const int low = block[j / 128 * 64 + j % 64] >> j / 64 % 2 * 4 & 15, high = block[128 + j / 128 * 32 + j % 32] >> j / 32 % 4 * 2 & 3;
+        const int low = block[j / 128 * 64 + j % 64] >> j / 64 % 2 * 4 & 15;
+        const int high = block[128 + j / 128 * 32 + j % 32] >> j / 32 % 4 * 2 & 3;
         return half_at(block + 208) * (signed char)block[192 + j / 16] * ((low | high << 4) - 32);
     }
     default: {  // Bonsai's own packs
@@ -33,7 +43,8 @@ DEVICE void convert_weight(const Convert& job, int index) {
     if (index >= job.target.rows * job.target.width) return;
     const u8* block = job.source + index / job.block_size * job.block_bytes;
     const float value = block_element(job.type_id, block, index % job.block_size);
-    const u16 scale = job.type_id == 8 ? *(const u16*)block : to_half(lane_max(fabsf(value)) * (1.f / 127));  // Q8_0 stays exact
+    const u16 scale =
+        job.type_id == 8 ? *(const u16*)block : to_half(lane_max(fabsf(value)) * (1.f / 127));  // Q8_0 stays exact
     job.target.codes[index] = scale & 0x7fff ? min(255, max(0, int(value / from_half(scale) + 128.5f))) : 128;
     if (!lane_id()) job.target.scales[index / 32] = scale;
 }
@@ -46,8 +57,11 @@ DEVICE float dense_at(const Dense& matrix, int row, int k) {
 // A block multiplies 32 rows by 8 tokens, in bf16. Its warps share out the inputs, 64 at a time.
 DEVICE void dense_product(const RowJob& job) {
     const Dense& matrix = job.matrix;
-    const int token_blocks = (job.count + 7) / 8, first_token = blockIdx.x % token_blocks * 8, first_row = blockIdx.x / token_blocks * 32;
-    const int g = lane_id() / 4, q = lane_id() % 4;
+    const int token_blocks = (job.count + 7) / 8;
+    const int first_token = blockIdx.x % token_blocks * 8;
+    const int first_row = blockIdx.x / token_blocks * 32;
+    const int g = lane_id() / 4;
+    const int q = lane_id() % 4;
     const float* x = job.source + min(first_token + g, job.count - 1) * job.source_stride + 16 * q;
     float c[2][4] = {};
 #pragma unroll 1
@@ -57,28 +71,36 @@ DEVICE void dense_product(const RowJob& job) {
 #pragma unroll
         for (int r = 0; r < 4; ++r) {
             const u64 index = u64(min(first_row + 8 * r + g, matrix.rows - 1)) * matrix.width + k + 16 * q;
-            codes[r] = fetch((const uint4*)(matrix.codes + index)), scales[r] = from_half(matrix.scales[index / 32]);
+            codes[r] = fetch((const uint4*)(matrix.codes + index));
+            scales[r] = from_half(matrix.scales[index / 32]);
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             auto pair = [&](int r, int byte) {  // a code lands in the mantissa of 32768
-                auto weight = [&](int b) { return fmaf(__uint_as_float(__byte_perm(word_of(codes[r], i), 0x47000000, 0x7404 + 16 * b)), scales[r], -32896 * scales[r]); };
+                auto weight = [&](int b) {
+                    return fmaf(__uint_as_float(__byte_perm(word_of(codes[r], i), 0x47000000, 0x7404 + 16 * b)),
+                                scales[r], -32896 * scales[r]);
+                };
                 return to_bf16_pair(weight(byte), weight(byte + 1));
             };
             const float4 inputs = ((const float4*)(x + k))[i];
 #pragma unroll
             for (int r = 0; r < 4; r += 2)
-                mma_bf16(c[r / 2], {pair(r, 0), pair(r + 1, 0), pair(r, 2), pair(r + 1, 2)}, to_bf16_pair(inputs.x, inputs.y), to_bf16_pair(inputs.z, inputs.w));
+                mma_bf16(c[r / 2], {pair(r, 0), pair(r + 1, 0), pair(r, 2), pair(r + 1, 2)},
+                         to_bf16_pair(inputs.x, inputs.y), to_bf16_pair(inputs.z, inputs.w));
         }
     }
-    float(*sums)[8][36] = (float(*)[8][36])shared_memory();  // [warp][token][row]
+    float (*sums)[8][36] = (float (*)[8][36])shared_memory();  // [warp][token][row]
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sums[warp_id()][2 * q + i % 2][i / 2 * 8 + g] = c[i / 4][i % 4];
+    for (int i = 0; i < 8; ++i)
+        sums[warp_id()][2 * q + i % 2][i / 2 * 8 + g] = c[i / 4][i % 4];
     __syncthreads();
-    for (int token = warp_id(); token < min(8, job.count - first_token) && first_row + lane_id() < matrix.rows; token += blockDim.x / 32) {
+    for (int token = warp_id(); token < min(8, job.count - first_token) && first_row + lane_id() < matrix.rows;
+         token += blockDim.x / 32) {
         float* target = job.target + u64(first_token + token) * job.target_stride + first_row + lane_id();
         float sum = job.accumulate ? *target : 0;
-        for (int warp = 0; warp < blockDim.x / 32; ++warp) sum += sums[warp][token][lane_id()];
+        for (int warp = 0; warp < blockDim.x / 32; ++warp)
+            sum += sums[warp][token][lane_id()];
         *target = sum;
     }
 }

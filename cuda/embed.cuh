@@ -4,16 +4,23 @@
 
 // The block decodes what channels first..last-1 depend on into `values`, then hands them to `take`,
 // whole warps at a time.
-template <class Take> DEVICE void embedding_row(int layout, const Phase& phase, int token, int first, int last, float* values, Take take) {
-    const int block = phase.rotation, span = max(block, 1), from = first / span * span, count = (last + span - 1) / span * span - from;
+template <class Take>
+DEVICE void embedding_row(int layout, const Phase& phase, int token, int first, int last, float* values, Take take) {
+    const int block = phase.rotation;
+    const int span = max(block, 1);
+    const int from = first / span * span;
+    const int count = (last + span - 1) / span * span - from;
 #pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += THREADS) values[i] = weight_at(layout, phase.weights, phase.columns, token, from + i);
+    for (int i = threadIdx.x; i < count; i += THREADS)
+        values[i] = weight_at(layout, phase.weights, phase.columns, token, from + i);
     sync_consumers();
     for (int stride = 1; stride < block; stride *= 2) {
         for (int pair = threadIdx.x; pair < count / 2; pair += THREADS) {
             const int i = 2 * pair - (pair & (stride - 1));
-            const float a = values[i], b = values[i + stride];
-            values[i] = a + b, values[i + stride] = a - b;
+            const float a = values[i];
+            const float b = values[i + stride];
+            values[i] = a + b;
+            values[i + stride] = a - b;
         }
         sync_consumers();
     }
@@ -26,7 +33,9 @@ template <class Take> DEVICE void embedding_row(int layout, const Phase& phase, 
 DEVICE void embed_rows(const Now& now, int first, int last) {
     const Phase& phase = now.phase();
     embedding_row(now.step().layout, phase, now.step().tokens[now.position()], first, last, (float*)scratch(),
-                  [&](int row, float value, bool live) { post_residual(now, row, value, live ? phase.gain[row] : 0, now.tag(phase.output_tag), live); });
+                  [&](int row, float value, bool live) {
+                      post_residual(now, row, value, live ? phase.gain[row] : 0, now.tag(phase.output_tag), live);
+                  });
 }
 
 // The start of a step: each block posts the part of the residual that it owns.

@@ -18,11 +18,15 @@ struct Quantised {
 DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
     float top = 1e-30f;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) top = max_or_nan(top, fabsf(x[i]));
+    for (int i = 0; i < 8; ++i)
+        top = max_or_nan(top, fabsf(x[i]));
     top = lane_max<8>(top);
     const float inverse = __fdividef(127, top);
     auto byte = [&](int i) { return __float_as_uint(fmaf(x[i], inverse, 12582912.f)); };  // rounds into the low byte
-    auto word = [&](int i) { return __byte_perm(__byte_perm(byte(i), byte(i + 1), 0x40), __byte_perm(byte(i + 2), byte(i + 3), 0x40), 0x5410); };
+    auto word = [&](int i) {
+        return __byte_perm(__byte_perm(byte(i), byte(i + 1), 0x40), __byte_perm(byte(i + 2), byte(i + 3), 0x40),
+                           0x5410);
+    };
     const uint2 values = {word(0), word(4)};
     const int sum = lane_sum<8>(dp4a_u8_s8(0x01010101, values.x, dp4a_u8_s8(0x01010101, values.y, 0)));
     return {values, {top * gain, -sum * (1 << shift)}};
@@ -31,17 +35,21 @@ DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
 // For inputs of at most N packets a thread.
 template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const Phase& phase) {
     const uint4* input = (const uint4*)phase.input + gatherer();
-    const int count = phase.width / 8 - gatherer(), rotation = phase.rotation;
+    const int count = phase.width / 8 - gatherer();
+    const int rotation = phase.rotation;
     const u32 tag = now.tag(phase.input_tag);
-    const int warp_count = phase.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // the last chunk is padded with zeros
+    const int warp_count =
+        phase.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // the last chunk is padded with zeros
 
     uint4 packets[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i) packets[i] = i * THREADS < count ? peek(input + i * THREADS) : uint4{tag, 0, 0, 0};
+    for (int i = 0; i < N; ++i)
+        packets[i] = i * THREADS < count ? peek(input + i * THREADS) : uint4{tag, 0, 0, 0};
     for (Patience patience;; patience.spend()) {
         u32 wrong = 0;
 #pragma unroll
-        for (int i = 0; i < N; ++i) wrong |= packets[i].x ^ tag;
+        for (int i = 0; i < N; ++i)
+            wrong |= packets[i].x ^ tag;
         const u32 late = __ballot_sync(ALL_LANES, wrong & 1);
         if (!late) break;
         if ((late & -late) == 1u << lane_id()) {  // Polls slow the stores that they wait for, so one lane does it.
@@ -49,7 +57,8 @@ template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const 
 #pragma unroll
             for (int i = 1; i < N; ++i)
                 if (stale(packets[i].x, tag)) at = i * THREADS;
-            for (Patience patience; stale(peek((const u32*)(input + at)), tag);) patience.spend();
+            for (Patience patience; stale(peek((const u32*)(input + at)), tag);)
+                patience.spend();
         }
         __syncwarp();
 #pragma unroll
@@ -57,10 +66,12 @@ template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const 
             if (stale(packets[i].x, tag)) packets[i] = peek(input + i * THREADS);
     }
 #pragma unroll
-    for (int i = 0; i < N; ++i) packets[i].x &= ~1;
+    for (int i = 0; i < N; ++i)
+        packets[i].x &= ~1;
     now.mark(1);
 
-    const int group = gatherer() / 8 % 8, shift = code_shift(now.step().layout, group);
+    const int group = gatherer() / 8 % 8;
+    const int shift = code_shift(now.step().layout, group);
     float gain = __uint_as_float((127 - shift) << 23) * (1.f / 127);
     auto store = [&](int i, Quantised quantised) {
         u8* target = activations() + (gatherer() / 64 + i * (THREADS / 64)) * ACTIVATION_BYTES;
@@ -71,14 +82,16 @@ template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const 
     if constexpr (ROTATED) {
         uint4* staged = (uint4*)scratch() + gatherer();
 #pragma unroll
-        for (int i = 0; i < N; ++i) staged[i * THREADS] = packets[i];
+        for (int i = 0; i < N; ++i)
+            staged[i * THREADS] = packets[i];
         sync_consumers();
         hadamard(staged, gatherer() / 32, rotation, x);
         gain *= rsqrtf(rotation);
         sync_consumers();  // the results overwrite the staged packets
     } else {
 #pragma unroll
-        for (int i = 0; i < N; ++i) unpack(packets[i], x[i]);
+        for (int i = 0; i < N; ++i)
+            unpack(packets[i], x[i]);
     }
     // Branches would keep the packets from overlapping, so only the last is ever skipped.
     Quantised results[N] = {};
@@ -93,6 +106,8 @@ template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const 
 template <int N, bool ROTATED> OP void gather_input(Now now) { gather_packets<N, ROTATED>(now, now.phase()); }
 
 template <bool ROTATED> DEVICE void gather(const Now& now) {
-    if (now.phase().width <= MAX_HIDDEN) gather_input<MAX_HIDDEN / THREADS / 8, ROTATED>(now);
-    else gather_input<MAX_WIDTH / THREADS / 8, ROTATED>(now);
+    if (now.phase().width <= MAX_HIDDEN)
+        gather_input<MAX_HIDDEN / THREADS / 8, ROTATED>(now);
+    else
+        gather_input<MAX_WIDTH / THREADS / 8, ROTATED>(now);
 }

@@ -7,7 +7,9 @@
 // the rest is a signed sum of siblings.
 template <int N> DEVICE void hadamard(const uint4* packets, int warp, int block, float (&x)[N][8]) {
     constexpr u32 NEGATE = 0x80008000;
-    const int row = lane_id() / 4, siblings = block / 256, own = warp & (siblings - 1);
+    const int row = lane_id() / 4;
+    const int siblings = block / 256;
+    const int own = warp & (siblings - 1);
     const u32 ones = (row & 1 ? 0xbf803f80 : 0x3f803f80) ^ (__popc(row & lane_id() % 4 * 2) & 1 ? NEGATE : 0);
     float half_way[N][2][4] = {};
 #pragma unroll 1
@@ -24,9 +26,14 @@ template <int N> DEVICE void hadamard(const uint4* packets, int warp, int block,
     for (int n = 0; n < N; ++n)
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
-            const float(&low)[4] = half_way[n][0], (&high)[4] = half_way[n][1];
+            const float (&low)[4] = half_way[n][0];
+            const float (&high)[4] = half_way[n][1];
             float c[4] = {};
-            mma_bf16(c, {ones, ones, ones, ones ^ NEGATE}, to_bf16_pair(low[i], low[i + 1]), to_bf16_pair(high[i], high[i + 1]));
-            x[n][i] = c[0], x[n][i + 1] = c[1], x[n][i + 4] = c[2], x[n][i + 5] = c[3];
+            mma_bf16(c, {ones, ones, ones, ones ^ NEGATE}, to_bf16_pair(low[i], low[i + 1]),
+                     to_bf16_pair(high[i], high[i + 1]));
+            x[n][i] = c[0];
+            x[n][i + 1] = c[1];
+            x[n][i + 4] = c[2];
+            x[n][i + 5] = c[3];
         }
 }

@@ -6,11 +6,14 @@
 
 struct Header {
     Step step;
-    Phase phases[2], slice;  // this one, the next, and a part of its input that verification quantises
-    u64 full[MAX_SLOTS], empty[MAX_SLOTS];
+    Phase phases[2];  // this one, the next, and a part of its input that verification quantises
+    Phase slice;
+    u64 full[MAX_SLOTS];
+    u64 empty[MAX_SLOTS];
     int4 readers[WARPS];
     int position;
-    u32 epoch, barriers;
+    u32 epoch;
+    u32 barriers;
     int helper_phase;  // -1 sends the helper home
     float inverse_rms;
 };
@@ -21,7 +24,8 @@ DEVICE u8* scratch() { return shared_memory() + HEADER_BYTES; }
 
 DEVICE void request_phase(const Step& step, int index) {
     const u32 word = THREADS - 1 - threadIdx.x;  // the last warp has the least to do
-    if (word < sizeof(Phase) / 4 && index < step.last) copy_word((u32*)(header().phases + index % 2) + word, (const u32*)(step.phases + index) + word);
+    if (word < sizeof(Phase) / 4 && index < step.last)
+        copy_word((u32*)(header().phases + index % 2) + word, (const u32*)(step.phases + index) + word);
 }
 
 // What an op knows about the moment it runs in.
@@ -80,16 +84,22 @@ DEVICE void post_packet(uint4* packets, int index, float value, u32 tag, bool li
 DEVICE void unpack(uint4 packet, float (&values)[8]) {
     const u32 pairs[4] = {packet.x, packet.y, packet.z, packet.w};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[2 * i] = low_bf16(pairs[i]), values[2 * i + 1] = high_bf16(pairs[i]);
+    for (int i = 0; i < 4; ++i) {
+        values[2 * i] = low_bf16(pairs[i]);
+        values[2 * i + 1] = high_bf16(pairs[i]);
+    }
 }
 
 // Where a drafter finds the residual that a phase left at a position.
-DEVICE float* tap_row(const Step& step, const Phase& phase, int position) { return (float*)phase.record + position % TAP_ROWS * step.tap_stride; }
+DEVICE float* tap_row(const Step& step, const Phase& phase, int position) {
+    return (float*)phase.record + position % TAP_ROWS * step.tap_stride;
+}
 
 // A row's owner keeps it in fp32, and posts it already multiplied by the next norm's weight.
 // The norm's other factor, 1 / rms, is applied after the product that reads it.
 // `token` counts within a step that verifies several, whose buffers lie `stride` bytes apart.
-DEVICE void post_residual(const Now& now, int row, float value, float gain, u32 tag, bool live, int token = 0, int stride = 0) {
+DEVICE void post_residual(const Now& now, int row, float value, float gain, u32 tag, bool live, int token = 0,
+                          int stride = 0) {
     post_packet(shifted(now.step().stream, token * stride), row, value * gain, tag, live);
     const float squares = lane_sum<8>(value * value);
     if (live && row % 8 == 0) post_float(shifted(now.step().squares, token * stride) + row / 8, squares, tag);
@@ -104,13 +114,17 @@ DEVICE float await_inverse_rms(const Step& step, const u32* squares, u32 tag) {
     for (Patience patience;; patience.spend()) {
         u32 wrong = 0;
 #pragma unroll
-        for (int i = 0; i < N; ++i) words[i] = 32 * i + lane_id() < step.hidden / 32 ? peek((const uint4*)squares + 32 * i + lane_id()) : uint4{tag, tag, tag, tag};
+        for (int i = 0; i < N; ++i)
+            words[i] = 32 * i + lane_id() < step.hidden / 32 ? peek((const uint4*)squares + 32 * i + lane_id())
+                                                             : uint4{tag, tag, tag, tag};
 #pragma unroll
-        for (int i = 0; i < N; ++i) wrong |= (words[i].x ^ tag) | (words[i].y ^ tag) | (words[i].z ^ tag) | (words[i].w ^ tag);
+        for (int i = 0; i < N; ++i)
+            wrong |= (words[i].x ^ tag) | (words[i].y ^ tag) | (words[i].z ^ tag) | (words[i].w ^ tag);
         if (!(wrong & 1)) break;
     }
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum += (untagged(words[i].x) + untagged(words[i].y)) + (untagged(words[i].z) + untagged(words[i].w));
+    for (int i = 0; i < N; ++i)
+        sum += (untagged(words[i].x) + untagged(words[i].y)) + (untagged(words[i].z) + untagged(words[i].w));
     return inverse_rms(lane_sum(sum), step.hidden, step.eps);
 }

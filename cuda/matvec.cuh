@@ -8,11 +8,17 @@
 DEVICE float* partials() { return (float*)scratch(); }  // [chunk][row]
 
 template <int LAYOUT> DEVICE void products(const Now& now, int first_tile, int tiles) {
-    constexpr int SLOT = slot_chunks(LAYOUT), PER_WARP = SLOT / TEAM_WARPS, CHUNK = chunk_bytes(LAYOUT);
-    const int columns = now.phase().columns, chunks = tiles * columns, pieces = (chunks + SLOT - 1) / SLOT;
-    const int own = warp_id() % TEAM_WARPS * PER_WARP, q = lane_id() % 4;
+    constexpr int SLOT = slot_chunks(LAYOUT);
+    constexpr int PER_WARP = SLOT / TEAM_WARPS;
+    constexpr int CHUNK = chunk_bytes(LAYOUT);
+    const int columns = now.phase().columns;
+    const int chunks = tiles * columns;
+    const int pieces = (chunks + SLOT - 1) / SLOT;
+    const int own = warp_id() % TEAM_WARPS * PER_WARP;
+    const int q = lane_id() % 4;
     const u32 reciprocal = now.phase().reciprocal;
-    const u8* source = Reader::source(now.step(), now.phase().weights + u64(first_tile) * columns * CHUNK) + own * CHUNK;
+    const u8* source =
+        Reader::source(now.step(), now.phase().weights + u64(first_tile) * columns * CHUNK) + own * CHUNK;
     Reader reader = Reader::saved();
     while (reader.piece < pieces) {
         const int first = reader.piece * SLOT + own;
@@ -24,7 +30,8 @@ template <int LAYOUT> DEVICE void products(const Now& now, int first_tile, int t
                 float y[2];
 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    y[i] = chunk_product<LAYOUT>(weights + (pair + i) * CHUNK, activations() + column * ACTIVATION_BYTES);
+                    y[i] =
+                        chunk_product<LAYOUT>(weights + (pair + i) * CHUNK, activations() + column * ACTIVATION_BYTES);
                     column = column + 1 == columns ? 0 : column + 1;
                 }
                 float sum = (q & 1 ? y[1] : y[0]) + swap_lanes(q & 1 ? y[0] : y[1], 1);
@@ -47,24 +54,34 @@ DEVICE float row_sum(int columns) {
     for (int left = columns; left > 0; left -= BATCH, parts += BATCH * TILE_ROWS) {
         float batch[BATCH];
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) batch[i] = i < left ? parts[i * TILE_ROWS] : 0;
+        for (int i = 0; i < BATCH; ++i)
+            batch[i] = i < left ? parts[i * TILE_ROWS] : 0;
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) sum += batch[i];
+        for (int i = 0; i < BATCH; ++i)
+            sum += batch[i];
     }
     return sum;
 }
 
-DEVICE int output_of(int kind, u32 row) { return kind == SWIGLU ? row / 16 * 8 + row % 8 : row; }  // gate and up tiles alternate
+DEVICE int output_of(int kind, u32 row) {
+    return kind == SWIGLU ? row / 16 * 8 + row % 8 : row;
+}  // gate and up tiles alternate
 
 // Posts a row's result. The whole warp calls it, for consecutive rows.
-DEVICE void finish_row(const Now& now, int kind, int row, float y, float gain, float residual, u32 tag, bool live, int token = 0, int stride = 0) {
+DEVICE void finish_row(const Now& now, int kind, int row, float y, float gain, float residual, u32 tag, bool live,
+                       int token = 0, int stride = 0) {
     void* output = shifted(now.phase().output, token * stride);
-    if (kind == RESIDUAL) post_residual(now, row, residual + y, gain, tag, live, token, stride);
-    else if (kind == SWIGLU) post_packet((uint4*)output, output_of(kind, row), silu(y) * swap_lanes(y, 8) * gain, tag, live && row % 16u < 8);
-    else if (live) post((u32*)output + row, kind == LOGITS ? __float_as_uint(y) : tagged(y, tag));
+    if (kind == RESIDUAL)
+        post_residual(now, row, residual + y, gain, tag, live, token, stride);
+    else if (kind == SWIGLU)
+        post_packet((uint4*)output, output_of(kind, row), silu(y) * swap_lanes(y, 8) * gain, tag,
+                    live && row % 16u < 8);
+    else if (live)
+        post((u32*)output + row, kind == LOGITS ? __float_as_uint(y) : tagged(y, tag));
 }
 
-constexpr int INPUT_READY = 2, PRODUCTS_DONE = 3;  // barriers
+constexpr int INPUT_READY = 2;  // barriers
+constexpr int PRODUCTS_DONE = 3;
 
 // While the others multiply, the helper warp finds the factor that the norm before the product still owes.
 OP void help_with_norms() {
@@ -72,27 +89,36 @@ OP void help_with_norms() {
         sync_with_helper<INPUT_READY>();
         const Now now = {header().helper_phase};
         if (now.index < 0) return;
-        header().inverse_rms = now.phase().kind == RESIDUAL ? 1 : await_inverse_rms(now.step(), now.step().squares, now.tag(now.phase().stream_tag));
+        header().inverse_rms = now.phase().kind == RESIDUAL
+                                   ? 1
+                                   : await_inverse_rms(now.step(), now.step().squares, now.tag(now.phase().stream_tag));
         sync_with_helper<PRODUCTS_DONE>();
     }
 }
 
 // As many of the block's tiles as its partial sums hold, after `done` of them, and a thread's row in those.
 struct Round {
-    int tile, tiles, row;
-    bool live, is_last;
+    int tile;
+    int tiles;
+    int row;
+    bool live;
+    bool is_last;
 
     DEVICE Round(const Phase& phase, int done) {
         const Share share(phase);
-        tile = share.first + done, tiles = min(phase.round_tiles, share.last - tile), is_last = tile + tiles == share.last;
-        row = tile * TILE_ROWS + threadIdx.x, live = threadIdx.x < tiles * TILE_ROWS;
+        tile = share.first + done;
+        tiles = min(phase.round_tiles, share.last - tile);
+        is_last = tile + tiles == share.last;
+        row = tile * TILE_ROWS + threadIdx.x;
+        live = threadIdx.x < tiles * TILE_ROWS;
     }
 };
 
 // Returns the new count of tiles done, or 0 after the last round.
 template <int LAYOUT> OP int multiply(Now now, int done) {
     const Phase& phase = now.phase();
-    float gain = 1, residual = 0;
+    float gain = 1;
+    float residual = 0;
     {  // The products leave no registers to keep a round in.
         const Round round(phase, done);
         if (round.live && phase.gain) gain = fetch(phase.gain + output_of(phase.kind, round.row));
@@ -107,9 +133,9 @@ template <int LAYOUT> OP int multiply(Now now, int done) {
     sync_with_helper<PRODUCTS_DONE>();
     now.mark(3);
 
-    if (warp_id() * 32 < round.tiles * TILE_ROWS) {
-        finish_row(now, kind, round.row, row_sum(round.live ? phase.columns : 0) * header().inverse_rms, gain, residual, tag, round.live);
-    }
+    if (warp_id() * 32 < round.tiles * TILE_ROWS)
+        finish_row(now, kind, round.row, row_sum(round.live ? phase.columns : 0) * header().inverse_rms, gain, residual,
+                   tag, round.live);
     return round.is_last ? 0 : done + round.tiles;
 }
 
@@ -120,7 +146,9 @@ DEVICE void matvec(const Now& now) {
     int done = 0;
     do {
         const int layout = now.step().layout;
-        done = layout == TERNARY ? multiply<TERNARY>(now, done) : layout == BINARY ? multiply<BINARY>(now, done) : multiply<TERNARY_G64>(now, done);
+        done = layout == TERNARY  ? multiply<TERNARY>(now, done)
+               : layout == BINARY ? multiply<BINARY>(now, done)
+                                  : multiply<TERNARY_G64>(now, done);
     } while (done);
     if (phase.kind == LOGITS) post_candidate(now);
 }

@@ -16,7 +16,8 @@ DEVICE Best best_of_block(Best best) {
 // The best of the logits that this block has just written.
 OP void post_candidate(Now now) {
     const Share share(now.phase());
-    const int first = share.first * TILE_ROWS, last = min(share.last * TILE_ROWS, now.phase().rows);
+    const int first = share.first * TILE_ROWS;
+    const int last = min(share.last * TILE_ROWS, now.phase().rows);
     sync_consumers();
     Best best = {-infinity(), 0};
 #pragma unroll 4
@@ -25,7 +26,8 @@ OP void post_candidate(Now now) {
         best.take({fabsf(logit) < infinity() ? logit : infinity(), row});
     }
     best = best_of_block(best);
-    if (!threadIdx.x) post(now.step().candidates + blockIdx.x, {__float_as_uint(best.value), u32(best.index), 0, now.serial()});
+    if (!threadIdx.x)
+        post(now.step().candidates + blockIdx.x, {__float_as_uint(best.value), u32(best.index), 0, now.serial()});
 }
 
 OP void pick(Now now) {
@@ -35,7 +37,8 @@ OP void pick(Now now) {
     Best best = {-infinity(), 0};
     if (threadIdx.x < gridDim.x) {
         uint4 packet;
-        for (Patience patience; (packet = peek(step.candidates + threadIdx.x)).w != now.serial();) patience.spend();
+        for (Patience patience; (packet = peek(step.candidates + threadIdx.x)).w != now.serial();)
+            patience.spend();
         best = {__uint_as_float(packet.x), int(packet.y)};
     }
     best = best_of_block(best);

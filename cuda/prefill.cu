@@ -7,9 +7,10 @@
 KERNEL(THREADS, 1) embed_tokens(PARAMETER Batch job) {
     float* residual = job.residuals + blockIdx.x * job.step.hidden;
     const int token = job.step.tokens[job.step.control->position + job.offset + blockIdx.x];
-    embedding_row(job.step.layout, job.phase, token, 0, job.step.hidden, (float*)shared_memory(), [&](int row, float value, bool live) {
-        if (live) residual[row] = value;
-    });
+    embedding_row(job.step.layout, job.phase, token, 0, job.step.hidden, (float*)shared_memory(),
+                  [&](int row, float value, bool live) {
+                      if (live) residual[row] = value;
+                  });
 }
 
 KERNEL(THREADS, 2) prepare(PARAMETER Batch job) { prepare_token(job); }
@@ -18,6 +19,8 @@ KERNEL(MATMUL_WARPS * 32 + 32, 1) matmul_few(PARAMETER Batch job) { matmul<FEW_T
 KERNEL(128, 1) dense_gates(PARAMETER Batch job) { batch_gates(job); }
 KERNEL(128, 1) conv(PARAMETER Batch job) { batch_conv(job); }
 KERNEL(RECUR_THREADS, 1) recur(PARAMETER Batch job) { batch_recur(job); }
-KERNEL(128, 1) append(PARAMETER Batch job) { job.step.head_size == 256 ? append_heads<256>(job) : append_heads<128>(job); }
+KERNEL(128, 1) append(PARAMETER Batch job) {
+    job.step.head_size == 256 ? append_heads<256>(job) : append_heads<128>(job);
+}
 KERNEL(FLASH_ROWS * 2, 1) flash_128(PARAMETER Batch job) { flash<128>(job); }
 KERNEL(FLASH_ROWS * 2, 1) flash_256(PARAMETER Batch job) { flash<256>(job); }

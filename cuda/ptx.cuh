@@ -18,7 +18,9 @@ DEVICE void check_shared_memory() {
     if (shared_address(shared_memory()) != shared_address(dynamic_shared)) __trap();
 }
 DEVICE void sync_consumers() { asm volatile("bar.sync 1,%0;" ::"n"(THREADS) : "memory"); }
-template <int ID> DEVICE void sync_with_helper() { asm volatile("bar.sync %0,%1;" ::"n"(ID), "n"(THREADS + 32) : "memory"); }
+template <int ID> DEVICE void sync_with_helper() {
+    asm volatile("bar.sync %0,%1;" ::"n"(ID), "n"(THREADS + 32) : "memory");
+}
 DEVICE u64 nanoseconds() {
     u64 now;
     asm volatile("mov.u64 %0,%%globaltimer;" : "=l"(now));
@@ -62,17 +64,21 @@ DEVICE uint4 peek(const uint4* p) {
     uint4 v;
     asm volatile("{.reg .b128 t; .reg .b64 a,b; ld.relaxed.gpu.global.b128 t,[%4]; mov.b128 {a,b},t;"
                  "mov.b64 {%0,%1},a; mov.b64 {%2,%3},b;}"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(p));
     return v;
 }
 DEVICE void post(u32* p, u32 v) { asm volatile("st.relaxed.gpu.global.u32 [%0],%1;" ::"l"(p), "r"(v)); }
 DEVICE void post(uint4* p, uint4 v) {
     asm volatile("{.reg .b128 t; .reg .b64 a,b; mov.b64 a,{%1,%2}; mov.b64 b,{%3,%4}; mov.b128 t,{a,b};"
-                 "st.relaxed.gpu.global.b128 [%0],t;}" ::"l"(p), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+                 "st.relaxed.gpu.global.b128 [%0],t;}" ::"l"(p),
+                 "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
 }
 
 // The two halves of a grid barrier. They order the block's other accesses too, given a block barrier beside them.
-DEVICE void count_arrival(u32* counter) { asm volatile("red.release.gpu.global.add.u32 [%0],1;" ::"l"(counter) : "memory"); }
+DEVICE void count_arrival(u32* counter) {
+    asm volatile("red.release.gpu.global.add.u32 [%0],1;" ::"l"(counter) : "memory");
+}
 DEVICE u32 arrivals(const u32* counter) {
     u32 v;
     asm volatile("ld.acquire.gpu.global.u32 %0,[%1];" : "=r"(v) : "l"(counter) : "memory");
@@ -97,7 +103,9 @@ DEVICE uint2 fetch(const uint2* p) {
 }
 DEVICE uint4 fetch(const uint4* p) {  // read once a step, so kept out of L1
     uint4 v;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3},[%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3},[%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(p));
     return v;
 }
 DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
@@ -114,11 +122,11 @@ DEVICE u32 to_bf16_pair(float low, float high) {
 }
 
 // c += a b for a 16-row a and an 8-column b, in PTX's fragment order.
-#define MMA(name, type, constraint, shape)                                                                   \
-    DEVICE void name(type (&c)[4], uint4 a, u32 b0, u32 b1) {                                                \
-        asm("mma.sync.aligned." shape " {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"                  \
-            : constraint(c[0]), constraint(c[1]), constraint(c[2]), constraint(c[3])                         \
-            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                                     \
+#define MMA(name, type, constraint, shape)                                                                             \
+    DEVICE void name(type(&c)[4], uint4 a, u32 b0, u32 b1) {                                                           \
+        asm("mma.sync.aligned." shape " {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"                            \
+            : constraint(c[0]), constraint(c[1]), constraint(c[2]), constraint(c[3])                                   \
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                                               \
     }
 MMA(mma_u8_s8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
 MMA(mma_s8_u8, int, "+r", "m16n8k32.row.col.s32.s8.u8.s32")
@@ -141,8 +149,10 @@ DEVICE void barrier_arrive(u64* barrier) {
 #endif
 DEVICE void barrier_wait(u64* barrier, int parity) {
     asm volatile("{.reg .pred p; .reg .u32 tries;" BARRIER_TRY "mov.u32 tries,0;"
-                 "AGAIN:" BARRIER_TRY "add.u32 tries,tries,1; setp.eq.u32 p,tries,%2; @p trap; bra AGAIN; DONE:}"
-                 ::"r"(shared_address(barrier)), "r"(parity), "n"(MAX_TRIES) : "memory");
+                 "AGAIN:" BARRIER_TRY "add.u32 tries,tries,1; setp.eq.u32 p,tries,%2; @p trap; bra AGAIN; DONE:}" ::"r"(
+                     shared_address(barrier)),
+                 "r"(parity), "n"(MAX_TRIES)
+                 : "memory");
 }
 
 // One lane drives bulk copies, and a whole warp cp.async.
@@ -158,16 +168,24 @@ DEVICE bool is_copying_lane() {
 // `barrier`, set up for COPY_LANES arrivals, passes when the bytes are there.
 template <bool READ_ONCE> DEVICE void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
     u64 policy;
-    if (READ_ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    const u32 to = shared_address(target), done = shared_address(barrier);
+    if (READ_ONCE)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    const u32 to = shared_address(target);
+    const u32 done = shared_address(barrier);
 #if TIER >= 90
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _,[%0],%1;" ::"r"(done), "r"(bytes) : "memory");
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;"
-                 ::"r"(to), "l"(source), "r"(bytes), "r"(done), "l"(policy) : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;" ::"r"(
+            to),
+        "l"(source), "r"(bytes), "r"(done), "l"(policy)
+        : "memory");
 #else
     for (int at = threadIdx.x % 32 * 16; at < bytes; at += 512)
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0],[%1],16,%2;" ::"r"(to + at), "l"(source + at), "l"(policy) : "memory");
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0],[%1],16,%2;" ::"r"(to + at), "l"(source + at),
+                     "l"(policy)
+                     : "memory");
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(done) : "memory");
 #endif
 }
@@ -183,7 +201,8 @@ DEVICE void prefetch(const void* source, int bytes) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0],%1,%2;" ::"l"(source), "r"(bytes), "l"(policy));
 #else
-    for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128) prefetch_line((const u8*)source + at);
+    for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128)
+        prefetch_line((const u8*)source + at);
 #endif
 }
 #endif
@@ -199,20 +218,27 @@ template <int N> DEVICE void warpgroup_mma(float (&c)[N / 8][4], const uint4 (&a
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        if constexpr (N == 32)
-            asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15},"
+        if constexpr (N == 32) {
+            asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
+                         "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15},"
                          "{%16,%17,%18,%19},%20,1,1,1,0;"
-                         : SIXTEEN(c, 0) : "r"(a[i].x), "r"(a[i].y), "r"(a[i].z), "r"(a[i].w), "l"(LAYOUT | (start + 2 * i)));
-        else
-            asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
-                         "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,"
-                         "%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63},{%64,%65,%66,%67},%68,1,1,1,0;"
+                         : SIXTEEN(c, 0)
+                         : "r"(a[i].x), "r"(a[i].y), "r"(a[i].z), "r"(a[i].w), "l"(LAYOUT | (start + 2 * i)));
+        } else {
+            asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
+                         "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
+                         "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%"
+                         "39,%40,%41,%42,%43,"
+                         "%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63},{%64,%65,%"
+                         "66,%67},%68,1,1,1,0;"
                          : SIXTEEN(c, 0), SIXTEEN(c, 4), SIXTEEN(c, 8), SIXTEEN(c, 12)
                          : "r"(a[i].x), "r"(a[i].y), "r"(a[i].z), "r"(a[i].w), "l"(LAYOUT | (start + 2 * i)));
+        }
     }
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
-    for (int i = 0; i < N / 8; ++i) asm volatile("" : FOUR(c, i)::"memory");
+    for (int i = 0; i < N / 8; ++i)
+        asm volatile("" : FOUR(c, i)::"memory");
 }
 #endif
 

@@ -10,10 +10,14 @@ __host__ __device__ constexpr int slot_bytes(int layout) { return slot_chunks(la
 
 // The tiles of a phase that this block owns.
 struct Share {
-    int first, last;
+    int first;
+    int last;
     DEVICE explicit Share(const Phase& phase) {
-        auto start = [&](int block) { return (block * phase.block_units + min(block, phase.extra_units)) * phase.unit_tiles; };
-        first = start(blockIdx.x), last = start(blockIdx.x + 1);
+        auto start = [&](int block) {
+            return (block * phase.block_units + min(block, phase.extra_units)) * phase.unit_tiles;
+        };
+        first = start(blockIdx.x);
+        last = start(blockIdx.x + 1);
     }
 };
 
@@ -27,8 +31,12 @@ struct __align__(16) Reader {
     int slots;
 
     static DEVICE Reader& saved() { return *(Reader*)(header().readers + warp_id()); }
-    static DEVICE void start(const Step& step) { saved() = {{warp_id() / TEAM_WARPS, 0}, warp_id() / TEAM_WARPS, step.slots}; }
-    static DEVICE const u8* source(const Step& step, const u8* round) { return TIER >= 80 ? shared_memory() + step.ring_offset : round; }
+    static DEVICE void start(const Step& step) {
+        saved() = {{warp_id() / TEAM_WARPS, 0}, warp_id() / TEAM_WARPS, step.slots};
+    }
+    static DEVICE const u8* source(const Step& step, const u8* round) {
+        return TIER >= 80 ? shared_memory() + step.ring_offset : round;
+    }
 
     // Returns how many slots from `source` the piece lies.
     DEVICE int acquire() const {
@@ -56,7 +64,8 @@ struct WholeRows {
         const int piece = piece_bytes(layout);
         for (int start = 0; start < bytes; start += round)
 #pragma unroll 1
-            for (int at = start, end = min(start + round, bytes); at < end; at += piece) copy(at, min(piece, end - at));
+            for (int at = start, end = min(start + round, bytes); at < end; at += piece)
+                copy(at, min(piece, end - at));
     }
 };
 
@@ -72,23 +81,41 @@ DEVICE void open_ring(const Step& step, int readers) {
 // short: it has 370 ns for a slot on an H100, and shares its scheduler with four busy warps.
 template <class Order> OP void stream_weights() {
     const Step& step = header().step;
-    const int chunk = chunk_bytes(step.layout), piece = Order::piece_bytes(step.layout), slots = step.slots;
+    const int chunk = chunk_bytes(step.layout);
+    const int piece = Order::piece_bytes(step.layout);
+    const int slots = step.slots;
     u8* const ring = shared_memory() + step.ring_offset;
-    Cursor next = {0, 0}, oldest = {slots - step.in_flight, 1};
+    Cursor next = {0, 0};
+    Cursor oldest = {slots - step.in_flight, 1};
     for (int base = step.first; base < step.last; base += 32) {
         // A lane to a phase, so that the stream stops for descriptors once in 32 phases.
         const Phase& mine = step.phases[min(base + lane_id(), step.last - 1)];
         const Share share(mine);
-        const int tile_bytes = mine.columns * chunk, heads = step.value_heads;
+        const int tile_bytes = mine.columns * chunk;
+        const int heads = step.value_heads;
         const u8* my_start = mine.weights + u64(share.first) * tile_bytes;
-        int my_bytes = 0, my_key = 0;  // no key: the op loads these bytes itself, and finds them in L2
-        if (mine.kind <= LOGITS) my_bytes = (share.last - share.first) * tile_bytes, my_key = Order::key(mine, chunk);
-        if (mine.kind == DELTA && first_job() < heads) my_bytes = DELTA_SIZE * DELTA_SIZE * 4, my_start = (u8*)mine.state + first_job() * my_bytes;
-        if (mine.kind == ATTEND && !blockIdx.x) my_bytes = 8 * step.head_size, my_start = (u8*)mine.table;
-        if (mine.kind == GATES && blockIdx.x < heads) my_bytes = step.hidden * 8, my_start = (u8*)mine.table + blockIdx.x * my_bytes;
+        int my_bytes = 0;  // no key: the op loads these bytes itself, and finds them in L2
+        int my_key = 0;
+        if (mine.kind <= LOGITS) {
+            my_bytes = (share.last - share.first) * tile_bytes;
+            my_key = Order::key(mine, chunk);
+        }
+        if (mine.kind == DELTA && first_job() < heads) {
+            my_bytes = DELTA_SIZE * DELTA_SIZE * 4;
+            my_start = (u8*)mine.state + first_job() * my_bytes;
+        }
+        if (mine.kind == ATTEND && !blockIdx.x) {
+            my_bytes = 8 * step.head_size;
+            my_start = (u8*)mine.table;
+        }
+        if (mine.kind == GATES && blockIdx.x < heads) {
+            my_bytes = step.hidden * 8;
+            my_start = (u8*)mine.table + blockIdx.x * my_bytes;
+        }
 
         for (int i = 0, count = min(32, step.last - base); i < count; ++i) {
-            const int bytes = from_lane(my_bytes, i), key = from_lane(my_key, i);
+            const int bytes = from_lane(my_bytes, i);
+            const int key = from_lane(my_key, i);
             const u8* source = (const u8*)from_lane(u64(my_start), i);
             if (!bytes || !is_copying_lane()) continue;
             if (!key) {
@@ -99,7 +126,8 @@ template <class Order> OP void stream_weights() {
                 barrier_wait(header().empty + next.slot, next.lap ^ 1);
                 barrier_wait(header().full + oldest.slot, oldest.lap);
                 copy_async<true>(ring + next.slot * piece, source + offset, size, header().full + next.slot);
-                next.advance(1, slots), oldest.advance(1, slots);
+                next.advance(1, slots);
+                oldest.advance(1, slots);
             });
         }
     }

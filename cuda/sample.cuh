@@ -7,7 +7,9 @@
 struct SampleScratch {
     u64 sums[32];
     Best bests[32];
-    int slices[SAMPLE_THREADS], slice_count, count;
+    int slices[SAMPLE_THREADS];
+    int slice_count;
+    int count;
     u32 floor;
 };
 
@@ -49,13 +51,16 @@ struct Sampler {
     }
 
     DEVICE void penalise() {
-        const int count = min(position, PENALTY_WINDOW), *recent = s.tokens + position - count;
+        const int count = min(position, PENALTY_WINDOW);
+        const int* recent = s.tokens + position - count;
         if (threadIdx.x >= count || (s.repeat_penalty == 1 && s.presence_penalty == 0)) return;
         const int token = recent[threadIdx.x];
         bool repeated = false;
-        for (int i = 0; i < threadIdx.x; ++i) repeated |= recent[i] == token;
+        for (int i = 0; i < threadIdx.x; ++i)
+            repeated |= recent[i] == token;
         const float logit = logits[token];
-        if (!repeated) logits[token] = (logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty) - s.presence_penalty;
+        if (!repeated)
+            logits[token] = (logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty) - s.presence_penalty;
     }
 
     // Lists a superset of the top k and returns the best logit. The k-th best of the threads' own maxima
@@ -63,7 +68,8 @@ struct Sampler {
     DEVICE float shortlist() {
         float top = -infinity();
 #pragma unroll 16
-        for (int i = threadIdx.x; i < s.vocabulary; i += SAMPLE_THREADS) top = fmaxf(top, fabsf(logits[i]) < infinity() ? logits[i] : infinity());
+        for (int i = threadIdx.x; i < s.vocabulary; i += SAMPLE_THREADS)
+            top = fmaxf(top, fabsf(logits[i]) < infinity() ? logits[i] : infinity());
         const u32 floor = highest_key([&](u32 key) { return __syncthreads_count(order_key(top) >= key) >= s.top_k; });
         if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = threadIdx.x;
         top = best_of_all({top, 0}).value;
@@ -118,7 +124,10 @@ struct Sampler {
             if (order_key(logit) >= shared.floor) best.take({logit - top + bonus(token), token});
         }
         best = best_of_all(best);
-        if (!threadIdx.x) s.picks[position] = best.index, s.mailbox[position] = top < infinity() ? best.index : -1;
+        if (!threadIdx.x) {
+            s.picks[position] = best.index;
+            s.mailbox[position] = top < infinity() ? best.index : -1;
+        }
     }
 };
 

@@ -20,8 +20,12 @@ DEVICE float4 fetch(const float4* p) {
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 // An overflow must not pass as a factor of zero.
-DEVICE float inverse_rms(float squares, int count, float eps) { return rsqrtf(__fdividef(squares, count) + eps) + 0 * squares; }
-DEVICE float dot(float4 a, float4 b, float sum = 0) { return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum)))); }
+DEVICE float inverse_rms(float squares, int count, float eps) {
+    return rsqrtf(__fdividef(squares, count) + eps) + 0 * squares;
+}
+DEVICE float dot(float4 a, float4 b, float sum = 0) {
+    return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum))));
+}
 
 template <class T> DEVICE T swap_lanes(T v, int mask) { return __shfl_xor_sync(ALL_LANES, v, mask); }
 template <class T> DEVICE T from_lane(T v, int lane) { return __shfl_sync(ALL_LANES, v, lane); }
@@ -29,7 +33,8 @@ template <class T> DEVICE T from_lane(T v, int lane) { return __shfl_sync(ALL_LA
 // Over each aligned run of N lanes; every lane gets the result.
 template <int N = 32, class T> DEVICE T lane_sum(T v) {
 #pragma unroll
-    for (int mask = N / 2; mask; mask /= 2) v += swap_lanes(v, mask);
+    for (int mask = N / 2; mask; mask /= 2)
+        v += swap_lanes(v, mask);
     return v;
 }
 
@@ -43,30 +48,39 @@ DEVICE u32 to_bf16_pair(float low, float high) {
 }
 
 template <class T, class Dot> DEVICE void mma_by_shuffles(T (&c)[4], uint4 a, u32 b0, u32 b1, Dot word_dot) {
-    const int quad = lane_id() & ~3, column = lane_id() % 4 * 8;
+    const int quad = lane_id() & ~3;
+    const int column = lane_id() % 4 * 8;
 #pragma unroll 1
     for (int k = 0; k < 4; ++k) {
-        const uint4 row = {from_lane(a.x, quad + k), from_lane(a.y, quad + k), from_lane(a.z, quad + k), from_lane(a.w, quad + k)};
+        const uint4 row = {from_lane(a.x, quad + k), from_lane(a.y, quad + k), from_lane(a.z, quad + k),
+                           from_lane(a.w, quad + k)};
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-            const u32 low = from_lane(b0, column + 4 * j + k), high = from_lane(b1, column + 4 * j + k);
+            const u32 low = from_lane(b0, column + 4 * j + k);
+            const u32 high = from_lane(b1, column + 4 * j + k);
             c[j] += word_dot(row.x, low) + word_dot(row.z, high);
             c[2 + j] += word_dot(row.y, low) + word_dot(row.w, high);
         }
     }
 }
-DEVICE void mma_s8_u8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(y, x, 0); }); }
+DEVICE void mma_s8_u8(int (&c)[4], uint4 a, u32 b0, u32 b1) {
+    mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(y, x, 0); });
+}
 DEVICE void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
-    mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return fmaf(from_half(x), from_half(y), from_half(x >> 16) * from_half(y >> 16)); });
+    mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) {
+        return fmaf(from_half(x), from_half(y), from_half(x >> 16) * from_half(y >> 16));
+    });
 }
 DEVICE void mma_bf16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
-    mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return fmaf(low_bf16(x), low_bf16(y), high_bf16(x) * high_bf16(y)); });
+    mma_by_shuffles(c, a, b0, b1,
+                    [](u32 x, u32 y) { return fmaf(low_bf16(x), low_bf16(y), high_bf16(x) * high_bf16(y)); });
 }
 #endif
 
 template <int N = 32> DEVICE float lane_max(float v) {
 #pragma unroll
-    for (int mask = N / 2; mask; mask /= 2) v = max_or_nan(v, swap_lanes(v, mask));
+    for (int mask = N / 2; mask; mask /= 2)
+        v = max_or_nan(v, swap_lanes(v, mask));
     return v;
 }
 
@@ -79,10 +93,14 @@ struct Patience {
 
 // A place in a ring of slots, with the parity that its barriers are waited on by.
 struct Cursor {
-    int slot, lap;
+    int slot;
+    int lap;
     DEVICE void advance(int by, int slots) {
         slot += by;
-        if (slot >= slots) slot -= slots, lap ^= 1;
+        if (slot >= slots) {
+            slot -= slots;
+            lap ^= 1;
+        }
     }
 };
 
@@ -94,6 +112,7 @@ struct Best {
     }
     DEVICE void across_warp() {
 #pragma unroll
-        for (int mask = 16; mask; mask /= 2) take({swap_lanes(value, mask), swap_lanes(index, mask)});
+        for (int mask = 16; mask; mask /= 2)
+            take({swap_lanes(value, mask), swap_lanes(index, mask)});
     }
 };
