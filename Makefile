@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin
 PROMPT ?= What is a bonsai?
 RANDOM_27B := .models/random-27B-PQ2_0.gguf
-KERNEL_SOURCES := $(wildcard cuda/*) $(addprefix bonsai_run/,abi.py compiler.py targets.py)
+KERNEL_SOURCES := $(wildcard cuda/*) $(addprefix bonsai_run/,gpu_abi.py gpu_build.py)
 # Through the environment, so that the shell never parses them.
 override PROMPT := $(value PROMPT)
 export PROMPT MODEL
@@ -47,7 +47,7 @@ lint: setup
 
 # Prints registers and spills.
 kernels: setup
-	$(BIN)/python -m bonsai_run.compiler
+	$(BIN)/python -m bonsai_run.gpu_build
 
 wheel: setup
 	$(BIN)/pip wheel -q --disable-pip-version-check --no-deps -w dist .

@@ -4,8 +4,8 @@ import os
 import sys
 from contextlib import suppress
 
+from bonsai_run.cli_output import Console
 from bonsai_run.errors import BonsaiError, UsageError
-from bonsai_run.outputs import Console
 
 _TAKE_TEXT = ("-p", "--prompt", "-sys", "--system-prompt", "-r", "--stop")
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from bonsai_run.abi import VERIFY_TOKENS
+from bonsai_run.draft_ngram import NgramDrafter
 from bonsai_run.engine import Engine
+from bonsai_run.gpu_abi import VERIFY_TOKENS
 from bonsai_run.model import Model
-from bonsai_run.ngram import NgramDrafter
 from bonsai_run.sampling import GREEDY, Sampling
 from bonsai_run.speculate import ModelDrafter, Speculator
 

@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bonsai_run import __version__, devices, inputs, outputs
+from bonsai_run import __version__
+from bonsai_run import cli_input as inputs
+from bonsai_run import cli_output as outputs
+from bonsai_run import system as devices
+from bonsai_run.cli_output import Console
 from bonsai_run.errors import BonsaiError, UsageError
-from bonsai_run.outputs import Console
 
 if TYPE_CHECKING:
     from bonsai_run.model import Model
@@ -89,7 +92,7 @@ def _open(options: dict[str, Any], console: Console) -> "Model":
     if get("mega") and get("graph"):
         raise UsageError("give either --mega or --graph, not both")
     if repo:
-        from bonsai_run.hub import download
+        from bonsai_run.file_hub import download
 
         file = download(repo, console.live)
     if not (path := file or os.environ.get("BONSAI_MODEL_PATH")):
@@ -187,7 +190,7 @@ def run(
         raise UsageError("--logits-out holds one sequence, so it does not go with --batch")
     console = Console(quiet, verbose)
     with _open(ctx.params, console) as loaded:
-        from bonsai_run import answer
+        from bonsai_run import cli_answer as answer
 
         penalties = {"repeat_penalty": repeat_penalty, "presence_penalty": presence_penalty}
         filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": None if seed == -1 else seed}
@@ -248,8 +251,8 @@ def bench(
         raise UsageError("there is nothing to measure; give -p or -n above 0")
     console = Console(quiet)
     with _open(ctx.params, console) as loaded:
-        from bonsai_run.bench import for_reading, measure
         from bonsai_run.bench_drafting import measure_drafting
+        from bonsai_run.cli_bench import for_reading, measure
         from bonsai_run.timeline import measure_timeline
 
         if timeline:
@@ -289,7 +292,7 @@ def check(
         raise UsageError("check compares a GPU with the CPU, so --device must be cuda or cuda:N")
     console = Console(quiet)
     with _open(ctx.params, console) as loaded:
-        from bonsai_run import quality
+        from bonsai_run import cli_quality as quality
 
         result = quality.check(loaded, lambda _, share: console.progress("running the reference", share), all_layers)
     console.end_line()
@@ -317,7 +320,7 @@ def perplexity(
     """Score a text, as llama-perplexity does. Lower is better."""
     console = Console(quiet)
     with _open(ctx.params, console) as loaded:
-        from bonsai_run import quality
+        from bonsai_run import cli_quality as quality
 
         for share, value, error in quality.perplexity(loaded, inputs.read_text(file), context, chunks):
             console.progress(estimate := f"PPL = {value:.4f} +/- {error:.5f}", share)
@@ -337,7 +340,7 @@ def info(
 ) -> None:
     """Describe a file and the VRAM that it needs. Needs no GPU."""
     with _open(ctx.params, Console()) as loaded:
-        from bonsai_run.info import describe, for_reading
+        from bonsai_run.cli_info import describe, for_reading
 
         facts = describe(loaded.checkpoint, loaded.cache, context or min(4096, loaded.checkpoint.config.context))
     outputs.write_json(facts) if as_json else outputs.write(for_reading(facts))
@@ -352,8 +355,8 @@ def synth(
     seed: Annotated[int, option(None, "-s --seed", "One seed, one file.", min=0)] = 0,
 ) -> None:
     """Write a random-weight model in a published shape, for benchmarks."""
-    from bonsai_run.packs import PACKS
-    from bonsai_run.synthetic import SHAPES, RandomModel
+    from bonsai_run.cli_synth import SHAPES, RandomModel
+    from bonsai_run.file_packs import PACKS
     from bonsai_run.synthetic_drafter import RandomDrafter
 
     if shape not in SHAPES or pack not in PACKS:

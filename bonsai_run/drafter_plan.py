@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from bonsai_run import abi
-from bonsai_run.checkpoint import Checkpoint
-from bonsai_run.config import OUTPUT_NORM, tensor_name
-from bonsai_run.drafter_file import DraftModel
+from bonsai_run import gpu_abi as abi
 from bonsai_run.errors import NoGpuError
+from bonsai_run.file_checkpoint import Checkpoint
+from bonsai_run.file_config import OUTPUT_NORM, tensor_name
+from bonsai_run.file_drafter import DraftModel
 
 FEED_ROWS = 64  # positions that a drafter takes in at once
 PREFIX = "draft "  # of its buffers' names

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from bonsai_run.packs import Floats
+from bonsai_run.file_packs import Floats
 from bonsai_run.sampling import GREEDY, Sampling
 
 LogitsSink = Callable[[Floats], None]  # takes [positions, vocabulary]

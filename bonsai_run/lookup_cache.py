@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run.ngram import EMPTY, MAX_FILL, NgramDrafter
+from bonsai_run.draft_ngram import EMPTY, MAX_FILL, NgramDrafter
 
 MAGIC, VERSION = b"BONSAI-NGRAM", 1
 _HEADER = struct.Struct("<12sII32sI")

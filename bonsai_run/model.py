@@ -7,28 +7,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from bonsai_run import budget, chat
-from bonsai_run.cache import parse_types
-from bonsai_run.checkpoint import open_checkpoint
-from bonsai_run.devices import gpu_index
-from bonsai_run.drafter_gpu import GpuDrafter
-from bonsai_run.drafter_reference import ReferenceDrafter
+from bonsai_run import chat
+from bonsai_run import gpu_fit as budget
+from bonsai_run.cli_input import check_text
+from bonsai_run.draft_ngram import NgramDrafter
 from bonsai_run.engine import Engine, LogitsSink, Progress, ignore
 from bonsai_run.errors import BonsaiError, NoGpuError, UsageError
+from bonsai_run.file_checkpoint import open_checkpoint
 from bonsai_run.generate import Generation, Request
-from bonsai_run.gpu import GpuEngine
-from bonsai_run.inputs import check_text
+from bonsai_run.gpu_drafter import GpuDrafter
+from bonsai_run.gpu_engine import GpuEngine
+from bonsai_run.gpu_plan import Plan
+from bonsai_run.gpu_step import GpuVerifier
+from bonsai_run.kv import parse_types
 from bonsai_run.lookup_cache import LookupCache
-from bonsai_run.ngram import NgramDrafter
-from bonsai_run.plan import Plan
 from bonsai_run.reference import Reference
+from bonsai_run.reference_drafter import ReferenceDrafter
 from bonsai_run.sampling import GREEDY, Sampling
 from bonsai_run.speculate import Drafter, ModelDrafter, Speculation, Speculator
+from bonsai_run.system import gpu_index
 from bonsai_run.tokenizer import Tokenizer
-from bonsai_run.verifier import GpuVerifier
 
 if TYPE_CHECKING:
-    from bonsai_run.driver import Device
+    from bonsai_run.gpu_driver import Device
 
 DEMO = Path(__file__).parent / "demo.gguf"
 DEFAULT_TOKENS = 8192
@@ -40,7 +41,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 
 def open_device(index: int) -> "Device":
-    from bonsai_run.driver import Device  # slow to import, and the CPU does without
+    from bonsai_run.gpu_driver import Device  # slow to import, and the CPU does without
 
     return Device(index)
 

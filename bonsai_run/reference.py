@@ -10,12 +10,12 @@ from functools import partial
 
 import numpy as np
 
-from bonsai_run.cache import F16_CACHE, VALUE_ROTATION, CacheTypes, rounded
-from bonsai_run.checkpoint import Checkpoint, Tensor
-from bonsai_run.config import CONV_TAPS, EMBEDDING, OUTPUT_NORM, Config, tensor_name
 from bonsai_run.engine import LogitsSink, Progress, Until, ignore, never
 from bonsai_run.errors import NON_FINITE, BonsaiError
-from bonsai_run.packs import Floats
+from bonsai_run.file_checkpoint import Checkpoint, Tensor
+from bonsai_run.file_config import CONV_TAPS, EMBEDDING, OUTPUT_NORM, Config, tensor_name
+from bonsai_run.file_packs import Floats
+from bonsai_run.kv import F16_CACHE, VALUE_ROTATION, CacheTypes, rounded
 from bonsai_run.sampling import GREEDY, Sampling, draw
 
 BATCH = 2048  # tokens; longer prompts go in several

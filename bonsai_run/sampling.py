@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bonsai_run.abi import PENALTY_WINDOW
 from bonsai_run.errors import UsageError
-from bonsai_run.packs import Floats
+from bonsai_run.file_packs import Floats
+from bonsai_run.gpu_abi import PENALTY_WINDOW
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from bonsai_run.abi import VERIFY_TOKENS
-from bonsai_run.checkpoint import Checkpoint
-from bonsai_run.drafter_file import DFLASH, DSPARK, MTP, DraftModel, open_drafter
 from bonsai_run.engine import Engine, LogitsSink, Progress, Until, ignore, never
 from bonsai_run.errors import NON_FINITE, BonsaiError, UsageError
-from bonsai_run.packs import Floats
+from bonsai_run.file_checkpoint import Checkpoint
+from bonsai_run.file_drafter import DFLASH, DSPARK, MTP, DraftModel, open_drafter
+from bonsai_run.file_packs import Floats
+from bonsai_run.gpu_abi import VERIFY_TOKENS
 from bonsai_run.sampling import GREEDY, Sampling
 
 NGRAM = "ngram-mod"

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from bonsai_run import packs
-from bonsai_run.config import Config
-from bonsai_run.drafter_file import DFLASH, DSPARK, MTP, DraftModel, drafter_shapes
-from bonsai_run.packs import Plain
-from bonsai_run.synthetic import RandomModel
-from bonsai_run.writer import Table, config_metadata, write_gguf
+from bonsai_run import file_packs as packs
+from bonsai_run.cli_synth import RandomModel
+from bonsai_run.file_config import Config
+from bonsai_run.file_drafter import DFLASH, DSPARK, MTP, DraftModel, drafter_shapes
+from bonsai_run.file_packs import Plain
+from bonsai_run.file_writer import Table, config_metadata, write_gguf
 
 
 @dataclass(frozen=True)

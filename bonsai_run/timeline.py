@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bonsai_run import abi
+from bonsai_run import gpu_abi as abi
 from bonsai_run.errors import BonsaiError
-from bonsai_run.gpu import GpuEngine
+from bonsai_run.gpu_engine import GpuEngine
 from bonsai_run.model import Model
 
 STAGES = ("arrived", "prepared", "computed", "posted")

@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 import regex
 
-from bonsai_run.container import Metadata
 from bonsai_run.errors import BonsaiError
+from bonsai_run.file_container import Metadata
 
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
 STOP_TEXTS = (b"<|im_end|>", b"<|endoftext|>", b"<|fim_pad|>", b"<|repo_name|>", b"<|file_sep|>")

@@ -5,12 +5,12 @@ from functools import cache
 import numpy as np
 import pytest
 
-from bonsai_run.budget import Card
-from bonsai_run.cache import F16_CACHE
-from bonsai_run.checkpoint import open_checkpoint
 from bonsai_run.errors import NoGpuError
-from bonsai_run.gpu import GpuEngine
-from bonsai_run.plan import Plan
+from bonsai_run.file_checkpoint import open_checkpoint
+from bonsai_run.gpu_engine import GpuEngine
+from bonsai_run.gpu_fit import Card
+from bonsai_run.gpu_plan import Plan
+from bonsai_run.kv import F16_CACHE
 from tests import emulator
 from tests.models import CASES
 from tests.oracle import DATA
@@ -34,7 +34,7 @@ def devices(*names):
 
 @cache
 def _open(name):
-    from bonsai_run.driver import Device
+    from bonsai_run.gpu_driver import Device
 
     return emulator.EmulatedDevice(EMULATORS[name]) if name in EMULATORS else Device(0, GPUS[name])
 

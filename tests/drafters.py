@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bonsai_run import packs
-from bonsai_run.checkpoint import open_checkpoint
-from bonsai_run.drafter_file import DFLASH, DSPARK, MTP, open_drafter
+from bonsai_run import file_packs as packs
+from bonsai_run.file_checkpoint import open_checkpoint
+from bonsai_run.file_drafter import DFLASH, DSPARK, MTP, open_drafter
 from bonsai_run.synthetic_drafter import RandomDrafter
 from tests.models import CASES
 

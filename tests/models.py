@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bonsai_run import packs
-from bonsai_run.synthetic import SHAPES, RandomModel, Shape
+from bonsai_run import file_packs as packs
+from bonsai_run.cli_synth import SHAPES, RandomModel, Shape
 
 
 def cut(name, layers, vocabulary=301, block=None, gate_type=None, **changes):

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run import packs
-from bonsai_run.checkpoint import open_checkpoint
-from bonsai_run.config import EMBEDDING
-from bonsai_run.writer import write_gguf
+from bonsai_run import file_packs as packs
+from bonsai_run.file_checkpoint import open_checkpoint
+from bonsai_run.file_config import EMBEDDING
+from bonsai_run.file_writer import write_gguf
 from tests.models import CASES, KEPT_LOGITS, relative_error
 
 DATA = Path(__file__).parent / "data" / "oracle.npz"

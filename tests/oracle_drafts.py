@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run import packs
-from bonsai_run.checkpoint import open_checkpoint
-from bonsai_run.config import EMBEDDING, OUTPUT
-from bonsai_run.drafter_file import MTP
-from bonsai_run.writer import write_gguf
+from bonsai_run import file_packs as packs
+from bonsai_run.file_checkpoint import open_checkpoint
+from bonsai_run.file_config import EMBEDDING, OUTPUT
+from bonsai_run.file_drafter import MTP
+from bonsai_run.file_writer import write_gguf
 from tests.drafters import DRAFTERS, PROMPTS, draft_count, open_pair
 from tests.oracle import f32_twin
 

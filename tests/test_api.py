@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import model, packs, quality
-from bonsai_run.checkpoint import open_checkpoint
+from bonsai_run import cli_quality as quality
+from bonsai_run import file_packs as packs
+from bonsai_run import model
+from bonsai_run.cli_synth import RandomModel
 from bonsai_run.engine import ignore
-from bonsai_run.synthetic import RandomModel
+from bonsai_run.file_checkpoint import open_checkpoint
 from tests.conftest import devices
 from tests.models import cut
 from tests.test_cli import ANSWER, QUESTION, THINKING

@@ -9,17 +9,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bonsai_run import packs
-from bonsai_run.checkpoint import open_checkpoint
-from bonsai_run.container import parse
+from bonsai_run import file_packs as packs
+from bonsai_run.cli_synth import SHAPES, RandomModel
 from bonsai_run.engine import logits_of
 from bonsai_run.errors import BonsaiError
+from bonsai_run.file_checkpoint import open_checkpoint
+from bonsai_run.file_container import parse
+from bonsai_run.file_writer import write_gguf
+from bonsai_run.gpu_plan import Plan
 from bonsai_run.model import DEMO
-from bonsai_run.plan import Plan
 from bonsai_run.reference import Reference
-from bonsai_run.synthetic import SHAPES, RandomModel
 from bonsai_run.tokenizer import Tokenizer
-from bonsai_run.writer import write_gguf
 from tests.models import CASES
 
 HYBRID, ROTATED = CASES["qwen35-PQ2_0"].model, CASES["rotated-tied"].model

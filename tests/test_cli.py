@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import inputs
+from bonsai_run import cli_input as inputs
 from bonsai_run.model import DEMO
 from tests.conftest import devices
 

@@ -6,19 +6,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bonsai_run import abi, packs
-from bonsai_run.config import EMBEDDING, OUTPUT
-from bonsai_run.drafter_file import DFLASH, DSPARK, MTP, open_drafter
-from bonsai_run.drafter_gpu import GpuDrafter
-from bonsai_run.drafter_reference import ReferenceDrafter
+from bonsai_run import file_packs as packs
+from bonsai_run import gpu_abi as abi
+from bonsai_run.cli_synth import RandomModel
 from bonsai_run.errors import BonsaiError
-from bonsai_run.prefill import Launch
+from bonsai_run.file_config import EMBEDDING, OUTPUT
+from bonsai_run.file_drafter import DFLASH, DSPARK, MTP, open_drafter
+from bonsai_run.file_writer import write_gguf
+from bonsai_run.gpu_drafter import GpuDrafter
+from bonsai_run.gpu_prefill import Launch
+from bonsai_run.gpu_step import GpuVerifier
 from bonsai_run.reference import Reference
+from bonsai_run.reference_drafter import ReferenceDrafter
 from bonsai_run.sampling import GREEDY
-from bonsai_run.synthetic import RandomModel
 from bonsai_run.synthetic_drafter import RandomDrafter
-from bonsai_run.verifier import GpuVerifier
-from bonsai_run.writer import write_gguf
 from tests.conftest import devices, engine_for
 from tests.drafters import DRAFTERS, PROMPTS, draft_count, open_pair
 from tests.models import CASES, cut, relative_error

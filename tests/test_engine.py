@@ -7,15 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bonsai_run import budget, driver, model, packs, targets
-from bonsai_run.budget import Card
-from bonsai_run.checkpoint import Checkpoint, Tensor, open_checkpoint
+from bonsai_run import file_packs as packs
+from bonsai_run import gpu_driver as driver
+from bonsai_run import gpu_fit as budget
+from bonsai_run import model, targets
+from bonsai_run.cli_synth import SHAPES, RandomModel
 from bonsai_run.engine import logits_of
 from bonsai_run.errors import BonsaiError, NoGpuError
-from bonsai_run.plan import Plan
+from bonsai_run.file_checkpoint import Checkpoint, Tensor, open_checkpoint
+from bonsai_run.file_rotation import Rotation, can_rotate
+from bonsai_run.gpu_fit import Card
+from bonsai_run.gpu_plan import Plan
 from bonsai_run.reference import Reference
-from bonsai_run.rotation import Rotation, can_rotate
-from bonsai_run.synthetic import SHAPES, RandomModel
 from tests.conftest import devices, engine_for
 from tests.emulator import EmulatedDevice
 from tests.models import CASES, relative_error

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from bonsai_run.errors import BonsaiError
-from bonsai_run.hub import choose_file
+from bonsai_run.file_hub import choose_file
 from bonsai_run.model import DEMO
 from tests.test_cli import ANSWER, QUESTION, cli
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from bonsai_run.cache import parse_types
-from bonsai_run.drafter_gpu import GpuDrafter
+from bonsai_run.gpu_drafter import GpuDrafter
+from bonsai_run.gpu_step import GpuVerifier
+from bonsai_run.kv import parse_types
 from bonsai_run.sampling import Sampling
 from bonsai_run.speculate import ModelDrafter, Speculator
-from bonsai_run.verifier import GpuVerifier
 from tests.conftest import devices, engine_for
 from tests.drafters import DRAFTERS, open_pair
 

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from bonsai_run import abi, packs
+from bonsai_run import file_packs as packs
+from bonsai_run import gpu_abi as abi
 from bonsai_run import reference as ref
-from bonsai_run.abi import CacheType, Kind
-from bonsai_run.cache import F16_CACHE, parse_types, quantise
-from bonsai_run.checkpoint import open_checkpoint
-from bonsai_run.config import tensor_name
-from bonsai_run.synthetic import RandomModel
+from bonsai_run.cli_synth import RandomModel
+from bonsai_run.file_checkpoint import open_checkpoint
+from bonsai_run.file_config import tensor_name
+from bonsai_run.gpu_abi import CacheType, Kind
+from bonsai_run.kv import F16_CACHE, parse_types, quantise
 from tests.conftest import GPUS, devices, engine_for
 from tests.models import cut, relative_error
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bonsai_run import packs
+from bonsai_run import file_packs as packs
 
 # The first block of blk.0.ffn_gate.weight in Ternary-Bonsai-2-27B-PTQ1_0.gguf.
 REAL_BLOCK = np.frombuffer(bytes.fromhex("17273ee5c15e879fa384ec8519ce66d4b1d20cf21891d8ca13eec621"), np.uint8)

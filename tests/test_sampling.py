@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from bonsai_run import packs
-from bonsai_run.checkpoint import open_checkpoint
+from bonsai_run import file_packs as packs
+from bonsai_run.cli_synth import RandomModel
 from bonsai_run.errors import UsageError
+from bonsai_run.file_checkpoint import open_checkpoint
 from bonsai_run.sampling import Sampling, draw
-from bonsai_run.synthetic import RandomModel
 from tests.conftest import devices, engine_for
 from tests.models import cut
 

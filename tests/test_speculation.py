@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from bonsai_run import lookup_cache
+from bonsai_run.draft_ngram import EMPTY, NgramDrafter
 from bonsai_run.lookup_cache import LookupCache
-from bonsai_run.ngram import EMPTY, NgramDrafter
 from bonsai_run.speculate import MAX_PAUSE, Pace
 from tests.drafters import DRAFTERS, open_pair
 from tests.test_cli import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_json, cli

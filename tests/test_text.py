@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from bonsai_run import chat
-from bonsai_run.checkpoint import open_checkpoint
-from bonsai_run.container import Metadata
 from bonsai_run.errors import BonsaiError
+from bonsai_run.file_checkpoint import open_checkpoint
+from bonsai_run.file_container import Metadata
 from bonsai_run.generate import StopFilter
 from bonsai_run.model import DEMO
 from bonsai_run.tokenizer import Tokenizer

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from bonsai_run.cache import parse_types
+from bonsai_run.gpu_step import GpuVerifier
+from bonsai_run.kv import parse_types
 from bonsai_run.sampling import GREEDY, Sampling
 from bonsai_run.speculate import Speculator
-from bonsai_run.verifier import GpuVerifier
 from tests.conftest import GPUS, devices, engine_for
 from tests.models import CASES
 

@@ -10,14 +10,15 @@ import regex
 import torch
 import torch.nn.functional as F
 
-from bonsai_run import chat, packs, tokenizer
-from bonsai_run.config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
-from bonsai_run.container import Metadata
-from bonsai_run.drafter_file import MTP
+from bonsai_run import chat, tokenizer
+from bonsai_run import file_packs as packs
+from bonsai_run.cli_synth import CHAT_TEMPLATE, RandomModel, Shape, qwen35, vocabulary_metadata
+from bonsai_run.file_config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
+from bonsai_run.file_container import Metadata
+from bonsai_run.file_drafter import MTP
+from bonsai_run.file_writer import write_gguf
 from bonsai_run.model import DEMO
-from bonsai_run.synthetic import CHAT_TEMPLATE, RandomModel, Shape, qwen35, vocabulary_metadata
 from bonsai_run.synthetic_drafter import RandomDrafter
-from bonsai_run.writer import write_gguf
 
 EXCHANGES = {  # prompt: thinking, answer
     "Hello": ("A greeting. I should say what I am.", "Hello! I am a tiny demo model. I only recite a few lines."),

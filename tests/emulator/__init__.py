@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run import abi
+from bonsai_run import gpu_abi as abi
 
 SOURCES = Path(__file__).parents[2] / "cuda"
 _ONE_AT_A_TIME = threading.Lock()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_run.abi import Layout
+from bonsai_run.gpu_abi import Layout
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]

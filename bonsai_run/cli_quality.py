@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bonsai_run.checkpoint import Checkpoint
 from bonsai_run.engine import Progress, logits_of
 from bonsai_run.errors import BonsaiError
+from bonsai_run.file_checkpoint import Checkpoint
+from bonsai_run.file_packs import Floats
 from bonsai_run.model import Model
-from bonsai_run.packs import Floats
 from bonsai_run.reference import Reference
 
 CHECK_TEXT = (

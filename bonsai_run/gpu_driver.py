@@ -9,8 +9,8 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from bonsai_run import targets
-from bonsai_run.budget import Card
 from bonsai_run.errors import BonsaiError, NoGpuError
+from bonsai_run.gpu_fit import Card
 
 OLDEST_DRIVER = 12000
 _UPDATE = "install a newer NVIDIA driver (580 or later)"

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bonsai_run import abi
+from bonsai_run import gpu_abi as abi
 from bonsai_run.engine import Engine
-from bonsai_run.gpu import GpuEngine
+from bonsai_run.gpu_engine import GpuEngine
 from bonsai_run.model import Model
 from bonsai_run.sampling import GREEDY, Sampling
 from bonsai_run.speculate import Speculator
 
 if TYPE_CHECKING:
-    from bonsai_run.driver import Device
+    from bonsai_run.gpu_driver import Device
 
 Row = dict[str, Any]
 

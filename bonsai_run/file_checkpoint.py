@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run import packs
-from bonsai_run.config import EMBEDDING, OUTPUT, Config, read_config
-from bonsai_run.container import REDOWNLOAD, Container, Metadata, TensorInfo, open_container
+from bonsai_run import file_packs as packs
 from bonsai_run.errors import BonsaiError
-from bonsai_run.packs import Bytes, Floats, Pack, Plain
-from bonsai_run.rotation import Rotation, can_rotate, read_rotation
+from bonsai_run.file_config import EMBEDDING, OUTPUT, Config, read_config
+from bonsai_run.file_container import REDOWNLOAD, Container, Metadata, TensorInfo, open_container
+from bonsai_run.file_packs import Bytes, Floats, Pack, Plain
+from bonsai_run.file_rotation import Rotation, can_rotate, read_rotation
 
 _OTHER_FILE = "use the model's Q1_0, Q2_0, PQ2_0 or PTQ1_0 file"
 

@@ -4,10 +4,10 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import partial
 
-from bonsai_run import abi
-from bonsai_run.abi import Layout
+from bonsai_run import gpu_abi as abi
 from bonsai_run.errors import BonsaiError, NoGpuError
-from bonsai_run.plan import CHUNK_BYTES, Plan, ceil_div
+from bonsai_run.gpu_abi import Layout
+from bonsai_run.gpu_plan import CHUNK_BYTES, Plan, ceil_div
 
 # Ring slots being copied at once, ternary and 1-bit: enough to keep up, few enough to let hand-offs by.
 IN_FLIGHT = (3, 2)

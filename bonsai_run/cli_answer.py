@@ -6,12 +6,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from bonsai_run import inputs, outputs
-from bonsai_run.budget import gigabytes
+from bonsai_run import cli_input as inputs
+from bonsai_run import cli_output as outputs
+from bonsai_run.cli_output import Console
 from bonsai_run.errors import BonsaiError, UsageError
 from bonsai_run.generate import Generation
+from bonsai_run.gpu_fit import gigabytes
 from bonsai_run.model import Model
-from bonsai_run.outputs import Console
 
 _NO_ANSWER = (
     "thinking used every token and left no answer; raise -n or -c, or use --reasoning off or --reasoning-budget"

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run import packs
-from bonsai_run.abi import VERIFY_TOKENS
-from bonsai_run.checkpoint import Checkpoint, Tensor, check_shape, map_tensor, pack_of_type_42, unsupported
-from bonsai_run.config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, read_config, tensor_name
-from bonsai_run.container import Container, Metadata, TensorInfo, open_container
+from bonsai_run import file_packs as packs
 from bonsai_run.errors import BonsaiError
-from bonsai_run.packs import Floats
+from bonsai_run.file_checkpoint import Checkpoint, Tensor, check_shape, map_tensor, pack_of_type_42, unsupported
+from bonsai_run.file_config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, read_config, tensor_name
+from bonsai_run.file_container import Container, Metadata, TensorInfo, open_container
+from bonsai_run.file_packs import Floats
+from bonsai_run.gpu_abi import VERIFY_TOKENS
 from bonsai_run.reference import silu
 
 MTP, DFLASH, DSPARK = "draft-mtp", "draft-dflash", "draft-dspark"

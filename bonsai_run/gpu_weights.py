@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from bonsai_run import abi
-from bonsai_run.checkpoint import Tensor
+from bonsai_run import gpu_abi as abi
 from bonsai_run.engine import Progress, ignore
 from bonsai_run.errors import BonsaiError
-from bonsai_run.plan import Matrix, Plan, ceil_div
-from bonsai_run.prefill import Launch
+from bonsai_run.file_checkpoint import Tensor
+from bonsai_run.gpu_plan import Matrix, Plan, ceil_div
+from bonsai_run.gpu_prefill import Launch
 
 if TYPE_CHECKING:
-    from bonsai_run.driver import Device, Handle
+    from bonsai_run.gpu_driver import Device, Handle
 
 BUFFER_BYTES = 8 << 20
 MAX_THREADS = 8  # more, or smaller buffers, are no faster

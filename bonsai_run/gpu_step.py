@@ -6,12 +6,13 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from bonsai_run import abi, budget
-from bonsai_run.abi import Kind
-from bonsai_run.gpu import GpuEngine
-from bonsai_run.packs import Floats
-from bonsai_run.plan import Op, encode
-from bonsai_run.prefill import Launch
+from bonsai_run import gpu_abi as abi
+from bonsai_run import gpu_fit as budget
+from bonsai_run.file_packs import Floats
+from bonsai_run.gpu_abi import Kind
+from bonsai_run.gpu_engine import GpuEngine
+from bonsai_run.gpu_plan import Op, encode
+from bonsai_run.gpu_prefill import Launch
 from bonsai_run.sampling import Sampling
 
 

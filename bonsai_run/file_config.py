@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_run.container import Metadata
 from bonsai_run.errors import BonsaiError
+from bonsai_run.file_container import Metadata
 
 EMBEDDING, OUTPUT, OUTPUT_NORM = "token_embd.weight", "output.weight", "output_norm.weight"
 CONV_TAPS = 4

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from bonsai_run import packs, rotation, tokenizer
+from bonsai_run import file_packs as packs
+from bonsai_run import file_rotation as rotation
+from bonsai_run import tokenizer
 from bonsai_run.chat import END_THINK, THINK
-from bonsai_run.config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, tensor_name
-from bonsai_run.packs import Bytes, Pack, Plain
-from bonsai_run.writer import Table, config_metadata, write_gguf
+from bonsai_run.file_config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, tensor_name
+from bonsai_run.file_packs import Bytes, Pack, Plain
+from bonsai_run.file_writer import Table, config_metadata, write_gguf
 
 POOL_BLOCKS = 262_139  # a prime, so that no two rows line up
 CHAT_TEMPLATE = (

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bonsai_run import abi, budget
+from bonsai_run import gpu_abi as abi
+from bonsai_run import gpu_fit as budget
 from bonsai_run.engine import LogitsSink, Progress, Until, ignore, never
 from bonsai_run.errors import NON_FINITE, BonsaiError
-from bonsai_run.plan import Plan, encode
-from bonsai_run.prefill import Launch, Prefill
+from bonsai_run.gpu_plan import Plan, encode
+from bonsai_run.gpu_prefill import Launch, Prefill
+from bonsai_run.gpu_weights import upload
 from bonsai_run.sampling import GREEDY, Sampling
-from bonsai_run.weights import upload
 
 if TYPE_CHECKING:
-    from bonsai_run.driver import Device
+    from bonsai_run.gpu_driver import Device
 
 AHEAD = 4  # steps queued while the host handles a token
 SAMPLE_SHARED_BYTES = 8192

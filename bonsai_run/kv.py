@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from bonsai_run.abi import CacheType
 from bonsai_run.errors import UsageError
-from bonsai_run.packs import Floats
+from bonsai_run.file_packs import Floats
+from bonsai_run.gpu_abi import CacheType
 
 CacheTypes = tuple[CacheType, CacheType]  # of keys, of values
 F16_CACHE = (CacheType.F16, CacheType.F16)

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
-from bonsai_run import abi, targets
+from bonsai_run import gpu_abi as abi
+from bonsai_run import targets
 
 SOURCES = Path(__file__).parent.parent / "cuda"
 

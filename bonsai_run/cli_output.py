@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from bonsai_run.errors import BonsaiError
 
 if TYPE_CHECKING:
-    from bonsai_run.packs import Floats
+    from bonsai_run.file_packs import Floats
 
 _CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 

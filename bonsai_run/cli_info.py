@@ -4,11 +4,11 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from bonsai_run import budget
-from bonsai_run.cache import CacheTypes
-from bonsai_run.checkpoint import Checkpoint
+from bonsai_run import gpu_fit as budget
 from bonsai_run.errors import NoGpuError
-from bonsai_run.plan import Plan
+from bonsai_run.file_checkpoint import Checkpoint
+from bonsai_run.gpu_plan import Plan
+from bonsai_run.kv import CacheTypes
 
 _CARD = budget.Card(90, 132, 227 * 1024)  # the need hardly depends on the card
 _DRIVER_BYTES = 560_000_000  # a CUDA context on an H100; smaller cards take less

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bonsai_run.config import CONV_TAPS, Config
-from bonsai_run.packs import Pack, Plain
+from bonsai_run.file_config import CONV_TAPS, Config
+from bonsai_run.file_packs import Pack, Plain
 
 Table = Mapping[str, tuple[tuple[int, ...], Pack | Plain]]  # name: shape (fastest axis first) and type
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bonsai_run.config import EMBEDDING, OUTPUT, Config
-from bonsai_run.container import Metadata
 from bonsai_run.errors import BonsaiError
-from bonsai_run.packs import Floats
+from bonsai_run.file_config import EMBEDDING, OUTPUT, Config
+from bonsai_run.file_container import Metadata
+from bonsai_run.file_packs import Floats
 
 PREFIX = "prism.hadamard."
 TRANSFORM, AXIS = "normalized-sylvester-walsh-hadamard", "input-last-dimension"

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from bonsai_run import abi
-from bonsai_run.abi import RowOp
-from bonsai_run.config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
-from bonsai_run.drafter_file import DSPARK, MTP
+from bonsai_run import gpu_abi as abi
 from bonsai_run.drafter_plan import FEED_ROWS, PREFIX, DraftPlan
-from bonsai_run.gpu import SAMPLE_SHARED_BYTES, GpuEngine
-from bonsai_run.plan import ceil_div
-from bonsai_run.prefill import Launch, attention_launches
+from bonsai_run.file_config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
+from bonsai_run.file_drafter import DSPARK, MTP
+from bonsai_run.gpu_abi import RowOp
+from bonsai_run.gpu_engine import SAMPLE_SHARED_BYTES, GpuEngine
+from bonsai_run.gpu_plan import ceil_div
+from bonsai_run.gpu_prefill import Launch, attention_launches
+from bonsai_run.gpu_step import GpuVerifier
+from bonsai_run.gpu_weights import Piece, upload_pieces
 from bonsai_run.sampling import GREEDY
-from bonsai_run.verifier import GpuVerifier
-from bonsai_run.weights import Piece, upload_pieces
 
 Launches = Iterator[Launch]
 Rows = tuple[int, int]  # an address, and the floats from one token's row to the next

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from bonsai_run import abi
-from bonsai_run.abi import CacheType, Kind, Layout
-from bonsai_run.cache import BYTES_PER_32, F16_CACHE, CacheTypes
-from bonsai_run.checkpoint import Checkpoint
-from bonsai_run.config import CONV_TAPS, EMBEDDING, OUTPUT_NORM, tensor_name
-from bonsai_run.drafter_file import DraftModel
+from bonsai_run import gpu_abi as abi
 from bonsai_run.drafter_plan import DraftPlan
 from bonsai_run.errors import NoGpuError
-from bonsai_run.packs import Floats
+from bonsai_run.file_checkpoint import Checkpoint
+from bonsai_run.file_config import CONV_TAPS, EMBEDDING, OUTPUT_NORM, tensor_name
+from bonsai_run.file_drafter import DraftModel
+from bonsai_run.file_packs import Floats
+from bonsai_run.gpu_abi import CacheType, Kind, Layout
+from bonsai_run.kv import BYTES_PER_32, F16_CACHE, CacheTypes
 
 CHUNK_BYTES = {Layout.BINARY: 576, Layout.TERNARY: 1088, Layout.TERNARY_G64: 1152}
 HEAD_SERIAL = 1023  # attention layers take the numbers below

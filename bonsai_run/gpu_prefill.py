@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from bonsai_run import abi
-from bonsai_run.abi import Kind
-from bonsai_run.budget import PART_ROWS, Card
-from bonsai_run.plan import Op, Plan, ceil_div
+from bonsai_run import gpu_abi as abi
+from bonsai_run.gpu_abi import Kind
+from bonsai_run.gpu_fit import PART_ROWS, Card
+from bonsai_run.gpu_plan import Op, Plan, ceil_div
 
 _MATMUL_ROWS = 2 * abi.MATMUL_WARPS * abi.TILE_ROWS
 _SHARED_BYTES = 40 * 1024  # enough for any other kernel that uses some

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bonsai_run.config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
-from bonsai_run.drafter_file import DSPARK, MTP, DraftModel
-from bonsai_run.packs import Floats
+from bonsai_run.file_config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
+from bonsai_run.file_drafter import DSPARK, MTP, DraftModel
+from bonsai_run.file_packs import Floats
 from bonsai_run.reference import Reference, attend, matmul, rms_norm, rope, sigmoid, silu
 
 
