@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN ?= .venv/bin
 PROMPT ?= What is a bonsai?
 RANDOM_27B := .models/random-27B-PQ2_0.gguf
-KERNEL_SOURCES := $(wildcard cuda/*) $(addprefix bonsai_run/,gpu_abi.py gpu_build.py)
+KERNEL_SOURCES := $(wildcard cuda/*) $(addprefix bonsai_run/,gpu_abi.py gpu_build.py engine.py kv.py sampling.py file_config.py file_packs.py)
 # Through the environment, so that the shell never parses them.
 override PROMPT := $(value PROMPT)
 export PROMPT MODEL
 
-.PHONY: setup run test test-gpu sanitize bench lint kernels wheel oracle oracle-drafts demo
+.PHONY: setup run test test-gpu test-trained sanitize bench lint kernels wheel oracle oracle-drafts demo
 
 setup: .venv/installed
 
@@ -26,6 +26,19 @@ test: setup
 
 test-gpu: setup
 	BONSAI_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)
+
+test-trained: setup .models/trained.gguf
+	BONSAI_REQUIRE_GPU=1 $(BIN)/python -m pytest -s tests/trained.py $(PYTEST_FLAGS)
+
+.venv/trained: | setup
+	$(BIN)/pip install -q --disable-pip-version-check safetensors torch transformers
+	@touch $@
+
+.models/trained-levels.npz: | .venv/trained
+	$(BIN)/python -m tests.trained_model levels
+
+.models/trained.gguf: .models/trained-levels.npz tests/trained_model.py | .venv/trained
+	$(BIN)/python -m tests.trained_model gguf
 
 sanitize: setup
 	BONSAI_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest tests/test_memory.py
@@ -55,6 +68,7 @@ wheel: setup
 oracle: setup
 	$(BIN)/pip install -q llama-cpp-python==0.3.36
 	$(BIN)/python -m tests.oracle
+	$(BIN)/python -m tests.oracle_tokens
 
 # LLAMA_CPP is the vendor/llama.cpp folder of llama-cpp-python 0.3.36's sources, for its headers.
 oracle-drafts: setup

@@ -51,6 +51,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    # The CPU engine has threads of its own, and starting BLAS's would slow every run.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     status = run(sys.argv[1:])
     with suppress(OSError, AttributeError):
         sys.stdout.flush()

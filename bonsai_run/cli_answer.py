@@ -3,33 +3,35 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bonsai_run import cli_input as inputs
-from bonsai_run import cli_output as outputs
+from bonsai_run import cli_input, cli_output
+from bonsai_run.chat import Chat, as_prompt
 from bonsai_run.cli_output import Console
 from bonsai_run.errors import BonsaiError, UsageError
-from bonsai_run.generate import Generation
+from bonsai_run.generate import Generation, Request
 from bonsai_run.gpu_fit import gigabytes
 from bonsai_run.model import Model
+from bonsai_run.system import check_reader
 
 _NO_ANSWER = (
     "thinking used every token and left no answer; raise -n or -c, or use --reasoning off or --reasoning-budget"
 )
 
 
-def _start(model: Model, prompt: str | list[int], options: dict[str, Any], console: Console) -> Generation:
+def _start(model: Model, request: Request, console: Console) -> Generation:
     def on_reasoning(text: str) -> None:
-        outputs.check_reader()
+        check_reader()
         console.thinking(text)
 
-    return model.generate(prompt, on_reasoning=on_reasoning, **options)
+    return model.answer(replace(request, on_reasoning=on_reasoning))
 
 
 def _pieces(generation: Generation, console: Console) -> Iterator[str]:
     for piece in generation:
-        outputs.check_reader()
+        check_reader()
         console.end_line()
         yield piece
     console.end_line()
@@ -48,32 +50,29 @@ def _statistics(model: Model, generation: Generation, loaded: float) -> str:
         f"first token after {loaded + t['prompt_ms'] / 1000:.2f} s",
     ]
     if model.gpu:
-        free, total = model.gpu.memory()
-        parts.append(f"VRAM {gigabytes(total - free)}")
+        parts.append(f"VRAM {gigabytes(model.gpu.in_use())}")
     if "draft_n" in t:
         parts.append(f"drafts accepted {t['draft_n_accepted']} of {t['draft_n']}")
     return ", ".join(parts)
 
 
-def answer_one(
-    model: Model, prompt: str | list[int], options: dict[str, Any], as_json: bool, logits: Path | None, console: Console
-) -> None:
+def answer_one(model: Model, request: Request, as_json: bool, logits: Path | None, console: Console) -> None:
     with ExitStack() as stack:
         if logits:
             if logits.exists() and logits.samefile(model.checkpoint.path):
                 raise UsageError("--logits-out would overwrite the model; name an .npy file")
-            sink = stack.enter_context(outputs.logits_file(logits, model.checkpoint.config.vocabulary))
-            options = options | {"on_logits": sink}
-        generation = _start(model, prompt, options, console)
+            sink = stack.enter_context(cli_output.logits_file(logits, model.checkpoint.config.vocabulary))
+            request = replace(request, on_logits=sink)
+        generation = _start(model, request, console)
         loaded = time.monotonic() - console.started
         if console.verbose:
             where = model.gpu.name if model.gpu else "the CPU"
-            console.say(f"{model.checkpoint.path} on {where}, ready in {loaded:.2f} s; {options['sampling']}")
+            console.say(f"{model.checkpoint.path} on {where}, ready in {loaded:.2f} s; {request.sampling}")
         if as_json:
             list(_pieces(generation, console))
-            outputs.write_json(generation.as_json())
+            cli_output.write_json(generation.as_json())
         else:
-            outputs.write_answer(_pieces(generation, console))
+            cli_output.write_answer(_pieces(generation, console))
     if _left_no_answer(generation):
         raise BonsaiError(_NO_ANSWER)
     if generation.stop_reason == "length" and generation.tokens:
@@ -82,29 +81,31 @@ def answer_one(
         console.say(_statistics(model, generation, loaded))
 
 
-def _answer_line(model: Model, item: dict[str, Any], options: dict[str, Any], console: Console) -> dict[str, Any]:
+def _answer_line(model: Model, item: dict[str, Any], shared: Request, console: Console) -> dict[str, Any]:
     prompt, system = item.get("prompt"), item.get("system")
     if not isinstance(prompt, str) or not isinstance(system, str | None):
         raise BonsaiError('"prompt" must be a string, and "system" too if it is there')
-    generation = _start(model, prompt, options if system is None else options | {"system": system}, console)
+    chat = shared.prompt if isinstance(shared.prompt, Chat) else Chat()
+    source = as_prompt(chat if system is None else replace(chat, system=system), prompt, raw=chat is not shared.prompt)
+    generation = _start(model, replace(shared, prompt=source), console)
     list(_pieces(generation, console))
     return generation.as_json() | ({"error": _NO_ANSWER} if _left_no_answer(generation) else {})
 
 
-def answer_batch(model: Model, file: str, options: dict[str, Any], console: Console) -> None:
-    model.start(1)  # what would fail every line fails once, here
+def answer_batch(model: Model, file: str, shared: Request, console: Console) -> None:
+    model.engine(1)  # what would fail every line fails once, here
     lines = failures = cut = 0
-    for number, line in inputs.batch_lines(file):
+    for number, line in cli_input.batch_lines(file):
         result: dict[str, Any] = {}
         try:
-            item = inputs.parse_batch_line(line)
+            item = cli_input.parse_batch_line(line)
             result |= {"id": item["id"]} if "id" in item else {}
-            result |= _answer_line(model, item, options, console)
+            result |= _answer_line(model, item, shared, console)
         except BonsaiError as error:
             result["error"] = str(error)
         if "error" in result:
             result["line"] = number
-        outputs.write_json(result)
+        cli_output.write_json(result)
         lines, failures, cut = lines + 1, failures + ("error" in result), cut + (result.get("stop_reason") == "length")
     if cut:
         console.warn(f"{cut} of {lines} answers were cut; raise -n or -c for more")

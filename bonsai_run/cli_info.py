@@ -4,21 +4,22 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from bonsai_run import gpu_fit as budget
+from bonsai_run import gpu_fit
 from bonsai_run.errors import NoGpuError
 from bonsai_run.file_checkpoint import Checkpoint
+from bonsai_run.gpu_abi import Card
 from bonsai_run.gpu_plan import Plan
-from bonsai_run.kv import CacheTypes
+from bonsai_run.kv import KvTypes
 
-_CARD = budget.Card(90, 132, 227 * 1024)  # the need hardly depends on the card
+_CARD = Card(90, 132, 227 * 1024)  # the need hardly depends on the card
 _DRIVER_BYTES = 560_000_000  # a CUDA context on an H100; smaller cards take less
 
 
-def describe(checkpoint: Checkpoint, cache: CacheTypes, context: int) -> dict[str, Any]:
+def describe(checkpoint: Checkpoint, kv: KvTypes, context: int) -> dict[str, Any]:
     config, vram = checkpoint.config, None
     with suppress(NoGpuError):
-        plan = Plan(checkpoint, cache)
-        vram = _DRIVER_BYTES + budget.vram_needed(plan, budget.fit_geometry(plan, _CARD), context)
+        plan = Plan(checkpoint, kv)
+        vram = _DRIVER_BYTES + gpu_fit.vram_needed(plan, gpu_fit.fit_geometry(plan, _CARD), context)
     return {
         "architecture": config.architecture,
         "layers": len(config.recurrent),
@@ -28,7 +29,7 @@ def describe(checkpoint: Checkpoint, cache: CacheTypes, context: int) -> dict[st
         "max_context": config.context,
         "pack": checkpoint.pack.name,
         "rotation_block": checkpoint.rotation.block,
-        "file_bytes": checkpoint.size,
+        "file_bytes": len(checkpoint.container.data),
         "context": context,
         "vram_bytes": vram,
     }
@@ -44,6 +45,6 @@ def for_reading(facts: dict[str, Any]) -> str:
         "pack": facts["pack"],
         "rotation": f"Hadamard, blocks of {block}" if block else "none",
         "size": f"{facts['file_bytes']:,} bytes",
-        "VRAM": f"{budget.gigabytes(vram)} at -c {facts['context']}" if vram else "this shape runs on the CPU only",
+        "VRAM": f"{gpu_fit.gigabytes(vram)} at -c {facts['context']}" if vram else "this shape runs on the CPU only",
     }
     return "".join(f"{name:<14}{value}\n" for name, value in lines.items())

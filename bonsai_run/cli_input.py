@@ -2,27 +2,12 @@
 
 import io
 import json
-import os
-import select
-import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
-from bonsai_run.errors import BonsaiError, UsageError
-
-MAX_CHARACTERS = 4 << 20  # 16 for each token of the largest context
-_SAVE = "save it as UTF-8 text"
-
-
-def check_text(text: str, what: str) -> str:
-    if len(text) > MAX_CHARACTERS:
-        raise BonsaiError(f"{what} is over the limit of {MAX_CHARACTERS:,} characters; split it")
-    with suppress(UnicodeEncodeError):  # bytes that did not decode have become surrogates
-        if b"\0" not in text.encode():
-            return text
-    raise BonsaiError(f"{what} holds bytes that are not text; {_SAVE}")
+from bonsai_run.errors import MAX_CHARACTERS, NOT_TEXT, BonsaiError, UsageError, check_text
 
 
 def from_argument(text: str) -> str:
@@ -42,7 +27,7 @@ def _open_text(name: str, newline: str | None) -> Iterator[TextIO]:
             with io.TextIOWrapper(file, encoding, "surrogateescape", newline) as text:
                 yield text
     except UnicodeError as error:
-        raise BonsaiError(f"{_describe(name)} holds bytes that are not text; {_SAVE}") from error
+        raise BonsaiError(f"{_describe(name)} {NOT_TEXT}") from error
     except OSError as error:
         raise BonsaiError(f"cannot read {_describe(name)}: {error.strerror}; check the path") from error
 
@@ -52,17 +37,6 @@ def read_text(name: str, raw: bool = False) -> str:
     with _open_text(name, "" if raw else None) as file:
         text = check_text(file.read(MAX_CHARACTERS + 1), _describe(name))
     return text if raw else text.rstrip("\n")
-
-
-def data_waits_on_stdin() -> bool:
-    with suppress(OSError):
-        status = os.fstat(0)
-        if stat.S_ISREG(status.st_mode):
-            return status.st_size > os.lseek(0, 0, os.SEEK_CUR)
-        poll = select.poll()
-        poll.register(0, select.POLLIN)
-        return stat.S_ISFIFO(status.st_mode) and any(events & select.POLLIN for _, events in poll.poll(0))
-    return False
 
 
 def read_prompt(prompt: str | None, file: str | None, raw: bool) -> str:

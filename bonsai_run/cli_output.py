@@ -1,14 +1,16 @@
 """The streams and files that a run writes."""
 
+import csv
+import io
 import json
 import os
-import select
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bonsai_run import system
 from bonsai_run.errors import BonsaiError
 
 if TYPE_CHECKING:
@@ -19,13 +21,8 @@ _CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) 
 
 def write(text: str) -> None:
     """To stdout, at once, as UTF-8 whatever the locale."""
-    data = text.encode(errors="backslashreplace")
     try:
-        while data:
-            try:
-                data = data[os.write(1, data) :]
-            except BlockingIOError:
-                select.select([], [1], [])
+        system.write_all(1, text.encode(errors="backslashreplace"))
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -58,6 +55,13 @@ def write_table(rows: list[dict[str, Any]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     write("".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in cells))
+
+
+def write_csv(rows: list[dict[str, Any]]) -> None:
+    writer = csv.DictWriter(text := io.StringIO(), rows[0], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write(text.getvalue())
 
 
 class Console:
@@ -107,20 +111,12 @@ class Console:
             Console._open_line = "" if text.endswith("\n") else "thinking"
 
 
-def check_reader() -> None:
-    """Notices a closed pipe while there is nothing to write to it."""
-    poll = select.poll()
-    poll.register(1, 0)
-    if any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0)):
-        raise BrokenPipeError
-
-
 @contextmanager
 def logits_file(path: Path, vocabulary: int) -> Iterator[Callable[["Floats"], None]]:
     """Streams rows into an .npy file, which replaces `path` only once it is whole."""
     from numpy.lib.format import write_array_header_1_0
 
-    partial, rows = path.with_name(f"{path.name}.{os.getpid()}.part"), 0
+    rows = 0
     if path.exists() and not path.is_file():
         raise BonsaiError(f"cannot write {path}: it is not a plain file; name an .npy file")
 
@@ -134,15 +130,11 @@ def logits_file(path: Path, vocabulary: int) -> Iterator[Callable[["Floats"], No
         rows += len(logits)
 
     try:
-        with open(partial, "wb") as file:
+        with system.replacing(path) as partial, open(partial, "wb") as file:
             write_header()
             yield append
             write_header()
-        partial.replace(path)
     except BrokenPipeError:
         raise
     except OSError as error:
         raise BonsaiError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()

@@ -2,23 +2,29 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
 
-from bonsai_run.engine import Progress, logits_of
-from bonsai_run.errors import BonsaiError
-from bonsai_run.file_checkpoint import Checkpoint
+from bonsai_run.decode import Job, logits_of, run
+from bonsai_run.engine import Progress, ignore
+from bonsai_run.errors import BonsaiError, NotFiniteError
 from bonsai_run.file_packs import Floats
+from bonsai_run.gpu_engine import GpuEngine
+from bonsai_run.gpu_plan import Taps
 from bonsai_run.model import Model
-from bonsai_run.reference import Reference
+from bonsai_run.reference import Memory, Reference
+from bonsai_run.reference_engine import CpuEngine
 
 CHECK_TEXT = (
     "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\nAir scatters short waves of light "
     "more than long ones, so blue light reaches us from every part of the sky. At sunset it has 38 times as far to go."
 )
-CHECK_TOKENS, CHECK_LAYERS = 48, 4
-MAX_DIVERGENCE, MIN_AGREEMENT = 0.02, 0.8  # rounding to int8 stays far inside both; a wrong op does not
+CHECK_TOKENS = 48
+PATHS = ("reading a prompt", "decoding", "decoding several rows")  # each takes a third of the tokens
+# Rounding to int8 stays far inside all three; a wrong op does not.
+MAX_DIVERGENCE, MIN_AGREEMENT, MAX_PART_ERROR = 0.02, 0.8, 0.12
 
 
 def log_softmax(logits: Floats) -> np.ndarray:
@@ -44,32 +50,83 @@ def compare(got: Floats, want: Floats) -> Comparison:
     )
 
 
-def outer_layers(checkpoint: Checkpoint) -> Checkpoint:
-    """The model with only its first and last few layers, which hold every kind of op."""
-    kinds = checkpoint.config.recurrent
-    kept = [layer for layer in range(len(kinds)) if not CHECK_LAYERS <= layer < len(kinds) - CHECK_LAYERS]
-    names = {name: name for name in checkpoint.tensors if not name.startswith("blk.")}
-    for new, old in enumerate(kept):
-        names |= {
-            name: name.replace(f".{old}.", f".{new}.") for name in checkpoint.tensors if name.startswith(f"blk.{old}.")
-        }
-    return replace(
-        checkpoint,
-        config=replace(checkpoint.config, recurrent=tuple(kinds[layer] for layer in kept)),
-        rotation=replace(
-            checkpoint.rotation, names=frozenset(names[n] for n in checkpoint.rotation.names & names.keys())
-        ),
-        tensors={new: checkpoint.tensors[old] for old, new in names.items()},
-    )
+@dataclass(frozen=True)
+class PartError:
+    """Of what one part of the model adds, relative, when both sides start from the GPU's input."""
+
+    part: str
+    path: str
+    error: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= MAX_PART_ERROR
 
 
-def check(model: Model, progress: Progress, all_layers: bool = False) -> Comparison:
-    """Half the tokens go in as a prompt and half one by one. The model must not have been used yet."""
-    if not all_layers:
-        model.checkpoint = outer_layers(model.checkpoint)
-    tokens = model.tokenizer.encode(CHECK_TEXT)[:CHECK_TOKENS]
-    got = logits_of(model.start(len(tokens))[0], tokens, batched=len(tokens) // 2)
-    return compare(got, logits_of(Reference(model.checkpoint), tokens, progress=progress))
+@dataclass(frozen=True)
+class Report:
+    logits: Comparison
+    parts: list[PartError]
+
+    @property
+    def worst(self) -> PartError:
+        """The first that is off, if any is: what follows it may be too."""
+        return next((part for part in self.parts if not part.passed), max(self.parts, key=lambda part: part.error))
+
+    @property
+    def passed(self) -> bool:
+        return self.logits.passed and self.worst.passed
+
+
+def _trace(engine: GpuEngine, tokens: list[int]) -> tuple[Floats, Floats, list[bool]]:
+    """The logits, the residuals as [tap, token, channel], and for each path whether it picked the best logits."""
+    third, sequence, neighbour = len(tokens) // 3, engine.open(len(tokens)), engine.open(len(tokens))
+    rows: list[Floats] = []
+    picks_well = [True] * len(PATHS)
+    try:
+        for position in (0, *range(third, len(tokens))):
+            path, pending = min(position // third, 2), tokens[position : max(position + 1, third)]
+            jobs = [Job(neighbour, [0], 1, decodes=True)] if path == 2 else []
+            picks = run(engine, *jobs, Job(sequence, pending, 1, decodes=path > 0, on_logits=rows.append))
+            picks_well[path] &= picks[-1] == [rows[-1][-1].argmax()]
+        logits = np.concatenate(rows)
+    except NotFiniteError:  # the residuals still tell where
+        logits = np.full((len(tokens), engine.plan.config.vocabulary), np.nan, np.float32)
+    taps = np.stack([engine.stream.read(sequence.taps(position), np.float32) for position in range(len(tokens))])
+    return logits, taps.reshape(len(tokens), -1, engine.plan.config.hidden).swapaxes(0, 1), picks_well
+
+
+def _part_errors(reference: Reference, tokens: list[int], logits: Floats, taps: Floats) -> Iterator[PartError]:
+    def errors(part: str, got: Floats, want: Floats, residual: Floats) -> Iterator[PartError]:
+        size = np.linalg.norm(want, axis=1) + 1e-4 * np.linalg.norm(residual, axis=1)  # a part may add nothing
+        relative = np.linalg.norm(got - want, axis=1) / size
+        for path, own in zip(PATHS, np.split(relative, [len(tokens) // 3, len(tokens) // 3 * 2]), strict=True):
+            yield PartError(part, path, float(own.mean()))
+
+    memory = Memory(reference.config, len(tokens))
+    yield from errors("the embedding", taps[0], reference.embed(tokens), taps[0])
+    for layer, recurrent in enumerate(reference.config.recurrent):
+        x, mixed, y = taps[2 * layer : 2 * layer + 3]
+        mixer = "delta net" if recurrent else "attention"
+        yield from errors(f"layer {layer}'s {mixer}", mixed - x, reference.mixer(memory, 0, layer, x), x)
+        yield from errors(f"layer {layer}'s feed-forward", y - mixed, reference.feed_forward(layer, mixed), mixed)
+    yield from errors("the head", logits, reference.head(taps[-1]), logits)
+
+
+@np.errstate(all="ignore")
+def check(model: Model, progress: Progress = ignore) -> Report:
+    """Compares the logits, then each half of each layer alone. It brings an engine of its own."""
+    tokens, layers = model.tokenizer.encode(CHECK_TEXT)[:CHECK_TOKENS], len(model.checkpoint.config.recurrent)
+    with closing(model.open_engine(2 * len(tokens), Taps(tuple(range(2 * layers + 1)), len(tokens)))) as engine:
+        assert isinstance(engine, GpuEngine)
+        logits, taps, picks_well = _trace(engine, tokens)
+    parts = []
+    for part in _part_errors(Reference(model.checkpoint, model.kv), tokens, logits, taps):
+        parts.append(part)
+        progress("checking each layer", len(parts) / len(PATHS) / (2 * layers + 2))
+    parts += [PartError("the pick", path, float(not well)) for path, well in zip(PATHS, picks_well, strict=True)]
+    want = logits_of(CpuEngine(model.checkpoint, model.kv), tokens, progress=progress)
+    return Report(compare(logits, want), parts)
 
 
 def perplexity(model: Model, text: str, window: int, chunks: int | None) -> Iterator[tuple[float, float, float]]:
@@ -88,8 +145,9 @@ def perplexity(model: Model, text: str, window: int, chunks: int | None) -> Iter
         def score(logits: Floats, targets: Iterator[int] = targets) -> None:
             losses.extend(-log_softmax(row)[next(targets)] for row in logits)
 
-        engine, _ = model.start(window)
-        list(engine.run(chunk[:half], 0))
-        list(engine.run(chunk[half:-1], 0, on_logits=score))
+        engine = model.engine(window)
+        with closing(engine.open(window)) as sequence:
+            engine.read(sequence, chunk[:half])
+            engine.read(sequence, chunk[half:-1], score)
         value = math.exp(np.mean(losses))
         yield (index + 1) / count, value, value * float(np.std(losses)) / math.sqrt(max(1, len(losses) - 1))

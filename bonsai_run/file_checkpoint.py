@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -35,13 +36,26 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
-    size: int
-    metadata: Metadata
+    container: Container
     config: Config
-    pack: Pack
     rotation: Rotation
     tensors: dict[str, Tensor]
+
+    @property
+    def path(self) -> Path:
+        return self.container.file.path
+
+    @property
+    def metadata(self) -> Metadata:
+        return self.container.metadata
+
+    @property
+    def pack(self) -> Pack | Plain:
+        """That of most of its weights."""
+        weights: Counter[Pack | Plain] = Counter()
+        for tensor in self.tensors.values():
+            weights[tensor.type] += tensor.rows * tensor.width
+        return weights.most_common(1)[0][0]
 
     def vector(self, name: str) -> Floats:
         return self.tensors[name].floats().ravel()
@@ -54,7 +68,7 @@ def unsupported(info: TensorInfo, remedy: str = _OTHER_FILE) -> BonsaiError:
     return BonsaiError(f"{info.name} is stored as {kind}, which is not supported there; {remedy}")
 
 
-def pack_of_type_42(container: Container, used: list[TensorInfo]) -> Pack:
+def which_q2_0(container: Container, used: list[TensorInfo]) -> Pack:
     """Only the distance to the next tensor tells groups of 64 from groups of 128."""
     offsets = sorted({info.offset for info in container.tensors.values()})
     following, alignment = dict(pairwise(offsets)), container.alignment
@@ -67,16 +81,14 @@ def pack_of_type_42(container: Container, used: list[TensorInfo]) -> Pack:
     raise BonsaiError(f"its Q2_0 tensors fit neither groups of 64 nor groups of 128; {REDOWNLOAD}")
 
 
-def _read_pack(container: Container, used: list[TensorInfo]) -> Pack:
+def _read_packs(container: Container, used: list[TensorInfo]) -> dict[int, Pack]:
+    """What each type id stands for in this file."""
     if isinstance(version := container.metadata.get("general.quantization_version"), str):
         raise BonsaiError(f"another converter wrote this file, with its own {version} blocks; use PrismML's file")
-    first = next(info for info in used if can_rotate(info.name))
-    if first.type_id == 42:
-        return pack_of_type_42(container, [info for info in used if info.type_id == 42])
-    for pack in packs.PACKS.values():
-        if pack.type_id == first.type_id:
-            return pack
-    raise unsupported(first)
+    by_id = {pack.type_id: pack for pack in packs.PACKS.values()}
+    if ambiguous := [info for info in used if info.type_id == packs.Q2_0.type_id]:
+        by_id[packs.Q2_0.type_id] = which_q2_0(container, ambiguous)
+    return by_id
 
 
 def check_shape(table: dict[str, TensorInfo], name: str, shape: tuple[int, ...]) -> TensorInfo:
@@ -99,9 +111,9 @@ def _check_table(container: Container, config: Config) -> list[TensorInfo]:
     return used
 
 
-def _type_in_model(info: TensorInfo, pack: Pack) -> Pack | Plain:
+def _type_in_model(info: TensorInfo, by_id: dict[int, Pack]) -> Pack | Plain:
     must_pack = info.name == EMBEDDING or can_rotate(info.name)
-    kind = pack if info.type_id == pack.type_id else None if must_pack else packs.PLAIN.get(info.type_id)
+    kind = by_id.get(info.type_id) or (None if must_pack else packs.PLAIN.get(info.type_id))
     if kind is None:
         raise unsupported(info)
     return kind
@@ -123,15 +135,15 @@ def _open(path: Path) -> Checkpoint:
     vocabulary = max(1, math.prod(embedding.shape[1:])) if embedding else 1
     config = read_config(container.metadata, vocabulary, tied=OUTPUT not in container.tensors)
     used = _check_table(container, config)
-    pack = _read_pack(container, used)
-    tensors = {info.name: map_tensor(container, info, _type_in_model(info, pack)) for info in used}
+    by_id = _read_packs(container, used)
+    tensors = {info.name: map_tensor(container, info, _type_in_model(info, by_id)) for info in used}
     end = 0
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
         if tensor.offset < end:
             raise BonsaiError(f"tensor {name} overlaps the one before it; {REDOWNLOAD}")
         end = tensor.offset + tensor.data.size
     rotation = read_rotation(container.metadata, config)
-    return Checkpoint(path, len(container.data), container.metadata, config, pack, rotation, tensors)
+    return Checkpoint(container, config, rotation, tensors)
 
 
 def open_checkpoint(path: Path) -> Checkpoint:

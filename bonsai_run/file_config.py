@@ -10,7 +10,7 @@ from bonsai_run.errors import BonsaiError
 from bonsai_run.file_container import Metadata
 
 EMBEDDING, OUTPUT, OUTPUT_NORM = "token_embd.weight", "output.weight", "output_norm.weight"
-CONV_TAPS = 4
+CONV_KERNEL = 4
 MAX_LAYERS = 512
 
 
@@ -56,6 +56,11 @@ class Config:
         return self.value_heads * self.state_size
 
     @property
+    def gated_queries(self) -> bool:
+        """Whether each query head comes with a gate for its result."""
+        return self.hybrid
+
+    @property
     def conv_width(self) -> int:
         return 2 * self.key_heads * self.state_size + self.inner
 
@@ -87,11 +92,11 @@ class Config:
         e, f, d, nv = self.hidden, self.feed_forward, self.head_size, self.value_heads
         queries, keys = self.heads * d, self.kv_heads * d
         common = {"attn_norm": (e,), self.second_norm: (e,), "ffn_gate": (e, f), "ffn_up": (e, f), "ffn_down": (f, e)}
-        attention = {"attn_q": (e, queries * (1 + self.hybrid)), "attn_k": (e, keys), "attn_v": (e, keys)}
+        attention = {"attn_q": (e, queries * (1 + self.gated_queries)), "attn_k": (e, keys), "attn_v": (e, keys)}
         delta = {"attn_qkv": (e, self.conv_width), "attn_gate": (e, self.inner), "ssm_alpha": (e, nv)}
         mixers = (
             {**attention, "attn_output": (queries, e), "attn_q_norm": (d,), "attn_k_norm": (d,)},
-            {**delta, "ssm_beta": (e, nv), "ssm_out": (self.inner, e), "ssm_conv1d": (CONV_TAPS, self.conv_width)}
+            {**delta, "ssm_beta": (e, nv), "ssm_out": (self.inner, e), "ssm_conv1d": (CONV_KERNEL, self.conv_width)}
             | {"ssm_a": (nv,), "ssm_dt.bias": (nv,), "ssm_norm": (self.state_size,)},
         )
         shapes = {EMBEDDING: (e, self.vocabulary), OUTPUT_NORM: (e,), self.head: (e, self.vocabulary)}
@@ -156,7 +161,7 @@ def read_config(metadata: Metadata, vocabulary: int, tied: bool) -> Config:
         key_heads, value_heads, state_size = size("ssm.group_count"), size("ssm.time_step_rank"), size("ssm.state_size")
         require(value_heads % key_heads == 0, "ssm.group_count")
         require(size("ssm.inner_size") == value_heads * state_size, "ssm.inner_size")
-        require(size("ssm.conv_kernel") == CONV_TAPS, "ssm.conv_kernel")
+        require(size("ssm.conv_kernel") == CONV_KERNEL, "ssm.conv_kernel")
         sections = metadata.need("qwen35.rope.dimension_sections", np.ndarray, np.zeros(4))
         require(not sections[3:].any(), "rope.dimension_sections")
 

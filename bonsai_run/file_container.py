@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bonsai_run.errors import BonsaiError
+from bonsai_run.system import OpenFile
 
 MAX_HEADER_BYTES = 128 << 20  # published headers reach 11 MB
 MAX_ENTRIES = 1 << 16  # keys, and tensors
@@ -46,7 +47,7 @@ class Metadata(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Container:
-    path: Path
+    file: OpenFile
     data: mmap.mmap
     metadata: Metadata
     tensors: dict[str, TensorInfo]
@@ -103,7 +104,7 @@ class _Parser:
                 return self.strings(self.count("strings", self.strings_left))
             if kind in _SCALARS:
                 dtype, count = np.dtype("<" + _SCALARS[kind]), self.number("Q")
-                return np.frombuffer(self.data, dtype, count, self.skip(count * dtype.itemsize))
+                return np.frombuffer(self.data, dtype, count, self.skip(count * dtype.itemsize)).copy()
         raise BonsaiError(f"the header holds a value of unknown type {kind}; {REDOWNLOAD}")
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
@@ -151,8 +152,8 @@ def open_container(path: Path) -> Container:
             raise BonsaiError("this is a pipe or device, which cannot be mapped; save the model to a file")
         if not status.st_size:
             raise BonsaiError(f"the file is empty; {REDOWNLOAD}")
-        with open(path, "rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        file = OpenFile(path)
+        data = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise BonsaiError(f"{error.strerror}; check the path, or try `-m demo`") from error
-    return Container(path, data, *parse(data))
+    return Container(file, data, *parse(data))

@@ -8,15 +8,15 @@ import numpy as np
 
 from bonsai_run import file_packs as packs
 from bonsai_run.errors import BonsaiError
-from bonsai_run.file_checkpoint import Checkpoint, Tensor, check_shape, map_tensor, pack_of_type_42, unsupported
+from bonsai_run.file_checkpoint import Checkpoint, Tensor, check_shape, map_tensor, unsupported, which_q2_0
 from bonsai_run.file_config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, read_config, tensor_name
 from bonsai_run.file_container import Container, Metadata, TensorInfo, open_container
 from bonsai_run.file_packs import Floats
-from bonsai_run.gpu_abi import VERIFY_TOKENS
-from bonsai_run.reference import silu
+from bonsai_run.system import OpenFile
 
 MTP, DFLASH, DSPARK = "draft-mtp", "draft-dflash", "draft-dspark"
 NO_WINDOW = 1 << 30
+MAX_DRAFTS = 15  # in the largest published block
 _OLD_DSPARK_NAMES = {
     "hidden_norm": "enc.output_norm",
     "markov_head_a": "markov_w1",
@@ -43,7 +43,6 @@ class DraftModel:
     """Tensors go by their `dflash` names; an MTP block is layer 0. Without tables of its own it uses the target's."""
 
     kind: str
-    path: Path
     config: Config
     tensors: dict[str, Tensor]
     taps: tuple[int, ...]  # the target's layers whose input it reads; one past the last is the head
@@ -54,22 +53,16 @@ class DraftModel:
     conv_group: int = 0
     top_k: int = 0
     log_snr: bool = False
+    rank: int = 0  # of the tables that tie a draft to the one before it
+    file: OpenFile | None = None
 
     def vector(self, name: str) -> Floats:
         return self.tensors[name].floats().ravel()
 
-    def noise_levels(self) -> Floats:
-        """What DSpark adds to each row of its block: one vector for the anchor, another for masks."""
-        angles = np.array([1000] + [0] * (VERIFY_TOKENS - 1))[:, None] * 10000 ** (-np.arange(64) / 64)
-        x = np.hstack([np.sin(angles), np.cos(angles)]) @ self.tensors["log_snr_fc1.weight"].floats().T
-        x += self.vector("log_snr_fc1.bias")
-        x = silu(x).astype(np.float32) @ self.tensors["log_snr_fc2.weight"].floats().T
-        return np.asarray(x + self.vector("log_snr_fc2.bias"))
 
-
-def drafter_shapes(model: DraftModel, rank: int) -> dict[str, tuple[int, ...]]:
+def drafter_shapes(model: DraftModel) -> dict[str, tuple[int, ...]]:
     """Every tensor but the optional tables."""
-    c = model.config
+    c, rank = model.config, model.rank
     shapes, e = {k: v for k, v in c.tensor_shapes().items() if k not in (EMBEDDING, OUTPUT)}, c.hidden
     extra: dict[str, tuple[int, ...]] = {"fc": (len(model.taps) * e, e), "enc.output_norm": (e,)}
     if model.kind == MTP:
@@ -89,7 +82,8 @@ def drafter_shapes(model: DraftModel, rank: int) -> dict[str, tuple[int, ...]]:
 
 def _with_tensors(model: DraftModel, container: Container, table: dict[str, TensorInfo]) -> DraftModel:
     ranked = table.get("markov_w1.weight") or table.get("selector_successor.weight")
-    shapes = drafter_shapes(model, math.prod(ranked.shape[:1]) if ranked else 0)
+    model = replace(model, rank=math.prod(ranked.shape[:1]) if ranked else 0, file=container.file)
+    shapes = drafter_shapes(model)
     shapes |= {name: (model.config.hidden, model.config.vocabulary) for name in (EMBEDDING, OUTPUT) if name in table}
     if model.kind == MTP and OUTPUT_NORM not in table:
         table = table | {OUTPUT_NORM: container.tensors[OUTPUT_NORM]}
@@ -99,7 +93,7 @@ def _with_tensors(model: DraftModel, container: Container, table: dict[str, Tens
     tensors = {}
     for name, shape in shapes.items():
         info = check_shape(table, name, shape)
-        kind = pack_of_type_42(container, [info]) if info.type_id == 42 else packs.READABLE.get(info.type_id)
+        kind = which_q2_0(container, [info]) if info.type_id == packs.Q2_0.type_id else packs.READABLE.get(info.type_id)
         if kind is None:
             raise unsupported(info, "use the drafter's Q8_0, Q4_K_M or BF16 file")
         if len(shape) == 2 and shape[0] % 64:
@@ -110,8 +104,8 @@ def _with_tensors(model: DraftModel, container: Container, table: dict[str, Tens
     return replace(model, tensors=tensors)
 
 
-def _read_mtp(target: Checkpoint, container: Container) -> DraftModel:
-    layers, table = len(target.config.recurrent), {}
+def _read_mtp(target: Checkpoint) -> DraftModel:
+    container, layers, table = target.container, len(target.config.recurrent), {}
     prefix = f"blk.{layers}."
     for info in container.tensors.values():
         if info.name.startswith(prefix):
@@ -121,9 +115,7 @@ def _read_mtp(target: Checkpoint, container: Container) -> DraftModel:
         raise BonsaiError("this file has no MTP block; use the model's `mtp` file, or another --spec-type")
     if any(name.startswith(prefix.encode()) for name in target.metadata.get("prism.hadamard.weight_names", [])):
         raise BonsaiError("its MTP block is rotated, which is not supported; use another --spec-type")
-    model = DraftModel(
-        MTP, container.path, replace(target.config, recurrent=(False,)), {}, (layers,), VERIFY_TOKENS - 1
-    )
+    model = DraftModel(MTP, replace(target.config, recurrent=(False,)), {}, (layers,), MAX_DRAFTS)
     return _with_tensors(model, container, table)
 
 
@@ -149,7 +141,7 @@ def _read_block_drafter(target: Checkpoint, container: Container) -> DraftModel:
         pattern = keys.need("qwen3.attention.sliding_window_pattern", np.ndarray, np.ones(layers))
         kind = DSPARK if "markov_w1.weight" in table else DFLASH
         skips_anchor = kind == DFLASH or not keys.need("qwen3.sample_from_anchor", bool, True)
-        max_drafts = min(keys.need("qwen3.block_size", int) - skips_anchor, VERIFY_TOKENS - 1)
+        max_drafts = min(keys.need("qwen3.block_size", int) - skips_anchor, MAX_DRAFTS)
         group, top_k = (keys.need(f"qwen3.{key}", int, 16) for key in ("conv_group_size", "selector_top_k"))
     except BonsaiError as error:
         raise BonsaiError(str(error).replace("qwen3.", f"{architecture}.")) from error
@@ -173,16 +165,13 @@ def _read_block_drafter(target: Checkpoint, container: Container) -> DraftModel:
             raise BonsaiError(f"this drafter does not fit the model: {problem}; use one made for it")
     windows = tuple(window if window and windowed else NO_WINDOW for windowed in pattern[:layers])
     log_snr = "log_snr_fc1.weight" in table
-    model = DraftModel(
-        kind, container.path, config, {}, taps, max_drafts, windows, mask, skips_anchor, group, top_k, log_snr
-    )
+    model = DraftModel(kind, config, {}, taps, max_drafts, windows, mask, skips_anchor, group, top_k, log_snr)
     return _with_tensors(model, container, table)
 
 
 def open_drafter(target: Checkpoint, path: Path | None) -> DraftModel:
     """The drafter in `path`, or without one the target's own MTP block."""
     try:
-        container = open_container(path or target.path)
-        return _read_block_drafter(target, container) if path else _read_mtp(target, container)
+        return _read_block_drafter(target, open_container(path)) if path else _read_mtp(target)
     except BonsaiError as error:
         raise BonsaiError(f"{path or target.path}: {error}") from error

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_run.gpu_abi import Layout
-
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
@@ -26,7 +24,7 @@ class Pack:
     file_type: int
     group: int
     block_bytes: int
-    layout: Layout
+    bits: int  # of a code, once unpacked
     base3: bool = False
 
     @property
@@ -44,7 +42,7 @@ class Pack:
             fractions = blocks[:, _BYTE] * (3**_DIGIT).astype(np.uint8)  # wraps at 256
             values = (fractions.astype(np.uint16) * 3 >> 8).astype(np.float32) - 1
         else:
-            table = _BITS if self.layout == Layout.BINARY else _PAIRS
+            table = _BITS if self.bits == 1 else _PAIRS
             values = table.take(blocks[:, 2:], axis=0).reshape(-1, self.group)
         values *= blocks[:, self.scale_bytes].copy().view("<f2").astype(np.float32)
         return values.reshape(*data.shape[:-1], -1)
@@ -57,18 +55,18 @@ class Pack:
         if self.base3:
             place = (np.arange(26) == _BYTE[:, None]) * 3.0 ** (4 - _DIGIT[:, None])
             blocks[:, :26] = ((codes.astype(np.float32) @ place.astype(np.float32)).astype(np.int32) * 256 + 242) // 243
-        elif self.layout == Layout.BINARY:
+        elif self.bits == 1:
             blocks[:, 2:] = np.packbits(values > 0, axis=1, bitorder="little")
         else:
             blocks[:, 2:] = codes[:, 0::4] | codes[:, 1::4] << 2 | codes[:, 2::4] << 4 | codes[:, 3::4] << 6
         return blocks
 
 
-Q1_0 = Pack("Q1_0", 41, 40, 128, 18, Layout.BINARY)
-Q2_0 = Pack("Q2_0", 42, 41, 64, 18, Layout.TERNARY_G64)
-Q2_0_LEGACY = Pack("Q2_0_g128", 42, 41, 128, 34, Layout.TERNARY)
-PQ2_0 = Pack("PQ2_0", 142, 141, 128, 34, Layout.TERNARY)
-PTQ1_0 = Pack("PTQ1_0", 143, 143, 128, 28, Layout.TERNARY, base3=True)
+Q1_0 = Pack("Q1_0", 41, 40, 128, 18, 1)
+Q2_0 = Pack("Q2_0", 42, 41, 64, 18, 2)
+Q2_0_LEGACY = Pack("Q2_0_g128", 42, 41, 128, 34, 2)
+PQ2_0 = Pack("PQ2_0", 142, 141, 128, 34, 2)
+PTQ1_0 = Pack("PTQ1_0", 143, 143, 128, 28, 2, base3=True)
 PACKS = {pack.name: pack for pack in (Q1_0, Q2_0, Q2_0_LEGACY, PQ2_0, PTQ1_0)}
 
 

@@ -1,15 +1,16 @@
 """Writes GGUF files through `gguf`, one tensor in memory at a time."""
 
 import math
-import os
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bonsai_run.file_config import CONV_TAPS, Config
+from bonsai_run.file_config import CONV_KERNEL, Config
 from bonsai_run.file_packs import Pack, Plain
+from bonsai_run.system import replacing
 
 Table = Mapping[str, tuple[tuple[int, ...], Pack | Plain]]  # name: shape (fastest axis first) and type
 
@@ -31,7 +32,7 @@ def config_metadata(c: Config) -> dict[str, Any]:
         keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": c.yarn_factor}
         keys |= {"rope.scaling.original_context_length": c.yarn_context}
     if c.hybrid:
-        keys |= {"ssm.conv_kernel": CONV_TAPS, "ssm.state_size": c.state_size, "ssm.group_count": c.key_heads}
+        keys |= {"ssm.conv_kernel": CONV_KERNEL, "ssm.state_size": c.state_size, "ssm.group_count": c.key_heads}
         keys |= {"ssm.time_step_rank": c.value_heads, "ssm.inner_size": c.inner}
         keys |= {"full_attention_interval": c.recurrent.index(False) + 1, "rope.dimension_count": c.rope_size}
         keys |= {"rope.dimension_sections": [11, 11, 10, 0]}
@@ -41,9 +42,7 @@ def config_metadata(c: Config) -> dict[str, Any]:
 def write_gguf(path: Path, metadata: Mapping[str, Any], table: Table, data: Callable[[str], np.ndarray]) -> None:
     from gguf import GGUFValueType, GGUFWriter
 
-    partial = path.with_name(f"{path.name}.{os.getpid()}.part")
-    writer = GGUFWriter(partial, metadata["general.architecture"])
-    try:
+    with replacing(path) as partial, closing(GGUFWriter(partial, metadata["general.architecture"])) as writer:
         for key, value in metadata.items():
             if key != "general.architecture":
                 plain = value.tolist() if isinstance(value, np.ndarray) else value
@@ -58,8 +57,3 @@ def write_gguf(path: Path, metadata: Mapping[str, Any], table: Table, data: Call
         writer.write_ti_data_to_file()
         for name in table:
             writer.write_tensor_data(data(name))
-        writer.close()
-        partial.replace(path)
-    finally:
-        writer.close()
-        partial.unlink(missing_ok=True)

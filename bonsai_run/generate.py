@@ -1,24 +1,42 @@
-"""Turns an engine's tokens into an answer: thinking, stop rules and whole characters."""
+"""Turns a job's tokens into an answer: thinking, stop rules and whole characters."""
 
 import codecs
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from bonsai_run.chat import CLOSE_THINKING, END_THINK, THINK
-from bonsai_run.engine import Engine, LogitsSink, Progress, ignore
-from bonsai_run.errors import BonsaiError
+from bonsai_run.chat import CLOSE_THINKING, END_THINK, THINK, Chat, Prompt
+from bonsai_run.decode import Job
+from bonsai_run.engine import LogitsSink, ignore
+from bonsai_run.errors import BonsaiError, UsageError
 from bonsai_run.sampling import GREEDY, Sampling
-from bonsai_run.speculate import Speculator
 from bonsai_run.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that one answer depends on. `docs/python.md` describes the options."""
+
+    prompt: Chat | str | list[int]  # text alone goes in with no template
+    max_tokens: int | None = None
+    sampling: Sampling = GREEDY
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    reasoning_budget: int | None = None
+    on_reasoning: Callable[[str], None] = ignore
+    on_logits: LogitsSink | None = None
+
+    def __post_init__(self) -> None:
+        if not all(self.stop) or (self.max_tokens or 0) < -1 or (self.reasoning_budget or 0) < 0:
+            raise UsageError("--stop needs some text, -n must be -1 or more, and --reasoning-budget 0 or more")
 
 
 class StopFilter:
     """Passes text on, holding back whatever may turn out to begin a stop text."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: tuple[str, ...]) -> None:
         self.stops, self.held, self.stopped = stops, "", False
 
     def feed(self, text: str, final: bool = False) -> str:
@@ -32,71 +50,98 @@ class StopFilter:
         return text[:keep]
 
 
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    count: int
-    chat: bool = False  # whether think tags separate thinking from the answer
-    starts_thinking: bool = False
-    sampling: Sampling = GREEDY
-    stop: Sequence[str] = ()
-    ignore_eos: bool = False
-    reasoning_budget: int | None = None
-    on_reasoning: Callable[[str], None] = ignore
-    on_logits: LogitsSink | None = None
-    progress: Progress = ignore
-
-
 class Generation:
-    """Iterate over it for the answer's text, piece by piece. Its attributes fill in as it goes."""
+    """Iterate over it for the answer's text, piece by piece. Its attributes fill in as it goes.
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, request: Request) -> None:
-        self.prompt_tokens = request.prompt
+    `step` lets the job make progress, and `count` is the most tokens that it may have.
+    """
+
+    def __init__(
+        self, request: Request, prompt: Prompt, tokenizer: Tokenizer, job: Job, count: int, step: Callable[[], None]
+    ) -> None:
+        self.prompt_tokens = prompt.tokens
         self.tokens: list[int] = []
         self.text = self.reasoning = ""
         self.stop_reason: str | None = None  # "eos", "stop" or "length" once it has ended
-        self.thinking = request.starts_thinking
+        self.thinking = prompt.starts_thinking
         self.timings: dict[str, float] = {}
-        self._engine, self._tokenizer, self._request = engine, tokenizer, request
-        self._may_think, self._thoughts, self._abandoned = request.chat, 0, False
-        self._pieces = self._answer()
+        self._request, self._prompt, self._tokenizer, self._count = request, prompt, tokenizer, count
+        self._running: tuple[Job, Callable[[], None]] | None = job, step  # dropped at the end, and the engine with it
+        self._may_think, self._thoughts = prompt.is_chat, 0
+        self._utf8, self._stops = codecs.getincrementaldecoder("utf-8")("replace"), StopFilter(request.stop)
+        self._pieces: deque[str] = deque()
+        self._steer(job)
 
     def __iter__(self) -> Iterator[str]:
         return self
 
     def __next__(self) -> str:
-        if self._abandoned:
-            raise BonsaiError("this generation was cut off by a newer one or by close(); a model runs one at a time")
-        return next(self._pieces)
+        while not self._pieces and self._running:
+            try:
+                self._running[1]()
+                self.take_picks()
+            except BaseException:
+                self.close()
+                raise
+        if self._pieces:
+            return self._pieces.popleft()
+        if self.stop_reason is None:
+            raise BonsaiError("this generation was cut off by a newer one, a failure or close(); start it again")
+        raise StopIteration
+
+    def read(self) -> str:
+        """Runs to the end, and returns the whole answer."""
+        deque(self, 0)
+        return self.text
 
     def close(self) -> None:
-        self._pieces.close()
-        self._abandoned = self.stop_reason is None
+        if self._running:
+            self._running[0].end()
+            self._running = None
+        if self.stop_reason is None:
+            self._pieces.clear()
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            key: getattr(self, key)
-            for key in ("text", "reasoning", "prompt_tokens", "tokens", "stop_reason", "timings")
-        }
+        keys = ("text", "reasoning", "prompt_tokens", "tokens", "stop_reason", "timings")
+        return {key: getattr(self, key) for key in keys}
 
-    def _token_stream(self) -> Generator[int, None, None]:
-        """No run goes past the point where the budget may close the thinking: a sequence cannot be rewound."""
-        request, budget = self._request, self._request.reasoning_budget
-        pending, progress = request.prompt, request.progress
-        while True:
-            if budget is not None and self.thinking and self._thoughts >= budget:
-                forced = self._tokenizer.encode(CLOSE_THINKING)[: request.count - len(self.tokens)]
-                pending = pending + forced
-                yield from forced
-            count = request.count - len(self.tokens)
-            if budget is not None and self._may_think:
-                count = min(count, max(1, budget - self._thoughts))
-            if not count and self.tokens:
-                return
-            yield from self._engine.run(pending, count, request.sampling, request.on_logits, progress)
-            if len(self.tokens) == request.count:
-                return
-            pending, progress = self.tokens[-1:], ignore
+    def take_picks(self) -> None:
+        """Handles what its job has picked since the last call."""
+        assert self._running
+        job, reason = self._running[0], None
+        while job.picks and not reason:
+            reason = self._take(job.next_token())
+        if not reason:
+            self._steer(job)
+        if reason or not job.is_busy:
+            self._finish(job, reason or "length")
+
+    def _steer(self, job: Job) -> None:
+        """The job must not run past the point where the budget closes the thinking: a sequence cannot rewind."""
+        budget = self._request.reasoning_budget
+        if budget is not None and self.thinking and self._thoughts >= budget:
+            forced = self._tokenizer.encode(CLOSE_THINKING)[: self._count - len(self.tokens)]
+            for token in forced:
+                self._take(token)
+            if len(self.tokens) < self._count:
+                job.force(forced)
+        job.room = self._count - len(self.tokens)
+        if budget is not None and self._may_think:
+            job.room = min(job.room, max(1, budget - self._thoughts))
+
+    def _take(self, token: int) -> str | None:
+        """Returns the reason to stop, if it gives one."""
+        special = self._tokenizer.special
+        self.tokens.append(token)
+        if token in self._tokenizer.stops and not self._request.ignore_eos:
+            return "eos"
+        if self._may_think and token in (special.get(THINK), special.get(END_THINK)):
+            self._route(self._utf8.decode(b"", True))
+            self.thinking = self._may_think = token == special.get(THINK)
+            return None
+        self._thoughts += self.thinking
+        self._emit(self._tokenizer.piece(token))
+        return "stop" if self._stops.stopped else None
 
     def _route(self, text: str) -> str:
         """Keeps thinking for itself and returns answer text."""
@@ -105,53 +150,32 @@ class Generation:
             self.reasoning += text
             self._request.on_reasoning(text)
             return ""
-        if self._request.chat and not self.text and not self._stops.held:
+        if self._prompt.is_chat and not self.text and not self._stops.held:
             text = text.lstrip("\n")
         self._may_think &= not text.strip()
         return text
 
-    def _answer(self) -> Generator[str, None, None]:
-        request, special = self._request, self._tokenizer.special
-        decoder, self._stops = codecs.getincrementaldecoder("utf-8")("replace"), StopFilter(request.stop)
-        start = first = last = time.perf_counter()
-        reason = "length"
-        with closing(self._token_stream()) as stream:
-            for token in stream:
-                last = time.perf_counter()
-                first = first if self.tokens else last
-                self.tokens.append(token)
-                if token in self._tokenizer.stops and not request.ignore_eos:
-                    reason = "eos"
-                    break
-                if self._may_think and token in (special.get(THINK), special.get(END_THINK)):
-                    self._route(decoder.decode(b"", True))
-                    self.thinking = self._may_think = token == special.get(THINK)
-                    continue
-                self._thoughts += self.thinking
-                if text := self._stops.feed(self._route(decoder.decode(self._tokenizer.piece(token)))):
-                    self.text += text
-                    yield text
-                if self._stops.stopped:
-                    break
-        if not self._stops.stopped and (text := self._stops.feed(self._route(decoder.decode(b"", True)), final=True)):
+    def _emit(self, data: bytes, final: bool = False) -> None:
+        if text := self._stops.feed(self._route(self._utf8.decode(data, final)), final):
             self.text += text
-            yield text
-        self._finish(
-            "stop" if self._stops.stopped else reason,
-            (first if self.tokens else time.perf_counter()) - start,
-            last - first,
-        )
+            self._pieces.append(text)
 
-    def _finish(self, reason: str, prompt_seconds: float, decode_seconds: float) -> None:
-        self.stop_reason, self.reasoning = reason, self.reasoning.rstrip()
+    def _finish(self, job: Job, reason: str) -> None:
+        if not self._stops.stopped:
+            self._emit(b"", final=True)
+        self.stop_reason, self.reasoning = "stop" if self._stops.stopped else reason, self.reasoning.rstrip()
+        now = time.perf_counter()
+        first = job.first_pick_at or now
+        prompt_seconds, decode_seconds = first - job.started_at, now - first
         decoded = max(0, len(self.tokens) - 1)  # the first token comes with the prompt
         self.timings = {
             "prompt_n": len(self.prompt_tokens),
             "prompt_ms": 1000 * prompt_seconds,
             "prompt_per_second": len(self.prompt_tokens) / prompt_seconds,
             "predicted_n": len(self.tokens),
-            "predicted_ms": 1000 * decode_seconds,
+            "predicted_ms": 1000 * decode_seconds * bool(decoded),
             "predicted_per_second": decoded / decode_seconds if decoded else 0.0,
         }
-        if isinstance(self._engine, Speculator):
-            self.timings |= {"draft_n": self._engine.drafted, "draft_n_accepted": self._engine.accepted}
+        if job.drafts:
+            self.timings |= {"draft_n": job.drafts.drafted, "draft_n_accepted": job.drafts.accepted}
+        self.close()

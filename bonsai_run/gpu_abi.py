@@ -1,44 +1,96 @@
-"""Constants and structs shared with the kernels. The build turns this file into `abi.cuh`."""
+"""Constants, layouts and structs shared with the kernels. The build turns this file into `abi.cuh`."""
 
 import ctypes
+import re
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-WARPS = 16  # that compute; one more streams the weights, and a helper sums the norms
-THREADS = WARPS * 32
-BLOCK_THREADS = THREADS + 64
+from bonsai_run import engine, file_config, file_packs, kv, sampling
+
+STEP_ROWS, MAX_HALTS, NO_TOKEN = engine.STEP_ROWS, engine.MAX_HALTS, engine.NO_TOKEN
+KV_BLOCK, VALUE_ROTATION = kv.KV_BLOCK, kv.VALUE_ROTATION
+CONV_KERNEL, PENALTY_WINDOW = file_config.CONV_KERNEL, sampling.PENALTY_WINDOW
+
+# Weights and products
 TILE_ROWS = 8
 CHUNK_WIDTH = 512  # a chunk is one tile by this many inputs
 GROUP = 64  # activations that share an int8 scale
 ACTIVATION_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 8  # that face one chunk
+REPACK_WARPS = 8  # a chunk each
+
+# A step
+WARPS = 16  # that compute; one more feeds the ring, and a helper sums the norms
+THREADS = WARPS * 32
+BLOCK_THREADS = THREADS + 64
+SLICE_WIDTH = THREADS * 8  # inputs that a block takes in with one packet a thread
+MAX_HIDDEN, MAX_WIDTH = 2 * SLICE_WIDTH, 5 * SLICE_WIDTH
 ROUND_CHUNKS = 400  # partial sums that a block holds at once
 PARTIAL_BYTES = (ROUND_CHUNKS + 4) * TILE_ROWS * 4
-MAX_WIDTH = 5 * THREADS * 8
-MAX_HIDDEN = 2 * THREADS * 8
 TEAMS = 4  # the warps of one team share a ring slot
 MAX_SLOTS = 32
-HEADER_BYTES = 1536  # of shared memory, before the scratch area
+HEADER_BYTES = 1792  # of shared memory, before the scratch area
 MIXER_BYTES = 20480  # of scratch that attention and the delta net may use
 TILE_VALUES = 16384  # keys times channels that attention takes at once
 MAX_QUERY_GROUP = 8
 DELTA_SIZE = 128
-SAMPLE_THREADS = 1024
-PENALTY_WINDOW = 64
-BATCH = 512  # tokens of a prompt that go through the model together
-MATMUL_WARPS = 12  # two tiles each
-MATMUL_STAGES = 6
-MATMUL_TOKENS, FEW_TOKENS = 128, 32  # that a block multiplies at once
-CONV_RUN = 8  # tokens that a warp convolves
-RECUR_ROWS = 32  # of the state, in a block
-FLASH_ROWS = 128  # pairs of token and head in a block
-VERIFY_TOKENS = 8
-VERIFY_WARPS = 12  # a chunk of each ring slot to each
-QUANTISED_BYTES = 128 + MAX_WIDTH // CHUNK_WIDTH * VERIFY_TOKENS * ACTIVATION_BYTES
-VERIFY_GROUP = 4  # tiles whose rows make a warp
-VERIFY_TILE_FLOATS = VERIFY_WARPS * VERIFY_TOKENS * TILE_ROWS + 8  # of partial sums, padded
-DELTA_LOG_BYTES = 4 * (5 * DELTA_SIZE + 4)
-TAP_ROWS = 2 * BATCH  # positions of tapped residuals that are kept
+NO_TAP = -1
 MARKS = 5  # timeline entries per phase
+SAMPLE_THREADS, SAMPLE_SHARED_BYTES = 1024, 5120
+
+# A step of several rows
+COLUMN_WARPS = 12  # a chunk of each ring slot to each
+QUANTISED_BYTES = 128 + MAX_WIDTH // CHUNK_WIDTH * STEP_ROWS * ACTIVATION_BYTES
+GROUP_TILES = 4  # whose rows make a warp
+TILE_SUM_FLOATS = COLUMN_WARPS * STEP_ROWS * TILE_ROWS + 8  # padded
+COLUMN_SCRATCH_BYTES = 2 * GROUP_TILES * TILE_SUM_FLOATS * 4 + COLUMN_WARPS * 32
+DELTA_LOG_BYTES = 4 * (5 * DELTA_SIZE + 4)
+
+# Prompts
+PREFILL_TOKENS = 512  # that go through the model together
+PREPARE_SHARED_BYTES = 17 << 10
+MATMUL_WARPS = 12  # two tiles each
+MATMUL_STAGES, MATMUL_HEADER_BYTES, STAGE_ROW_BYTES = 6, 1024, 128
+MATMUL_TOKENS, FEW_TOKENS = 128, 32  # that a block multiplies at once
+SMALL_WARPS = 4  # in a block of the kernels whose warps work alone
+CONV_RUN = 8  # tokens that a warp convolves
+RECUR_ROWS, RECUR_SHARED_BYTES = 32, 37 << 10  # rows of the state in a block
+FLASH_ROWS, FLASH_SHARED_BYTES = 128, 35 << 10  # pairs of token and head in a block
+
+# Drafters
+CONVERT_THREADS = 256
+DENSE_ROWS, DENSE_TOKENS, DENSE_WARPS = 32, 8, 16  # at most, in a block
+DENSE_WARP_BYTES = DENSE_TOKENS * (DENSE_ROWS + 4) * 4
+TRANSFORM_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a chunk holds its weights. `cuda/layouts.cuh` has a struct of each name."""
+
+    name: str
+    code_bits: int
+    scale_width: int  # inputs that share a scale
+    slot_chunks: int  # that one copy brings into the ring
+    in_flight: int  # such copies at once: enough to keep up, few enough to let hand-offs by
+
+    @property
+    def code_bytes(self) -> int:
+        return TILE_ROWS * CHUNK_WIDTH * self.code_bits // 8
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.code_bytes + 2 * TILE_ROWS * CHUNK_WIDTH // self.scale_width
+
+    def holds(self, pack: file_packs.Pack) -> bool:
+        return pack.bits <= self.code_bits and pack.group % self.scale_width == 0
+
+
+LAYOUTS = (  # smallest first
+    Layout("Binary", code_bits=1, scale_width=128, slot_chunks=16, in_flight=2),
+    Layout("Ternary", code_bits=2, scale_width=128, slot_chunks=8, in_flight=3),
+    Layout("TernaryG64", code_bits=2, scale_width=64, slot_chunks=8, in_flight=3),
+)
 
 
 class Kind(IntEnum):
@@ -56,24 +108,8 @@ class Kind(IntEnum):
     GATES = 9
 
 
-class Layout(IntEnum):
-    """How a chunk holds its weights: see `cuda/packs.cuh`."""
-
-    BINARY = 0
-    TERNARY = 1
-    TERNARY_G64 = 2
-
-
-class CacheType(IntEnum):
-    """Each halves the bytes of a code."""
-
-    F16 = 0
-    Q8_0 = 1
-    Q4_0 = 2
-
-
-class RowOp(IntEnum):
-    """What `transform_rows` does: see `cuda/draft.cu`."""
+class Transform(IntEnum):
+    """What `transform` does: see `cuda/draft.cu`."""
 
     COPY = 0
     NORMALISE = 1
@@ -83,21 +119,92 @@ class RowOp(IntEnum):
     LOOK_UP = 5
 
 
-_Pointer, _Int, _Float = ctypes.c_void_p, ctypes.c_int32, ctypes.c_float
-_SCALARS: dict[str, Any] = {"int": _Int, "float": _Float, "u32": ctypes.c_uint32, "u64": ctypes.c_uint64}
-_DECLARATIONS: dict[type[ctypes.Structure], list[str]] = {}
+@dataclass(frozen=True)
+class Card:
+    tier: int
+    multiprocessors: int
+    shared_bytes: int  # that one block may have
+
+
+@dataclass(frozen=True)
+class Buffer:
+    address: int
+    size: int
+
+    def part(self, offset: int, size: int | None = None) -> "Buffer":
+        size = self.size - offset if size is None else size
+        assert 0 <= offset <= offset + size <= self.size
+        return Buffer(self.address + offset, size)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str  # module.name
+    blocks: int
+    threads: int
+    shared_bytes: int
+    argument: Any
+    cooperative: bool = False  # keeps all blocks resident
+    early: bool = False  # lets them start before the last kernel has ended
+    clears: Buffer | None = None  # first
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+_TYPES: dict[str, Any] = {
+    "int": ctypes.c_int32,
+    "float": ctypes.c_float,
+    "u32": ctypes.c_uint32,
+    "u64": ctypes.c_uint64,
+}
+_DECLARATIONS: dict[type[ctypes.Structure], tuple[str, ...]] = {}
 
 
 def _struct(name: str, *members: str) -> Any:
     fields = []
     for member in members:
-        c_type, field = member.rsplit(" ", 1)
-        fields.append((field, _Pointer if c_type.endswith("*") else _SCALARS[c_type]))
-    struct = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
-    _DECLARATIONS[struct] = list(members)
-    _SCALARS[name] = struct
+        c_type, declarator = member.rsplit(" ", 1)
+        field, *length = re.findall(r"\w+", declarator)
+        kind = ctypes.c_void_p if c_type.endswith("*") else _TYPES[c_type]
+        fields.append((field, kind * globals()[length[0]] if length else kind))
+    _TYPES[name] = struct = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+    _DECLARATIONS[struct] = members
     return struct
 
+
+Row = _struct(
+    "Row",  # one token of a step, and where its sequence lives
+    "u8* state",  # what does not grow: recurrent state and taps
+    "u8* cache",  # what does: the tokens, then planes of keys and values
+    "int capacity",  # of the cache, in tokens
+    "int position",
+    "int token",  # NO_TOKEN: the one at its position, which is NO_TOKEN again if the sequence has halted
+    "int run",  # how many rows its sequence has in this step, or 0 if it is not the first of them
+)
+
+Rows = _struct("Rows", "int sequences", "int firsts[STEP_ROWS]", "Row all[STEP_ROWS]")
+
+Draw = _struct(
+    "Draw",
+    "u64 seed",
+    "int top_k",
+    "float temperature",
+    "float top_p",
+    "float min_p",
+    "float repeat_penalty",
+    "float presence_penalty",
+    "int halts[MAX_HALTS]",
+)
+
+Table = _struct(
+    "Table",  # all that changes from step to step, so that phases, launches and graphs need not
+    "Rows rows",
+    "Draw draws[STEP_ROWS]",
+    "int picks[STEP_ROWS]",  # NO_TOKEN for one that halts
+    "int* mailbox",  # the host's copy of each pick; NO_TOKEN for non-finite logits
+)
 
 Phase = _struct(
     "Phase",
@@ -105,11 +212,17 @@ Phase = _struct(
     "const void* input",
     "void* output",
     "const float* gain",  # multiplies each output: the next norm's weights and rotation signs
-    "const float* table",  # EMBED: signs; DELTA: conv taps, ssm_a, dt bias; ATTEND: norms; GATES: rows
-    "void* state",  # DELTA: the recurrent state; ATTEND: keys
-    "void* history",  # DELTA: the conv's last inputs; ATTEND: values
-    "void* record",  # where a drafter taps the residual; DELTA: the log of a verification
+    "const float* constants",  # EMBED: signs; DELTA: conv kernel, ssm_a, dt bias; ATTEND: norms; GATES: rows
+    "void* log",  # DELTA: what verifying leaves for the replay
+    "int state",  # DELTA: where in a row's state; so are the next two
+    "int history",  # the conv's last inputs
+    "int tap",  # where the residual that this phase leaves is kept, or NO_TAP
+    "int keys",  # ATTEND: where in a row's cache, in bytes for each token of its capacity
+    "int values",
     "int kind",
+    "int layout",
+    "int chunk_bytes",
+    "int slot_chunks",
     "int width",
     "int rows",
     "int rotation",  # Hadamard block of the input, or 0
@@ -122,90 +235,73 @@ Phase = _struct(
     "int regroup",  # DELTA: order the output by key head
     "int input_tag",  # tags hold a bit for even steps and one for odd steps
     "int output_tag",
-    "int stream_tag",
+    "int scaled_tag",
     "int serial",  # pairs a MERGE or PICK with the phase that feeds it
-)
-
-Control = _struct(
-    "Control",
-    "int position",
-    "u32 epoch",  # counts steps and is never reset
 )
 
 Step = _struct(
     "Step",
     "const Phase* phases",
-    "Control* control",
-    "int* tokens",
-    "int* mailbox",  # the host's copy of each picked token; -1 for non-finite logits
+    "Table* table",
+    "u32* epoch",  # counts steps of one row, and is never reset
     "float* residual",
-    "uint4* stream",  # the residual times the next norm's weights
+    "uint4* scaled",  # the residual times the next norm's weights
     "u32* squares",  # the residual's sum of squares, per tile
     "uint4* splits",  # attention results, per share of the keys
     "uint4* candidates",  # each block's best logit
     "const u64* rope_turns",  # per position, in units of 2^-64 turns
     "u64* timeline",
-    "u32* arrivals",  # this and the next three serve verification
+    "u32* arrivals",  # this and the next three serve steps of several rows
     "u8* quantised",
-    "int verified",  # tokens
-    "int stride",  # bytes from a token's buffers to the next one's
-    "int first",
+    "int tokens",
+    "int stride",  # bytes from a token's hand-offs to the next one's
+    "int first",  # phase
     "int last",
-    "int layout",
     "int ring_offset",
     "int slots",
+    "int slot_bytes",
     "int in_flight",
+    "int max_splits",
     "int hidden",
     "int heads",
     "int kv_heads",
     "int head_size",
+    "int gated_queries",
     "int rope_size",
     "int key_heads",
     "int value_heads",
-    "int context",
-    "int max_splits",
-    "int tap_stride",
+    "int tap_stride",  # floats from one position's taps to the next one's
+    "int tap_positions",  # that are kept, in a ring
     "int key_type",
     "int value_type",
     "float eps",
     "float rope_gain",
 )
 
+Blocks = _struct("Blocks", "const u8* data", "int type_id", "int block_size", "int block_bytes")  # as in a file
+
 Repack = _struct(
     "Repack",
-    "const u8* source",
+    "Blocks source",
     "u8* target",
-    "int base3",  # the source is PTQ1_0
     "int layout",
     "int rows",
     "int width",
-    "int block_bytes",
     "int tile_stride",  # 2 interleaves the gate and up matrices
 )
 
 Sample = _struct(
-    "Sample",
-    "float* first_logits",
+    "Sample",  # a block to each of the table's rows
+    "Table* table",
+    "float* logits",
     "int* lists",
-    "const Control* control",
-    "int* tokens",
-    "int* picks",  # `tokens`, unless those hold drafts to check
-    "int* mailbox",
-    "u64 seed",
-    "int offset",  # of the first draw from the sequence's position
     "int stride",  # bytes between rows of logits
     "int vocabulary",
-    "int top_k",
-    "float temperature",
-    "float top_p",
-    "float min_p",
-    "float repeat_penalty",
-    "float presence_penalty",
+    "int ahead",  # of the row, for a drafter
 )
 
-
-Batch = _struct(
-    "Batch",
+Prefill = _struct(
+    "Prefill",  # tokens from the position of the table's first row on
     "Step step",
     "Phase phase",
     "float* residuals",  # [token][channel], like the next three
@@ -221,10 +317,10 @@ Batch = _struct(
     "int keep_normed",  # for GATES, in `mixer`
     "int block_rows",  # of flash attention
     "int window",  # of a drafter's attention, or 0
-    "int offset",  # of the batch from the sequence's position
+    "int offset",  # of the tokens from the row's position
 )
 
-Replay = _struct("Replay", "const Phase* phases", "int heads", "int tokens")
+Replay = _struct("Replay", "const Table* table", "const Phase* phases", "int heads")
 
 Dense = _struct(
     "Dense",  # a drafter's matrix: int8 codes plus 128, and an fp16 scale to 32 of them
@@ -234,26 +330,26 @@ Dense = _struct(
     "int width",
 )
 
-Convert = _struct("Convert", "const u8* source", "Dense target", "int type_id", "int block_size", "int block_bytes")
+Convert = _struct("Convert", "Blocks source", "Dense target")
 
-RowJob = _struct(
-    "RowJob",
+DraftJob = _struct(
+    "DraftJob",
     "Dense matrix",
-    "const Control* control",
-    "const int* tokens",
+    "const Table* table",
     "const float* source",
     "const float* weights",
     "const float* extra",
     "float* target",
-    "int op",
+    "int transform",
     "int count",  # of tokens
     "int width",
     "int source_stride",
     "int extra_stride",
     "int target_stride",
-    "int offset",  # of the first token from the sequence's position
-    "int group",  # GATE: the head size; CONVOLVE: channels that share a dynamic tap
-    "int from_taps",
+    "int offset",  # of the first token from the row's position
+    "int group",  # GATE: the head size; CONVOLVE: channels that share a dynamic weight
+    "int tap",  # with `tap_positions`, the source is the ring at this place in the row's state
+    "int tap_positions",
     "int accumulate",
     "float eps",
 )
@@ -263,20 +359,23 @@ Select = _struct("Select", "Sample sample", "Dense successors", "const float* qu
 Read = _struct("Read", "const uint4* data", "u64 count", "u32* sink")
 
 
+def _constants(values: dict[str, Any], prefix: str = "") -> list[str]:
+    return [f"{prefix}constexpr int {name} = {int(value)};" for name, value in values.items()]
+
+
 def header() -> str:
     """The C++ view of this module."""
     lines = ["#pragma once", "using u8 = unsigned char;", "using u16 = unsigned short;"]
     lines += ["using u32 = unsigned;", "using u64 = unsigned long long;"]
-    constants = {name: value for name, value in globals().items() if name.isupper() and isinstance(value, int)}
-    for name, value in {
-        **constants,
-        **Kind.__members__,
-        **Layout.__members__,
-        **CacheType.__members__,
-        **RowOp.__members__,
-    }.items():
-        lines.append(f"constexpr int {name} = {int(value)};")
+    lines += _constants({name: value for name, value in globals().items() if name.isupper() and isinstance(value, int)})
+    lines += _constants({**Kind.__members__, **Transform.__members__, **kv.KvType.__members__})
+    lines += _constants({f"GGML_{kind.name}": kind.type_id for kind in file_packs.READABLE.values()})
+    for index, layout in enumerate(LAYOUTS):
+        names = ("code_bits", "code_bytes", "scale_width", "chunk_bytes", "slot_chunks")
+        sizes = {"ID": index} | {name.upper(): getattr(layout, name) for name in names}
+        lines += [f"struct {layout.name}Sizes {{", *_constants(sizes, "static "), "};"]
+    lines.append("#define FOR_EACH_LAYOUT(DO) " + " ".join(f"DO({layout.name})" for layout in LAYOUTS))
     for struct, members in _DECLARATIONS.items():
         lines.append(f"struct {struct.__name__} {{ {'; '.join(members)}; }};")
-        lines.append(f'static_assert(sizeof({struct.__name__}) == {ctypes.sizeof(struct)}, "abi.py disagrees");')
+        lines.append(f'static_assert(sizeof({struct.__name__}) == {ctypes.sizeof(struct)}, "gpu_abi.py disagrees");')
     return "\n".join(lines) + "\n"

@@ -1,19 +1,44 @@
-"""Compiles `cuda/` with NVRTC's wheel. Runs when the package is built, never at run time."""
+"""The compiled forms of the kernels: which one a card gets, and how NVRTC's wheel makes them at install time."""
 
 import ctypes
 import os
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
 from pathlib import Path
-
-from bonsai_run import gpu_abi as abi
-from bonsai_run import targets
+from typing import Any, NamedTuple
 
 SOURCES = Path(__file__).parent.parent / "cuda"
+DIRECTORY = Path(__file__).parent / "ptx"
+MODULES = ("decode", "prefill", "rows", "draft")
+PTX_ONLY = ("timeline", "timeline_rows")  # too rarely used to be worth cubins
+TIERS = (90, 80, 70)  # see cuda/ptx.cuh
+# A cubin spares the seconds that the driver needs to compile PTX, and it loads on any CUDA 12 driver.
+CUBINS = {90: 90, 80: 80, 120: 80, 70: 70, 75: 70}  # architecture: tier
+
+
+class Target(NamedTuple):
+    tier: int
+    architecture: int
+    is_cubin: bool
+
+    def path(self, module: str) -> Path:
+        is_cubin = self.is_cubin and module not in PTX_ONLY
+        return DIRECTORY / (f"{module}.sm_{self.architecture}.cubin" if is_cubin else f"{module}.sm_{self.tier}.ptx")
+
+
+def choose_target(capability: int, highest_tier: int = TIERS[0]) -> Target:
+    """The best target for a compute capability of 70 or more, given as 10 x major + minor."""
+    # Code for Hopper's own instructions runs on no later card.
+    natural = 80 if capability > 90 else next(tier for tier in TIERS if tier <= capability)
+    tier = min(natural, highest_tier)
+    fitting = [a for a, t in CUBINS.items() if t == tier and a // 10 == capability // 10 and a <= capability]
+    return Target(tier, max(fitting), True) if fitting else Target(tier, tier, False)
 
 
 def _load_nvrtc() -> ctypes.CDLL:
+    from importlib import metadata  # slow, and no run needs it
+
     folder = Path(str(metadata.distribution("nvidia-cuda-nvrtc-cu12").locate_file("nvidia/cuda_nvrtc/lib")))
     ctypes.CDLL(str(min(folder.glob("libnvrtc-builtins.so.*"))))  # NVRTC looks for it by name
     return ctypes.CDLL(str(folder / "libnvrtc.so.12"))
@@ -23,9 +48,11 @@ def _strings(items: list[str]) -> ctypes.Array[ctypes.c_char_p]:
     return (ctypes.c_char_p * len(items))(*(item.encode() for item in items))
 
 
-def compile_module(module: str, architecture: int, directory: Path = targets.DIRECTORY) -> str:
+def compile_module(module: str, architecture: int) -> str:
     """Writes one module's cubin, and its PTX if that stands for a whole tier. Returns the assembler's report."""
-    nvrtc, program, tier = _load_nvrtc(), ctypes.c_void_p(), targets.CUBINS[architecture]
+    from bonsai_run import gpu_abi as abi  # not at the top: hatchling loads this file by its path
+
+    nvrtc, program, tier = _load_nvrtc(), ctypes.c_void_p(), CUBINS[architecture]
 
     def output(kind: str) -> bytes:
         size = ctypes.c_size_t()
@@ -36,14 +63,15 @@ def compile_module(module: str, architecture: int, directory: Path = targets.DIR
 
     source, name = (SOURCES / f"{module}.cu").read_bytes(), f"{module}.cu".encode()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name, 1, _strings([abi.header()]), _strings(["abi.cuh"]))
-    with_cubin = module not in targets.PTX_ONLY
+    with_cubin = module not in PTX_ONLY
     options = [
         f"-arch={'sm' if with_cubin else 'compute'}_{architecture}{'a' * (architecture == 90)}",  # `a` has wgmma
         f"-DTIER={tier}",
         f"-I{SOURCES}",
         "-std=c++17",
+        "-default-device",  # for generic lambdas
         "--ftz=true",
-        "--fmad=false",  # verifying must round as decoding does, wherever an op is inlined
+        "--fmad=false",  # steps of several rows must round as those of one, wherever an op is inlined
         "--ptxas-options=-v",
     ]
     failed = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
@@ -51,19 +79,32 @@ def compile_module(module: str, architecture: int, directory: Path = targets.DIR
     if failed:
         raise RuntimeError(f"{module}.cu does not compile for sm_{architecture}:\n{report}")
     if with_cubin:
-        targets.Target(tier, architecture, True).path(module, directory).write_bytes(output("CUBIN"))
+        Target(tier, architecture, True).path(module).write_bytes(output("CUBIN"))
     if architecture == tier:
-        targets.Target(tier, tier, False).path(module, directory).write_bytes(output("PTX").rstrip(b"\0"))
+        Target(tier, tier, False).path(module).write_bytes(output("PTX").rstrip(b"\0"))
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     return report
 
 
 def compile_all() -> str:
-    targets.DIRECTORY.mkdir(exist_ok=True)
-    jobs = [(module, architecture) for module in targets.MODULES for architecture in targets.CUBINS]
-    jobs += [(module, tier) for module in targets.PTX_ONLY for tier in targets.TIERS]
+    shutil.rmtree(DIRECTORY, ignore_errors=True)
+    DIRECTORY.mkdir()
+    jobs = [(module, architecture) for module in MODULES for architecture in CUBINS]
+    jobs += [(module, tier) for module in PTX_ONLY for tier in TIERS]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return "".join(pool.map(lambda job: compile_module(*job), jobs))
+
+
+def get_build_hook() -> type:
+    """Has hatchling compile the kernels into every wheel and editable install."""
+    from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+    class CompileKernels(BuildHookInterface):  # type: ignore[type-arg]
+        def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+            sys.path.insert(0, self.root)
+            compile_all()
+
+    return CompileKernels
 
 
 if __name__ == "__main__":

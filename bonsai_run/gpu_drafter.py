@@ -1,143 +1,186 @@
-"""The model drafters on the GPU: lists of launches that follow `drafter_reference.py` step by step."""
+"""The model drafters on the GPU: lists of launches that follow `reference_drafter.py` step by step."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bonsai_run import gpu_abi as abi
-from bonsai_run.drafter_plan import FEED_ROWS, PREFIX, DraftPlan
 from bonsai_run.file_config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
-from bonsai_run.file_drafter import DSPARK, MTP
-from bonsai_run.gpu_abi import RowOp
-from bonsai_run.gpu_engine import SAMPLE_SHARED_BYTES, GpuEngine
-from bonsai_run.gpu_plan import ceil_div
-from bonsai_run.gpu_prefill import Launch, attention_launches
-from bonsai_run.gpu_step import GpuVerifier
-from bonsai_run.gpu_weights import Piece, upload_pieces
-from bonsai_run.sampling import GREEDY
+from bonsai_run.file_drafter import DFLASH, DSPARK, MTP
+from bonsai_run.gpu_abi import Launch, Transform, ceil_div
+from bonsai_run.gpu_memory import Stream
+from bonsai_run.gpu_plan import FEED_TOKENS, DraftPlan, SequencePlan, encode
+from bonsai_run.gpu_prefill import attention_launches, embed_launch
+from bonsai_run.gpu_sequence import GpuSequence
+from bonsai_run.gpu_step import RowsStep, sampler, shape_argument, write_table
+from bonsai_run.gpu_weights import tensor_pieces, upload_file
 
 Launches = Iterator[Launch]
-Rows = tuple[int, int]  # an address, and the floats from one token's row to the next
+_MAX_LAG = abi.PREFILL_TOKENS // 2  # of positions that wait in the taps while nothing is drafted
+
+
+class Vectors(NamedTuple):
+    """One for each token."""
+
+    address: int = 0
+    stride: int = 0  # in floats
+
+
+_NONE = Vectors()
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a drafter borrows: the embedding and head of a step, and a sequence's taps."""
+
+    step: RowsStep
+    sequence: SequencePlan
+
+    def embed(self, count: int, offset: int, target: Vectors) -> Launch:
+        (phase,) = encode(self.step.plan.ops[:1], 1, self.step.buffers)
+        return embed_launch(abi.Prefill(self.step.argument(), phase, target.address, tokens=count, offset=offset))
 
 
 class GpuDrafter:
-    """`offset` places a launch's first token relative to the engine's position, so the lists can be reused."""
+    """`offset` places a launch's first token relative to the table's row, so the lists can be reused."""
 
-    def __init__(self, plan: DraftPlan, engine: GpuEngine) -> None:
-        self.plan, self.model, self.config, self.engine = plan, plan.model, plan.model.config, engine
-        self.fed = self._context = 0
-        self._verifier = GpuVerifier(engine)  # for its head, and its rows of logits
-        for name, (_, values) in plan.vectors.items():
-            engine.write(PREFIX + name, values().astype(np.float32))
-        engine.write(PREFIX + "rope_turns", self.config.rope_turns())
-        pieces = [
-            piece for name, tensor in plan.matrices.items() for piece in Piece.cut(tensor, partial(self._convert, name))
-        ]
-        upload_pieces(engine.device, self.model.path, pieces)
+    def __init__(self, stream: Stream, plan: DraftPlan, target: Target) -> None:
+        self.plan, self.model, self.config, self._stream, self._target = (
+            plan,
+            plan.model,
+            plan.model.config,
+            stream,
+            target,
+        )
+        self._table, self._buffers = target.step.buffers["table"], stream.allocate_zeroed(plan.sizes())
+        self._mailbox = stream.own(stream.device.allocate_pinned(4 * self.model.max_drafts)).view(np.int32)
+        self._feeds: dict[tuple[int, int], list[Launch]] = {}
+        self._drafts: dict[int, list[Launch]] = {}
+        self._heads: dict[int, dict[int, Launch]] = {}
+        stream.write(self._buffers["rope_turns"], self.config.rope_turns())
+        file = self.model.file
+        assert file
+        pieces = [p for name, t in plan.matrices.items() for p in tensor_pieces(file, t, partial(self._convert, name))]
+        upload_file(stream, file, pieces, plan.vectors, self._buffers)
 
     def _at(self, name: str) -> int:
-        return self.engine.address[PREFIX + name]
+        return self._buffers[name].address
 
-    def _buffer(self, name: str, row: int = 0, column: int = 0) -> Rows:
+    def _buffer(self, name: str, token: int = 0, column: int = 0) -> Vectors:
         stride = self.plan.strides[name]
-        return self._at(name) + 4 * (row * stride + column), stride
+        return Vectors(self._at(name) + 4 * (token * stride + column), stride)
 
-    def logits(self, row: int = 0) -> Rows:
-        return self._verifier.logits + row * self._verifier.stride, self._verifier.stride // 4
+    def _logits(self, row: int = 0) -> Vectors:
+        return Vectors(self._target.step.logits(row).address, self._target.step.stride // 4)
 
     def _dense(self, name: str, first: int = 0, rows: int = 0) -> Any:
         tensor, start = self.plan.matrices[name], self._at(name)
         scales = start + tensor.rows * tensor.width + first * tensor.width // 16
         return abi.Dense(start + first * tensor.width, scales, rows or tensor.rows, tensor.width)
 
-    def _convert(self, name: str, staging: int, first: int, rows: int) -> Launch:
-        kind, target = self.plan.matrices[name].type, self._dense(name, first, rows)
-        job = abi.Convert(staging, target, kind.type_id, kind.group, kind.block_bytes)
-        return Launch("draft.convert", ceil_div(rows * target.width, 256), 256, 0, job)
-
-    def _job(self, count: int, source: Rows, target: Rows, **fields: Any) -> Any:
-        fields |= {"control": self.engine.address["control"], "tokens": self.engine.address["tokens"], "count": count}
-        fields |= {"source": source[0], "source_stride": source[1], "target": target[0], "target_stride": target[1]}
-        return abi.RowJob(eps=self.config.eps, **fields)
-
-    def _project(self, name: str, count: int, source: Rows, target: Rows, accumulate: bool = False) -> Launch:
-        job = self._job(count, source, target, matrix=self._dense(name), accumulate=accumulate)
-        warps = min(16, job.matrix.width // 64)
-        return Launch("draft.dense", ceil_div(job.matrix.rows, 32) * ceil_div(count, 8), 32 * warps, 1152 * warps, job)
-
-    def _rows(self, op: RowOp, count: int, source: Rows, target: Rows, extra: Rows = (0, 0), **fields: Any) -> Launch:
-        fields = {"width": self.config.hidden, "extra": extra[0], "extra_stride": extra[1]} | fields
-        job = self._job(count, source, target, op=op, **fields)
-        return Launch("draft.transform_rows", count * ceil_div(job.width, 1024), 1024, 128, job)
-
-    def _norm(self, name: str, count: int, source: Rows, target: Rows, **fields: Any) -> Launch:
-        return self._rows(RowOp.NORMALISE, count, source, target, weights=self._at(name), **fields)
-
-    def _look_up(self, name: str, count: int, offset: int, target: Rows, factors: Rows = (0, 0)) -> Launch:
-        matrix = self._dense(name)
-        return self._rows(
-            RowOp.LOOK_UP, count, (0, 0), target, factors, matrix=matrix, width=matrix.width, offset=offset
+    def _convert(self, name: str, source: Any, first: int, rows: int) -> Launch:
+        job = abi.Convert(source, self._dense(name, first, rows))
+        return Launch(
+            "draft.convert", ceil_div(rows * job.target.width, abi.CONVERT_THREADS), abi.CONVERT_THREADS, 0, job
         )
 
-    def _taps(self) -> Rows:
-        return self.engine.address["tap 0"], len(self.model.taps) * self.config.hidden
+    def _job(self, count: int, source: Vectors, target: Vectors, **fields: Any) -> Any:
+        job = abi.DraftJob(table=self._table.address, count=count, eps=self.config.eps, **fields)
+        job.source, job.source_stride = source
+        job.target, job.target_stride = target
+        return job
 
-    def _embed(self, count: int, offset: int, target: Rows) -> Launch:
+    def _project(self, name: str, count: int, source: Vectors, target: Vectors, accumulate: bool = False) -> Launch:
+        job = self._job(count, source, target, matrix=self._dense(name), accumulate=accumulate)
+        warps = min(abi.DENSE_WARPS, job.matrix.width // 64)
+        blocks = ceil_div(job.matrix.rows, abi.DENSE_ROWS) * ceil_div(count, abi.DENSE_TOKENS)
+        return Launch("draft.dense", blocks, 32 * warps, abi.DENSE_WARP_BYTES * warps, job)
+
+    def _transform(
+        self, kind: Transform, count: int, source: Vectors, target: Vectors, extra: Vectors = _NONE, **fields: Any
+    ) -> Launch:
+        job = self._job(count, source, target, transform=kind, **{"width": self.config.hidden, **fields})
+        job.extra, job.extra_stride = extra
+        threads = abi.TRANSFORM_THREADS
+        return Launch("draft.transform", count * ceil_div(job.width, threads), threads, 4 * threads // 32, job)
+
+    def _norm(self, name: str, count: int, source: Vectors, target: Vectors) -> Launch:
+        return self._transform(Transform.NORMALISE, count, source, target, weights=self._at(name))
+
+    def _from_taps(self, kind: Transform, count: int, offset: int, target: Vectors, **fields: Any) -> Launch:
+        sequence = self._target.sequence
+        launch = self._transform(
+            kind, count, Vectors(0, width := sequence.tap_bytes // 4), target, width=width, **fields
+        )
+        job = launch.argument
+        job.offset, job.tap, job.tap_positions = offset, sequence.recurrent_bytes, sequence.taps.positions
+        return launch
+
+    def _look_up(self, name: str, count: int, offset: int, target: Vectors, factors: Vectors = _NONE) -> Launch:
+        matrix = self._dense(name)
+        return self._transform(
+            Transform.LOOK_UP, count, _NONE, target, factors, matrix=matrix, width=matrix.width, offset=offset
+        )
+
+    def _embed(self, count: int, offset: int, target: Vectors) -> Launch:
         if EMBEDDING in self.model.tensors:
             return self._look_up(EMBEDDING, count, offset, target)
-        return self.engine.prefill(1).embed(count, offset, target[0])
+        return self._target.embed(count, offset, target)
 
     def _head(self, count: int, first: int = 0) -> Launch:
         if OUTPUT in self.model.tensors:
-            return self._project(OUTPUT, count, self._buffer("y", first), self.logits())
-        return self._verifier.head(count, self._buffer("x", first)[0], self._at("head gain"))
+            return self._project(OUTPUT, count, self._buffer("y", first), self._logits())
+        if first not in self._heads:
+            source = self._buffers["x"].part(4 * first * self.config.hidden)
+            self._heads[first] = self._target.step.head(source, self._buffers["head gain"])
+        return self._heads[first][count]
 
-    def _attention(self, layer: int, count: int, offset: int, h: Rows, only_store: bool = False) -> Launches:
+    def _attention(self, layer: int, count: int, offset: int, h: Vectors, only_store: bool = False) -> Launches:
         c, column = self.config, 0
         for part in "qkv":
             name = tensor_name(layer, f"attn_{part}")
             if part != "q" or not only_store:
                 yield self._project(name, count, h, self._buffer("qkv", 0, column))
             column += self.plan.matrices[name].rows
-        shape = {key: getattr(c, key) for key in ("heads", "kv_heads", "head_size", "rope_size", "rope_gain", "eps")}
-        step = abi.Step(control=self.engine.address["control"], rope_turns=self._at("rope_turns"), **shape)
-        step.context, step.value_heads = self.engine.context, c.hybrid  # which gives queries their gates
-        phase = abi.Phase(
-            table=self._at(f"norms {layer}"), state=self._at(f"keys {layer}"), history=self._at(f"values {layer}")
-        )
-        job = abi.Batch(step, phase, wide=self._at("qkv"), parts=self._at("attended"), mixer=self._at("queries"))
+        keys, values = self.plan.planes[layer]
+        step = shape_argument(c, self._table, self._buffers["rope_turns"])
+        phase = abi.Phase(constants=self._at(f"norms {layer}"), keys=keys.offset, values=values.offset)
+        job = abi.Prefill(step, phase, wide=self._at("qkv"), parts=self._at("attended"), mixer=self._at("queries"))
         job.tokens, job.stride, job.offset, job.window = count, column, offset, self.model.windows[layer]
-        yield from attention_launches(job, self.engine.device.card)[: 1 if only_store else 2]
-        if c.hybrid and not only_store:
+        yield from attention_launches(job, self._stream.device.card)[: 1 if only_store else 2]
+        if c.gated_queries and not only_store:
             attended = self._buffer("attended")
-            yield self._rows(
-                RowOp.GATE, count, attended, attended, self._buffer("qkv"), width=attended[1], group=c.head_size
+            yield self._transform(
+                Transform.GATE, count, attended, attended, self._buffer("qkv"), width=attended.stride, group=c.head_size
             )
 
-    def _feed_forward(self, layer: int, count: int, offset: int, h: Rows) -> Launches:
+    def _feed_forward(self, layer: int, count: int, offset: int, h: Vectors) -> Launches:
         width, both = self.config.feed_forward, self._buffer("gate_up")
         yield self._project(tensor_name(layer, "ffn_gate"), count, h, both)
         yield self._project(tensor_name(layer, "ffn_up"), count, h, self._buffer("gate_up", 0, width))
-        yield self._rows(RowOp.GATE_UP, count, both, both, width=width)
+        yield self._transform(Transform.GATE_UP, count, both, both, width=width)
 
     def _half_layer(self, layer: int, part: str, count: int, offset: int) -> Launches:
         x, h, u, base = self._buffer("x"), self._buffer("h"), self._buffer("u"), f"blk.{layer}.{part}_conv_base"
-        block: Callable[[int, int, int, Rows], Launches] = self._attention if part == "attn" else self._feed_forward
+        block: Callable[[int, int, int, Vectors], Launches] = self._attention if part == "attn" else self._feed_forward
         norm, output, result = ("attn_norm", "attn_output", "attended")
         if part == "ffn":
             norm, output, result = (self.config.second_norm, "ffn_down", "gate_up")
 
-        def convolve(side: int, target: Rows) -> Launch:
-            taps = self._buffer("taps", 0, side * self.plan.strides["taps"] // 2)
+        def convolve(side: int, target: Vectors) -> Launch:
+            dynamic = self._buffer("dynamic", 0, side * self.plan.strides["dynamic"] // 2)
             weights, group = self._at(base) + 8 * side * self.config.hidden, self.model.conv_group
-            return self._rows(RowOp.CONVOLVE, count, u, target, taps, weights=weights, group=group, accumulate=side)
+            return self._transform(
+                Transform.CONVOLVE, count, u, target, dynamic, weights=weights, group=group, accumulate=side
+            )
 
         wrapped = base in self.model.tensors
         yield self._norm(tensor_name(layer, norm), count, x, u if wrapped else h)
         if wrapped:
-            yield self._project(tensor_name(layer, f"{part}_conv_proj"), count, u, self._buffer("taps"))
+            yield self._project(tensor_name(layer, f"{part}_conv_proj"), count, u, self._buffer("dynamic"))
             yield convolve(0, h)
         yield from block(layer, count, offset, h)
         yield self._project(tensor_name(layer, output), count, self._buffer(result), u if wrapped else x, not wrapped)
@@ -150,11 +193,11 @@ class GpuDrafter:
                 yield from self._half_layer(layer, part, count, offset)
         yield self._norm(OUTPUT_NORM, count, self._buffer("x"), self._buffer("y"))
 
-    def _mtp_input(self, count: int, offset: int) -> Launches:
-        """Up to the anchor the states are the target's; past it, `y` still holds the drafter's own."""
+    def _mtp_input(self, count: int, offset: int, is_guess: bool = False) -> Launches:
+        """Up to the anchor the states are the target's; for a guess, `y` still holds the drafter's own."""
         y, u, joined = self._buffer("y"), self._buffer("u"), self._buffer("joined")
-        if offset <= 0:
-            yield self._norm("target norm", count, self._taps(), y, from_taps=True, offset=offset - 1)
+        if not is_guess:
+            yield self._from_taps(Transform.NORMALISE, count, offset - 1, y, weights=self._at("target norm"))
         yield self._embed(count, offset, u)
         yield self._norm("nextn.enorm.weight", count, u, joined)
         yield self._norm("nextn.hnorm.weight", count, y, self._buffer("joined", 0, self.config.hidden))
@@ -165,9 +208,7 @@ class GpuDrafter:
         if self.model.kind == MTP:
             yield from self._mtp_input(count, offset)
         else:
-            yield self._rows(
-                RowOp.COPY, count, self._taps(), joined, width=self._taps()[1], from_taps=True, offset=offset
-            )
+            yield self._from_taps(Transform.COPY, count, offset, joined)
             yield self._project("fc.weight", count, joined, x)
         yield self._norm(
             tensor_name(0, "attn_norm") if self.model.kind == MTP else "enc.output_norm.weight", count, x, h
@@ -175,49 +216,58 @@ class GpuDrafter:
         for layer in range(len(self.config.recurrent)):
             yield from self._attention(layer, count, offset, h, only_store=True)
 
-    def _draft(self, count: int) -> Launches:
-        model, query, first = self.model, self._buffer("query"), self.model.skips_anchor
-        if model.kind != MTP:
-            yield self._embed(count + first, 0, self._buffer("x"))
-            if model.log_snr:
-                yield self._rows(
-                    RowOp.COPY, count + first, (self._at("noise"), self.config.hidden), self._buffer("x"), accumulate=1
-                )
-            yield from self._layers(count + first, 0)
-            yield self._head(count, first)
-            if model.kind != DSPARK:
-                yield self._project("selector_hidden.weight", count, self._buffer("y", first), self._buffer("selector"))
+    def _pick(self, row: int, ahead: int) -> Launch:
+        step = self._target.step
+        return sampler(step.buffers, self.config.vocabulary, step.logits(row), ahead=ahead)
+
+    def _draft_by_mtp(self, count: int) -> Launches:
         for j in range(count):
-            pick = self.engine.sampler(GREEDY, self.logits(0 if model.kind == MTP else j)[0], offset=j + 1)
-            if model.kind == MTP:
-                yield from (*self._mtp_input(1, j), *self._layers(1, j), self._head(1), pick)
-            elif model.kind == DSPARK:
+            yield from (*self._mtp_input(1, j, j > 0), *self._layers(1, j), self._head(1), self._pick(0, j))
+
+    def _draft_block(self, count: int) -> Launches:
+        model, x, query, first = self.model, self._buffer("x"), self._buffer("query"), int(self.model.skips_anchor)
+        yield self._embed(count + first, 0, x)
+        if model.log_snr:
+            yield self._transform(Transform.COPY, count + first, Vectors(self._at("noise"), x.stride), x, accumulate=1)
+        yield from self._layers(count + first, 0)
+        if model.kind == DFLASH:
+            yield self._project("selector_hidden.weight", count, self._buffer("y", first), self._buffer("selector"))
+        for j in range(count):
+            if not (row := j % abi.STEP_ROWS):
+                yield self._head(min(abi.STEP_ROWS, count - j), first + j)
+            if model.kind == DSPARK:
                 yield self._look_up("markov_w1.weight", 1, j, query)
-                yield from (self._project("markov_w2.weight", 1, query, self.logits(j), accumulate=True), pick)
+                yield self._project("markov_w2.weight", 1, query, self._logits(row), accumulate=True)
+                yield self._pick(row, j)
             else:
                 yield self._look_up("selector_predecessor.weight", 1, j, query, self._buffer("selector", j))
-                job = abi.Select(pick.argument, self._dense("selector_successor.weight"), query[0])
-                job.sample.top_k, job.sample.top_p = model.top_k, 1
-                yield Launch("draft.select_successor", 1, abi.SAMPLE_THREADS, SAMPLE_SHARED_BYTES, job)
+                job = abi.Select(self._pick(row, j).argument, self._dense("selector_successor.weight"), query.address)
+                yield Launch("draft.select_successor", 1, abi.SAMPLE_THREADS, abi.SAMPLE_SHARED_BYTES, job)
 
-    def reset(self, context: int) -> None:
-        if self._context != self.engine.context:  # the engine's buffers have moved
-            self._feed_list = cache(lambda count, offset: list(self._feed(count, offset)))
-            self.draft_list = cache(lambda count: list(self._draft(count)))
-        self.fed, self._context, (taps, stride) = 0, self.engine.context, self._taps()
-        self.engine.after_batch = self.catch_up
-        self.engine.device.zero(taps + 4 * stride * (abi.TAP_ROWS - 1), 4 * stride, self.engine.stream)  # position -1
+    def catch_up(self, sequence: GpuSequence) -> None:
+        """Takes in the positions that the target has run since, while their taps last."""
+        length = len(sequence.tokens)
+        if sequence.fed < length:
+            write_table(self._stream, self._table, [sequence.row(sequence.fed)])
+        for start in range(sequence.fed, length, FEED_TOKENS):
+            if (key := (min(FEED_TOKENS, length - start), start - sequence.fed)) not in self._feeds:
+                self._feeds[key] = list(self._feed(*key))
+            self._stream.launch(*self._feeds[key])
+        sequence.fed = length
 
-    def catch_up(self) -> None:
-        """Takes in the positions that the target has run since: at most a batch, or their taps are gone."""
-        for start in range(self.fed, self.engine.position, FEED_ROWS):
-            behind = self.engine.position - start
-            self.engine.launch(self._feed_list(min(FEED_ROWS, behind), -behind))
-        self.fed = self.engine.position
+    def keep_up(self, sequence: GpuSequence) -> None:
+        if len(sequence.tokens) - sequence.fed >= _MAX_LAG:
+            self.catch_up(sequence)
 
-    def draft(self, anchor: int, count: int) -> list[int]:
-        engine = self.engine
-        self.catch_up()
-        engine.write("tokens", np.array([anchor] + [self.model.mask_token] * count, np.int32), 4 * engine.position)
-        engine.launch(self.draft_list(count))
-        return [max(0, token) for token in engine.collect(count)]  # a broken drafter only drafts badly
+    def draft(self, sequence: GpuSequence, anchor: int, count: int) -> list[int]:
+        self.catch_up(sequence)
+        sequence.check_room(count)
+        sequence.write_tokens([anchor] + [self.model.mask_token] * count)
+        draw = abi.Draw(top_k=self.model.top_k if self.model.kind == DFLASH else 1, top_p=1, repeat_penalty=1)
+        draw.halts = (abi.NO_TOKEN,) * abi.MAX_HALTS
+        write_table(self._stream, self._table, [sequence.row(len(sequence.tokens))], (draw,), self._mailbox.ctypes.data)
+        if count not in self._drafts:
+            self._drafts[count] = list((self._draft_by_mtp if self.model.kind == MTP else self._draft_block)(count))
+        self._stream.launch(*self._drafts[count])
+        self._stream.synchronize()
+        return [max(0, token) for token in self._mailbox[:count].tolist()]  # a broken drafter only drafts badly

@@ -2,15 +2,15 @@
 
 import ctypes
 import os
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from bonsai_run import targets
-from bonsai_run.errors import BonsaiError, NoGpuError
-from bonsai_run.gpu_fit import Card
+from bonsai_run.errors import BonsaiError, NoGpuError, OutOfMemoryError
+from bonsai_run.gpu_abi import Card, Launch
+from bonsai_run.gpu_build import MODULES, TIERS, choose_target
 
 OLDEST_DRIVER = 12000
 _UPDATE = "install a newer NVIDIA driver (580 or later)"
@@ -29,7 +29,7 @@ def _call(name: str, *arguments: Any) -> Any:
     if status.name.endswith(_TOO_OLD):
         raise NoGpuError(f"the NVIDIA driver is too old for these kernels ({status.name}); {_UPDATE}")
     if status.name.endswith("OUT_OF_MEMORY"):
-        raise BonsaiError("the GPU ran out of memory; close other programs that use it, or lower -c")
+        raise OutOfMemoryError("the GPU ran out of memory; close other programs that use it, or lower -c")
     if status.name.endswith((*_FAULTS, "COOPERATIVE_LAUNCH_TOO_LARGE")):
         raise BonsaiError(f"a GPU kernel failed ({status.name}); if other programs share the GPU, try --graph")
     raise BonsaiError(f"the CUDA driver reports {status.name} in {name}; see whether `nvidia-smi` works")
@@ -61,9 +61,16 @@ def _limits() -> Card | None:
         card = Card(*map(int, text.split(",")))
     except (TypeError, ValueError):
         card = Card(0, 0, 0)
-    if card.tier not in targets.TIERS or card.multiprocessors < 1:
+    if card.tier not in TIERS or card.multiprocessors < 1:
         raise BonsaiError(f"BONSAI_GPU_LIMITS={text} is not tier,multiprocessors,shared bytes, such as 80,28,101376")
     return card
+
+
+def _release(device: Handle, context: Handle, modules: dict[str, Handle]) -> None:
+    cu.cuCtxSetCurrent(context)
+    for module in modules.values():
+        cu.cuModuleUnload(module)
+    cu.cuDevicePrimaryCtxRelease(device)
 
 
 class Device:
@@ -79,35 +86,30 @@ class Device:
 
         self.name: str = _call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        if capability < targets.TIERS[-1]:
+        if capability < TIERS[-1]:
             raise NoGpuError(f"the {self.name} is too old (compute capability {capability / 10}); 7.0 is the least")
-        whole = Card(
-            targets.TIERS[0], attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        )
+        whole = Card(TIERS[0], attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         limits = limits or _limits() or whole
-        self._target = targets.choose(capability, limits.tier)
+        self._target = choose_target(capability, limits.tier)
         multiprocessors = min(whole.multiprocessors, limits.multiprocessors)
         self.card = Card(self._target.tier, multiprocessors, min(whole.shared_bytes, limits.shared_bytes))
         self.cooperative = bool(attribute("COOPERATIVE_LAUNCH"))
         self._can_overlap = self.card.tier >= 90 and version >= 12030
         self._context = _call("cuDevicePrimaryCtxRetain", self._device)
         self._modules: dict[str, Handle] = {}
+        self._kernels: dict[str, Handle] = {}
+        self.close = weakref.finalize(self, _release, self._device, self._context, self._modules)
+        self.close.atexit = False
         try:
             self.enter()
-            self._module(targets.MODULES[0])
+            self._module(MODULES[0])
         except BonsaiError:
             self.close()
             raise
 
     def enter(self) -> None:
-        """Each thread calls this before anything else."""
-        _call("cuCtxSetCurrent", self._context)
-
-    def close(self) -> None:
-        for module in self._modules.values():
-            cu.cuModuleUnload(module)
-        self._modules.clear()
-        cu.cuDevicePrimaryCtxRelease(self._device)
+        """Each thread calls this before anything else. If it fails, so does the next call."""
+        cu.cuCtxSetCurrent(self._context)
 
     def _module(self, name: str) -> Handle:
         if name not in self._modules:
@@ -118,16 +120,23 @@ class Device:
 
     def kernel(self, qualified_name: str) -> Handle:
         """Its module is loaded when it is first needed."""
-        module, name = qualified_name.split(".")
-        function = _call("cuModuleGetFunction", self._module(module), name.encode())
-        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call("cuFuncSetAttribute", function, limit, self.card.shared_bytes)
-        return function
+        if qualified_name not in self._kernels:
+            module, name = qualified_name.split(".")
+            function = _call("cuModuleGetFunction", self._module(module), name.encode())
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call("cuFuncSetAttribute", function, limit, self.card.shared_bytes)
+            self._kernels[qualified_name] = function
+        return self._kernels[qualified_name]
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
         free, total = _call("cuMemGetInfo")
         return free, total
+
+    def in_use(self) -> int:
+        """Bytes, by all programs."""
+        free, total = self.memory()
+        return total - free
 
     def allocate(self, size: int) -> int:
         return int(_call("cuMemAlloc", size))
@@ -181,38 +190,34 @@ class Device:
         self.synchronize(stream)
         return array
 
-    def launch(
-        self,
-        kernel: Handle,
-        blocks: int,
-        threads: int,
-        shared_bytes: int,
-        argument: ctypes.Structure,
-        stream: Handle,
-        *,
-        cooperative: bool = False,
-        early: bool = False,
-    ) -> None:
-        """`cooperative` keeps all blocks resident; `early` lets them start before the last kernel has ended."""
-        pointer = ctypes.c_void_p(ctypes.addressof(argument))
-        arguments, shape = ctypes.addressof(pointer), (blocks, 1, 1, threads, 1, 1, shared_bytes, stream)
-        if cooperative:
+    def copy(self, target: int, source: int, size: int, stream: Handle) -> None:
+        _call("cuMemcpyDtoDAsync", target, source, size, stream)
+
+    def launch(self, launch: Launch, stream: Handle) -> None:
+        kernel, pointer = self.kernel(launch.kernel), ctypes.c_void_p(ctypes.addressof(launch.argument))
+        arguments, shape = (
+            ctypes.addressof(pointer),
+            (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream),
+        )
+        if launch.cooperative:
             _call("cuLaunchCooperativeKernel", kernel, *shape, arguments)
-        elif early and self._can_overlap:
+        elif launch.early and self._can_overlap:
             config, overlap = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
             overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
             config.blockDimX, config.blockDimY, config.blockDimZ = shape[3:6]
-            config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = shared_bytes, stream, [overlap], 1
+            config.sharedMemBytes, config.hStream = shape[6:]
+            config.attrs, config.numAttrs = [overlap], 1
             _call("cuLaunchKernelEx", config, kernel, arguments, 0)
         else:
             _call("cuLaunchKernel", kernel, *shape, arguments, 0)
 
-    def capture(self, stream: Handle, launches: Callable[[], None]) -> Handle:
+    def capture(self, launches: list[Launch], stream: Handle) -> Handle:
         _call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
-            launches()
+            for launch in launches:
+                self.launch(launch, stream)
         finally:
             graph = _call("cuStreamEndCapture", stream)
         executable = _call("cuGraphInstantiate", graph, 0)

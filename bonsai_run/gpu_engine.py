@@ -1,236 +1,164 @@
-"""The GPU engine: owns the memory, and keeps steps queued ahead of the reader."""
+"""The GPU engine: holds the weights, and turns rows into launches on one stream."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack
-from functools import cache, lru_cache, partial
+import weakref
+from collections.abc import Callable
+from ctypes import sizeof
+from functools import cached_property, lru_cache, partial
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bonsai_run import gpu_abi as abi
-from bonsai_run import gpu_fit as budget
-from bonsai_run.engine import LogitsSink, Progress, Until, ignore, never
-from bonsai_run.errors import NON_FINITE, BonsaiError
-from bonsai_run.gpu_plan import Plan, encode
-from bonsai_run.gpu_prefill import Launch, Prefill
-from bonsai_run.gpu_weights import upload
-from bonsai_run.sampling import GREEDY, Sampling
+from bonsai_run import gpu_fit
+from bonsai_run.engine import Draw, LogitsSink, Pick, Progress, Row, Sequence, Ticket, draft_flags, ignore
+from bonsai_run.errors import BonsaiError, NoGpuError, NotFiniteError
+from bonsai_run.file_packs import Floats
+from bonsai_run.gpu_drafter import GpuDrafter, Target
+from bonsai_run.gpu_memory import Stream
+from bonsai_run.gpu_plan import Plan
+from bonsai_run.gpu_prefill import Prefill
+from bonsai_run.gpu_sequence import GpuSequence
+from bonsai_run.gpu_step import OneRowStep, RowsStep, encode_draw, sampler, write_table
+from bonsai_run.gpu_weights import upload_model
 
 if TYPE_CHECKING:
     from bonsai_run.gpu_driver import Device
 
-AHEAD = 4  # steps queued while the host handles a token
-SAMPLE_SHARED_BYTES = 8192
+
+def _own(sequence: Sequence) -> GpuSequence:
+    assert isinstance(sequence, GpuSequence)
+    return sequence
 
 
 class GpuEngine:
-    """`mega` runs a step as one cooperative kernel; otherwise a graph runs it as a kernel per phase."""
+    """Refuses a plan before any upload unless it fits with `least` tokens of context. `timed` steps read clocks."""
+
+    depth = 4
 
     def __init__(
-        self, device: "Device", plan: Plan, mega: bool, progress: Progress = ignore, timed: bool = False
+        self, device: "Device", plan: Plan, mega: bool, least: int = 0, progress: Progress = ignore, timed: bool = False
     ) -> None:
-        self.device, self.plan, self.mega, self.name = device, plan, mega, "mega" if mega else "graph"
-        self.geometry = budget.fit_geometry(plan, device.card)
-        self.address: dict[str, int] = {}
-        self.context = self.position = 0
-        self.kernel = cache(device.kernel)
-        self._owned, self._owned_by_context = ExitStack(), ExitStack()
-        device.enter()
-        self.stream = self._own(self._owned, device.stream())
+        self.device, self.plan, self.name = device, plan, "mega" if mega else "graph"
+        self.geometry = geometry = gpu_fit.fit_geometry(plan, device.card)
+        self._rows_geometry = gpu_fit.fit_rows_geometry(plan, device.card) if device.cooperative else None
+        self.width = abi.STEP_ROWS if self._rows_geometry else 1
+        if not device.cooperative and (mega or plan.verifies):
+            raise BonsaiError("this GPU cannot launch cooperative kernels; use --graph, without speculation")
+        if plan.verifies and not self._rows_geometry:
+            raise NoGpuError(
+                f"this card's {device.card.shared_bytes // 1024} KB of shared memory are too few for speculation"
+            )
+        self.stream = stream = Stream(device)
+        self.close = weakref.finalize(self, stream.close)
+        self.close.atexit = False
         try:
-            self._events = [self._own(self._owned, device.event()) for _ in range(AHEAD)]
-            self._kernel = self.kernel("timeline.run_phases" if timed else "decode.run_phases")
-            sizes = budget.working_sizes(plan, self.geometry) | budget.batch_sizes(plan)
-            sizes |= {"timeline": 8 * abi.MARKS * self.geometry.blocks * len(plan.ops)} if timed else {}
-            device.zero(*self._allocate(self._owned, sizes), self.stream)
-            self.write("rope_turns", plan.config.rope_turns())
-            self._allocate(self._owned, budget.weight_sizes(plan))
-            upload(device, plan, self.address, self.stream, progress)
+            self.fit(least, least)
+            sizes = gpu_fit.step_sizes(plan, geometry) | gpu_fit.prefill_sizes(plan) | {"table": sizeof(abi.Table)}
+            sizes |= {"timeline": 8 * abi.MARKS * device.card.multiprocessors * len(plan.ops)} if timed else {}
+            self.buffers = buffers = stream.allocate_zeroed(sizes)
+            stream.write(buffers["rope_turns"], plan.config.rope_turns())
+            buffers |= upload_model(stream, plan, geometry, progress)
+            mailboxes = stream.own(device.allocate_pinned(4 * abi.STEP_ROWS * self.depth)).view(np.int32)
+            self._slots = cycle([(box, stream.own(device.event())) for box in mailboxes.reshape(self.depth, -1)])
+            self.one_row = OneRowStep(stream, plan, geometry, buffers, mega)
+            shape = (plan, device.card, self.one_row.argument(), self.one_row.phases, buffers)
+            self.prefill = lru_cache(16)(partial(Prefill, *shape))
+            self.drafter = plan.drafter and GpuDrafter(stream, plan.drafter, Target(self.rows, plan.sequence))
         except BaseException:
             self.close()
             raise
 
-    def _own(self, owner: ExitStack, thing: Any) -> Any:
-        owner.callback(self.device.free, thing)
-        return thing
+    @cached_property
+    def rows(self) -> RowsStep:
+        assert self._rows_geometry
+        return RowsStep(self.stream, self.plan, self._rows_geometry, self.buffers)
 
-    def _allocate(self, owner: ExitStack, sizes: dict[str, int]) -> tuple[int, int]:
-        size = budget.lay_out(sizes)[1]
-        start = self._own(owner, self.device.allocate(size))
-        self.address |= budget.lay_out(sizes, start)[0]
-        return start, size
-
-    def close(self) -> None:
+    def fit(self, least: int, wanted: int) -> int:
         self.device.enter()
-        self.device.drain(self.stream)
-        self._owned_by_context.close()
-        self._owned.close()
+        return gpu_fit.fit_context(self.plan, self.geometry, self.stream.limit() + gpu_fit.SLACK_BYTES, least, wanted)
 
-    def write(self, buffer: str, array: np.ndarray, offset: int = 0) -> None:
-        self.device.write(self.address[buffer] + offset, array, self.stream)
+    def open(self, context: int) -> GpuSequence:
+        return GpuSequence(self.stream, self.plan.sequence, context, self.drafter.catch_up if self.drafter else ignore)
 
-    def read(self, buffer: str, dtype: type, count: int) -> np.ndarray:
-        return self.device.read(self.address[buffer], np.empty(count, dtype), self.stream)
-
-    def vram_in_use(self) -> int:
-        free, total = self.device.memory()
-        return total - free
-
-    def fit_context(self, least: int, wanted: int) -> int:
-        """As much of `wanted` as VRAM allows, counting what this engine already holds."""
-        if wanted <= self.context:
-            return wanted
-        self.device.enter()
-        held = budget.vram_needed(self.plan, self.geometry, self.context) - budget.SLACK_BYTES
-        held -= 0 if self.context else budget.lay_out(self.plan.recurrent)[1]
-        return budget.fit_context(self.plan, self.geometry, self.device.memory()[0] + held, least, wanted)
-
-    def reset(self, context: int) -> None:
-        self.device.enter()
-        self.device.synchronize(self.stream)
-        self.after_batch: Callable[[], None] = ignore  # for a drafter, whose taps the batch after next overwrites
-        if context > self.context:
-            self.context = 0
-            self._owned_by_context.close()
-            self._start, _ = self._allocate(self._owned_by_context, budget.sequence_sizes(self.plan, context))
-            mailbox = self._own(self._owned_by_context, self.device.allocate_pinned(4 * (context + 1)))
-            self._mailbox, self.address["mailbox"] = mailbox.view(np.int32), mailbox.ctypes.data
-            self._phases = encode(self.plan.ops, self.geometry.blocks, self.address)
-            self.upload_phases("phases", self._phases)
-            self._step = cache(lambda: self.program(range(len(self._phases))))
-            self.prefill = lru_cache(4)(self._make_prefill)
-            self.context = context
-        if size := budget.lay_out(self.plan.recurrent)[1]:
-            self.device.zero(self._start, size, self.stream)
-        self.seek(0)
-
-    def upload_phases(self, buffer: str, phases: list[Any]) -> int:
-        table = np.frombuffer(b"".join(map(bytes, phases)), np.uint8)
-        address, _ = self._allocate(self._owned_by_context, {buffer: table.size})
-        self.write(buffer, table)
-        return address
-
-    def seek(self, position: int) -> None:
-        self.position = position
-        self.write("control", np.array([position], np.int32), abi.Control.position.offset)
-
-    def step_argument(self, **fields: int) -> Any:
-        plan = self.plan
-        known = vars(plan.config) | vars(self.geometry) | self.address | fields
-        known |= {"layout": plan.layout, "context": self.context, "rope_gain": plan.config.rope_gain}
-        known |= {
-            "key_type": plan.cache[0],
-            "value_type": plan.cache[1],
-            "tap_stride": len(plan.taps) * plan.config.hidden,
-        }
-        return abi.Step(**{name: known[name] for name, _ in abi.Step._fields_ if name in known})
-
-    def program(self, span: range) -> Callable[[], None]:
-        """A function that queues these phases of a decode step."""
-        device, geometry = self.device, self.geometry
-        launch = partial(device.launch, self._kernel, geometry.blocks, abi.BLOCK_THREADS, geometry.shared_bytes)
-        if self.mega:
-            return partial(launch, self.step_argument(first=span.start, last=span.stop), self.stream, cooperative=True)
-
-        def launch_each() -> None:
-            for index in span:
-                launch(self.step_argument(first=index, last=index + 1), self.stream, early=index > span.start)
-
-        graph = self._own(self._owned_by_context, device.capture(self.stream, launch_each))
-        return partial(device.replay, graph, self.stream)
-
-    def _make_prefill(self, tokens: int) -> Prefill:
-        return Prefill(self.plan, self.device.card, self.step_argument(), self._phases, self.address, tokens)
-
-    def launch(self, launches: Sequence[Launch]) -> None:
-        for job in launches:
-            if job.clears:
-                self.device.zero(*job.clears, self.stream)
-            shape = (job.blocks, job.threads, job.shared_bytes)
-            self.device.launch(self.kernel(job.kernel), *shape, job.argument, self.stream, cooperative=job.cooperative)
-
-    def sampler(self, sampling: Sampling, logits: int, offset: int = 0, rows: int = 1, stride: int = 0) -> Launch:
-        """Draws the token at the position plus `offset`. Rows with a stride are checks, and change no token."""
-        vocabulary = self.plan.config.vocabulary
-        known = vars(sampling) | self.address | {"vocabulary": vocabulary, "top_k": sampling.kept(vocabulary)}
-        known |= {
-            "first_logits": logits,
-            "offset": offset,
-            "stride": stride,
-            "picks": known["picks" if stride else "tokens"],
-        }
-        job = abi.Sample(**{name: known[name] for name, _ in abi.Sample._fields_})
-        return Launch("decode.sample", rows, abi.SAMPLE_THREADS, SAMPLE_SHARED_BYTES, job)
-
-    def collect(self, count: int) -> list[int]:
-        """Waits for the draws after the position; -1 stands for logits that were not finite."""
-        self.device.synchronize(self.stream)
-        tokens: list[int] = self._mailbox[self.position + 1 : self.position + 1 + count].tolist()
-        return tokens
-
-    def _report_logits(self, buffer: str, rows: int, on_logits: LogitsSink) -> None:
-        padded = self.read(buffer, np.float32, rows * self.plan.handoffs["logits"] // 4).reshape(rows, -1)
-        if not np.isfinite(logits := padded[:, : self.plan.config.vocabulary]).all():
-            raise BonsaiError(NON_FINITE)
+    def _report_logits(self, count: int, on_logits: LogitsSink) -> None:
+        padded = self.stream.read(self.buffers["wide"], np.float32, count * self.plan.handoffs["logits"] // 4)
+        if not np.isfinite(logits := padded.reshape(count, -1)[:, : self.plan.config.vocabulary]).all():
+            raise NotFiniteError
         on_logits(logits)
 
-    def _read_batches(self, tokens: int, on_logits: LogitsSink | None, progress: Progress) -> int:
-        """Returns the address of the last token's logits."""
-        for done in range(0, tokens, abi.BATCH):
-            self.device.synchronize(self.stream)  # a short queue keeps Ctrl-C quick
-            progress("reading the prompt", done / tokens)
-            size = min(abi.BATCH, tokens - done)
-            prefill = self.prefill(size)
-            self.launch(prefill.body)
-            for first in range(0 if on_logits else size - (done + size == tokens), size, abi.FEW_TOKENS):
-                rows = min(abi.FEW_TOKENS, size - first)
-                self.launch(prefill.head(first, rows))
-                if on_logits:
-                    self._report_logits("wide", rows, on_logits)
-            self.seek(self.position + size)
-            if done + size < tokens:
-                self.after_batch()
-        return self.address["wide"] + (rows - 1) * self.plan.handoffs["logits"]
-
-    def _queue_step(self, on_logits: LogitsSink | None) -> None:
-        self._step()()
-        self.position += 1
-        if on_logits:
-            self._report_logits("logits", 1, on_logits)
-
-    def run(
-        self,
-        prompt: Sequence[int],
-        count: int,
-        sampling: Sampling = GREEDY,
-        on_logits: LogitsSink | None = None,
-        progress: Progress = ignore,
-        until: Until = never,
-    ) -> Generator[int, None, None]:
-        first = self.position + len(prompt)  # where the first new token goes
-        if first + max(count - 1, 0) > self.context:
-            raise ValueError("the sequence would outgrow its context")
+    def read(
+        self, sequence: Sequence, tokens: list[int], on_logits: LogitsSink | None = None, progress: Progress = ignore
+    ) -> None:
+        own, stream = _own(sequence), self.stream
+        own.check_room(len(tokens))
         self.device.enter()
-        self.write("tokens", np.array(prompt, np.int32), 4 * self.position)
-        sample = [] if sampling.is_argmax else [self.sampler(sampling, self.address["logits"])]
-        if len(prompt) > 1:
-            self.launch([self.sampler(sampling, self._read_batches(len(prompt), on_logits, progress))])
-        else:
-            self._queue_step(on_logits)
-            self.launch(sample)
-        self.device.record(self._events[first % AHEAD], self.stream)
+        own.write_tokens(tokens)
+        for done in range(0, len(tokens), abi.PREFILL_TOKENS):
+            if done:
+                stream.synchronize()  # a short queue keeps Ctrl-C quick
+            progress("reading the prompt", done / len(tokens))
+            if self.drafter:
+                self.drafter.catch_up(own)
+            part = tokens[done : done + abi.PREFILL_TOKENS]
+            write_table(stream, self.buffers["table"], [own.row(len(own.tokens))])
+            stream.launch(*(prefill := self.prefill(len(part))).body)
+            own.tokens += part
+            for first in range(0, len(part) if on_logits else 0, abi.FEW_TOKENS):
+                stream.launch(*prefill.head(first, count := min(abi.FEW_TOKENS, len(part) - first)))
+                self._report_logits(count, on_logits or ignore)
+            self._last_head = partial(prefill.head, len(part) - 1, 1)
 
-        index, end = first, first + count
-        while index < end:
-            while self.position < min(index + (1 if on_logits else AHEAD), end) - 1:
-                self._queue_step(on_logits)
-                self.launch(sample)
-                self.device.record(self._events[self.position % AHEAD], self.stream)
-            self.device.wait(self._events[index % AHEAD])
-            if (token := int(self._mailbox[index])) < 0:
-                raise BonsaiError(NON_FINITE)
-            yield token
-            index += 1
-            if self.position + 1 < end and until():
-                end = self.position + 1
-        self.device.synchronize(self.stream)
+    def _send(self, rows: list[Any], draws: list[Draw]) -> tuple[Callable[[], None], Callable[[], list[int]]]:
+        """Writes the table. Returns a function to call behind the sampler, and one that waits for its picks."""
+        (mailbox, event), vocabulary = next(self._slots), self.plan.config.vocabulary
+        encoded = tuple(encode_draw(draw, vocabulary) for draw in draws)
+        write_table(self.stream, self.buffers["table"], rows, encoded, mailbox.ctypes.data)
+
+        def wait() -> list[int]:
+            self.device.enter()
+            self.device.wait(event)
+            return [*mailbox[: len(rows)].tolist()]
+
+        return partial(self.device.record, event, self.stream.handle), wait
+
+    def pick(self, sequence: Sequence, draw: Draw) -> Ticket:
+        self.stream.launch(*self._last_head())
+        record, wait = self._send([_own(sequence).row(len(sequence.tokens) - 1)], [draw])
+        self.stream.launch(sampler(self.buffers, self.plan.config.vocabulary, self.buffers["wide"]))
+        record()
+        return lambda: [sequence.note_pick(Pick(wait()[0]), draw)]
+
+    def submit(self, rows: list[Row]) -> Ticket:
+        self.device.enter()
+        are_drafts, draws, encoded = draft_flags(rows), [row.draw for row in rows], []
+        assert len(rows) <= self.width and (self.plan.verifies or not any(are_drafts))
+        for row, is_draft in zip(rows, are_drafts, strict=True):
+            own, run = _own(row.sequence), 0 if is_draft else sum(other.sequence is row.sequence for other in rows)
+            if self.drafter and run:
+                self.drafter.keep_up(own)
+            encoded.append(own.row(own.place_row(), abi.NO_TOKEN if row.token is None else row.token, run))
+        step = self.one_row if len(rows) == 1 else self.rows
+        record, wait = self._send(encoded, draws)
+        step.forward(len(rows))
+        logits: list[Floats | None] = [  # before penalties change them
+            self.stream.read(step.logits(i), np.float32) if draw.with_logits else None for i, draw in enumerate(draws)
+        ]
+        step.draw(draws)
+        record()
+        if any(are_drafts):
+            self.rows.keep_drafts()  # while the host handles the picks
+
+        def collect() -> list[Pick | None]:
+            picks = map(Pick, wait(), logits)
+            return [
+                row.sequence.settle(row.sequence.input_of(row, is_draft), pick, row.draw)
+                for row, is_draft, pick in zip(rows, are_drafts, picks, strict=True)
+            ]
+
+        return collect
+
+    def draft(self, sequence: Sequence, anchor: int, count: int) -> list[int]:
+        assert self.drafter
+        self.device.enter()
+        return self.drafter.draft(_own(sequence), anchor, count)

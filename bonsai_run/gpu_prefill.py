@@ -1,27 +1,14 @@
-"""The launches that take a batch of prompt tokens through a plan. Needs no GPU."""
+"""The launches that take up to PREFILL_TOKENS of a prompt through a plan. Needs no GPU."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from bonsai_run import gpu_abi as abi
-from bonsai_run.gpu_abi import Kind
-from bonsai_run.gpu_fit import PART_ROWS, Card
-from bonsai_run.gpu_plan import Op, Plan, ceil_div
+from bonsai_run.gpu_abi import Buffer, Card, Kind, Launch, ceil_div
+from bonsai_run.gpu_fit import PART_TOKENS
+from bonsai_run.gpu_plan import Op, Plan
 
 _MATMUL_ROWS = 2 * abi.MATMUL_WARPS * abi.TILE_ROWS
-_SHARED_BYTES = 40 * 1024  # enough for any other kernel that uses some
-
-
-@dataclass(frozen=True)
-class Launch:
-    kernel: str  # module.name
-    blocks: int
-    threads: int
-    shared_bytes: int
-    argument: Any
-    cooperative: bool = False
-    clears: tuple[int, int] | None = None  # the address and size of memory to zero first
 
 
 def choose_shares(units: int, columns: int, tokens: int, resident: int) -> int:
@@ -32,33 +19,42 @@ def choose_shares(units: int, columns: int, tokens: int, resident: int) -> int:
 
     def cost(shares: int) -> float:
         waves = ceil_div(units * shares, resident)
-        return waves * (ceil_div(columns, shares) + 0.7) + shares * 0.6 * tokens / abi.BATCH
+        return waves * (ceil_div(columns, shares) + 0.7) + shares * 0.6 * tokens / abi.PREFILL_TOKENS
 
-    return min(range(1, min(columns, 8, PART_ROWS // tokens) + 1), key=cost)
+    return min(range(1, min(columns, 8, PART_TOKENS // tokens) + 1), key=cost)
+
+
+def _by_warps(kernel: str, warps: int, job: Any) -> Launch:
+    return Launch(f"prefill.{kernel}", ceil_div(warps, abi.SMALL_WARPS), 32 * abi.SMALL_WARPS, 0, job)
+
+
+def embed_launch(job: Any) -> Launch:
+    return Launch("prefill.embed_tokens", job.tokens, abi.THREADS, 4 * job.step.hidden, job)
 
 
 def attention_launches(job: Any, card: Card) -> list[Launch]:
-    """Appends a batch's heads to the cache, then attends, with blocks small enough to fill the card."""
+    """Appends the tokens' heads to the cache, then attends, with blocks small enough to fill the card."""
     step = job.step
     rows, most_blocks = job.tokens * step.heads // step.kv_heads, max(1, card.multiprocessors // step.kv_heads)
     job.block_rows = min(abi.FLASH_ROWS, 16 * ceil_div(rows, 16 * most_blocks))
     blocks = step.kv_heads * ceil_div(rows, job.block_rows)
     return [
-        Launch("prefill.append", ceil_div(job.tokens * (step.heads + 2 * step.kv_heads), 4), 128, 0, job),
-        Launch(f"prefill.flash_{step.head_size}", blocks, 2 * abi.FLASH_ROWS, _SHARED_BYTES, job),
+        _by_warps("append", job.tokens * (step.heads + 2 * step.kv_heads), job),
+        Launch(f"prefill.flash_{step.head_size}", blocks, 2 * abi.FLASH_ROWS, abi.FLASH_SHARED_BYTES, job),
     ]
 
 
 class Prefill:
-    """The launches for a batch of `tokens`. They read its position on the device, so they can be reused."""
+    """The launches for that many `tokens`. They find their sequence in the table, so they can be reused."""
 
     def __init__(
-        self, plan: Plan, card: Card, step: Any, phases: list[Any], address: dict[str, int], tokens: int
+        self, plan: Plan, card: Card, step: Any, phases: list[Any], buffers: dict[str, Buffer], tokens: int
     ) -> None:
         self._plan, self._card, self._tokens, self._phases = plan, card, tokens, phases
-        self._common = {name: address[name] for name in ("residuals", "wide", "parts", "mixer", "tiles")} | {
-            "step": step
-        }
+        self._step, self._scratch = (
+            step,
+            [buffers[name].address for name in ("residuals", "wide", "parts", "mixer", "tiles")],
+        )
         self._shares, self._stride = 0, 0
         self._head = len(plan.ops) - 2
         self.body = [launch for index in range(self._head) for launch in self._launches(index)]
@@ -66,25 +62,24 @@ class Prefill:
         self._shares, self._stride = 0, plan.handoffs["logits"] // 4
 
     def head(self, first: int, count: int) -> list[Launch]:
-        """Leaves the logits of up to FEW_TOKENS of the batch's tokens in `wide`."""
-        return [self._prepare(self._head, first, count), self._matmul(self._head, count)]
+        """Leaves the logits of up to FEW_TOKENS of the tokens in `wide`."""
+        prepare = self._prepare(self._head, first, count)
+        prepare.argument.phase.tap = abi.NO_TAP  # the body has left it
+        return [prepare, self._matmul(self._head, count)]
 
-    def embed(self, count: int, offset: int, target: int) -> Launch:
-        job = self._argument(0, offset=offset)
-        job.residuals = target
-        return Launch("prefill.embed_tokens", count, abi.THREADS, 4 * self._plan.config.hidden, job)
-
-    def _argument(self, index: int, **fields: int) -> Any:
-        fields = {"tokens": self._tokens, "stride": self._stride, "shares": self._shares} | fields
-        return abi.Batch(phase=self._phases[index], **self._common, **fields)
+    def _argument(self, index: int) -> Any:
+        job = abi.Prefill(self._step, self._phases[index], *self._scratch)
+        job.tokens, job.stride, job.shares = self._tokens, self._stride, self._shares
+        return job
 
     def _prepare(self, index: int, first: int, count: int) -> Launch:
         """Finishes what the op before `index` computed, for the product at `index`."""
         ops, before = self._plan.ops, self._phases[index - 1]
-        source = Kind.RESIDUAL if before.kind == Kind.EMBED else before.kind
-        job = self._argument(index, first=first, source=source, keep_normed=ops[index + 1].kind == Kind.GATES)
-        job.phase.gain, job.phase.regroup, job.phase.record = before.gain, before.regroup, before.record
-        return Launch("prefill.prepare", count, abi.THREADS, 17 * 1024, job)
+        job = self._argument(index)
+        job.first, job.source = first, Kind.RESIDUAL if before.kind == Kind.EMBED else before.kind
+        job.keep_normed = ops[index + 1].kind == Kind.GATES
+        job.phase.gain, job.phase.regroup, job.phase.tap = before.gain, before.regroup, before.tap
+        return Launch("prefill.prepare", count, abi.THREADS, abi.PREPARE_SHARED_BYTES, job)
 
     def _matmul(self, index: int, tokens: int) -> Launch:
         op, few = self._plan.ops[index], tokens <= 2 * abi.FEW_TOKENS
@@ -94,31 +89,27 @@ class Prefill:
         shares = 1
         if op.kind == Kind.RESIDUAL:
             self._shares = shares = choose_shares(units, op.matrix.columns, tokens, resident)
-        job = self._argument(index, tokens=tokens, shares=shares)
-        job.phase.rows = rows
-        shared_bytes = 1024 + abi.MATMUL_STAGES * width * 128 if self._card.tier >= 80 else 0
+        job = self._argument(index)
+        job.tokens, job.shares, job.phase.rows = tokens, shares, rows
+        ring_bytes = abi.MATMUL_STAGES * width * abi.STAGE_ROW_BYTES
+        shared_bytes = abi.MATMUL_HEADER_BYTES + ring_bytes if self._card.tier >= 80 else 0
         kernel = "prefill.matmul_few" if few else "prefill.matmul_many"
         return Launch(kernel, min(units * shares, resident), 32 * (abi.MATMUL_WARPS + 1), shared_bytes, job)
-
-    def _by_warps(self, kernel: str, warps: int, index: int) -> Launch:
-        return Launch(f"prefill.{kernel}", ceil_div(warps, 4), 128, 0, self._argument(index))
 
     def _launches(self, index: int) -> Iterator[Launch]:
         op: Op = self._plan.ops[index]
         c, tokens = self._plan.config, self._tokens
         if op.kind == Kind.EMBED:
-            yield self.embed(tokens, 0, self._common["residuals"])
+            yield embed_launch(self._argument(index))
         elif op.matrix:
             yield self._prepare(index, 0, tokens)
-            output = op.pointers["output"] or ""
-            self._stride = c.feed_forward if op.kind == Kind.SWIGLU else self._plan.handoffs[output] // 4
+            self._stride = c.feed_forward if op.kind == Kind.SWIGLU else self._plan.handoffs[op.output] // 4
             yield self._matmul(index, tokens)
         elif op.kind == Kind.GATES:
-            yield self._by_warps("dense_gates", ceil_div(tokens, 8) * ceil_div(c.value_heads, 4), index)
+            yield _by_warps("dense_gates", ceil_div(tokens, 8) * ceil_div(c.value_heads, 4), self._argument(index))
         elif op.kind == Kind.DELTA:
-            yield self._by_warps("conv", ceil_div(tokens, abi.CONV_RUN) * c.conv_width // abi.DELTA_SIZE, index)
-            yield Launch(
-                "prefill.recur", c.inner // abi.RECUR_ROWS, 4 * abi.RECUR_ROWS, _SHARED_BYTES, self._argument(index)
-            )
+            job = self._argument(index)
+            yield _by_warps("conv", ceil_div(tokens, abi.CONV_RUN) * c.conv_width // abi.DELTA_SIZE, job)
+            yield Launch("prefill.recur", c.inner // abi.RECUR_ROWS, 4 * abi.RECUR_ROWS, abi.RECUR_SHARED_BYTES, job)
         elif op.kind == Kind.ATTEND:
             yield from attention_launches(self._argument(index), self._card)

@@ -1,79 +1,169 @@
-"""Checks drafts on the GPU: one pass over the weights for up to 8 tokens, then a replay of those that are kept."""
+"""The launches of a step. They are made once: all that changes from step to step goes through the table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from bonsai_run import gpu_abi as abi
-from bonsai_run import gpu_fit as budget
-from bonsai_run.file_packs import Floats
-from bonsai_run.gpu_abi import Kind
-from bonsai_run.gpu_engine import GpuEngine
-from bonsai_run.gpu_plan import Op, encode
-from bonsai_run.gpu_prefill import Launch
-from bonsai_run.sampling import Sampling
+from bonsai_run.engine import Draw
+from bonsai_run.file_config import Config
+from bonsai_run.gpu_abi import Buffer, Kind, Launch
+from bonsai_run.gpu_fit import Geometry, lay_out, token_sizes
+from bonsai_run.gpu_memory import Buffers, Stream, carve
+from bonsai_run.gpu_plan import Op, Plan, encode
 
 
-class GpuVerifier:
-    """Row t of its logits lies at `logits + t * stride`."""
+@lru_cache(4 * abi.STEP_ROWS)
+def encode_draw(draw: Draw, vocabulary: int) -> Any:
+    s, halts = draw.sampling, (*draw.halts, *[abi.NO_TOKEN] * (abi.MAX_HALTS - len(draw.halts)))
+    return abi.Draw(
+        s.seed, s.kept(vocabulary), s.temperature, s.top_p, s.min_p, s.repeat_penalty, s.presence_penalty, halts
+    )
 
-    def __init__(self, engine: GpuEngine) -> None:
-        self.engine, self._context = engine, 0
-        self.geometry = budget.fit_verify_geometry(engine.plan, engine.device.card)
-        sizes = budget.token_sizes(engine.plan, self.geometry)
-        self._buffers, self.stride = budget.lay_out(sizes, engine.address["verified tokens"])
-        self.logits = self._buffers["logits"]
 
-    def _launch(self, ops: list[Op], tokens: int, **addresses: int) -> Launch:
-        engine, geometry = self.engine, self.geometry
-        table = engine.upload_phases(
-            "verify phases", encode(ops, geometry.blocks, engine.address | self._buffers | addresses)
+def write_table(stream: Stream, table: Buffer, rows: list[Any], draws: tuple[Any, ...] = (), mailbox: int = 0) -> None:
+    firsts = tuple(index for index, row in enumerate(rows) if row.run)
+    value = abi.Table(abi.Rows(len(firsts), firsts, tuple(rows)), draws, mailbox=mailbox)
+    stream.write(table, np.frombuffer(value, np.uint8))
+
+
+def shape_argument(c: Config, table: Buffer, rope_turns: Buffer) -> Any:
+    """The part of a `gpu_abi.Step` that prompts and drafters need too."""
+    step = abi.Step(table=table.address, rope_turns=rope_turns.address, hidden=c.hidden, eps=c.eps)
+    step.heads, step.kv_heads, step.head_size, step.gated_queries = c.heads, c.kv_heads, c.head_size, c.gated_queries
+    step.rope_size, step.rope_gain, step.key_heads, step.value_heads = (
+        c.rope_size,
+        c.rope_gain,
+        c.key_heads,
+        c.value_heads,
+    )
+    return step
+
+
+def sampler(
+    buffers: Buffers, vocabulary: int, logits: Buffer, rows: int = 1, stride: int = 0, ahead: int = 0
+) -> Launch:
+    job = abi.Sample(buffers["table"].address, logits.address, buffers["lists"].address, stride, vocabulary, ahead)
+    return Launch("decode.sample", rows, abi.SAMPLE_THREADS, abi.SAMPLE_SHARED_BYTES, job)
+
+
+class Step:
+    """What both kinds have. Row t leaves its logits at `logits(t)`."""
+
+    stride = 0
+
+    def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers) -> None:
+        self.stream, self.plan, self.geometry, self.buffers = stream, plan, geometry, buffers
+
+    def logits(self, row: int = 0) -> Buffer:
+        return Buffer(self.buffers["logits"].address + row * self.stride, 4 * self.plan.config.vocabulary)
+
+    def _upload(self, phases: list[Any]) -> Buffer:
+        return self.stream.upload(np.frombuffer(b"".join(map(bytes, phases)), np.uint8))
+
+    def argument(self, phases: Buffer | None = None, span: range = range(0), tokens: int = 1) -> Any:
+        plan, g, buffers = self.plan, self.geometry, self.buffers
+        step = shape_argument(plan.config, buffers["table"], buffers["rope_turns"])
+        step.key_type, step.value_type = plan.kv
+        step.tap_stride, step.tap_positions = plan.sequence.tap_bytes // 4, plan.sequence.taps.positions
+        step.phases, step.first, step.last = phases and phases.address, span.start, span.stop
+        step.tokens, step.stride, step.max_splits = tokens, self.stride, g.max_splits
+        step.ring_offset, step.slots, step.slot_bytes, step.in_flight = (
+            g.ring_offset,
+            g.slots,
+            g.slot_bytes,
+            g.in_flight,
         )
-        fields = {"phases": table, "last": len(ops), "stride": self.stride, "verified": tokens}
-        step = engine.step_argument(**self._buffers, **vars(geometry), **fields)
-        clears = (engine.address["verified tokens"], abi.VERIFY_TOKENS * self.stride + 4)  # `arrivals` follows
-        return Launch("verify.verify", geometry.blocks, abi.THREADS + 32, geometry.shared_bytes, step, True, clears)
+        for name in (
+            "epoch",
+            "residual",
+            "scaled",
+            "squares",
+            "splits",
+            "candidates",
+            "quantised",
+            "timeline",
+            "arrivals",
+        ):
+            setattr(step, name, buffers[name].address if name in buffers else None)
+        return step
 
-    def head(self, count: int, rows: int, gain: int) -> Launch:
-        """The model's head on a drafter's rows. `gain` holds their norm's weights times the head's signs."""
-        ops = self.engine.plan.ops
-        source = replace(ops[0], pointers={"input": "rows", "gain": "gain", "output": "stream"})
-        return self._launch([source, ops[-2]], count, rows=rows, gain=gain)
 
-    def _prepare(self) -> None:
-        """Whenever the engine's buffers have moved."""
-        engine, heads = self.engine, self.engine.plan.config.value_heads
-        self._step = self._launch(engine.plan.ops[:-1], 0)
-        recurrent = encode([op for op in engine.plan.ops if op.kind == Kind.DELTA], 1, engine.address)
-        job = abi.Replay(engine.upload_phases("replay phases", recurrent) if recurrent else 0, heads)
-        self._replay = Launch("verify.keep_tokens", len(recurrent) * heads, abi.THREADS, 0, job)
-        self._sampler = lru_cache(8)(partial(engine.sampler, logits=self.logits, offset=1, stride=self.stride))
-        self._context = engine.context
+class OneRowStep(Step):
+    """`mega` runs it as one cooperative kernel; otherwise a graph runs it as a kernel per phase."""
 
-    def verify(
-        self, tokens: Sequence[int], sampling: Sampling, with_logits: bool = False
-    ) -> tuple[list[int], Floats | None]:
-        """Runs an anchor and its drafts, keeps the drafts that the model would have chosen, and returns those
-        and the token after them (-1 if its logits were not finite), with the logits behind each if asked."""
-        engine, logits = self.engine, None
-        if self._context != engine.context:
-            self._prepare()
-        if engine.position + len(tokens) > engine.context:
-            raise ValueError("the sequence would outgrow its context")
-        engine.write("tokens", np.array(tokens, np.int32), 4 * engine.position)
-        self._step.argument.verified = len(tokens)
-        engine.launch([self._step])
-        if with_logits:
-            logits = np.empty((len(tokens), engine.plan.config.vocabulary), np.float32)
-            for index, row in enumerate(logits):
-                engine.device.read(self.logits + index * self.stride, row, engine.stream)
-        engine.launch([self._sampler(sampling, rows=len(tokens))])
-        picks = engine.collect(len(tokens))
-        kept = 1 + next((i for i, draft in enumerate(tokens[1:]) if picks[i] != draft), len(tokens) - 1)
-        if self._replay.blocks:
-            self._replay.argument.tokens = kept
-            engine.launch([self._replay])
-        engine.seek(engine.position + kept)
-        return picks[:kept], logits
+    def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers, mega: bool) -> None:
+        super().__init__(stream, plan, geometry, buffers)
+        self._mega, self._kernel = mega, "timeline.run_phases" if "timeline" in buffers else "decode.run_phases"
+        self.phases = encode(plan.ops, geometry.blocks, buffers)
+        self._phases = self._upload(self.phases)
+        self._sampler = sampler(buffers, plan.config.vocabulary, self.logits())
+
+    def program(self, span: range) -> Callable[[], None]:
+        """A function that queues these phases."""
+        device, geometry = self.stream.device, self.geometry
+        launch = partial(Launch, self._kernel, geometry.blocks, abi.BLOCK_THREADS, geometry.shared_bytes)
+        if self._mega:
+            return partial(self.stream.launch, launch(self.argument(self._phases, span), cooperative=True))
+        launches = [launch(self.argument(self._phases, range(i, i + 1)), early=i > span.start) for i in span]
+        return partial(device.replay, self.stream.own(device.capture(launches, self.stream.handle)), self.stream.handle)
+
+    @cached_property
+    def _whole(self) -> Callable[[], None]:
+        return self.program(range(len(self.phases)))
+
+    def forward(self, rows: int) -> None:
+        self._whole()
+
+    def draw(self, draws: list[Draw]) -> None:
+        if not draws[0].sampling.is_argmax:  # which the last phase picks
+            self.stream.launch(self._sampler)
+
+
+class RowsStep(Step):
+    """One pass over the weights for several rows, each with a copy of the hand-off buffers."""
+
+    def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers) -> None:
+        sizes = token_sizes(plan, geometry)
+        self.stride = lay_out(sizes)[1]
+        own = carve(buffers["rows"], sizes) | {"arrivals": buffers["rows"].part(abi.STEP_ROWS * self.stride)}
+        super().__init__(stream, plan, geometry, buffers | own)
+        self._kernel = "timeline_rows.run_rows" if "timeline" in buffers else "rows.run_rows"
+        self._forward = self._launches(plan.ops[:-1], self.buffers)
+        self._sampler = cache(partial(sampler, buffers, plan.config.vocabulary, self.logits(), stride=self.stride))
+
+    def _launches(self, ops: list[Op], buffers: Buffers) -> dict[int, Launch]:
+        """By their count of rows."""
+        g, phases = self.geometry, self._upload(encode(ops, self.geometry.blocks, buffers))
+        launch = partial(Launch, self._kernel, g.blocks, abi.THREADS + 32, g.shared_bytes, cooperative=True)
+        return {
+            rows: launch(self.argument(phases, range(len(ops)), rows), clears=buffers["rows"])
+            for rows in range(1, abi.STEP_ROWS + 1)
+        }
+
+    def forward(self, rows: int) -> None:
+        self.stream.launch(self._forward[rows])
+
+    def draw(self, draws: list[Draw]) -> None:
+        self.stream.launch(self._sampler(len(draws)))
+
+    @cached_property
+    def _replay(self) -> list[Launch]:
+        ops, heads = [op for op in self.plan.ops if op.kind == Kind.DELTA], self.plan.config.value_heads
+        if not ops:
+            return []
+        job = abi.Replay(self.buffers["table"].address, self._upload(encode(ops, 1, self.buffers)).address, heads)
+        return [Launch("rows.keep_drafts", len(ops) * heads, abi.THREADS, 0, job)]
+
+    def keep_drafts(self) -> None:
+        """Brings the recurrent state past the drafts that were picked."""
+        self.stream.launch(*self._replay)
+
+    def head(self, source: Buffer, gain: Buffer) -> dict[int, Launch]:
+        """The model's head on a drafter's residuals. `gain` holds their norm's weights times the head's signs."""
+        embed, head = self.plan.ops[0], self.plan.ops[-2]
+        ops = [replace(embed, input="source", gain="gain", tap=abi.NO_TAP), head]
+        return self._launches(ops, self.buffers | {"source": source, "gain": gain})

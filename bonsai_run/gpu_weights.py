@@ -1,4 +1,4 @@
-"""Uploads weights: threads read the file's bytes into pinned buffers, and the GPU repacks them."""
+"""Uploads at the bus's speed: threads read a file's bytes into pinned buffers, and the GPU repacks weights."""
 
 import os
 import threading
@@ -6,52 +6,56 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from bonsai_run import gpu_abi as abi
 from bonsai_run.engine import Progress, ignore
-from bonsai_run.errors import BonsaiError
 from bonsai_run.file_checkpoint import Tensor
-from bonsai_run.gpu_plan import Matrix, Plan, ceil_div
-from bonsai_run.gpu_prefill import Launch
+from bonsai_run.file_packs import Bytes
+from bonsai_run.gpu_abi import Buffer, Launch, ceil_div
+from bonsai_run.gpu_fit import Geometry, lay_out, weight_sizes
+from bonsai_run.gpu_memory import Buffers, Stream, carve
+from bonsai_run.gpu_plan import Matrix, Plan, Vector
+from bonsai_run.system import OpenFile
 
-if TYPE_CHECKING:
-    from bonsai_run.gpu_driver import Device, Handle
-
-BUFFER_BYTES = 8 << 20
-MAX_THREADS = 8  # more, or smaller buffers, are no faster
+PIECE_BYTES = 8 << 20
+MAX_THREADS = 8  # more, or smaller pieces, are no faster
 
 
 @dataclass(frozen=True)
 class Piece:
-    offset: int
     size: int
-    repack: Callable[[int], Launch]  # takes the address that the bytes were copied to
+    fill: Callable[[Bytes], None]
+    target: Buffer | Callable[[int], Launch]  # or what takes the bytes from the address that they were staged at
 
-    @classmethod
-    def cut(cls, tensor: Tensor, repack: Callable[..., Launch]) -> Iterator[Self]:
-        """Whole tiles of a tensor. `repack` also gets their `first` row and count of `rows`."""
-        row_bytes = tensor.data.shape[1]
-        step = max(1, BUFFER_BYTES // row_bytes // abi.TILE_ROWS) * abi.TILE_ROWS
-        for first in range(0, tensor.rows, step):
-            rows = min(step, tensor.rows - first)
-            yield cls(tensor.offset + first * row_bytes, rows * row_bytes, partial(repack, first=first, rows=rows))
+
+def tensor_pieces(file: OpenFile, tensor: Tensor, convert: Callable[[Any, int, int], Launch]) -> Iterator[Piece]:
+    """Whole tiles of a tensor. `convert` gets their `gpu_abi.Blocks`, first row and count of rows."""
+    kind, row_bytes = tensor.type, tensor.data.shape[1]
+
+    def fill(first: int, array: Bytes) -> None:  # reading spares the page faults of copying from the map
+        file.read_into(tensor.offset + first * row_bytes, array.data)
+
+    def launch(first: int, rows: int, staging: int) -> Launch:
+        return convert(abi.Blocks(staging, kind.type_id, kind.group, kind.block_bytes), first, rows)
+
+    step = max(1, PIECE_BYTES // row_bytes // abi.TILE_ROWS) * abi.TILE_ROWS
+    for first in range(0, tensor.rows, step):
+        rows = min(step, tensor.rows - first)
+        yield Piece(rows * row_bytes, partial(fill, first), partial(launch, first, rows))
 
 
 def upload_pieces(
-    device: "Device",
-    path: Path,
-    pieces: list[Piece],
-    progress: Progress = ignore,
-    meanwhile: Callable[[], None] = ignore,
+    stream: Stream, pieces: list[Piece], progress: Progress = ignore, meanwhile: Callable[[], None] = ignore
 ) -> None:
-    pending, lock, kernel = sorted(pieces, key=lambda piece: -piece.offset), threading.Lock(), cache(device.kernel)
+    device, pending, lock = stream.device, pieces[::-1], threading.Lock()
     buffer_bytes = max(piece.size for piece in pieces)
-    kernel(pieces[0].repack(0).kernel)  # loads its module before the threads all try to
+    stream.synchronize()
+    if callable(target := pieces[0].target):
+        device.kernel(target(0).kernel)  # loads its module before the threads all try to
 
     def take() -> Piece | None:
         with lock:
@@ -60,18 +64,14 @@ def upload_pieces(
     def work() -> None:
         device.enter()
         with ExitStack() as stack:
-            # Reading spares the page faults and the unmapping that copying from the map would cost.
-            file = stack.enter_context(open(path, "rb", buffering=0))
             stack.callback(device.free, pinned := device.allocate_pinned(buffer_bytes))
             stack.callback(device.free, staging := device.allocate(buffer_bytes))
             stack.callback(device.free, lane := device.stream())
             while piece := take():
-                file.seek(piece.offset)
-                if file.readinto(pinned[: piece.size].data) != piece.size:
-                    raise BonsaiError(f"{path} changed while it was being read; try again")
-                device.write(staging, pinned[: piece.size], lane)
-                job = piece.repack(staging)
-                device.launch(kernel(job.kernel), job.blocks, job.threads, job.shared_bytes, job.argument, lane)
+                piece.fill(pinned[: piece.size])
+                device.write(staging if callable(piece.target) else piece.target.address, pinned[: piece.size], lane)
+                if callable(piece.target):
+                    device.launch(piece.target(staging), lane)
                 device.synchronize(lane)
 
     threads = min(MAX_THREADS, os.cpu_count() or 1, len(pieces))
@@ -89,24 +89,39 @@ def upload_pieces(
                 pending.clear()
 
 
-def upload(device: "Device", plan: Plan, address: dict[str, int], stream: "Handle", progress: Progress) -> None:
-    pack = plan.checkpoint.pack
-
-    def repack(matrix: Matrix, start: int, staging: int, first: int, rows: int) -> Launch:
-        target = start + first // abi.TILE_ROWS * matrix.tile_stride * plan.tile_bytes(matrix)
-        job = abi.Repack(
-            staging, target, pack.base3, pack.layout, rows, matrix.width, pack.block_bytes, matrix.tile_stride
-        )
-        return Launch("decode.repack", ceil_div(ceil_div(rows, abi.TILE_ROWS) * matrix.columns, 8), 256, 0, job)
-
+def upload_file(
+    stream: Stream,
+    file: OpenFile,
+    pieces: list[Piece],
+    vectors: dict[str, Vector],
+    buffers: Buffers,
+    progress: Progress = ignore,
+) -> None:
     def write_vectors() -> None:
-        for name, vector in plan.vectors.items():
-            device.write(address[name], vector.values().astype(np.float32, copy=False), stream)
+        for name, vector in vectors.items():
+            stream.write(buffers[name], vector.values().astype(np.float32, copy=False))
 
-    pieces: list[Piece] = []
-    for key, matrix in plan.matrices.items():
-        for name, tile in matrix.first_tiles.items():
-            start = address[key] + tile * plan.tile_bytes(matrix)
-            pieces += Piece.cut(plan.checkpoint.tensors[name], partial(repack, matrix, start))
-    upload_pieces(device, plan.checkpoint.path, pieces, progress, write_vectors)
-    device.synchronize(stream)
+    file.check_unchanged()
+    upload_pieces(stream, pieces, progress, write_vectors)
+    file.check_unchanged()
+
+
+def _repack(matrix: Matrix, start: Buffer, source: Any, first: int, rows: int) -> Launch:
+    target = start.part(first // abi.TILE_ROWS * matrix.tile_stride * matrix.tile_bytes).address
+    job = abi.Repack(source, target, abi.LAYOUTS.index(matrix.layout), rows, matrix.width, matrix.tile_stride)
+    chunks = ceil_div(rows, abi.TILE_ROWS) * matrix.columns
+    return Launch("decode.repack", ceil_div(chunks, abi.REPACK_WARPS), 32 * abi.REPACK_WARPS, 0, job)
+
+
+def upload_model(stream: Stream, plan: Plan, geometry: Geometry, progress: Progress) -> Buffers:
+    sizes, file, tensors = weight_sizes(plan, geometry), plan.checkpoint.container.file, plan.checkpoint.tensors
+    buffers = carve(stream.allocate(lay_out(sizes)[1]), sizes)
+    places = {
+        name: partial(_repack, matrix, buffers[matrix.name].part(tile * matrix.tile_bytes))
+        for matrix in plan.matrices.values()
+        for name, tile in matrix.first_tiles.items()
+    }
+    in_file_order = sorted(places, key=lambda name: tensors[name].offset)
+    pieces = [piece for name in in_file_order for piece in tensor_pieces(file, tensors[name], places[name])]
+    upload_file(stream, file, pieces, plan.vectors, buffers, progress)
+    return buffers

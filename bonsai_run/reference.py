@@ -1,25 +1,21 @@
-"""The model in plain NumPy: what the kernels are tested against, and the CPU engine.
+"""The model in plain NumPy: what the kernels are tested against, and what the CPU engine runs.
 
 Activations are [tokens, channels]. Weights stay packed in the mapped file.
 """
 
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 
-from bonsai_run.engine import LogitsSink, Progress, Until, ignore, never
-from bonsai_run.errors import NON_FINITE, BonsaiError
+from bonsai_run.engine import ignore
 from bonsai_run.file_checkpoint import Checkpoint, Tensor
-from bonsai_run.file_config import CONV_TAPS, EMBEDDING, OUTPUT_NORM, Config, tensor_name
+from bonsai_run.file_config import CONV_KERNEL, EMBEDDING, OUTPUT_NORM, Config, tensor_name
 from bonsai_run.file_packs import Floats
-from bonsai_run.kv import F16_CACHE, VALUE_ROTATION, CacheTypes, rounded
-from bonsai_run.sampling import GREEDY, Sampling, draw
+from bonsai_run.kv import F16_KV, VALUE_ROTATION, KvTypes, rounded
 
-BATCH = 2048  # tokens; longer prompts go in several
-SLICE_WEIGHTS = 1 << 20  # dequantised at once by each thread
+SLICE_WEIGHTS = 1 << 18  # dequantised at once by each thread: few enough to stay in its cache
 ROWS_AT_ONCE = 128  # of attention scores and of logits
 _THREADS = min(16, os.cpu_count() or 1)
 _POOL = ThreadPoolExecutor(_THREADS)
@@ -48,11 +44,13 @@ def hadamard(x: Floats, block: int) -> Floats:
 def matmul(x: Floats, weights: Tensor) -> Floats:
     step = max(1, SLICE_WEIGHTS // weights.width)
     starts, y = range(0, weights.rows, step), np.empty((len(x), weights.rows), np.float32)
-    for first in range(0, len(starts), _THREADS):
-        # Only the unpacking goes to threads: BLAS has its own.
-        parts = [slice(start, start + step) for start in starts[first : first + _THREADS]]
-        for rows, part in zip(parts, list(_POOL.map(weights.floats, parts)), strict=True):
-            y[:, rows] = x @ part.T
+
+    @np.errstate(all="ignore")
+    def multiply(thread: int) -> None:
+        for start in starts[thread::_THREADS]:
+            y[:, start : start + step] = x @ weights.floats(slice(start, start + step)).T
+
+    list((_POOL.map if len(starts) > 1 else map)(multiply, range(min(_THREADS, len(starts)))))
     return y
 
 
@@ -93,25 +91,21 @@ def delta_rule(state: Floats, q: Floats, k: Floats, v: Floats, decay: Floats, be
     return output / np.float32(v.shape[-1] ** 0.5)
 
 
+class Memory:
+    """What a sequence remembers, by layer: a delta net's state and conv history, or attention's keys and values."""
+
+    def __init__(self, config: Config, context: int) -> None:
+        c = config
+        delta = ((c.value_heads, c.state_size, c.state_size), (CONV_KERNEL - 1, c.conv_width))
+        kv = ((c.kv_heads, context, c.head_size),) * 2
+        self.layers = [[np.zeros(shape, np.float32) for shape in (delta if r else kv)] for r in c.recurrent]
+        self.recurrent = [part for r, parts in zip(c.recurrent, self.layers, strict=True) if r for part in parts]
+        self.kv = [part for r, parts in zip(c.recurrent, self.layers, strict=True) if not r for part in parts]
+
+
 class Reference:
-    name = "cpu"
-
-    def __init__(self, checkpoint: Checkpoint, cache: CacheTypes = F16_CACHE) -> None:
-        self.cache = cache
-        self.checkpoint, self.config, self.rotation = checkpoint, checkpoint.config, checkpoint.rotation
-        self.tapped_layers: tuple[int, ...] = ()
-        self.reset(0)
-
-    def reset(self, context: int) -> None:
-        c = self.config
-        delta = ((c.value_heads, c.state_size, c.state_size), (CONV_TAPS - 1, c.conv_width))
-        cache = ((c.kv_heads, context, c.head_size),) * 2
-        self.memory = [[np.zeros(shape, np.float32) for shape in (delta if r else cache)] for r in c.recurrent]
-        self.tokens: list[int] = []
-        self.taps: list[Floats] = []  # the inputs of `tapped_layers`, side by side, until a drafter takes them
-
-    def close(self) -> None:
-        self.memory = []
+    def __init__(self, checkpoint: Checkpoint, kv: KvTypes = F16_KV) -> None:
+        self.checkpoint, self.config, self.rotation, self.kv = checkpoint, checkpoint.config, checkpoint.rotation, kv
 
     def project(self, x: Floats, name: str) -> Floats:
         if name in self.rotation.names:
@@ -121,31 +115,31 @@ class Reference:
     def norm(self, x: Floats, name: str) -> Floats:
         return rms_norm(x, self.checkpoint.vector(name), self.config.eps)
 
-    def embed(self, tokens: Sequence[int]) -> Floats:
-        x = self.checkpoint.tensors[EMBEDDING].floats(list(tokens))
+    def embed(self, tokens: list[int]) -> Floats:
+        x = self.checkpoint.tensors[EMBEDDING].floats(tokens)
         return hadamard(x, self.rotation.block) * self.rotation.signs[x.shape[-1]] if self.rotation.embedding else x
 
-    def attention(self, layer: int, q: Floats, k: Floats, v: Floats) -> Floats:
-        c, start, tokens = self.config, len(self.tokens), len(q)
+    def attention(self, memory: Memory, start: int, layer: int, q: Floats, k: Floats, v: Floats) -> Floats:
+        c, tokens = self.config, len(q)
         q, gate = np.split(q.reshape(tokens, c.heads, -1), [c.head_size], axis=-1)
         k, v = k.reshape(tokens, c.kv_heads, -1), v.reshape(tokens, c.kv_heads, -1)
         q = rope(self.norm(q, tensor_name(layer, "attn_q_norm")), start, c)
         k = rope(self.norm(k, tensor_name(layer, "attn_k_norm")), start, c)
-        keys, values = (cache[:, : start + tokens] for cache in self.memory[layer])
-        key_type, value_type = self.cache
+        keys, values = (part[:, : start + tokens] for part in memory.layers[layer])
+        key_type, value_type = self.kv
         # Rotating a quantised head cuts its rounding error; a block of 1 leaves it as it is.
         key_block, value_block = c.head_size if key_type else 1, VALUE_ROTATION if value_type else 1
         keys[:, start:] = rounded(hadamard(k, key_block), key_type).swapaxes(0, 1)
         values[:, start:] = rounded(hadamard(v, value_block), value_type).swapaxes(0, 1)
         result = hadamard(attend(hadamard(q, key_block), keys, values), value_block)
-        return (result * sigmoid(gate) if c.hybrid else result).reshape(tokens, -1)
+        return (result * sigmoid(gate) if c.gated_queries else result).reshape(tokens, -1)
 
-    def delta_net(self, layer: int, qkv: Floats, z: Floats, alpha: Floats, beta: Floats) -> Floats:
-        c, tokens, (state, history) = self.config, len(qkv), self.memory[layer]
-        taps = self.checkpoint.tensors[tensor_name(layer, "ssm_conv1d")].floats()
+    def delta_net(self, memory: Memory, layer: int, qkv: Floats, z: Floats, alpha: Floats, beta: Floats) -> Floats:
+        c, tokens, (state, history) = self.config, len(qkv), memory.layers[layer]
+        kernel = self.checkpoint.tensors[tensor_name(layer, "ssm_conv1d")].floats()
         window = np.concatenate([history, qkv])
         history[:] = window[tokens:]
-        mixed = silu(np.sum([taps[:, i] * window[i : i + tokens] for i in range(CONV_TAPS)], axis=0))
+        mixed = silu(np.sum([kernel[:, i] * window[i : i + tokens] for i in range(CONV_KERNEL)], axis=0))
         q, k, v = np.split(mixed.reshape(tokens, -1, c.state_size), [c.key_heads, 2 * c.key_heads], axis=1)
         key_head = np.arange(c.value_heads) % c.key_heads
         q, k = ((x / np.sqrt(np.sum(x * x, axis=-1, keepdims=True) + c.eps))[:, key_head] for x in (q, k))
@@ -156,73 +150,37 @@ class Reference:
             output = output.reshape(tokens, -1, c.key_heads, c.state_size).swapaxes(1, 2)
         return output.reshape(tokens, -1)
 
-    def layer(self, layer: int, x: Floats) -> Floats:
-        def project(h: Floats, *parts: str) -> list[Floats]:
-            return [self.project(h, tensor_name(layer, part)) for part in parts]
+    def _project_all(self, layer: int, h: Floats, *parts: str) -> list[Floats]:
+        return [self.project(h, tensor_name(layer, part)) for part in parts]
 
+    def mixer(self, memory: Memory, position: int, layer: int, x: Floats) -> Floats:
+        """What the first half of a layer adds to the residual."""
         h = self.norm(x, tensor_name(layer, "attn_norm"))
         if self.config.recurrent[layer]:
-            mixed = self.delta_net(layer, *project(h, "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta"))
-            x = x + project(mixed, "ssm_out")[0]
-        else:
-            x = x + project(self.attention(layer, *project(h, "attn_q", "attn_k", "attn_v")), "attn_output")[0]
-        gate, up = project(self.norm(x, tensor_name(layer, self.config.second_norm)), "ffn_gate", "ffn_up")
-        return x + project(silu(gate) * up, "ffn_down")[0]
+            inputs = self._project_all(layer, h, "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta")
+            return self.project(self.delta_net(memory, layer, *inputs), tensor_name(layer, "ssm_out"))
+        inputs = self._project_all(layer, h, "attn_q", "attn_k", "attn_v")
+        return self.project(self.attention(memory, position, layer, *inputs), tensor_name(layer, "attn_output"))
 
-    @np.errstate(all="ignore")  # `head` reports what went wrong
-    def forward(self, tokens: Sequence[int], on_layer: Callable[[float], None] = ignore) -> Floats:
-        x, layers = self.embed(tokens), len(self.config.recurrent)
-        tapped = {0: x}
-        for layer in range(layers):
-            on_layer(layer / layers)
-            x = self.layer(layer, x)
-            tapped |= {layer + 1: x} if layer + 1 in self.tapped_layers else {}
-        if self.tapped_layers:
-            self.taps.append(np.hstack([tapped[layer] for layer in self.tapped_layers]))
-        self.tokens += tokens
+    def feed_forward(self, layer: int, x: Floats) -> Floats:
+        """What the second half adds."""
+        h = self.norm(x, tensor_name(layer, self.config.second_norm))
+        gate, up = self._project_all(layer, h, "ffn_gate", "ffn_up")
+        return self.project(silu(gate) * up, tensor_name(layer, "ffn_down"))
+
+    @np.errstate(all="ignore")  # the logits show what went wrong
+    def forward(
+        self, memory: Memory, position: int, tokens: list[int], on_layer: Callable[[int, Floats], None] = ignore
+    ) -> Floats:
+        """The last residual. `on_layer` gets each layer's input, and then the head's."""
+        x = self.embed(tokens)
+        for layer in range(len(self.config.recurrent)):
+            on_layer(layer, x)
+            x = x + self.mixer(memory, position, layer, x)
+            x = x + self.feed_forward(layer, x)
+        on_layer(len(self.config.recurrent), x)
         return x
 
     @np.errstate(all="ignore")
     def head(self, x: Floats) -> Floats:
-        logits = self.project(self.norm(x, OUTPUT_NORM), self.config.head)
-        if not np.isfinite(logits).all():
-            raise BonsaiError(NON_FINITE)
-        return logits
-
-    def run(
-        self,
-        prompt: Sequence[int],
-        count: int,
-        sampling: Sampling = GREEDY,
-        on_logits: LogitsSink | None = None,
-        progress: Progress = ignore,
-        until: Until = never,
-    ) -> Generator[int, None, None]:
-        def append(tokens: Sequence[int], on_layer: Callable[[float], None] = ignore) -> Floats:
-            x = self.forward(tokens, on_layer)
-            rows = x if on_logits else x[-1:]
-            for start in range(0, len(rows), ROWS_AT_ONCE):
-                logits = self.head(rows[start : start + ROWS_AT_ONCE])
-                (on_logits or ignore)(logits)
-            return np.asarray(logits[-1])
-
-        def report(start: int, share: float) -> None:
-            progress("reading the prompt", (start + share * min(BATCH, len(prompt) - start)) / len(prompt))
-
-        for start in range(0, len(prompt), BATCH):
-            logits = append(prompt[start : start + BATCH], partial(report, start))
-        for remaining in reversed(range(count)):
-            yield (token := draw(logits, self.tokens, sampling))
-            if not remaining or until():
-                return
-            logits = append([token])
-
-    def verify(self, tokens: Sequence[int], sampling: Sampling, with_logits: bool = False) -> tuple[list[int], Floats]:
-        """One token at a time, which is no faster than decoding: a batch would round differently."""
-        picks: list[int] = []
-        rows: list[Floats] = []
-        for index, token in enumerate(tokens):
-            if index and token != picks[-1]:
-                break
-            picks += self.run([token], 1, sampling, rows.append)
-        return picks, np.concatenate(rows)
+        return self.project(self.norm(x, OUTPUT_NORM), self.config.head)

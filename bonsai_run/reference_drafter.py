@@ -1,25 +1,32 @@
 """The model drafters in plain NumPy: what their kernels are tested against, and the CPU's drafters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from bonsai_run.file_config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
 from bonsai_run.file_drafter import DSPARK, MTP, DraftModel
 from bonsai_run.file_packs import Floats
-from bonsai_run.reference import Reference, attend, matmul, rms_norm, rope, sigmoid, silu
+from bonsai_run.reference import Memory, Reference, attend, matmul, rms_norm, rope, sigmoid, silu
+
+
+def noise_levels(model: DraftModel) -> Floats:
+    """What DSpark adds to each row of its block: one vector for the anchor, another for masks."""
+    angles = np.array([1000] + [0] * model.max_drafts)[:, None] * 10000 ** (-np.arange(64) / 64)
+    x = np.hstack([np.sin(angles), np.cos(angles)]) @ model.tensors["log_snr_fc1.weight"].floats().T
+    x += model.vector("log_snr_fc1.bias")
+    x = silu(x).astype(np.float32) @ model.tensors["log_snr_fc2.weight"].floats().T
+    return np.asarray(x + model.vector("log_snr_fc2.bias"))
 
 
 class ReferenceDrafter:
-    def __init__(self, model: DraftModel, target: Reference) -> None:
-        self.model, self.config, self.target = model, model.config, target
-        target.tapped_layers = model.taps
-        self.scores: list[Floats] = []  # that the last draft's tokens were chosen by
+    """For one sequence."""
 
-    def reset(self, context: int) -> None:
-        c = self.config
-        self.caches = np.zeros((len(c.recurrent), 2, c.kv_heads, context + 1, c.head_size), np.float32)
-        self.fed, self.last_state = 0, np.zeros((1, c.hidden), np.float32)
+    def __init__(self, model: DraftModel, target: Reference, context: int) -> None:
+        self.model, self.config, self.target = model, model.config, target
+        self.memory = Memory(model.config, context + 1)
+        self.last_state = np.zeros((1, model.config.hidden), np.float32)  # the target's, for MTP
+        self.scores: list[Floats] = []  # that the last draft's tokens were chosen by
 
     def project(self, x: Floats, name: str) -> Floats:
         return matmul(x, self.model.tensors[name])
@@ -27,7 +34,7 @@ class ReferenceDrafter:
     def norm(self, x: Floats, name: str) -> Floats:
         return rms_norm(x, self.model.vector(name), self.config.eps)
 
-    def embed(self, tokens: Sequence[int]) -> Floats:
+    def embed(self, tokens: list[int]) -> Floats:
         own = self.model.tensors.get(EMBEDDING)
         return own.floats(list(tokens)) if own else self.target.embed(tokens)
 
@@ -40,7 +47,8 @@ class ReferenceDrafter:
         c = self.config
         k, v = (self.project(h, tensor_name(layer, f"attn_{part}")).reshape(len(h), c.kv_heads, -1) for part in "kv")
         k = rope(self.norm(k, tensor_name(layer, "attn_k_norm")), position, c)
-        self.caches[layer, :, :, position : position + len(h)] = np.stack([k, v]).swapaxes(1, 2)
+        for part, new in zip(self.memory.layers[layer], (k, v), strict=True):
+            part[:, position : position + len(h)] = new.swapaxes(0, 1)
 
     def attention(self, layer: int, h: Floats, position: int) -> Floats:
         c = self.config
@@ -49,9 +57,9 @@ class ReferenceDrafter:
             self.project(h, tensor_name(layer, "attn_q")).reshape(len(h), c.heads, -1), [c.head_size], -1
         )
         q = rope(self.norm(q, tensor_name(layer, "attn_q_norm")), position, c)
-        keys, values = self.caches[layer, :, :, : position + len(h)]
+        keys, values = (part[:, : position + len(h)] for part in self.memory.layers[layer])
         result = attend(q, keys, values, self.model.windows[layer])
-        result = result * sigmoid(gate) if c.hybrid else result
+        result = result * sigmoid(gate) if c.gated_queries else result
         return self.project(result.reshape(len(h), -1), tensor_name(layer, "attn_output"))
 
     def feed_forward(self, layer: int, h: Floats, position: int) -> Floats:
@@ -65,10 +73,10 @@ class ReferenceDrafter:
         if not (base := self.model.tensors.get(f"blk.{layer}.{part}_conv_base")):
             return block(layer, h, position)
         dynamic = self.project(h, tensor_name(layer, f"{part}_conv_proj")).reshape(len(h), 2, 2, -1)
-        taps = base.floats().reshape(2, 2, -1) + dynamic.repeat(self.model.conv_group, axis=-1)
+        kernel = base.floats().reshape(2, 2, -1) + dynamic.repeat(self.model.conv_group, axis=-1)
 
         def convolve(side: int, z: Floats) -> Floats:
-            return np.asarray(taps[:, side, 0] * z + taps[:, side, 1] * np.vstack([0 * z[:1], z[:-1]]))
+            return np.asarray(kernel[:, side, 0] * z + kernel[:, side, 1] * np.vstack([0 * z[:1], z[:-1]]))
 
         return convolve(1, block(layer, convolve(0, h), position))
 
@@ -79,26 +87,21 @@ class ReferenceDrafter:
             x = x + self.wrap(layer, "ffn", self.feed_forward, h, position)
         return self.norm(x, OUTPUT_NORM)
 
-    def mtp_input(self, tokens: Sequence[int], states: Floats) -> Floats:
+    def mtp_input(self, tokens: list[int], states: Floats) -> Floats:
         halves = self.norm(self.embed(tokens), "nextn.enorm.weight"), self.norm(states, "nextn.hnorm.weight")
         return self.project(np.hstack(halves), "nextn.eh_proj.weight")
 
-    def catch_up(self) -> None:
-        """Takes in the positions that the target has run since."""
-        while self.target.taps:
-            taps = self.target.taps.pop(0)
-            if self.model.kind == MTP:
-                states = np.vstack([self.last_state, self.target.norm(taps, OUTPUT_NORM)])
-                x, self.last_state = (
-                    self.mtp_input(self.target.tokens[self.fed :][: len(taps)], states[:-1]),
-                    states[-1:],
-                )
-                context = self.norm(x, tensor_name(0, "attn_norm"))
-            else:
-                context = self.norm(self.project(taps, "fc.weight"), "enc.output_norm.weight")
-            for layer in range(len(self.config.recurrent)):
-                self.store(layer, context, self.fed)
-            self.fed += len(taps)
+    @np.errstate(all="ignore")  # a broken drafter only drafts badly
+    def feed(self, position: int, tokens: list[int], taps: Floats) -> None:
+        """Takes in positions that the target has run. `taps` are the residuals that it reads, side by side."""
+        if self.model.kind == MTP:
+            states = np.vstack([self.last_state, self.target.norm(taps, OUTPUT_NORM)])
+            self.last_state[:] = states[-1:]
+            h = self.norm(self.mtp_input(tokens, states[:-1]), tensor_name(0, "attn_norm"))
+        else:
+            h = self.norm(self.project(taps, "fc.weight"), "enc.output_norm.weight")
+        for layer in range(len(self.config.recurrent)):
+            self.store(layer, h, position)
 
     def block_scores(self, y: Floats, logits: Floats, previous: int) -> Floats:
         tensors = self.model.tensors
@@ -114,20 +117,19 @@ class ReferenceDrafter:
         scores[best] = logits[best] + tensors["selector_successor.weight"].floats(best) @ query[0]
         return scores
 
-    @np.errstate(all="ignore")  # a broken drafter only drafts badly
-    def draft(self, anchor: int, count: int, forced: Sequence[int] = ()) -> list[int]:
+    @np.errstate(all="ignore")
+    def draft(self, position: int, anchor: int, count: int, forced: list[int] | None = None) -> list[int]:
         """`forced` stands in for the first drafts as the input of those after them."""
-        self.catch_up()
         model, state, drafts, self.scores = self.model, self.last_state, [anchor], []
         if model.kind != MTP:
             x = self.embed([anchor] + [model.mask_token] * (count + model.skips_anchor - 1))
-            x = x + model.noise_levels()[: len(x)] if model.log_snr else x
-            self.states = self.layers(x, self.fed)[int(model.skips_anchor) :]
+            x = x + noise_levels(model)[: len(x)] if model.log_snr else x
+            self.states = self.layers(x, position)[int(model.skips_anchor) :]
             self.logits = self.head(self.states)
         for j in range(count):
-            previous = forced[j - 1] if 0 < j <= len(forced) else drafts[-1]
+            previous = forced[j - 1] if forced and j else drafts[-1]
             if model.kind == MTP:
-                state = self.layers(self.mtp_input([previous], state), self.fed + j)
+                state = self.layers(self.mtp_input([previous], state), position + j)
                 self.scores.append(self.head(state)[0])
             else:
                 self.scores.append(self.block_scores(self.states[j], self.logits[j], previous))

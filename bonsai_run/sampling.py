@@ -8,7 +8,8 @@ import numpy as np
 
 from bonsai_run.errors import UsageError
 from bonsai_run.file_packs import Floats
-from bonsai_run.gpu_abi import PENALTY_WINDOW
+
+PENALTY_WINDOW = 64
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def _gumbel(seed: int, position: int, tokens: np.ndarray) -> Floats:
     return noise
 
 
-def draw(logits: Floats, history: Sequence[int], sampling: Sampling) -> int:
+def draw_token(logits: Floats, history: Sequence[int], sampling: Sampling) -> int:
     """The token after `history`, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature."""
     logits, seen = logits.copy(), list(set(history[-PENALTY_WINDOW:]))
     old, penalty = logits[seen], sampling.repeat_penalty

@@ -1,28 +1,29 @@
 """Speculative decoding: drafts are only ever checked against what the model itself would choose."""
 
 import os
-from collections.abc import Generator, Sequence
+from collections import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from bonsai_run.engine import Engine, LogitsSink, Progress, Until, ignore, never
-from bonsai_run.errors import NON_FINITE, BonsaiError, UsageError
+from bonsai_run.draft_ngram import NgramTable
+from bonsai_run.engine import Engine, Sequence
+from bonsai_run.errors import BonsaiError, UsageError
 from bonsai_run.file_checkpoint import Checkpoint
 from bonsai_run.file_drafter import DFLASH, DSPARK, MTP, DraftModel, open_drafter
-from bonsai_run.file_packs import Floats
-from bonsai_run.gpu_abi import VERIFY_TOKENS
-from bonsai_run.sampling import GREEDY, Sampling
 
 NGRAM = "ngram-mod"
-MAX_PAUSE = 256  # tokens; a drafter's taps last for more than that
+MAX_PAUSE = 256  # tokens
+VERIFY_COST = 0.5  # what drafts add to a lone sequence's step, in plain steps
+_LAG = 32  # tokens that gather before they go into the n-gram table
 
 
 @dataclass(frozen=True)
 class Speculation:
     """Which drafters to use. `draft_model` alone picks its type from the file."""
 
-    types: Sequence[str] = ()
+    types: abc.Sequence[str] = ()
     draft_model: str | os.PathLike[str] | None = None
     draft_n_max: int = 3
     ngram_n_match: int = 24
@@ -58,59 +59,92 @@ class Speculation:
             return open_drafter(target, None) if MTP in self.types else None
         model = open_drafter(target, Path(self.draft_model))
         if set(self.types) & ({DFLASH, DSPARK} - {model.kind}):
-            raise BonsaiError(f"{model.path} is a {model.kind} drafter; say so in --spec-type, or leave that out")
+            raise BonsaiError(f"{self.draft_model} is a {model.kind} drafter; say so in --spec-type, or leave that out")
         return model
 
 
+@dataclass(frozen=True)
+class Draft:
+    """Guesses at the tokens from `start` on. A long one is verified over several steps."""
+
+    tokens: list[int]
+    start: int = 0
+
+    def agreed(self, history: list[int]) -> int:
+        pairs = list(zip(self.tokens, history[self.start : self.start + len(self.tokens)], strict=False))
+        return next((index for index, (guess, token) in enumerate(pairs) if guess != token), len(pairs))
+
+    def rest(self, history: list[int]) -> list[int]:
+        agreed = self.agreed(history)
+        return self.tokens[agreed:] if self.start + agreed == len(history) else []
+
+
 class Drafter(Protocol):
-    """`history` is the whole sequence. Its last token, the anchor, has not been run yet."""
+    """Serves one sequence. The last token of `history`, the anchor, has not been run yet."""
 
-    cost: float  # of a round, in plain steps
+    cost: float  # of its last call of `draft`, in plain steps
 
-    def reset(self, context: int) -> None: ...
-
-    def observe(self, history: Sequence[int]) -> None:
-        """Called every few hundred tokens, and at the end of a run."""
-
-    def is_ready(self, history: Sequence[int]) -> bool:
+    def is_ready(self, history: list[int]) -> bool:
         """Whether plain decoding should stop running ahead for it."""
 
-    def draft(self, history: Sequence[int], limit: int) -> list[int]: ...
+    def draft(self, history: list[int], limit: int, room: int) -> list[int]:
+        """Up to `limit` tokens for the next step. The sequence has `room` for drafts in all."""
+
+    def finish(self, history: list[int]) -> None: ...
 
 
-class Verifier(Protocol):
-    def verify(
-        self, tokens: Sequence[int], sampling: Sampling, with_logits: bool = False
-    ) -> tuple[list[int], Floats | None]: ...
+class NgramDrafter:
+    cost = 0.0
 
+    def __init__(self, table: NgramTable, least: int, most: int) -> None:
+        self._table, self._least, self._most = table, least, most
+        self._draft, self._inserted, self._poor_drafts = Draft([]), 0, 0
+        table.clear_if_full()
 
-class DraftingModel(Protocol):
-    def reset(self, context: int) -> None: ...
+    def finish(self, history: list[int]) -> None:
+        self._inserted += self._table.insert(history[self._inserted :])
 
-    def catch_up(self) -> None: ...
+    def _look_up(self, history: list[int]) -> list[int]:
+        if len(history) - self._table.match - self._inserted > _LAG or not self._inserted:
+            self.finish(history)
+        tokens = self._table.follow(history, self._most)
+        return tokens if len(tokens) >= self._least else []
 
-    def draft(self, anchor: int, count: int) -> list[int]: ...
+    def is_ready(self, history: list[int]) -> bool:
+        return bool(self._look_up(history))
+
+    def _judge(self, history: list[int]) -> None:
+        if self._draft.tokens:
+            is_poor = self._draft.agreed(history) < 0.25 * len(self._draft.tokens)
+            self._poor_drafts = self._poor_drafts + 1 if is_poor else 0
+        if self._poor_drafts == 5:
+            self._table.clear()
+            self._inserted = self._poor_drafts = 0
+
+    def draft(self, history: list[int], limit: int, room: int) -> list[int]:
+        if len(rest := self._draft.rest(history)) < limit:
+            self._judge(history)
+            self._draft = Draft(rest := self._look_up(history) or rest, len(history))
+        return rest[:limit]
 
 
 class ModelDrafter:
-    """A NumPy or GPU drafter behind the common interface."""
+    def __init__(self, engine: Engine, sequence: Sequence, most: int) -> None:
+        self._engine, self._sequence, self._most = engine, sequence, most
+        self._draft, self.cost = Draft([]), 0.0
 
-    cost = 2.0
+    def finish(self, history: list[int]) -> None:
+        pass
 
-    def __init__(self, model: DraftingModel, most: int) -> None:
-        self.model, self.most = model, most
-
-    def reset(self, context: int) -> None:
-        self.model.reset(context)
-
-    def observe(self, history: Sequence[int]) -> None:
-        self.model.catch_up()
-
-    def is_ready(self, history: Sequence[int]) -> bool:
+    def is_ready(self, history: list[int]) -> bool:
         return True
 
-    def draft(self, history: Sequence[int], limit: int) -> list[int]:
-        return self.model.draft(history[-1], min(limit, self.most))
+    def draft(self, history: list[int], limit: int, room: int) -> list[int]:
+        self.cost = 0.0
+        if not (rest := self._draft.rest(history)):
+            rest = self._engine.draft(self._sequence, history[-1], min(self._most, room))
+            self._draft, self.cost = Draft(rest, len(history)), 0.5
+        return rest[:limit]
 
 
 @dataclass
@@ -129,83 +163,60 @@ class Pace:
             self.credit, self.resume_at, self.pause = 1.0, length + self.pause, min(2 * self.pause, MAX_PAUSE)
 
 
-class Speculator:
-    """An engine that gives the same tokens as the one inside it. The first drafter with a draft wins."""
+class Drafts:
+    """One sequence's drafters. The first that is not paused and has a draft wins."""
 
-    def __init__(self, engine: Engine, verifier: Verifier, drafters: Sequence[Drafter]) -> None:
-        self.engine, self.verifier, self.drafters, self.name = engine, verifier, drafters, engine.name
+    def __init__(self, *drafters: Drafter) -> None:
+        self._paced = [(drafter, Pace()) for drafter in drafters]
         self.drafted = self.accepted = 0
 
-    def reset(self, context: int) -> None:
-        self.engine.reset(context)
-        for drafter in self.drafters:
-            drafter.reset(context)
-        self._history: list[int] = []
-        self._paces = [Pace() for _ in self.drafters]
-        self.drafted = self.accepted = 0
+    def _active(self, history: list[int]) -> list[tuple[Drafter, Pace]]:
+        return [(drafter, pace) for drafter, pace in self._paced if pace.resume_at <= len(history)]
+
+    def is_ready(self, history: list[int]) -> bool:
+        return any(drafter.is_ready(history) for drafter, _ in self._active(history))
+
+    def draft(self, history: list[int], limit: int, room: int, jobs: int) -> list[int]:
+        """All `jobs` of a step wait for the drafting, but with several the rows are there anyway."""
+        for drafter, pace in self._active(history):
+            if draft := drafter.draft(history, limit, room):
+                self._round = pace, jobs * drafter.cost + VERIFY_COST * (jobs == 1)
+                return draft
+        return []
+
+    def record(self, history: list[int], drafted: int, picked: int) -> None:
+        (pace, cost), accepted = self._round, max(0, picked - 1)
+        pace.record(accepted - cost, len(history))
+        self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
+
+    def finish(self, history: list[int]) -> None:
+        for drafter, _ in self._paced:
+            drafter.finish(history)
+
+
+class Drafters:
+    """What a model's sequences draft with."""
+
+    def __init__(
+        self, options: Speculation, model: DraftModel | None, target: Checkpoint, warn: Callable[[str], None]
+    ) -> None:
+        self.options, self._file = options, None
+        self.most = min(options.draft_n_max, model.max_drafts) if model else 0  # tokens from the model drafter
+        self.table = NgramTable(options.ngram_n_match) if options.uses_ngram else None
+        if self.table and options.lookup_cache is not None:
+            from bonsai_run.draft_lookup import LookupCache
+
+            vocabulary = target.metadata.need("tokenizer.ggml.tokens", list)
+            self._file = LookupCache(Path(options.lookup_cache), self.table, vocabulary, warn)
+
+    def ngram(self) -> list[Drafter]:
+        return [NgramDrafter(self.table, self.options.ngram_n_min, self.options.ngram_n_max)] if self.table else []
+
+    def for_sequence(self, engine: Engine, sequence: Sequence) -> Drafts | None:
+        drafters = self.ngram() + ([ModelDrafter(engine, sequence, self.most)] if self.most else [])
+        return Drafts(*drafters) if drafters else None
 
     def close(self) -> None:
-        self.engine.close()
-
-    def _active(self) -> list[tuple[Drafter, Pace]]:
-        return [
-            pair for pair in zip(self.drafters, self._paces, strict=True) if pair[1].resume_at <= len(self._history)
-        ]
-
-    def _observe(self) -> None:
-        for drafter in self.drafters:
-            drafter.observe(self._history)
-
-    def _round(self, room: int, sampling: Sampling, on_logits: LogitsSink | None) -> Generator[int, None, bool]:
-        """Returns whether any drafter had a draft."""
-        history = self._history
-        for drafter, pace in self._active() if room else ():
-            if draft := drafter.draft(history, min(room, VERIFY_TOKENS - 1)):
-                tokens, logits = self.verifier.verify([history[-1], *draft], sampling, on_logits is not None)
-                self.drafted += len(draft)
-                pace.record(len(tokens) - drafter.cost, len(history) + len(tokens))
-                for index, token in enumerate(tokens):
-                    if token < 0:
-                        raise BonsaiError(NON_FINITE)
-                    if on_logits and logits is not None:
-                        on_logits(logits[index : index + 1])
-                    history.append(token)
-                    self.accepted += index + 1 < len(tokens)
-                    yield token
-                return True
-        return False
-
-    def run(
-        self,
-        prompt: Sequence[int],
-        count: int,
-        sampling: Sampling = GREEDY,
-        on_logits: LogitsSink | None = None,
-        progress: Progress = ignore,
-        until: Until = never,
-    ) -> Generator[int, None, None]:
-        history = self._history
-
-        def has_draft() -> bool:
-            return any(drafter.is_ready(history) for drafter, _ in self._active())
-
-        def plainly(tokens: Sequence[int], most: int, progress: Progress = ignore) -> Generator[int, None, None]:
-            for token in self.engine.run(tokens, most, sampling, on_logits, progress, has_draft):
-                history.append(token)
-                yield token
-
-        history += prompt
-        end, observed = len(history) + count, len(history)
-        try:
-            yield from plainly(prompt, min(count, 1), progress)
-            self._observe()
-            while len(history) < end and not until():
-                if len(history) - observed >= MAX_PAUSE // 2:
-                    self._observe()
-                    observed = len(history)
-                if not (yield from self._round(end - len(history) - 1, sampling, on_logits)):
-                    yield from plainly(history[-1:], min(end - len(history), MAX_PAUSE))
-        finally:
-            self._observe()
-        if count:
-            history.pop()  # the next run's prompt starts with it
+        if self._file:
+            self._file.close()
+        self._file = None

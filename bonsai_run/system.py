@@ -1,11 +1,91 @@
-"""Reads `--device`, and starts the driver early. Imports nothing heavy."""
+"""What depends on the operating system: files, locks, pipes and the driver's library. Imports nothing heavy."""
 
 import ctypes
+import fcntl
+import os
 import re
+import select
+import stat
 import threading
-from contextlib import suppress
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
-from bonsai_run.errors import UsageError
+from bonsai_run.errors import BonsaiError, UsageError
+
+DRIVER_LIBRARY = "libcuda.so.1"
+
+
+class OpenFile:
+    """The file that had this name when it was opened, whatever takes the name later. Threads may share it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.status = os.fstat(self.descriptor)
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        if os.preadv(self.descriptor, [target], offset) != target.nbytes:
+            raise self._changed()
+
+    def check_unchanged(self) -> None:
+        now = os.fstat(self.descriptor)
+        if (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
+            raise self._changed()
+
+    def _changed(self) -> BonsaiError:
+        return BonsaiError(f"{self.path} was overwritten after it was opened; load it again")
+
+
+@contextmanager
+def replacing(path: Path, exclusive: bool = False) -> Iterator[Path]:
+    """Yields a name to write to, which replaces `path` only if the block ends well.
+
+    `exclusive` keeps other such blocks in the folder waiting. They can then share one name, so killed runs pile
+    up no files.
+    """
+    with ExitStack() as stack:
+        partial = path.with_name(f".{path.name}.part" if exclusive else f"{path.name}.{os.getpid()}.part")
+        if exclusive:
+            stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def _poll(descriptor: int, wanted: int) -> int:
+    poll = select.poll()
+    poll.register(descriptor, wanted)
+    return sum(events for _, events in poll.poll(0))
+
+
+def data_waits_on_stdin() -> bool:
+    with suppress(OSError):
+        status = os.fstat(0)
+        if stat.S_ISREG(status.st_mode):
+            return status.st_size > os.lseek(0, 0, os.SEEK_CUR)
+        return stat.S_ISFIFO(status.st_mode) and bool(_poll(0, select.POLLIN) & select.POLLIN)
+    return False
+
+
+def check_reader() -> None:
+    """Notices that stdout's reader has gone while there is nothing to write to it."""
+    if _poll(1, 0) & (select.POLLERR | select.POLLHUP):
+        raise BrokenPipeError
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
 
 
 def gpu_index(device: str) -> int | None:
@@ -18,12 +98,12 @@ def gpu_index(device: str) -> int | None:
 def warm_up(device: str) -> None:
     """Creates the GPU's context while Python imports and parses; the process keeps it until it ends.
 
-    It goes around the bindings, whose own import is part of that wait. `driver.py` reports any failure.
+    It goes around the bindings, whose own import is part of that wait. `gpu_driver.py` reports any failure.
     """
 
     def create_context(index: int) -> None:
         with suppress(OSError, AttributeError):
-            driver = ctypes.CDLL("libcuda.so.1")
+            driver = ctypes.CDLL(DRIVER_LIBRARY)
             if not driver.cuInit(0):
                 driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), index)
 

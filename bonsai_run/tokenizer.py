@@ -33,6 +33,8 @@ class Tokenizer:
         model, pre = (metadata.need(f"tokenizer.ggml.{key}", str) for key in ("model", "pre"))
         if model != "gpt2" or pre not in _LETTERS:
             raise BonsaiError(f"the model's tokenizer ({model}, {pre}) is not supported; use a Bonsai model")
+        self.vocabulary, template = vocabulary, metadata.get("tokenizer.chat_template")
+        self.chat_template = template if isinstance(template, str) else None
         self._tokens: list[bytes] = metadata.need("tokenizer.ggml.tokens", list)
         self._types = metadata.need("tokenizer.ggml.token_type", np.ndarray)
         self._ids = dict(zip(self._tokens, range(len(self._tokens)), strict=True))

@@ -35,11 +35,12 @@ DEVICE void post_split(const Now& now, int split, int head, int pair, float2 res
     float x[2] = {result.x, result.y};
     if (now.step().value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
     const int at = (split * now.step().heads + head) * (now.step().head_size / 2) + pair;
-    post(now.step().splits + at, {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(weight), now.serial()});
+    post(now.own(now.step().splits) + at,
+         {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(weight), now.serial()});
 }
 
 template <int N> DEVICE void await_head(const Now& now, int start, float (&x)[N]) {
-    const u32* words = (const u32*)now.phase().input + start + lane_id() * N;
+    const u32* words = now.input() + start + lane_id() * N;
     await_floats(x, [&](int i) { return words + i; }, now.tag(now.phase().input_tag));
     __syncwarp();
 }
@@ -53,7 +54,7 @@ template <int D> OP void attend_token(Now now, int kv_head) {
     const int head = kv_head * group + warp;
     float x[N] = {};
     if (warp < group || warp == KEY_WARP) {
-        const HeadTransform<N> transform(step, now.phase().table + (warp == KEY_WARP) * D, now.position());
+        const HeadTransform<N> transform(step, now.phase().constants + (warp == KEY_WARP) * D, now.position());
         await_head(now, warp == KEY_WARP ? key_start(step, kv_head) : head * query_stride(step), x);
         now.mark(1);
         transform.apply(step, x);
@@ -62,7 +63,7 @@ template <int D> OP void attend_token(Now now, int kv_head) {
         if (step.value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
     }
     if (warp == KEY_WARP || warp == VALUE_WARP) {
-        Cache(step, now.phase(), warp == KEY_WARP, kv_head).store(now.position(), x);
+        Cache(step, now.phase(), now.row(), warp == KEY_WARP, kv_head).store(now.position(), x);
 #pragma unroll
         for (int i = 0; i < N; ++i)
             (warp == KEY_WARP ? shared.key : shared.value)[lane_id() * N + i] = x[i];
@@ -97,7 +98,7 @@ template <int D> OP void attend_cache(Now now, int kv_head, int split) {
     const bool scores_keys = warp_id() >= 8;
     uint4 data[8];
     auto request = [&](int first) {
-        const Cache cache(step, now.phase(), scores_keys, kv_head);
+        const Cache cache(step, now.phase(), now.row(), scores_keys, kv_head);
         if (scores_keys) {
             const int key = first + warp * 8 + g;
             cache.request(
@@ -123,7 +124,7 @@ template <int D> OP void attend_cache(Now now, int kv_head, int split) {
         const int group = step.heads / step.kv_heads;
         float x[D / 32] = {};
         if (warp < group) {
-            const HeadTransform<D / 32> transform(step, now.phase().table, length);
+            const HeadTransform<D / 32> transform(step, now.phase().constants, length);
             await_head(now, (kv_head * group + warp) * query_stride(step), x);
             now.mark(1);
             transform.apply(step, x);
@@ -139,7 +140,7 @@ template <int D> OP void attend_cache(Now now, int kv_head, int split) {
     for (int next; first < length; first = next) {
         next = first + step.max_splits * TILE;
         float scores[RUNS][4] = {};
-        Cache(step, now.phase(), scores_keys, kv_head).widen(data);
+        Cache(step, now.phase(), now.row(), scores_keys, kv_head).widen(data);
         if (scores_keys) {
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
@@ -247,8 +248,7 @@ OP void merge_output(Now now, int output) {
     const int width = step.heads * step.head_size;
     const int count = active_splits(now.step(), now.position());
     float gain = phase.gain ? fetch(phase.gain + output) : 1;
-    if (step.value_heads)
-        gain *= sigmoid(await_float((const u32*)phase.input + gate_of(step, output), now.tag(phase.input_tag)));
+    if (step.gated_queries) gain *= sigmoid(await_float(now.input() + gate_of(step, output), now.tag(phase.input_tag)));
     float top = -infinity();
     float sum = 0;
     float total = 0;
@@ -259,7 +259,7 @@ OP void merge_output(Now now, int output) {
 #pragma unroll
             for (int i = 0; i < AT_ONCE; ++i) {
                 packets[i] = {0, 0, __float_as_uint(-infinity()), now.serial()};
-                if (first + i < count) packets[i] = peek(step.splits + ((first + i) * width + output) / 2);
+                if (first + i < count) packets[i] = peek(now.own(step.splits) + ((first + i) * width + output) / 2);
             }
 #pragma unroll
             for (int i = 0; i < AT_ONCE; ++i)
@@ -282,7 +282,7 @@ OP void merge_output(Now now, int output) {
         }
     }
     now.mark(1);
-    post_packet((uint4*)phase.output, output, __fdividef(sum, total) * gain, now.tag(phase.output_tag), true);
+    post_packet(now.own((uint4*)phase.output), output, __fdividef(sum, total) * gain, now.tag(phase.output_tag), true);
 }
 
 // 128 outputs to a block, in the blocks that are the last to get a split.

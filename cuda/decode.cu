@@ -1,4 +1,4 @@
-// The entry points of decoding.
+// A step of one row, and the small kernels that every run needs.
 #include "attention.cuh"
 #include "deltanet.cuh"
 #include "embed.cuh"
@@ -11,19 +11,15 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER Step step) {
     release_next_kernel();
     check_shared_memory();
     open_ring(step, TEAM_WARPS);
-    request_phase(step, step.first);
-    if (threadIdx.x == 32) header().step = step;
-    finish_copies();
+    fill_header(step);
     __syncthreads();
-    if (warp_id() == WARPS) return stream_weights<WholeRows>();
+    if (warp_id() == WARPS) return feed_ring<WholeRows>();
     if (warp_id() > WARPS) return help_with_norms();
 
     Reader::start(step);
+    resolve_tokens(step);
     await_last_kernel();
-    if (!threadIdx.x) {
-        header().position = peek((const u32*)&step.control->position);
-        header().epoch = peek(&step.control->epoch);
-    }
+    if (threadIdx.x == 32) header().epoch = peek(step.epoch);
     sync_consumers();
     for (Now now = {step.first}; now.index < step.last; ++now.index) {
         request_phase(step, now.index + 1);
@@ -32,8 +28,7 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER Step step) {
         if (kind <= LOGITS)
             matvec(now);
         else if (kind == DELTA)
-            for (int head = first_job(); head < step.value_heads; head += gridDim.x)
-                delta_head<1>(now, head, 1, 0);
+            for_each_head([&](int, int head) { delta_head<1>(now, head); });
         else if (kind == ATTEND)
             step.head_size == 256 ? attend<256>(now) : attend<128>(now);
         else if (kind == GATES)
@@ -55,7 +50,7 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER Step step) {
 
 KERNEL(SAMPLE_THREADS, 1) sample(PARAMETER Sample s) { draw(s); }
 
-KERNEL(256, 1) repack(PARAMETER Repack job) { repack_chunk(job, blockIdx.x * 8 + warp_id()); }
+KERNEL(32 * REPACK_WARPS, 1) repack(PARAMETER Repack job) { repack_chunk(job, blockIdx.x * REPACK_WARPS + warp_id()); }
 
 // Reads a buffer once, for the bandwidth that `bench` compares against.
 KERNEL(1024, 1) read_all(PARAMETER Read job) {

@@ -4,13 +4,15 @@
 #pragma once
 #include "ring.cuh"
 
+static_assert(THREADS == 4 * DELTA_SIZE && CONV_KERNEL == 4, "a thread to a channel, a float4 to its conv");
+
 template <int TOKENS> struct DeltaScratch {
     float4 vectors[TOKENS][3][DELTA_SIZE / 4];  // q, k, v
     float4 output[TOKENS][DELTA_SIZE / 4];
     float4 norms[TOKENS];
     float gates[TOKENS][2];  // decay, beta
 };
-static_assert(sizeof(DeltaScratch<VERIFY_TOKENS>) <= MIXER_BYTES, "the ring would overlap");
+static_assert(sizeof(DeltaScratch<STEP_ROWS>) <= MIXER_BYTES, "the ring would overlap");
 
 // What verifying a token leaves for a head, so that the tokens which are kept can be replayed.
 struct DeltaLog {
@@ -19,7 +21,7 @@ struct DeltaLog {
     float change[DELTA_SIZE];
     float decay;
 };
-static_assert(sizeof(DeltaLog) == DELTA_LOG_BYTES, "abi.py disagrees");
+static_assert(sizeof(DeltaLog) == DELTA_LOG_BYTES, "gpu_abi.py disagrees");
 
 DEVICE int gate_index(const Step& step, int head, int is_beta) {
     return 2 * (step.key_heads + step.value_heads) * DELTA_SIZE + is_beta * ((step.value_heads + 7) & ~7) + head;
@@ -57,7 +59,7 @@ DEVICE float4 updated(float4 state, float decay, float change, float4 key) {
 }
 
 // Alpha and beta where they are not rows of the packed product: they read the norm's output unrotated.
-// The first blocks do this while the last ones load their states. `table` is [head][alpha, beta][input].
+// The first blocks do this while the last ones load their states. `constants` is [head][alpha, beta][input].
 OP void gates(Now now, int head, bool follows_product) {
     const Step& step = now.step();
     const Phase& phase = now.phase();
@@ -70,8 +72,8 @@ OP void gates(Now now, int head, bool follows_product) {
         if (at >= step.hidden / 8) continue;
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-            weights[i][j] = fetch((const float4*)(phase.table + (2 * head + j / 2) * step.hidden) + 2 * at + j % 2);
-        packets[i] = peek(step.stream + at);  // this block has just seen it arrive
+            weights[i][j] = fetch((const float4*)(phase.constants + (2 * head + j / 2) * step.hidden) + 2 * at + j % 2);
+        packets[i] = peek(now.own(step.scaled) + at);  // this block has just seen it arrive
     }
     float sum[2] = {};
 #pragma unroll
@@ -90,37 +92,36 @@ OP void gates(Now now, int head, bool follows_product) {
     sync_consumers();
     if (!warp_id()) {
         const float total = lane_sum<WARPS>(sums[lane_id() / WARPS][lane_id() % WARPS]);
-        const float scale =
-            follows_product ? header().inverse_rms : await_inverse_rms(step, step.squares, now.tag(phase.stream_tag));
+        const float scale = follows_product ? header().inverse_rms : await_inverse_rms(now);
         if (lane_id() % WARPS == 0)
-            post_float((u32*)phase.input + gate_index(step, head, lane_id() / WARPS), total * scale,
+            post_float((u32*)now.input() + gate_index(step, head, lane_id() / WARPS), total * scale,
                        now.tag(phase.input_tag));
     }
     sync_consumers();
 }
 
-DEVICE float4* state_of(const Phase& phase, int head) {
-    return (float4*)phase.state + (head * DELTA_SIZE + row_pair() * 2) * (DELTA_SIZE / 4) + row_part();
+DEVICE float4* state_of(const Row& row, const Phase& phase, int head) {
+    return (float4*)(row.state + phase.state) + (head * DELTA_SIZE + row_pair() * 2) * (DELTA_SIZE / 4) + row_part();
 }
 // Heads that share q and k each keep their own history of them, so none reads what another writes.
-DEVICE float4* history_of(const Phase& phase, int head) {
-    return (float4*)phase.history + head * 3 * DELTA_SIZE + threadIdx.x;
+DEVICE float4* history_of(const Row& row, const Phase& phase, int head) {
+    return (float4*)(row.state + phase.history) + head * 3 * DELTA_SIZE + threadIdx.x;
 }
 
-// With TOKENS above 1, it takes `count` tokens whose buffers lie `stride` bytes apart, and leaves a log
-// in place of a new state.
-template <int TOKENS> OP void delta_head(Now now, int head, int count, int stride) {
+// With TOKENS above 1, it takes the row's whole run, and leaves a log in place of a new state.
+template <int TOKENS> OP void delta_head(Now now, int head) {
     const Step& step = now.step();
     const Phase& phase = now.phase();
     DeltaScratch<TOKENS>& shared = *(DeltaScratch<TOKENS>*)scratch();
-    DeltaLog* log = (DeltaLog*)phase.record + head * TOKENS;
+    DeltaLog* log = (DeltaLog*)phase.log + head * STEP_ROWS + now.token;
+    const int count = TOKENS == 1 ? 1 : now.row().run;
     const int part = threadIdx.x / DELTA_SIZE;
     const int channel = threadIdx.x % DELTA_SIZE;
     const int source = delta_source(step, head, part) + channel;
     const int target = delta_target(step, phase, head) + channel;
     const bool is_z = part == 3;
 
-    float4 taps = {};
+    float4 kernel = {};
     float4 past = {};
     float4 s[2][4];
     float gain = 0;
@@ -128,19 +129,19 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
     float bias = 0;
     if (is_z) {
         gain = fetch(phase.gain + target);
-        rate = fetch(phase.table + 4 * conv_width(step) + head);
-        bias = fetch(phase.table + 4 * conv_width(step) + step.value_heads + head);
+        rate = fetch(phase.constants + CONV_KERNEL * conv_width(step) + head);
+        bias = fetch(phase.constants + CONV_KERNEL * conv_width(step) + step.value_heads + head);
     } else {
-        taps = fetch((const float4*)phase.table + source);
-        past = fetch(history_of(phase, head));
+        kernel = fetch((const float4*)phase.constants + source);
+        past = fetch(history_of(now.row(), phase, head));
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-        s[i / 4][i % 4] = fetch(state_of(phase, head) + 8 * i);
+        s[i / 4][i % 4] = fetch(state_of(now.row(), phase, head) + 8 * i);
 
     // The first z threads also take a token's alpha or beta.
-    const u32* input = (const u32*)phase.input;
-    auto token_start = [&](int t) { return TOKENS == 1 ? 0 : min(t, count - 1) * (stride / 4); };
+    const u32* input = now.input();
+    auto token_start = [&](int t) { return TOKENS == 1 ? 0 : min(t, count - 1) * (step.stride / 4); };
     const int gate = gate_index(step, head, channel % 2) + token_start(channel / 2);
     float raw[TOKENS + 1];
     await_floats(
@@ -153,12 +154,10 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
 #pragma unroll
         for (int t = 0; t < TOKENS; ++t) {
             past.w = raw[t];
-            ((float*)shared.vectors[t])[threadIdx.x] = silu(dot(taps, past));
+            ((float*)shared.vectors[t])[threadIdx.x] = silu(dot(kernel, past));
             past = {past.y, past.z, past.w, 0};
-            if (TOKENS == 1)
-                __stcs(history_of(phase, head), past);
-            else
-                log[t].inputs[threadIdx.x] = raw[t];
+            if (TOKENS == 1 && now.row().token != NO_TOKEN) __stcs(history_of(now.row(), phase, head), past);
+            if (TOKENS > 1 && t < count) log[t].inputs[threadIdx.x] = raw[t];
         }
     } else if (channel < 2 * TOKENS) {
         shared.gates[channel / 2][channel % 2] =
@@ -174,7 +173,7 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
                       lane_sum(dot(q, k)), 0};
     };
     if constexpr (TOKENS > 1) {  // once for each token, not once in each warp
-        if (const int t = warp_id(); t < TOKENS) {
+        if (const int t = warp_id(); t < count) {
             shared.norms[t] = norms_of(t);
             log[t].key[lane_id()] = shared.vectors[t][1][lane_id()];
             log[t].decay = shared.gates[t][0];
@@ -187,7 +186,7 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
     float change[2];
     float decay;
 #pragma unroll 1
-    for (int t = 0; t < (TOKENS == 1 ? 1 : count); ++t) {
+    for (int t = 0; t < count; ++t) {
         float sk[2] = {};
         float sq[2] = {};
         float outputs[2];
@@ -228,28 +227,27 @@ template <int TOKENS> OP void delta_head(Now now, int head, int count, int strid
         for (int t = 0; t < TOKENS; ++t) {
             const float4 four = shared.output[t][lane_id()];
             const float scale = rsqrtf(lane_sum(dot(four, four)) * (1.f / DELTA_SIZE) + step.eps);
-            post_packet(shifted((uint4*)phase.output, t * stride), target,
+            post_packet(now.own((uint4*)phase.output) + t * (step.stride / 16), target,
                         ((float*)shared.output[t])[channel] * scale * (gain * silu(raw[t])), now.tag(phase.output_tag),
-                        true);
+                        t < count);
         }
     }
     sync_consumers();  // the packets must not queue behind the state
-    if constexpr (TOKENS == 1) {
+    if (TOKENS == 1 && now.row().token != NO_TOKEN) {
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-            __stcs(state_of(phase, head) + 8 * i, updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]));
+            __stcs(state_of(now.row(), phase, head) + 8 * i, updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]));
     }
 }
 
-// Brings a head's state and history past the first `count` tokens of its log.
-DEVICE void replay(const Phase& phase, int head, int count) {
-    const DeltaLog* log = (const DeltaLog*)phase.record + head * VERIFY_TOKENS;
+// Brings a head's state and history past `count` tokens of a log.
+DEVICE void replay(const Row& row, const Phase& phase, int head, const DeltaLog* log, int count) {
     const bool has_history = threadIdx.x < 3 * DELTA_SIZE;
     float4 s[8];
-    float4 past = has_history ? *history_of(phase, head) : float4{};
+    float4 past = has_history ? *history_of(row, phase, head) : float4{};
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-        s[i] = fetch(state_of(phase, head) + 8 * i);
+        s[i] = fetch(state_of(row, phase, head) + 8 * i);
     for (const DeltaLog* end = log + count; log < end; ++log) {
 #pragma unroll
         for (int i = 0; i < 8; ++i)
@@ -258,6 +256,6 @@ DEVICE void replay(const Phase& phase, int head, int count) {
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-        __stcs(state_of(phase, head) + 8 * i, s[i]);
-    if (has_history) *history_of(phase, head) = past;
+        __stcs(state_of(row, phase, head) + 8 * i, s[i]);
+    if (has_history) *history_of(row, phase, head) = past;
 }

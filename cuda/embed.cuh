@@ -5,14 +5,18 @@
 // The block decodes what channels first..last-1 depend on into `values`, then hands them to `take`,
 // whole warps at a time.
 template <class Take>
-DEVICE void embedding_row(int layout, const Phase& phase, int token, int first, int last, float* values, Take take) {
+DEVICE void embedding_row(const Phase& phase, int token, int first, int last, float* values, Take take) {
     const int block = phase.rotation;
     const int span = max(block, 1);
     const int from = first / span * span;
     const int count = (last + span - 1) / span * span - from;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += THREADS)
-        values[i] = weight_at(layout, phase.weights, phase.columns, token, from + i);
+    const u8* tile = phase.weights + u64(token / TILE_ROWS) * phase.columns * phase.chunk_bytes;
+    with_layout(phase.layout, [&](auto layout) {
+#pragma unroll 2
+        for (u32 k = from + threadIdx.x; k < from + count; k += THREADS)
+            values[k - from] =
+                layout.weight_at(tile + k / CHUNK_WIDTH * layout.CHUNK_BYTES, token % TILE_ROWS, k % CHUNK_WIDTH);
+    });
     sync_consumers();
     for (int stride = 1; stride < block; stride *= 2) {
         for (int pair = threadIdx.x; pair < count / 2; pair += THREADS) {
@@ -26,16 +30,17 @@ DEVICE void embedding_row(int layout, const Phase& phase, int token, int first, 
     }
     for (int row = first + threadIdx.x; row - lane_id() < last; row += THREADS) {
         const bool live = row < last;
-        take(row, !live ? 0 : values[row - from] * (block ? phase.table[row] * rsqrtf(block) : 1), live);
+        take(row, !live ? 0 : values[row - from] * (block ? phase.constants[row] * rsqrtf(block) : 1), live);
     }
 }
 
 DEVICE void embed_rows(const Now& now, int first, int last) {
     const Phase& phase = now.phase();
-    embedding_row(now.step().layout, phase, now.step().tokens[now.position()], first, last, (float*)scratch(),
-                  [&](int row, float value, bool live) {
-                      post_residual(now, row, value, live ? phase.gain[row] : 0, now.tag(phase.output_tag), live);
-                  });
+    const int token = now.row().token;
+    if (!first && !threadIdx.x) tokens_of(now.row())[now.position()] = token;
+    embedding_row(phase, max(token, 0), first, last, (float*)scratch(), [&](int row, float value, bool live) {
+        post_residual(now, row, value, live ? phase.gain[row] : 0, now.tag(phase.output_tag), live);
+    });
 }
 
 // The start of a step: each block posts the part of the residual that it owns.

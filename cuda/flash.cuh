@@ -1,17 +1,18 @@
-// Causal attention for a batch. `mixer` holds its queries in fp16; results go to `parts`, before the gate.
+// Causal attention for a prompt's tokens. `mixer` holds its queries in fp16; results go to `parts`, before the gate.
 #pragma once
 #include "kv.cuh"
 
 // A warp to each head of each token: queries are prepared, keys and values go into the cache.
-template <int D> DEVICE void append_heads(const Batch& job) {
+template <int D> DEVICE void append_heads(const Prefill& job) {
     constexpr int N = D / 32;
     const Step& step = job.step;
     const int slots = step.heads + 2 * step.kv_heads;
-    const int index = blockIdx.x * 4 + warp_id();
+    const int index = blockIdx.x * SMALL_WARPS + warp_id();
     const int token = index / slots;
     const int slot = index % slots;
     if (token >= job.tokens) return;
-    const int position = step.control->position + job.offset + token;
+    const Row& own = step.table->rows.all[0];
+    const int position = own.position + job.offset + token;
     const int past_queries = slot - step.heads;
     const bool is_query = past_queries < 0;
     const bool is_value = past_queries >= step.kv_heads;
@@ -22,13 +23,13 @@ template <int D> DEVICE void append_heads(const Batch& job) {
     for (int i = 0; i < N; ++i)
         x[i] = source[lane_id() * N + i];
     if (!is_value)
-        HeadTransform<N>(step, job.phase.table + !is_query * D, position).apply(step, x);
+        HeadTransform<N>(step, job.phase.constants + !is_query * D, position).apply(step, x);
     else if (step.value_type != F16)
         rotate_lanes<VALUE_ROTATION>(x);
     if (is_query)
         store_halves((u16*)job.mixer + (token * step.heads + slot) * D, x);
     else
-        Cache(step, job.phase, !is_value, past_queries % step.kv_heads).store(position, x);
+        Cache(step, job.phase, own, !is_value, past_queries % step.kv_heads).store(position, x);
 }
 
 // 32 keys, widened. Keys are ordered so that lane q ends up with the scores of keys 8q..8q+7. Values are
@@ -36,18 +37,24 @@ template <int D> DEVICE void append_heads(const Batch& job) {
 template <int D> struct FlashScratch {
     uint4 keys[32][D / 8 + 4];
     uint2 values[D][8];
+    Row row;
 };
+static_assert(sizeof(FlashScratch<256>) <= FLASH_SHARED_BYTES, "gpu_abi.py disagrees");
 
 // A block takes up to FLASH_ROWS pairs of token and query head that share a KV head, 16 to a warp.
-template <int D> DEVICE void flash(const Batch& job) {
+template <int D> DEVICE void flash(const Prefill& job) {
     constexpr int ROW = D / 8;
     FlashScratch<D>& shared = *(FlashScratch<D>*)shared_memory();
     const Step& step = job.step;
+    // In shared memory, since the loop has no registers for it.
+    const Row& own = shared.row;
+    if (!threadIdx.x) shared.row = step.table->rows.all[0];
+    __syncthreads();
     const int group = step.heads / step.kv_heads;
     const int rows = job.tokens * group;
     const int kv_head = blockIdx.x % step.kv_heads;
     const int block_row = (gridDim.x - 1 - blockIdx.x) / step.kv_heads * job.block_rows;  // longest first
-    const int start = step.control->position + job.offset;
+    const int start = own.position + job.offset;
     const int end_row = min(block_row + job.block_rows, rows);
     const int length = start + (job.window ? job.tokens : (end_row - 1) / group + 1);
     const int g = lane_id() / 4;
@@ -63,7 +70,7 @@ template <int D> DEVICE void flash(const Batch& job) {
     for (int i = 0; i < 2 * D / 32; ++i)
         queries[i % 2][i / 2] = ((const uint4*)((const u16*)job.mixer + head_of(i % 2)))[i / 2 * 4 + q];
 
-    // With a window, the batch is a drafter's block, whose tokens all see each other.
+    // With a window, the tokens are a drafter's block, and all see each other.
     const int first_key = job.window ? max(0, start - job.window) : 0;
     const bool has_rows = block_row + warp_id() * 16 < end_row;  // the other warps only stage
 
@@ -72,14 +79,14 @@ template <int D> DEVICE void flash(const Batch& job) {
     auto request = [&](bool is_keys, int first) {
         const int key = first + 4 * g;
         const int count = piece < ROW ? length - key : 0;
-        const Cache cache(step, job.phase, is_keys, kv_head);
+        const Cache cache(step, job.phase, own, is_keys, kv_head);
         cache.request(staged, key * ROW + piece, [&](int i) { return i * ROW; }, [&](int i) { return i < count; });
         // One block for each KV head brings later tiles into L2 for all.
         if (blockIdx.x < step.kv_heads && first + 288 <= length && threadIdx.x * 4 < ROW * cache.piece_bytes())
             prefetch_line(cache.codes + u64(first + 256) * ROW * cache.piece_bytes() + threadIdx.x * 128);
     };
     auto stage_keys = [&] {
-        Cache(step, job.phase, true, kv_head).widen(staged);
+        Cache(step, job.phase, own, true, kv_head).widen(staged);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
             if (piece < ROW) shared.keys[(g % 2 * 2 + i / 2) * 8 + g / 2 * 2 + i % 2][piece] = staged[i];
@@ -107,7 +114,7 @@ template <int D> DEVICE void flash(const Batch& job) {
                 mma_f16(scores[n], {upper.x, lower.x, upper.y, lower.y}, key.x, key.y);
                 mma_f16(scores[n], {upper.z, lower.z, upper.w, lower.w}, key.z, key.w);
             }
-        Cache(step, job.phase, false, kv_head).widen(staged);
+        Cache(step, job.phase, own, false, kv_head).widen(staged);
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) {
             const uint2 low = interleave(staged[0], staged[1], pair);

@@ -3,7 +3,7 @@
 #pragma once
 #include "hadamard.cuh"
 #include "handoff.cuh"
-#include "packs.cuh"
+#include "layouts.cuh"
 
 DEVICE u8* activations() { return scratch() + PARTIAL_BYTES; }
 
@@ -22,24 +22,34 @@ DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
         top = max_or_nan(top, fabsf(x[i]));
     top = lane_max<8>(top);
     const float inverse = __fdividef(127, top);
-    auto byte = [&](int i) { return __float_as_uint(fmaf(x[i], inverse, 12582912.f)); };  // rounds into the low byte
+    auto byte = [&](int i) {
+        return __float_as_uint(fmaf(x[i], inverse, float(ROUNDING_OFFSET)));
+    };  // rounds into the low byte
     auto word = [&](int i) {
         return __byte_perm(__byte_perm(byte(i), byte(i + 1), 0x40), __byte_perm(byte(i + 2), byte(i + 3), 0x40),
                            0x5410);
     };
     const uint2 values = {word(0), word(4)};
-    const int sum = lane_sum<8>(dp4a_u8_s8(0x01010101, values.x, dp4a_u8_s8(0x01010101, values.y, 0)));
+    const int sum = lane_sum<8>(dp4a_u8_s8(EACH_BYTE, values.x, dp4a_u8_s8(EACH_BYTE, values.y, 0)));
     return {values, {top * gain, -sum * (1 << shift)}};
 }
 
-// For inputs of at most N packets a thread.
-template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const Phase& phase) {
-    const uint4* input = (const uint4*)phase.input + gatherer();
-    const int count = phase.width / 8 - gatherer();
+// Part of a product's input.
+struct Slice {
+    const uint4* packets;
+    int width;
+    int columns;
+};
+
+// For at most N packets a thread. Rotating stages them in 2 N SLICE_WIDTH bytes of scratch.
+template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const Slice& slice) {
+    const Phase& phase = now.phase();
+    const uint4* input = slice.packets + gatherer();
+    const int count = slice.width / 8 - gatherer();
     const int rotation = phase.rotation;
     const u32 tag = now.tag(phase.input_tag);
     const int warp_count =
-        phase.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // the last chunk is padded with zeros
+        slice.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // the last chunk is padded with zeros
 
     uint4 packets[N];
 #pragma unroll
@@ -71,7 +81,8 @@ template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const 
     now.mark(1);
 
     const int group = gatherer() / 8 % 8;
-    const int shift = code_shift(now.step().layout, group);
+    int shift;
+    with_layout(phase.layout, [&](auto layout) { shift = layout.code_shift(group); });
     float gain = __uint_as_float((127 - shift) << 23) * (1.f / 127);
     auto store = [&](int i, Quantised quantised) {
         u8* target = activations() + (gatherer() / 64 + i * (THREADS / 64)) * ACTIVATION_BYTES;
@@ -103,11 +114,13 @@ template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const 
         if (i * THREADS < warp_count) store(i, results[i]);
 }
 
-template <int N, bool ROTATED> OP void gather_input(Now now) { gather_packets<N, ROTATED>(now, now.phase()); }
+template <int N, bool ROTATED> OP void gather_input(Now now) {
+    gather_packets<N, ROTATED>(now, {(const uint4*)now.input(), now.phase().width, now.phase().columns});
+}
 
 template <bool ROTATED> DEVICE void gather(const Now& now) {
     if (now.phase().width <= MAX_HIDDEN)
-        gather_input<MAX_HIDDEN / THREADS / 8, ROTATED>(now);
+        gather_input<MAX_HIDDEN / SLICE_WIDTH, ROTATED>(now);
     else
-        gather_input<MAX_WIDTH / THREADS / 8, ROTATED>(now);
+        gather_input<MAX_WIDTH / SLICE_WIDTH, ROTATED>(now);
 }

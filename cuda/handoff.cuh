@@ -2,16 +2,15 @@
 // poll the data itself. One bit is enough for a buffer that every step rewrites, because every block
 // works in every product and so can never be two writes ahead. Other buffers carry a whole serial number.
 #pragma once
-#include "warp.cuh"
+#include "table.cuh"
 
 struct Header {
     Step step;
-    Phase phases[2];  // this one, the next, and a part of its input that verification quantises
-    Phase slice;
+    Rows rows;
+    Phase phases[2];  // this one and the next
     u64 full[MAX_SLOTS];
     u64 empty[MAX_SLOTS];
     int4 readers[WARPS];
-    int position;
     u32 epoch;
     u32 barriers;
     int helper_phase;  // -1 sends the helper home
@@ -28,13 +27,41 @@ DEVICE void request_phase(const Step& step, int index) {
         copy_word((u32*)(header().phases + index % 2) + word, (const u32*)(step.phases + index) + word);
 }
 
-// What an op knows about the moment it runs in.
+// The start of a kernel. The header is whole after a barrier.
+DEVICE void fill_header(const Step& step) {
+    request_phase(step, step.first);
+    static_assert(sizeof(Rows) / 4 <= THREADS / 2, "other threads request the phase");
+    if (threadIdx.x < sizeof(Rows) / 4)
+        copy_word((u32*)&header().rows + threadIdx.x, (const u32*)&step.table->rows + threadIdx.x);
+    if (threadIdx.x == THREADS / 2) header().step = step;
+    finish_copies();
+}
+
+// A row that continues a queued step finds its token in the sequence.
+DEVICE void resolve_tokens(const Step& step) {
+    if (threadIdx.x >= step.tokens) return;
+    Row& row = header().rows.all[threadIdx.x];
+    if (row.token == NO_TOKEN) row.token = tokens_of(row)[row.position];
+}
+
+// What an op knows about the moment it runs in, and the token that it works for.
 struct Now {
-    int index;  // of the phase
+#ifdef SEVERAL_ROWS
+    int index : 24;  // of the phase; registers are scarce
+    int token : 8;
+    DEVICE Now at(int other) const { return {index, other}; }
+#else
+    int index;
+    static constexpr int token = 0;
+#endif
 
     DEVICE const Step& step() const { return header().step; }
     DEVICE const Phase& phase() const { return header().phases[index & 1]; }
-    DEVICE int position() const { return header().position; }
+    DEVICE const Row& row() const { return header().rows.all[token]; }
+    DEVICE int position() const { return row().position; }
+    // This token's copy of a hand-off buffer.
+    template <class T> DEVICE T* own(T* first) const { return (T*)((const u8*)first + token * step().stride); }
+    DEVICE const u32* input() const { return own((const u32*)phase().input); }
     DEVICE u32 tag(int both) const { return both >> (header().epoch & 1) & 1; }
     DEVICE u32 serial() const { return header().epoch << 10 | phase().serial; }
     DEVICE void mark(int which) const {
@@ -43,8 +70,6 @@ struct Now {
 #endif
     }
 };
-
-template <class T> DEVICE T* shifted(T* p, int bytes) { return (T*)((const u8*)p + bytes); }
 
 DEVICE bool stale(u32 word, u32 tag) { return (word ^ tag) & 1; }
 DEVICE float untagged(u32 word) { return __uint_as_float(word & ~1); }
@@ -90,25 +115,27 @@ DEVICE void unpack(uint4 packet, float (&values)[8]) {
     }
 }
 
-// Where a drafter finds the residual that a phase left at a position.
-DEVICE float* tap_row(const Step& step, const Phase& phase, int position) {
-    return (float*)phase.record + position % TAP_ROWS * step.tap_stride;
+// Where a sequence keeps the residual that a phase left at a position.
+DEVICE float* tap_of(const Step& step, const Phase& phase, const Row& row, int position) {
+    return (float*)(row.state + phase.tap) + position % step.tap_positions * step.tap_stride;
 }
 
-// A row's owner keeps it in fp32, and posts it already multiplied by the next norm's weight.
+// A channel's owner keeps it in fp32, and posts it already multiplied by the next norm's weight.
 // The norm's other factor, 1 / rms, is applied after the product that reads it.
-// `token` counts within a step that verifies several, whose buffers lie `stride` bytes apart.
-DEVICE void post_residual(const Now& now, int row, float value, float gain, u32 tag, bool live, int token = 0,
-                          int stride = 0) {
-    post_packet(shifted(now.step().stream, token * stride), row, value * gain, tag, live);
+DEVICE void post_residual(const Now& now, int channel, float value, float gain, u32 tag, bool live) {
+    const Step& step = now.step();
+    post_packet(now.own(step.scaled), channel, value * gain, tag, live);
     const float squares = lane_sum<8>(value * value);
-    if (live && row % 8 == 0) post_float(shifted(now.step().squares, token * stride) + row / 8, squares, tag);
-    if (live) shifted(now.step().residual, token * stride)[row] = value;
-    if (live && now.phase().record) tap_row(now.step(), now.phase(), now.position() + token)[row] = value;
+    if (live && channel % 8 == 0) post_float(now.own(step.squares) + channel / 8, squares, tag);
+    if (live) now.own(step.residual)[channel] = value;
+    if (live && now.phase().tap != NO_TAP) tap_of(step, now.phase(), now.row(), now.position())[channel] = value;
 }
 
 // One warp's work.
-DEVICE float await_inverse_rms(const Step& step, const u32* squares, u32 tag) {
+DEVICE float await_inverse_rms(const Now& now) {
+    const Step& step = now.step();
+    const u32* squares = now.own(step.squares);
+    const u32 tag = now.tag(now.phase().scaled_tag);
     constexpr int N = MAX_HIDDEN / 8 / 4 / 32;
     uint4 words[N];
     for (Patience patience;; patience.spend()) {

@@ -4,17 +4,17 @@
 #pragma once
 #include "warp.cuh"
 
-constexpr int VALUE_ROTATION = 64;
+static_assert(KV_BLOCK == 32, "a scale serves four pieces");
 
 struct Cache {
     u8* codes;
     u16* scales;
     int type;
 
-    DEVICE Cache(const Step& step, const Phase& phase, bool is_keys, int kv_head)
+    DEVICE Cache(const Step& step, const Phase& phase, const Row& row, bool is_keys, int kv_head)
         : type(is_keys ? step.key_type : step.value_type) {
-        const u64 pieces = u64(step.context) * (step.head_size / 8);
-        u8* start = (u8*)(is_keys ? phase.state : phase.history);
+        const u64 pieces = u64(row.capacity) * (step.head_size / 8);
+        u8* start = row.cache + u64(row.capacity) * (is_keys ? phase.keys : phase.values);
         codes = start + kv_head * pieces * piece_bytes();
         scales = (u16*)(start + step.kv_heads * pieces * piece_bytes()) + kv_head * pieces / 4;
     }
@@ -135,13 +135,15 @@ template <int SIZE, int N> DEVICE void rotate_lanes(float (&x)[N]) {
         value *= rsqrtf(SIZE);
 }
 
-// Where a head lies in the projection: q (each head followed by its gate in qwen35), then k, then v.
-DEVICE int query_stride(const Step& step) { return step.head_size * (step.value_heads ? 2 : 1); }
+// Where a head lies in the projection: q (each head followed by its gate, if it has one), then k, then v.
+DEVICE int query_stride(const Step& step) { return step.head_size * (step.gated_queries ? 2 : 1); }
 DEVICE int key_start(const Step& step, int kv_head) {
     return step.heads * query_stride(step) + kv_head * step.head_size;
 }
 DEVICE int value_start(const Step& step, int kv_head) { return key_start(step, step.kv_heads + kv_head); }
 DEVICE int gate_of(const Step& step, int output) { return output + (output / step.head_size + 1) * step.head_size; }
+
+constexpr float TURN_UNIT = 1.4629180793e-9f;  // 2 pi / 2^32
 
 // Norm, RoPE and the cache's rotation for a query or key, N channels to a lane. Making one needs no input.
 template <int N> struct HeadTransform {
@@ -158,7 +160,7 @@ template <int N> struct HeadTransform {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
             const u64 turn = turns ? step.rope_turns[first + i - (is_low ? 0 : half)] : 0;
-            const float angle = int(turn * position >> 32) * 1.4629180793e-9f;  // 2 pi / 2^32
+            const float angle = int(turn * position >> 32) * TURN_UNIT;
             const float gain = turns ? step.rope_gain : 1;
             own[i] = __cosf(angle) * gain * norm[first + i];
             other[i] = __sinf(angle) * (is_low ? -gain : gain) * norm[partner * N + i];

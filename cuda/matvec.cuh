@@ -3,14 +3,16 @@
 #pragma once
 #include "gather.cuh"
 #include "pick.cuh"
+#include "result.cuh"
 #include "ring.cuh"
 
 DEVICE float* partials() { return (float*)scratch(); }  // [chunk][row]
 
-template <int LAYOUT> DEVICE void products(const Now& now, int first_tile, int tiles) {
-    constexpr int SLOT = slot_chunks(LAYOUT);
+template <class Layout> DEVICE void products(const Now& now, int first_tile, int tiles) {
+    constexpr int SLOT = Layout::SLOT_CHUNKS;
     constexpr int PER_WARP = SLOT / TEAM_WARPS;
-    constexpr int CHUNK = chunk_bytes(LAYOUT);
+    constexpr int CHUNK = Layout::CHUNK_BYTES;
+    static_assert(SLOT % (2 * TEAM_WARPS) == 0, "a warp takes chunks in pairs");
     const int columns = now.phase().columns;
     const int chunks = tiles * columns;
     const int pieces = (chunks + SLOT - 1) / SLOT;
@@ -23,7 +25,8 @@ template <int LAYOUT> DEVICE void products(const Now& now, int first_tile, int t
     while (reader.piece < pieces) {
         const int first = reader.piece * SLOT + own;
         int column = first - (first * reciprocal >> 16) * columns;
-        const u8* weights = source + reader.acquire() * slot_bytes(LAYOUT);
+        const int slot_bytes = TIER >= 80 ? now.step().slot_bytes : SLOT * CHUNK;
+        const u8* weights = source + reader.acquire() * slot_bytes;
         if (first < chunks) {  // chunks past the end are computed from stale bytes and never read
 #pragma unroll 1  // overlapping more than two chunks spills registers
             for (int pair = 0; pair < PER_WARP; pair += 2) {
@@ -31,7 +34,7 @@ template <int LAYOUT> DEVICE void products(const Now& now, int first_tile, int t
 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     y[i] =
-                        chunk_product<LAYOUT>(weights + (pair + i) * CHUNK, activations() + column * ACTIVATION_BYTES);
+                        Layout::multiply_one(weights + (pair + i) * CHUNK, activations() + column * ACTIVATION_BYTES);
                     column = column + 1 == columns ? 0 : column + 1;
                 }
                 float sum = (q & 1 ? y[1] : y[0]) + swap_lanes(q & 1 ? y[0] : y[1], 1);
@@ -47,37 +50,20 @@ template <int LAYOUT> DEVICE void products(const Now& now, int first_tile, int t
 }
 
 DEVICE float row_sum(int columns) {
-    constexpr int BATCH = 12;  // loads in flight
+    constexpr int AT_ONCE = 12;  // loads in flight
     const float* parts = partials() + threadIdx.x / TILE_ROWS * columns * TILE_ROWS + threadIdx.x % TILE_ROWS;
     float sum = 0;
 #pragma unroll 1
-    for (int left = columns; left > 0; left -= BATCH, parts += BATCH * TILE_ROWS) {
-        float batch[BATCH];
+    for (int left = columns; left > 0; left -= AT_ONCE, parts += AT_ONCE * TILE_ROWS) {
+        float loaded[AT_ONCE];
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-            batch[i] = i < left ? parts[i * TILE_ROWS] : 0;
+        for (int i = 0; i < AT_ONCE; ++i)
+            loaded[i] = i < left ? parts[i * TILE_ROWS] : 0;
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-            sum += batch[i];
+        for (int i = 0; i < AT_ONCE; ++i)
+            sum += loaded[i];
     }
     return sum;
-}
-
-DEVICE int output_of(int kind, u32 row) {
-    return kind == SWIGLU ? row / 16 * 8 + row % 8 : row;
-}  // gate and up tiles alternate
-
-// Posts a row's result. The whole warp calls it, for consecutive rows.
-DEVICE void finish_row(const Now& now, int kind, int row, float y, float gain, float residual, u32 tag, bool live,
-                       int token = 0, int stride = 0) {
-    void* output = shifted(now.phase().output, token * stride);
-    if (kind == RESIDUAL)
-        post_residual(now, row, residual + y, gain, tag, live, token, stride);
-    else if (kind == SWIGLU)
-        post_packet((uint4*)output, output_of(kind, row), silu(y) * swap_lanes(y, 8) * gain, tag,
-                    live && row % 16u < 8);
-    else if (live)
-        post((u32*)output + row, kind == LOGITS ? __float_as_uint(y) : tagged(y, tag));
 }
 
 constexpr int INPUT_READY = 2;  // barriers
@@ -89,9 +75,7 @@ OP void help_with_norms() {
         sync_with_helper<INPUT_READY>();
         const Now now = {header().helper_phase};
         if (now.index < 0) return;
-        header().inverse_rms = now.phase().kind == RESIDUAL
-                                   ? 1
-                                   : await_inverse_rms(now.step(), now.step().squares, now.tag(now.phase().stream_tag));
+        header().inverse_rms = now.phase().kind == RESIDUAL ? 1 : await_inverse_rms(now);
         sync_with_helper<PRODUCTS_DONE>();
     }
 }
@@ -115,7 +99,7 @@ struct Round {
 };
 
 // Returns the new count of tiles done, or 0 after the last round.
-template <int LAYOUT> OP int multiply(Now now, int done) {
+template <class Layout> OP int multiply(Now now, int done) {
     const Phase& phase = now.phase();
     float gain = 1;
     float residual = 0;
@@ -125,7 +109,7 @@ template <int LAYOUT> OP int multiply(Now now, int done) {
         if (round.live && phase.kind == RESIDUAL) residual = fetch(now.step().residual + round.row);
         sync_with_helper<INPUT_READY>();
         if (!done) now.mark(2);
-        products<LAYOUT>(now, round.tile, round.tiles);
+        products<Layout>(now, round.tile, round.tiles);
     }
     const Round round(phase, done);
     const int kind = phase.kind;
@@ -145,10 +129,7 @@ DEVICE void matvec(const Now& now) {
     phase.rotation ? gather<true>(now) : gather<false>(now);
     int done = 0;
     do {
-        const int layout = now.step().layout;
-        done = layout == TERNARY  ? multiply<TERNARY>(now, done)
-               : layout == BINARY ? multiply<BINARY>(now, done)
-                                  : multiply<TERNARY_G64>(now, done);
+        with_layout(now.phase().layout, [&](auto layout) { done = multiply<decltype(layout)>(now, done); });
     } while (done);
     if (phase.kind == LOGITS) post_candidate(now);
 }

@@ -1,4 +1,4 @@
-// The end of a step: argmax over the blocks' best logits, then on to the next position.
+// The end of a step: argmax over the blocks' best logits.
 // A logit that is not finite travels as +infinity.
 #pragma once
 #include "ring.cuh"
@@ -33,7 +33,7 @@ OP void post_candidate(Now now) {
 OP void pick(Now now) {
     const Step& step = now.step();
     if (blockIdx.x) return;
-    const int next = now.position() + 1;
+    const Outbox outbox = {*step.table, 0};
     Best best = {-infinity(), 0};
     if (threadIdx.x < gridDim.x) {
         uint4 packet;
@@ -42,8 +42,7 @@ OP void pick(Now now) {
         best = {__uint_as_float(packet.x), int(packet.y)};
     }
     best = best_of_block(best);
-    if (threadIdx.x) return;
-    step.tokens[next] = best.index;
-    step.mailbox[next] = best.value < infinity() ? best.index : -1;
-    *step.control = {next, header().epoch + 1};
+    if (warp_id()) return;
+    outbox.send(best, now.row().token == NO_TOKEN);
+    *step.epoch = header().epoch + 1;
 }

@@ -11,6 +11,7 @@ struct PrepareScratch {
     u32 spare[WARPS][128];
     float sums[WARPS];
 };
+static_assert(sizeof(PrepareScratch) <= PREPARE_SHARED_BYTES, "gpu_abi.py disagrees");
 
 DEVICE void load_eight(const float* from, float (&x)[8]) {
     const float4 low = ((const float4*)from)[0];
@@ -44,7 +45,7 @@ DEVICE float sum_of_squares(const float (&x)[8]) {
 }
 
 // Adds the last product's shares to the token's residual, and returns 1 / rms of it.
-DEVICE float update_residual(const Batch& job, int token, PrepareScratch& shared) {
+DEVICE float update_residual(const Prefill& job, int token, PrepareScratch& shared) {
     const int width = job.step.hidden;
     float squares = 0;
     for (int at = threadIdx.x * 8; at < width; at += THREADS * 8) {
@@ -53,7 +54,10 @@ DEVICE float update_residual(const Batch& job, int token, PrepareScratch& shared
         for (int share = 0; share < job.shares; ++share)
             combine(x, job.parts + (share * job.tokens + token) * width + at, [](float a, float b) { return a + b; });
         store_eight(job.residuals + token * width + at, x);
-        if (job.phase.record) store_eight(tap_row(job.step, job.phase, job.step.control->position + token) + at, x);
+        if (job.phase.tap != NO_TAP) {
+            const Row& row = job.step.table->rows.all[0];
+            store_eight(tap_of(job.step, job.phase, row, row.position + token) + at, x);
+        }
         squares += sum_of_squares(x);
     }
     shared.sums[warp_id()] = lane_sum(squares);
@@ -62,14 +66,14 @@ DEVICE float update_residual(const Batch& job, int token, PrepareScratch& shared
 }
 
 // Inputs at..at+7 of the next product, before its gain. Whole warps call it; `at` is within the width.
-DEVICE void load_source(const Batch& job, int token, int at, float scale, float (&x)[8]) {
+DEVICE void load_source(const Prefill& job, int token, int at, float scale, float (&x)[8]) {
     const Step& step = job.step;
     const float* wide = job.wide + u64(token) * job.stride;
     if (job.source == SWIGLU) return load_eight(wide + at, x);
     if (job.source == MERGE) {
         load_eight(job.parts + token * job.phase.width + at, x);
         if (step.value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
-        if (step.value_heads)
+        if (step.gated_queries)
             combine(x, wide + gate_of(step, at), [](float value, float gate) { return value * sigmoid(gate); });
         return;
     }
@@ -91,7 +95,7 @@ DEVICE void load_source(const Batch& job, int token, int at, float scale, float 
         value *= scale;
 }
 
-DEVICE void prepare_token(const Batch& job) {
+DEVICE void prepare_token(const Prefill& job) {
     PrepareScratch& shared = *(PrepareScratch*)shared_memory();
     const Phase& phase = job.phase;
     const int token = job.first + blockIdx.x;

@@ -1,14 +1,19 @@
-// The delta net over a batch. `mixer` holds for each token the normalised q and k, v, then decay and beta by head.
+// The delta net over a prompt's tokens. `mixer` holds for each token the normalised q and k, v, then decay and beta by
+// head.
 #pragma once
 #include "deltanet.cuh"
 
 DEVICE int mixer_stride(const Step& step) { return conv_width(step) + ((2 * step.value_heads + 3) & ~3); }
 
+DEVICE float4* in_state(const Prefill& job, int offset) {
+    return (float4*)(job.step.table->rows.all[0].state + offset);
+}
+
 // Alpha and beta from dense rows: a warp takes 8 tokens and 4 heads.
-DEVICE void batch_gates(const Batch& job) {
+DEVICE void prefill_gates(const Prefill& job) {
     const Step& step = job.step;
     const int blocks = (step.value_heads + 3) / 4;
-    const int index = blockIdx.x * 4 + warp_id();
+    const int index = blockIdx.x * SMALL_WARPS + warp_id();
     const int token = index / blocks * 8;
     const int row = index % blocks * 8;
     const int width = step.hidden / 4;
@@ -20,7 +25,7 @@ DEVICE void batch_gates(const Batch& job) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             x[i] = ((const float4*)job.mixer)[min(token + i, job.tokens - 1) * width + at];
-            w[i] = ((const float4*)job.phase.table)[min(row + i, 2 * step.value_heads - 1) * width + at];
+            w[i] = ((const float4*)job.phase.constants)[min(row + i, 2 * step.value_heads - 1) * width + at];
         }
 #pragma unroll
         for (int i = 0; i < 64; ++i)
@@ -37,17 +42,17 @@ DEVICE void batch_gates(const Batch& job) {
 }
 
 // A warp takes one head of q, k or v, four channels to a lane, for CONV_RUN tokens.
-DEVICE void batch_conv(const Batch& job) {
+DEVICE void prefill_conv(const Prefill& job) {
     const Step& step = job.step;
     const int slots = conv_width(step) / DELTA_SIZE;
-    const int index = blockIdx.x * 4 + warp_id();
+    const int index = blockIdx.x * SMALL_WARPS + warp_id();
     const int slot = index % slots;
     const int first = index / slots * CONV_RUN;
     if (first >= job.tokens) return;
     const int part = min(slot / step.key_heads, 2);
     const int head = slot - part * step.key_heads;
     const int channel = slot * DELTA_SIZE + 4 * lane_id();
-    const float4* history = (const float4*)job.phase.history + (head * 3 + part) * DELTA_SIZE + 4 * lane_id();
+    const float4* history = in_state(job, job.phase.history) + (head * 3 + part) * DELTA_SIZE + 4 * lane_id();
     float raw[CONV_RUN + 3][4];
 #pragma unroll
     for (int i = 0; i < CONV_RUN + 3; ++i) {
@@ -58,13 +63,15 @@ DEVICE void batch_conv(const Batch& job) {
             *(float4*)raw[i] =
                 *(const float4*)(job.wide + u64(min(first + i - 3, job.tokens - 1)) * job.stride + channel);
     }
-    float4 taps[4];
+    float4 kernel[4];
 #pragma unroll
     for (int c = 0; c < 4; ++c)
-        taps[c] = ((const float4*)job.phase.table)[channel + c];
+        kernel[c] = ((const float4*)job.phase.constants)[channel + c];
 #pragma unroll
     for (int t = 0; t < CONV_RUN; ++t) {
-        auto conv = [&](int c) { return silu(dot(taps[c], {raw[t][c], raw[t + 1][c], raw[t + 2][c], raw[t + 3][c]})); };
+        auto conv = [&](int c) {
+            return silu(dot(kernel[c], {raw[t][c], raw[t + 1][c], raw[t + 2][c], raw[t + 3][c]}));
+        };
         const float4 y = {conv(0), conv(1), conv(2), conv(3)};
         const float scale = part == 2 ? 1 : rsqrtf((lane_sum(dot(y, y)) + step.eps) * (part ? 1 : DELTA_SIZE));
         if (first + t < job.tokens)
@@ -73,7 +80,7 @@ DEVICE void batch_conv(const Batch& job) {
     }
     if (const int token = first + lane_id(); part == 2 && lane_id() < CONV_RUN && token < job.tokens) {
         const float* wide = job.wide + u64(token) * job.stride;
-        const float* rates = job.phase.table + 4 * conv_width(step);
+        const float* rates = job.phase.constants + CONV_KERNEL * conv_width(step);
         const float decay = decay_of(wide[gate_index(step, head, 0)] + rates[step.value_heads + head], rates[head]);
         ((float2*)(job.mixer + token * mixer_stride(step) + conv_width(step)))[head] = {
             decay, sigmoid(wide[gate_index(step, head, 1)])};
@@ -89,9 +96,11 @@ struct RecurScratch {
     float2 gates[2][RECUR_RUN];
 };
 
-// Rows of the state do not mix, so a block keeps RECUR_ROWS of them in registers for the whole batch:
+static_assert(sizeof(RecurScratch) <= RECUR_SHARED_BYTES, "gpu_abi.py disagrees");
+
+// Rows of the state do not mix, so a block keeps RECUR_ROWS of them in registers for all the tokens:
 // two rows to 8 lanes. The next run of tokens is in flight while it works on one.
-DEVICE void batch_recur(const Batch& job) {
+DEVICE void prefill_recur(const Prefill& job) {
     constexpr int QK_LOADS = RECUR_RUN * 64 / RECUR_THREADS;
     RecurScratch& shared = *(RecurScratch*)shared_memory();
     const Step& step = job.step;
@@ -100,7 +109,8 @@ DEVICE void batch_recur(const Batch& job) {
     const int part = row_part();
     const int pair = row_pair();
     const int stride = mixer_stride(step);
-    float4* state = (float4*)job.phase.state + (head * DELTA_SIZE + first_row + 2 * pair) * (DELTA_SIZE / 4) + part;
+    float4* state =
+        in_state(job, job.phase.state) + (head * DELTA_SIZE + first_row + 2 * pair) * (DELTA_SIZE / 4) + part;
     float4 s[2][4];
     float4 qk[QK_LOADS];
     float4 values;
@@ -166,7 +176,7 @@ DEVICE void batch_recur(const Batch& job) {
     if (threadIdx.x < 3 * RECUR_ROWS) {
         const int which = threadIdx.x / RECUR_ROWS;
         const int channel = first_row + threadIdx.x % RECUR_ROWS;
-        float4& history = ((float4*)job.phase.history)[(head * 3 + which) * DELTA_SIZE + channel];
+        float4& history = in_state(job, job.phase.history)[(head * 3 + which) * DELTA_SIZE + channel];
         for (int t = max(0, job.tokens - 3); t < job.tokens; ++t)
             history = {history.y, history.z, job.wide[u64(t) * job.stride + delta_source(step, head, which) + channel],
                        0};

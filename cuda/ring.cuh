@@ -1,12 +1,10 @@
-// Weights depend on no activation, so one warp of each block streams its share of every matrix into a
+// Weights depend on no activation, so one warp of each block copies its share of every matrix into a
 // ring in shared memory, running ahead through the hand-offs. Tier 70 has no ring and reads VRAM directly.
 #pragma once
 #include "handoff.cuh"
-#include "packs.cuh"
+#include "layouts.cuh"
 
 constexpr int TEAM_WARPS = WARPS / TEAMS;
-__host__ __device__ constexpr int slot_chunks(int layout) { return layout == BINARY ? 16 : 8; }
-__host__ __device__ constexpr int slot_bytes(int layout) { return slot_chunks(layout) * chunk_bytes(layout); }
 
 // The tiles of a phase that this block owns.
 struct Share {
@@ -23,6 +21,20 @@ struct Share {
 
 // Jobs smaller than the grid go to the last blocks, which have the fewest tiles.
 DEVICE int first_job() { return gridDim.x - 1 - blockIdx.x; }
+
+constexpr int HEAD_STATE_BYTES = DELTA_SIZE * DELTA_SIZE * sizeof(float);
+
+// This block's share of the delta net's heads, in all of a step's sequences. `take` also gets the first row.
+template <class Take> DEVICE void for_each_head(Take take) {
+    const int heads = header().step.value_heads;
+#ifdef SEVERAL_ROWS
+    for (int job = first_job(); job < header().rows.sequences * heads; job += gridDim.x)
+        take(header().rows.firsts[job / heads], job % heads);
+#else
+    for (int head = first_job(); head < heads; head += gridDim.x)
+        take(0, head);
+#endif
+}
 
 // A warp's place in the ring. Its team takes every TEAMS-th slot.
 struct __align__(16) Reader {
@@ -56,12 +68,11 @@ struct __align__(16) Reader {
 };
 
 // The order of a share's pieces when decoding: as they lie, with each round starting a slot.
-// `key` is the one number about a phase that `cut` needs.
+// `cut` gets a phase's `key` and `piece_chunks` in bytes.
 struct WholeRows {
-    static DEVICE int piece_bytes(int layout) { return slot_bytes(layout); }
-    static DEVICE int key(const Phase& phase, int chunk) { return phase.round_tiles * phase.columns * chunk; }
-    template <class Copy> static DEVICE void cut(int bytes, int round, int layout, Copy copy) {
-        const int piece = piece_bytes(layout);
+    static DEVICE int key(const Phase& phase) { return phase.round_tiles * phase.columns; }
+    static DEVICE int piece_chunks(const Phase& phase) { return phase.slot_chunks; }
+    template <class Copy> static DEVICE void cut(int bytes, int round, int piece, Copy copy) {
         for (int start = 0; start < bytes; start += round)
 #pragma unroll 1
             for (int at = start, end = min(start + round, bytes); at < end; at += piece)
@@ -79,61 +90,65 @@ DEVICE void open_ring(const Step& step, int readers) {
 
 // Few copies are in flight at once, because every hand-off queues behind them. The inner loop must stay
 // short: it has 370 ns for a slot on an H100, and shares its scheduler with four busy warps.
-template <class Order> OP void stream_weights() {
+template <class Order> OP void feed_ring() {
+    constexpr int PREFETCH = 0;  // for a key: the op loads these bytes itself, and finds them in L2
+    constexpr int PREFETCH_STATES = -1;
     const Step& step = header().step;
-    const int chunk = chunk_bytes(step.layout);
-    const int piece = Order::piece_bytes(step.layout);
     const int slots = step.slots;
+    const int slot_bytes = step.slot_bytes;
     u8* const ring = shared_memory() + step.ring_offset;
     Cursor next = {0, 0};
     Cursor oldest = {slots - step.in_flight, 1};
     for (int base = step.first; base < step.last; base += 32) {
-        // A lane to a phase, so that the stream stops for descriptors once in 32 phases.
+        // A lane to a phase, so that the copies stop for descriptors once in 32 phases.
         const Phase& mine = step.phases[min(base + lane_id(), step.last - 1)];
         const Share share(mine);
-        const int tile_bytes = mine.columns * chunk;
-        const int heads = step.value_heads;
+        const int tile_bytes = mine.columns * mine.chunk_bytes;
+        const int my_piece = Order::piece_chunks(mine) * mine.chunk_bytes;
         const u8* my_start = mine.weights + u64(share.first) * tile_bytes;
-        int my_bytes = 0;  // no key: the op loads these bytes itself, and finds them in L2
-        int my_key = 0;
+        int my_bytes = 0;
+        int my_key = PREFETCH;
         if (mine.kind <= LOGITS) {
             my_bytes = (share.last - share.first) * tile_bytes;
-            my_key = Order::key(mine, chunk);
-        }
-        if (mine.kind == DELTA && first_job() < heads) {
-            my_bytes = DELTA_SIZE * DELTA_SIZE * 4;
-            my_start = (u8*)mine.state + first_job() * my_bytes;
-        }
-        if (mine.kind == ATTEND && !blockIdx.x) {
-            my_bytes = 8 * step.head_size;
-            my_start = (u8*)mine.table;
-        }
-        if (mine.kind == GATES && blockIdx.x < heads) {
-            my_bytes = step.hidden * 8;
-            my_start = (u8*)mine.table + blockIdx.x * my_bytes;
+            my_key = Order::key(mine) * mine.chunk_bytes;
+        } else if (mine.kind == DELTA) {
+            my_bytes = HEAD_STATE_BYTES;
+            my_start = (const u8*)u64(mine.state);
+            my_key = PREFETCH_STATES;
+        } else if (mine.kind == ATTEND && !blockIdx.x) {
+            my_bytes = 2 * sizeof(float) * step.head_size;
+            my_start = (const u8*)mine.constants;
+        } else if (mine.kind == GATES && blockIdx.x < step.value_heads) {
+            my_bytes = 2 * sizeof(float) * step.hidden;
+            my_start = (const u8*)mine.constants + blockIdx.x * my_bytes;
         }
 
         for (int i = 0, count = min(32, step.last - base); i < count; ++i) {
             const int bytes = from_lane(my_bytes, i);
             const int key = from_lane(my_key, i);
+            const int piece = from_lane(my_piece, i);
             const u8* source = (const u8*)from_lane(u64(my_start), i);
             if (!bytes || !is_copying_lane()) continue;
-            if (!key) {
+            if (key == PREFETCH) {
                 prefetch(source, bytes);
-                continue;
+            } else if (key == PREFETCH_STATES) {
+                for_each_head([&](int first, int head) {
+                    prefetch(header().rows.all[first].state + u64(source) + head * HEAD_STATE_BYTES, bytes);
+                });
+            } else {
+                Order::cut(bytes, key, piece, [&](int offset, int size) {
+                    barrier_wait(header().empty + next.slot, next.lap ^ 1);
+                    barrier_wait(header().full + oldest.slot, oldest.lap);
+                    copy_async<true>(ring + next.slot * slot_bytes, source + offset, size, header().full + next.slot);
+                    next.advance(1, slots);
+                    oldest.advance(1, slots);
+                });
             }
-            Order::cut(bytes, key, step.layout, [&](int offset, int size) {
-                barrier_wait(header().empty + next.slot, next.lap ^ 1);
-                barrier_wait(header().full + oldest.slot, oldest.lap);
-                copy_async<true>(ring + next.slot * piece, source + offset, size, header().full + next.slot);
-                next.advance(1, slots);
-                oldest.advance(1, slots);
-            });
         }
     }
     finish_copies();
 }
 #else
 DEVICE void open_ring(const Step&, int) {}
-template <class Order> DEVICE void stream_weights() {}
+template <class Order> DEVICE void feed_ring() {}
 #endif

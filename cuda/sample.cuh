@@ -1,8 +1,8 @@
-// Draws the next token from the logits: penalties, top-k, top-p, min-p, temperature, a block to a position.
+// Draws the next token from the logits: penalties, top-k, top-p, min-p, temperature, a block to a row.
 // Each filter becomes a threshold on the logits, so nothing is sorted, and the draw is the best logit
 // after Gumbel noise keyed by seed, position and token. `sampling.py` states the same in NumPy.
 #pragma once
-#include "warp.cuh"
+#include "table.cuh"
 
 struct SampleScratch {
     u64 sums[32];
@@ -12,6 +12,11 @@ struct SampleScratch {
     int count;
     u32 floor;
 };
+
+static_assert(sizeof(SampleScratch) <= SAMPLE_SHARED_BYTES && SAMPLE_THREADS == 32 * 32, "gpu_abi.py disagrees");
+
+constexpr int SHORT_LIST = 128;  // that one warp filters alone
+constexpr int MASS_BITS = 40;  // of the best token's probability, as an integer
 
 DEVICE u32 order_key(float x) {  // sorts as the floats do
     const u32 bits = __float_as_uint(x);
@@ -34,11 +39,14 @@ template <class Test> DEVICE u32 highest_key(Test enough) {
 }
 
 struct Sampler {
-    const Sample& s;
+    const Sample& job;
     SampleScratch& shared = *(SampleScratch*)shared_memory();
-    int position = s.control->position + s.offset + blockIdx.x;  // of the token to draw
-    float* logits = (float*)((u8*)s.first_logits + u64(blockIdx.x) * s.stride);
-    int* list = s.lists + blockIdx.x * s.vocabulary;
+    Outbox outbox = {*job.table, int(blockIdx.x), job.ahead};
+    const Draw& s = job.table->draws[blockIdx.x];
+    int top_k = s.top_k;
+    int position = outbox.row.position + job.ahead + 1;  // of the token to draw
+    float* logits = (float*)((u8*)job.logits + u64(blockIdx.x) * job.stride);
+    int* list = job.lists + blockIdx.x * job.vocabulary;
 
     DEVICE Best best_of_all(Best best) {
         best.across_warp();
@@ -52,7 +60,7 @@ struct Sampler {
 
     DEVICE void penalise() {
         const int count = min(position, PENALTY_WINDOW);
-        const int* recent = s.tokens + position - count;
+        const int* recent = tokens_of(outbox.row) + position - count;
         if (threadIdx.x >= count || (s.repeat_penalty == 1 && s.presence_penalty == 0)) return;
         const int token = recent[threadIdx.x];
         bool repeated = false;
@@ -68,16 +76,16 @@ struct Sampler {
     DEVICE float shortlist() {
         float top = -infinity();
 #pragma unroll 16
-        for (int i = threadIdx.x; i < s.vocabulary; i += SAMPLE_THREADS)
+        for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
             top = fmaxf(top, fabsf(logits[i]) < infinity() ? logits[i] : infinity());
-        const u32 floor = highest_key([&](u32 key) { return __syncthreads_count(order_key(top) >= key) >= s.top_k; });
+        const u32 floor = highest_key([&](u32 key) { return __syncthreads_count(order_key(top) >= key) >= top_k; });
         if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = threadIdx.x;
         top = best_of_all({top, 0}).value;
-        const int length = (s.vocabulary + SAMPLE_THREADS - 1) / SAMPLE_THREADS;
+        const int length = (job.vocabulary + SAMPLE_THREADS - 1) / SAMPLE_THREADS;
 #pragma unroll 4
         for (int i = threadIdx.x; i < shared.slice_count * length; i += SAMPLE_THREADS) {
             const int token = shared.slices[i / length] + i % length * SAMPLE_THREADS;
-            if (token < s.vocabulary && order_key(logits[token]) >= floor) list[atomicAdd(&shared.count, 1)] = token;
+            if (token < job.vocabulary && order_key(logits[token]) >= floor) list[atomicAdd(&shared.count, 1)] = token;
         }
         __syncthreads();
         return top;
@@ -85,7 +93,7 @@ struct Sampler {
 
     // Sums are integers, so the list's order does not matter. A short list stays within each warp.
     template <class Measure> DEVICE u64 total_from(u32 key, Measure measure) {
-        const bool is_short = shared.count <= 128;
+        const bool is_short = shared.count <= SHORT_LIST;
         u64 sum = 0;
         for (int i = is_short ? lane_id() : threadIdx.x; i < shared.count; i += is_short ? 32 : SAMPLE_THREADS) {
             const float logit = logits[list[i]];
@@ -101,14 +109,18 @@ struct Sampler {
 
     // Picks the best of logit + bonus(token) among those that the filters leave.
     template <class Bonus> DEVICE void run(Bonus bonus) {
+        if (tokens_of(outbox.row)[outbox.row.position] == NO_TOKEN) {
+            if (!warp_id()) outbox.send({}, true);
+            return;
+        }
         if (!threadIdx.x) shared.slice_count = shared.count = 0;
         penalise();
         __syncthreads();
         const float top = shortlist();
         u32 floor = 0;
-        if (shared.count > 128 || !warp_id()) {
-            floor = highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
-            auto mass = [&](float logit) { return u64(fast_exp2(LOG2_E * (logit - top) + 40)); };
+        if (shared.count > SHORT_LIST || !warp_id()) {
+            floor = highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= top_k; });
+            auto mass = [&](float logit) { return u64(fast_exp2(LOG2_E * (logit - top) + MASS_BITS)); };
             if (s.top_p < 1) {
                 const u64 needed = u64(float(total_from(floor, mass)) * s.top_p) + 1;
                 floor = max(floor, highest_key([&](u32 key) { return total_from(key, mass) >= needed; }));
@@ -124,14 +136,11 @@ struct Sampler {
             if (order_key(logit) >= shared.floor) best.take({logit - top + bonus(token), token});
         }
         best = best_of_all(best);
-        if (!threadIdx.x) {
-            s.picks[position] = best.index;
-            s.mailbox[position] = top < infinity() ? best.index : -1;
-        }
+        if (!warp_id()) outbox.send({top, best.index}, false);
     }
 };
 
-DEVICE void draw(const Sample& s) {
-    Sampler sampler{s};
-    sampler.run([&](int token) { return s.temperature * gumbel(s.seed, sampler.position, token); });
+DEVICE void draw(const Sample& job) {
+    Sampler sampler{job};
+    sampler.run([&](int token) { return sampler.s.temperature * gumbel(sampler.s.seed, sampler.position, token); });
 }

@@ -7,10 +7,11 @@ import pytest
 
 from bonsai_run.errors import NoGpuError
 from bonsai_run.file_checkpoint import open_checkpoint
+from bonsai_run.gpu_abi import Card
 from bonsai_run.gpu_engine import GpuEngine
-from bonsai_run.gpu_fit import Card
 from bonsai_run.gpu_plan import Plan
-from bonsai_run.kv import F16_CACHE
+from bonsai_run.kv import F16_KV
+from bonsai_run.reference_engine import CpuEngine
 from tests import emulator
 from tests.models import CASES
 from tests.oracle import DATA
@@ -50,7 +51,7 @@ def open_or_skip(name):
 
 @pytest.fixture
 def device(request):
-    return open_or_skip(request.param)
+    return None if request.param == "cpu" else open_or_skip(request.param)
 
 
 @pytest.fixture(scope="session")
@@ -64,8 +65,20 @@ def oracle():
     return dict(np.load(DATA))
 
 
-def engine_for(device, checkpoint, mega=True, cache=F16_CACHE, **speculation):
-    return closing(GpuEngine(device, Plan(checkpoint, cache, **speculation), mega))
+def engine_for(device, checkpoint, mega=True, kv=F16_KV, **speculation):
+    """On the CPU if `device` is None."""
+    if device is None:
+        return closing(CpuEngine(checkpoint, kv, speculation.get("drafter")))
+    return closing(GpuEngine(device, Plan(checkpoint, kv, **speculation), mega))
+
+
+@pytest.fixture
+def on_device(device, monkeypatch):
+    """Makes `load` open the test's device, and gives the name to ask for."""
+    monkeypatch.setattr("bonsai_run.model.open_device", lambda index: device)
+    if device:
+        monkeypatch.setattr(device, "close", lambda: None)  # other tests share it
+    return "cuda" if device else "cpu"
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("mega", "graph"))])

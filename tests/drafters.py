@@ -5,21 +5,23 @@ from dataclasses import replace
 import numpy as np
 
 from bonsai_run import file_packs as packs
+from bonsai_run.cli_synth import RandomDrafter
 from bonsai_run.file_checkpoint import open_checkpoint
 from bonsai_run.file_drafter import DFLASH, DSPARK, MTP, open_drafter
-from bonsai_run.synthetic_drafter import RandomDrafter
 from tests.models import CASES
 
 PROMPTS = [np.random.default_rng(seed).integers(0, 256, 21 + 9 * seed).tolist() for seed in range(4)]
 
 
 def small(kind, case, **changes):
-    drafter = replace(RandomDrafter.published(kind, CASES[case].model), rank=64, stored=packs.F32)
+    drafter = replace(RandomDrafter.published(kind, CASES[case].model), stored=packs.F32)
     if kind == MTP:
         return drafter
     config = replace(drafter.model.config, recurrent=(False, False), feed_forward=256, heads=10, kv_heads=1)
     windows = (24, 24) if kind == DFLASH else ()
-    return replace(drafter, model=replace(drafter.model, config=config, taps=(1, 2), windows=windows, **changes))
+    return replace(
+        drafter, model=replace(drafter.model, config=config, taps=(1, 2), windows=windows, rank=64, **changes)
+    )
 
 
 DRAFTERS = {

@@ -1,17 +1,15 @@
+import gc
 import os
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import cli_quality as quality
-from bonsai_run import file_packs as packs
-from bonsai_run import model
-from bonsai_run.cli_synth import RandomModel
-from bonsai_run.engine import ignore
-from bonsai_run.file_checkpoint import open_checkpoint
+from bonsai_run import reference_engine
 from tests.conftest import devices
-from tests.models import cut
+from tests.models import CASES
 from tests.test_cli import ANSWER, QUESTION, THINKING
 
 
@@ -37,43 +35,54 @@ def test_sampling_follows_the_files_advice_where_it_makes_sense():
     assert (sampling.top_k, sampling.top_p, sampling.min_p) == (20, 0.5, 0.25)
 
 
-def test_thinking_that_the_model_opens_itself_is_kept_apart():
-    class Scripted:
-        def reset(self, context):
-            pass
-
-        def run(self, *_):
-            yield from demo.tokenizer.encode("<think>\nhm\n</think>\n\nUse <think> tags.<|im_end|>")
-
+def test_thinking_that_the_model_opens_itself_is_kept_apart(monkeypatch):
     demo = bonsai_run.load("demo", device="cpu")
-    demo._engine = Scripted()
+    script = iter(demo.tokenizer.encode("<think>\nhm\n</think>\n\nUse <think> tags.<|im_end|>"))
+    monkeypatch.setattr(reference_engine, "draw_token", lambda *_: next(script))
     reply = demo.generate("Hello", template="{{ messages[0].content }}")
     assert ("".join(reply), reply.reasoning) == ("Use <think> tags.", "hm")
 
 
-@devices("emulator")
-def test_demo_on_the_kernels_and_memory_is_returned(device, monkeypatch):
-    monkeypatch.setattr(model, "open_device", lambda index: device)
-    with bonsai_run.load("demo", device="cuda") as demo:
-        assert quality.check(demo, ignore).passed
-        assert "".join(demo.generate(QUESTION, reasoning=False)) == ANSWER
-    assert not device.allocations
+@devices("emulator", "gpu")
+@pytest.mark.parametrize("how", ["closed", "dropped", "dropped in mid-answer"])
+def test_memory_is_returned(how, device, on_device, monkeypatch):
+    held, allocate, free = set(), device.allocate, device.free
+    monkeypatch.setattr(device, "allocate", lambda size: (held.add(address := allocate(size)), address)[1])
+    monkeypatch.setattr(device, "free", lambda thing: (isinstance(thing, int) and held.remove(thing), free(thing)))
+    gc.disable()  # it must not wait for the collector
+    try:
+        demo = bonsai_run.load("demo", device=on_device, speculation=bonsai_run.Speculation(["draft-mtp"]))
+        reply = demo.generate(QUESTION, reasoning=False, max_tokens=6)
+        assert ANSWER.startswith(next(reply)) and held
+        if how == "closed":
+            demo.close()
+        elif how == "dropped":
+            del demo
+            assert ANSWER.startswith(reply.read()) and len(reply.tokens) == 6
+        else:
+            del demo, reply
+        assert not held
+    finally:
+        gc.enable()
 
 
-def test_outer_layers_are_the_files_own(tmp_path):
-    shape = cut("2-4B", 11, hidden=512, feed_forward=512, heads=2, kv_heads=1, key_heads=2, value_heads=4)
-    whole = open_checkpoint(RandomModel(shape, packs.Q1_0).write(tmp_path / "model.gguf"))
-    outer = quality.outer_layers(whole)
-    assert outer.tensors.keys() == outer.config.tensor_shapes().keys() and len(outer.config.recurrent) == 8
-    assert outer.tensors["blk.7.ssm_out.weight"] is whole.tensors["blk.10.ssm_out.weight"]
-    assert "blk.4.attn_q.weight" in outer.rotation.names
+@devices("cpu", "emulator", "gpu")
+def test_the_file_that_was_opened_is_the_one_that_runs(device, on_device, tmp_path):
+    def logits(loaded):
+        rows = []
+        with loaded:
+            loaded.generate([1, 2, 3], max_tokens=0, on_logits=rows.append).read()
+        return rows[0]
 
-
-def test_check_fails_on_wrong_logits():
-    logits = 2 * np.random.default_rng(0).standard_normal((40, 500), np.float32)
-    assert quality.compare(logits + 3, logits).passed
-    assert not quality.compare(logits + 0.2 * logits[::-1], logits).passed
-    assert not quality.compare(logits * np.nan, logits).passed
+    first, second = (replace(CASES["qwen3-Q1_0"].model, seed=seed) for seed in (1, 2))
+    path = first.write(tmp_path / "model.gguf")
+    want, opened = logits(bonsai_run.load(path, device=on_device)), bonsai_run.load(path, device=on_device)
+    second.write(path)  # by a rename
+    assert np.array_equal(logits(opened), want)
+    opened = bonsai_run.load(path, device=on_device)
+    shutil.copyfile(first.write(tmp_path / "other.gguf"), path)  # in place
+    with pytest.raises(bonsai_run.BonsaiError, match="overwritten after it was opened"):
+        logits(opened)
 
 
 @pytest.mark.skipif(

@@ -11,14 +11,14 @@ import pytest
 
 from bonsai_run import file_packs as packs
 from bonsai_run.cli_synth import SHAPES, RandomModel
-from bonsai_run.engine import logits_of
+from bonsai_run.decode import logits_of
 from bonsai_run.errors import BonsaiError
 from bonsai_run.file_checkpoint import open_checkpoint
 from bonsai_run.file_container import parse
 from bonsai_run.file_writer import write_gguf
 from bonsai_run.gpu_plan import Plan
 from bonsai_run.model import DEMO
-from bonsai_run.reference import Reference
+from bonsai_run.reference_engine import CpuEngine
 from bonsai_run.tokenizer import Tokenizer
 from tests.models import CASES
 
@@ -70,7 +70,7 @@ def test_mtp_block_is_skipped(tmp_path, checkpoint_of):
     keys = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1, "prism.hadamard.weight_names": names}
     tensors = {"blk.3.nextn.eh_proj.weight": ((1024, 512), Q4_K), "blk.3.ffn_up.weight": ((512, 1536), Q4_K)}
     files = open_checkpoint(edited(tmp_path, ROTATED, keys, tensors)), checkpoint_of("rotated-tied")
-    assert np.array_equal(*(logits_of(Reference(checkpoint), [1, 2]) for checkpoint in files))
+    assert np.array_equal(*(logits_of(CpuEngine(checkpoint), [1, 2]) for checkpoint in files))
 
 
 def test_listed_layer_kinds_override_the_interval(tmp_path):

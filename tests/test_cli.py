@@ -15,9 +15,10 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import cli_input as inputs
+from bonsai_run import cli_input
 from bonsai_run.model import DEMO
 from tests.conftest import devices
+from tests.models import relative_error
 
 COMMAND = [sys.executable, "-m", "bonsai_run"]
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
@@ -56,8 +57,14 @@ def test_json_and_logits(demo, tmp_path):
     assert logits[len(result["prompt_tokens"]) - 1 :].argmax(axis=1).tolist() == result["tokens"]
 
 
-def test_quantised_cache(demo):
-    assert cli(*demo, "-p", QUESTION, "-ctk", "q8_0", "-ctv", "q4_0") == (ANSWER + "\n", "")
+def test_quantised_cache(demo, tmp_path):
+    logits = {}
+    for keys, values in (("f16", "f16"), ("q8_0", "f16"), ("q4_0", "f16"), ("f16", "q8_0"), ("f16", "q4_0")):
+        options = ("-ctk", keys, "-ctv", values, "--logits-out", tmp_path / "logits.npy")
+        assert cli(*demo, "-p", QUESTION, *options) == (ANSWER + "\n", "")
+        logits[keys, values] = np.load(tmp_path / "logits.npy")
+    error = {types: relative_error(rows, logits["f16", "f16"]) for types, rows in logits.items()}
+    assert 0 < error["q8_0", "f16"] < error["q4_0", "f16"] and 0 < error["f16", "q8_0"] < error["f16", "q4_0"]
 
 
 def test_reasoning_budget(demo):
@@ -133,8 +140,8 @@ def test_ways_to_give_a_prompt(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_files_as_people_save_them(encoding, tmp_path):
     (tmp_path / "file").write_bytes("a\\n {{ é }}\r\nb\r\n".encode(encoding))
-    assert inputs.read_text(str(tmp_path / "file")) == "a\\n {{ é }}\nb"
-    assert inputs.read_text(str(tmp_path / "file"), raw=True) == "a\\n {{ é }}\r\nb\r\n"
+    assert cli_input.read_text(str(tmp_path / "file")) == "a\\n {{ é }}\nb"
+    assert cli_input.read_text(str(tmp_path / "file"), raw=True) == "a\\n {{ é }}\r\nb\r\n"
 
 
 def test_users_text_stays_text(tmp_path):

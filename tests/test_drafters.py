@@ -8,20 +8,18 @@ import pytest
 
 from bonsai_run import file_packs as packs
 from bonsai_run import gpu_abi as abi
-from bonsai_run.cli_synth import RandomModel
+from bonsai_run.cli_synth import RandomDrafter, RandomModel
+from bonsai_run.decode import Job, run
+from bonsai_run.engine import Draw, Row
 from bonsai_run.errors import BonsaiError
 from bonsai_run.file_config import EMBEDDING, OUTPUT
 from bonsai_run.file_drafter import DFLASH, DSPARK, MTP, open_drafter
 from bonsai_run.file_writer import write_gguf
-from bonsai_run.gpu_drafter import GpuDrafter
-from bonsai_run.gpu_prefill import Launch
-from bonsai_run.gpu_step import GpuVerifier
-from bonsai_run.reference import Reference
+from bonsai_run.gpu_abi import Launch
+from bonsai_run.reference import Memory, Reference
 from bonsai_run.reference_drafter import ReferenceDrafter
-from bonsai_run.sampling import GREEDY
-from bonsai_run.synthetic_drafter import RandomDrafter
 from tests.conftest import devices, engine_for
-from tests.drafters import DRAFTERS, PROMPTS, draft_count, open_pair
+from tests.drafters import DRAFTERS, PROMPTS, draft_count, open_pair, small
 from tests.models import CASES, cut, relative_error
 from tests.oracle_drafts import DATA
 from tests.test_checkpoint import edited
@@ -32,38 +30,43 @@ def in_q8_0(name):
     return replace(DRAFTERS[name], stored=packs.Q8_0)
 
 
-def reference_after(target, model, tokens):
-    reference = Reference(target)
-    drafter = ReferenceDrafter(model, reference)
-    reference.reset(len(tokens) + 8), drafter.reset(len(tokens) + 8)
-    reference.forward(tokens)
+def reference_taps(target, model, tokens):
+    inputs = {}
+    Reference(target).forward(Memory(target.config, len(tokens)), 0, tokens, inputs.__setitem__)
+    return np.hstack([inputs[layer] for layer in model.taps])
+
+
+def reference_after(target, model, tokens, taps=None):
+    drafter = ReferenceDrafter(model, Reference(target), len(tokens) + 16)
+    drafter.feed(0, tokens, reference_taps(target, model, tokens) if taps is None else taps)
     return drafter
 
 
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_reference_drafts_as_llama_cpp_does(name, tmp_path):
     pair, count = open_pair(DRAFTERS[name], tmp_path), draft_count(DRAFTERS[name])
-    drafts = [reference_after(*pair, prompt[:-1]).draft(prompt[-1], count) for prompt in PROMPTS]
+    drafts = [reference_after(*pair, prompt[:-1]).draft(len(prompt) - 1, prompt[-1], count) for prompt in PROMPTS]
     assert drafts == json.loads(DATA.read_text())[name]
 
 
-def check_draft(engine, drafter, history, count):
+def check_draft(engine, sequence, history, count):
     """The reference reads the device's own taps, after checking them, so only the drafter's error remains."""
-    model, vocabulary, length = drafter.model, drafter.config.vocabulary, len(history) - 1
-    reference = reference_after(engine.plan.checkpoint, model, history[:-1])
-    kept = min(length, abi.BATCH)
-    taps = engine.read("tap 0", np.float32, abi.TAP_ROWS * len(model.taps) * model.config.hidden)
-    taps = taps.reshape(abi.TAP_ROWS, -1)[np.arange(length - kept, length) % abi.TAP_ROWS]
-    assert all(error < 0.05 for error in map(relative_error, taps, reference.target.taps[0][-kept:]))
-    reference.target.taps[0][-kept:] = taps
+    target, model, length = engine.plan.checkpoint, engine.plan.drafter.model, len(history) - 1
+    taps = reference_taps(target, model, history[:-1])
+    for position in range(max(0, length - abi.PREFILL_TOKENS), length):
+        own = engine.stream.read(sequence.taps(position), np.float32)
+        assert relative_error(own, taps[position]) < 0.05
+        taps[position] = own
+    reference = reference_after(target, model, history[:-1], taps)
 
-    for size in range(1, count + 1) if model.kind == MTP else [count]:  # MTP keeps only its last row of logits
-        drafts = drafter.draft(history[-1], size)
-        reference.draft(history[-1], size, forced=drafts)
-        rows = [
-            engine.device.read(drafter.logits(j)[0], np.empty(vocabulary, "f4"), engine.stream) for j in range(size)
-        ]
-        for j, row in zip([size - 1] if model.kind == MTP else range(size), rows, strict=False):
+    # Only the logits of the head's last launch are left: of one draft for MTP, else of up to a step's rows.
+    at_once = 1 if model.kind == MTP else abi.STEP_ROWS
+    for first in range(0, count, at_once):
+        size = min(count, first + at_once)
+        drafts = engine.draft(sequence, history[-1], size)
+        reference.draft(length, history[-1], size, forced=drafts)
+        for j in range(first, size):
+            row = engine.stream.read(engine.rows.logits(j - first), np.float32)
             want = reference.logits[j] if model.kind == DFLASH else reference.scores[j]
             assert relative_error(row, want) < 0.02
             scores = reference.scores[j]
@@ -75,20 +78,29 @@ def check_draft(engine, drafter, history, count):
 def check_drafter(device, pair, prompt, count):
     target, model = pair
     with engine_for(device, target, verifies=True, drafter=model) as engine:
-        drafter = GpuDrafter(engine.plan.drafter, engine)
+        sequence = engine.open(len(prompt) + 24)
         for _ in range(1 + (len(prompt) > 100)):  # a second sequence must not see the first
-            engine.reset(len(prompt) + 24), drafter.reset(len(prompt) + 24)
-            history = [*prompt, *engine.run(prompt, 1)]
-            check_draft(engine, drafter, history, count)
-        history += engine.run(history[-1:], 2)
-        history += GpuVerifier(engine).verify([history[-1], 1, 2], GREEDY)[0]
-        check_draft(engine, drafter, history, count)
+            sequence.clear()
+            history = prompt + run(engine, Job(sequence, prompt, 1))[0]
+            check_draft(engine, sequence, history, count)
+        history += run(engine, Job(sequence, history[-1:], 2, decodes=True))[0]
+        picks = engine.submit([Row(sequence, token, Draw()) for token in (history[-1], 1, 2)])()
+        history += [pick.token for pick in picks if pick]
+        check_draft(engine, sequence, history, count)
 
 
 @devices("emulator", "gpu", "gpu-80-28", "gpu-70-28")
 @pytest.mark.parametrize("name", ["mtp-rotated", "dflash-rotated", "dspark-snr-plain"])
 def test_kernels_draft_as_the_reference_does(name, device, tmp_path):
     check_drafter(device, open_pair(in_q8_0(name), tmp_path), PROMPTS[1], draft_count(DRAFTERS[name]))
+
+
+@devices("emulator", "gpu")
+def test_a_block_of_16(device, tmp_path):
+    drafter = replace(small(DFLASH, "qwen35-PQ2_0", max_drafts=15), stored=packs.Q8_0)
+    target, model = open_pair(drafter, tmp_path)
+    assert model.max_drafts == 15
+    check_drafter(device, (target, model), PROMPTS[0][:5], 15)
 
 
 @devices("gpu")
@@ -140,7 +152,7 @@ def test_old_dspark_layout(device, tmp_path):
     target, new = open_pair(DRAFTERS["dspark-snr-plain"], tmp_path)
     old = open_drafter(target, write_old_dspark(DRAFTERS["dspark-snr-plain"], tmp_path / "old.gguf"))
     assert old.tensors[EMBEDDING].type is packs.Q2_0_LEGACY
-    drafts = [reference_after(target, model, PROMPTS[0]).draft(5, 4) for model in (old, new)]
+    drafts = [reference_after(target, model, PROMPTS[0]).draft(len(PROMPTS[0]), 5, 4) for model in (old, new)]
     assert drafts[0] == drafts[1]
     check_drafter(device, (target, old), PROMPTS[0][:5], 4)
 
@@ -153,11 +165,13 @@ def test_weights_convert_as_gguf_decodes_them(kind, device, checkpoint_of):
     high_bytes = data.reshape(-1, kind.block_bytes)
     high_bytes[:, scale_at] = high_bytes[:, scale_at] & 0x83 | 0x38  # keeps every float finite and normal
     with engine_for(device, checkpoint_of("qwen3-Q1_0")) as engine:
-        engine.write("wide", data)
-        target = abi.Dense(engine.address["parts"], engine.address["mixer"], 3, 512)
-        job = abi.Convert(engine.address["wide"], target, kind.type_id, kind.group, kind.block_bytes)
-        engine.launch([Launch("draft.convert", 6, 256, 0, job)])
-        codes, scales = engine.read("parts", np.uint8, 1536), engine.read("mixer", np.float16, 48)
+        stream, (source, codes, scales) = engine.stream, (engine.buffers[name] for name in ("wide", "parts", "mixer"))
+        stream.write(source, data)
+        blocks = abi.Blocks(source.address, kind.type_id, kind.group, kind.block_bytes)
+        stream.launch(
+            Launch("draft.convert", 6, 256, 0, abi.Convert(blocks, abi.Dense(codes.address, scales.address, 3, 512)))
+        )
+        codes, scales = stream.read(codes, np.uint8, 1536), stream.read(scales, np.float16, 48)
     got = (codes.reshape(-1, 32) - 128.0) * scales[:, None]
     assert relative_error(got.reshape(3, -1), kind.dequantise(data)) < 0.01
 

@@ -1,4 +1,4 @@
-"""Planning, memory and the run loop."""
+"""Planning, memory and the driver."""
 
 import re
 import types
@@ -8,17 +8,16 @@ import numpy as np
 import pytest
 
 from bonsai_run import file_packs as packs
-from bonsai_run import gpu_driver as driver
-from bonsai_run import gpu_fit as budget
-from bonsai_run import model, targets
+from bonsai_run import gpu_build, gpu_driver, gpu_fit, model
 from bonsai_run.cli_synth import SHAPES, RandomModel
-from bonsai_run.engine import logits_of
+from bonsai_run.decode import Job, logits_of, run
 from bonsai_run.errors import BonsaiError, NoGpuError
 from bonsai_run.file_checkpoint import Checkpoint, Tensor, open_checkpoint
 from bonsai_run.file_rotation import Rotation, can_rotate
-from bonsai_run.gpu_fit import Card
+from bonsai_run.gpu_abi import Card
 from bonsai_run.gpu_plan import Plan
-from bonsai_run.reference import Reference
+from bonsai_run.reference_engine import CpuEngine
+from bonsai_run.speculate import Speculation
 from tests.conftest import devices, engine_for
 from tests.emulator import EmulatedDevice
 from tests.models import CASES, relative_error
@@ -32,38 +31,63 @@ def published_plan(name, pack):
     for tensor, (dims, kind) in RandomModel(shape, pack).table.items():
         tensors[tensor] = Tensor(kind, dims[0], 0, np.broadcast_to(np.uint8(0), ((*dims, 1)[1], kind.size(dims[0]))))
     rotated = frozenset(name for name in tensors if shape.rotation_block and can_rotate(name))
-    return Plan(Checkpoint(Path(name), 0, {}, shape.config, pack, Rotation(shape.rotation_block, rotated), tensors))
+    return Plan(Checkpoint(None, shape.config, Rotation(shape.rotation_block, rotated), tensors))
 
 
 @pytest.mark.parametrize("card", CARDS, ids=str)
 @pytest.mark.parametrize("pack", [packs.Q1_0, packs.Q2_0, packs.PQ2_0], ids=lambda pack: pack.name)
 def test_every_shape_fits_every_card(card, pack):
     for name in SHAPES:
-        geometry = budget.fit_geometry(plan := published_plan(name, pack), card)
-        for fitted in (geometry, budget.fit_verify_geometry(plan, card)):
+        geometry = gpu_fit.fit_geometry(plan := published_plan(name, pack), card)
+        for fitted in (geometry, gpu_fit.fit_rows_geometry(plan, card)):
             assert fitted.shared_bytes <= card.shared_bytes and (fitted.slots >= 4 or card.tier < 80)
         assert 0.9 * card.multiprocessors <= geometry.blocks <= card.multiprocessors
 
 
 def test_largest_context_is_the_one_named():
     plan = published_plan("27B", packs.PQ2_0)
-    geometry = budget.fit_geometry(plan, CARDS[0])
+    geometry = gpu_fit.fit_geometry(plan, CARDS[0])
     with pytest.raises(BonsaiError, match=r"need 14.\d+ GB and 8.00 GB are free") as caught:
-        budget.fit_context(plan, geometry, 8 * 10**9, 100_000, 100_000)
+        gpu_fit.fit_context(plan, geometry, 8 * 10**9, 100_000, 100_000)
     largest = int(re.search(r"-c (\d+)", str(caught.value))[1])
-    assert budget.vram_needed(plan, geometry, largest) <= 8e9 < budget.vram_needed(plan, geometry, largest + 2)
-    assert budget.fit_context(plan, geometry, 8 * 10**9, 10, 100_000) == largest
+    assert 8e9 - 25e6 < gpu_fit.vram_needed(plan, geometry, largest) < 8e9 - 10e6
+    most = gpu_fit.fit_context(plan, geometry, 8 * 10**9, 10, 100_000)
+    assert gpu_fit.vram_needed(plan, geometry, most) <= 8e9 < gpu_fit.vram_needed(plan, geometry, most + 1)
 
 
-def test_too_little_vram_is_found_before_the_upload(monkeypatch):
-    device = EmulatedDevice(CARDS[3], vram=budget.SLACK_BYTES + 10_000_000)
+class Drifting(EmulatedDevice):
+    """As on a real card, loading kernels takes memory that nobody allocated."""
+
+    def kernel(self, name):
+        self.vram = self.settled
+        return super().kernel(name)
+
+
+def small_card(monkeypatch, spare, card=CARDS[3]):
+    device = Drifting(card, vram=gpu_fit.SLACK_BYTES + spare)
+    device.settled = device.vram - (40 << 20)
     monkeypatch.setattr(model, "open_device", lambda index: device)
-    with (
-        model.load("demo", context=30_000) as demo,
-        pytest.raises(BonsaiError, match="largest context that fits is -c"),
-    ):
+    return device
+
+
+@devices("emulator")
+def test_too_little_vram_is_found_before_the_upload_and_the_advice_works(device, monkeypatch):
+    card = small_card(monkeypatch, 20_000_000, device.card)
+    with model.load("demo", context=32_000) as demo, pytest.raises(BonsaiError, match="context that fits") as caught:
         demo.generate("Hello")
-    assert not device.allocations
+    assert not card.allocations and card.vram > card.settled
+    with model.load("demo", context=int(str(caught.value).split()[-1])) as demo:
+        for _ in range(2):
+            assert demo.generate("Hello", reasoning=False, max_tokens=1).read() == "Hello"
+
+
+@pytest.mark.parametrize(("shared_bytes", "types"), [(30_000, ()), (70_000, ("ngram-mod",))])
+def test_auto_falls_back_to_the_cpu_and_lets_go_of_the_gpu(shared_bytes, types, monkeypatch):
+    card, warnings = small_card(monkeypatch, 1 << 30, Card(80, 3, shared_bytes)), []
+    with model.load("demo", speculation=Speculation(types), warn=warnings.append) as demo:
+        assert demo.generate("Hello", reasoning=False).read().startswith("Hello!")
+        assert demo.gpu is None and not card.allocations
+    assert len(warnings) == 1 and ("too few for speculation" in warnings[0]) == bool(types)
 
 
 @pytest.mark.parametrize(
@@ -79,9 +103,9 @@ def test_too_little_vram_is_found_before_the_upload(monkeypatch):
     ],
 )
 def test_each_card_gets_kernels_that_were_built(capability, tier, file):
-    target = targets.choose(capability)
+    target = gpu_build.choose_target(capability)
     assert (target.tier, target.path("decode").name) == (tier, f"decode.{file}")
-    assert all(target.path(module).exists() for module in targets.MODULES + targets.PTX_ONLY)
+    assert all(target.path(module).exists() for module in gpu_build.MODULES + gpu_build.PTX_ONLY)
 
 
 def test_cuda_folder_holds_no_python():
@@ -96,33 +120,21 @@ def _no_library(_):
     ("calls", "cause"),
     [
         ({"cuInit": _no_library}, "no NVIDIA driver"),
-        ({"cuInit": lambda _: (driver.cu.CUresult.CUDA_ERROR_NO_DEVICE,)}, "offers no GPU"),
+        ({"cuInit": lambda _: (gpu_driver.cu.CUresult.CUDA_ERROR_NO_DEVICE,)}, "offers no GPU"),
         ({"cuDriverGetVersion": lambda: (0, 11080)}, r"too old \(CUDA 11.8\)"),
         ({"cuDeviceGet": _no_library}, "cuDeviceGet is missing"),
         ({"cuDeviceGetCount": lambda: (0, 1)}, "no GPU cuda:1; this machine has 1"),
         (
-            {"cuDeviceGet": lambda _: (driver.cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,)},
+            {"cuDeviceGet": lambda _: (gpu_driver.cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,)},
             "too old for these kernels",
         ),
     ],
 )
 def test_unusable_driver(calls, cause, monkeypatch):
     working = {"cuInit": lambda _: (0,), "cuDriverGetVersion": lambda: (0, 13000), "cuDeviceGetCount": lambda: (0, 2)}
-    monkeypatch.setattr(driver, "cu", types.SimpleNamespace(CUresult=driver.cu.CUresult, **(working | calls)))
+    monkeypatch.setattr(gpu_driver, "cu", types.SimpleNamespace(CUresult=gpu_driver.cu.CUresult, **(working | calls)))
     with pytest.raises(NoGpuError, match=cause):
-        driver.Device(1)
-
-
-@devices("emulator", "gpu", "gpu-70-28")
-@pytest.mark.parametrize("mega", [True, False])
-def test_running_ahead_picks_the_best_logits(device, mega, checkpoint_of):
-    with engine_for(device, checkpoint_of("rotated-tied"), mega) as engine:
-        engine.reset(20)
-        next(engine.run([9], 10))  # abandoned with steps in the queue
-        engine.reset(20)
-        tokens = [5, 6, 7, *engine.run([5, 6, 7], 6)]
-        tokens += engine.run(tokens[-1:], 2)
-        assert logits_of(engine, tokens, batched=3).argmax(axis=1)[2:-1].tolist() == tokens[3:]
+        gpu_driver.Device(1)
 
 
 def damaged(case, folder, tensor, change):
@@ -131,16 +143,14 @@ def damaged(case, folder, tensor, change):
     data = np.memmap(checkpoint.path, np.uint8, "r+", stored.offset, stored.data.shape)
     change(data)
     data.flush()
-    return checkpoint
+    return open_checkpoint(checkpoint.path)
 
 
 @devices("emulator", "gpu")
 def test_code_3_is_twice_the_scale(device, tmp_path, oracle):
     checkpoint = damaged("qwen3-PQ2_0", tmp_path, "token_embd.weight", lambda data: data[:, 2:20].fill(0xFF))
     with engine_for(device, checkpoint) as engine:
-        error = relative_error(
-            logits_of(engine, [1, 2, 3, 4], batched=2), logits_of(Reference(checkpoint), [1, 2, 3, 4])
-        )
+        error = relative_error(logits_of(engine, [1, 2, 3, 4], read=2), logits_of(CpuEngine(checkpoint), [1, 2, 3, 4]))
     assert error < 1.5 * oracle["qwen3-PQ2_0 error"]
 
 
@@ -150,8 +160,7 @@ def test_code_3_is_twice_the_scale(device, tmp_path, oracle):
 def test_non_finite_logits_are_an_error(case, part, device, tmp_path):
     checkpoint = damaged(case, tmp_path, f"blk.{part}.weight", lambda data: data[3, :2].fill(0xFF))
     with engine_for(device, checkpoint) as gpu:
-        for engine in (gpu, Reference(checkpoint)):
+        for engine in (gpu, CpuEngine(checkpoint)):
             for prompt in ([1], [1, 2]):
-                engine.reset(8)
                 with pytest.raises(BonsaiError, match="not finite"):
-                    next(engine.run(prompt, 1))
+                    run(engine, Job(engine.open(8), prompt, 1, decodes=len(prompt) == 1))

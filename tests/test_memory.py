@@ -2,11 +2,11 @@
 
 import pytest
 
-from bonsai_run.gpu_drafter import GpuDrafter
-from bonsai_run.gpu_step import GpuVerifier
+from bonsai_run.decode import Job, run
+from bonsai_run.engine import Draw
 from bonsai_run.kv import parse_types
 from bonsai_run.sampling import Sampling
-from bonsai_run.speculate import ModelDrafter, Speculator
+from bonsai_run.speculate import Drafts, ModelDrafter
 from tests.conftest import devices, engine_for
 from tests.drafters import DRAFTERS, open_pair
 
@@ -18,9 +18,12 @@ def test_tour_to_the_end_of_the_context(name, cache, device, checkpoint_of):
     runs = []
     for mega in (True, False):
         with engine_for(device, checkpoint_of(name), mega, parse_types(*cache)) as engine:
-            engine.reset(133)
-            runs.append(list(engine.run(range(170, 301), 3, Sampling(temperature=1, repeat_penalty=1.1))))
-    assert runs[0] == runs[1] and len(runs[0]) == 3
+            draw = Draw(Sampling(temperature=1, repeat_penalty=1.1))
+            jobs = [
+                Job(engine.open(length + 4), [*range(301 - length, 301)], 5, draw) for length in (123, 59)[: 1 + mega]
+            ]
+            runs.append(run(engine, *jobs)[0])
+    assert runs[0] == runs[1] and len(runs[0]) == 5
 
 
 @devices("gpu", "gpu-70-28")
@@ -28,9 +31,7 @@ def test_tour_to_the_end_of_the_context(name, cache, device, checkpoint_of):
 def test_tour_with_a_drafter(name, device, tmp_path):
     target, model = open_pair(DRAFTERS[name], tmp_path)
     with engine_for(device, target, verifies=True, drafter=model) as engine:
-        drafter = ModelDrafter(GpuDrafter(engine.plan.drafter, engine), model.max_drafts)
-        runs = []
-        for runner in (engine, Speculator(engine, GpuVerifier(engine), [drafter])):
-            runner.reset(78)
-            runs.append(list(runner.run(range(70), 9)))
+        plain, drafted, prompt = engine.open(78), engine.open(78), list(range(70))
+        drafts = Drafts(ModelDrafter(engine, drafted, model.max_drafts))
+        runs = [run(engine, Job(plain, prompt, 9)), run(engine, Job(drafted, prompt, 9, drafts=drafts))]
     assert runs[0] == runs[1]

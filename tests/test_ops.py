@@ -7,10 +7,12 @@ from bonsai_run import file_packs as packs
 from bonsai_run import gpu_abi as abi
 from bonsai_run import reference as ref
 from bonsai_run.cli_synth import RandomModel
+from bonsai_run.engine import Draw
 from bonsai_run.file_checkpoint import open_checkpoint
 from bonsai_run.file_config import tensor_name
-from bonsai_run.gpu_abi import CacheType, Kind
-from bonsai_run.kv import F16_CACHE, parse_types, quantise
+from bonsai_run.gpu_abi import Kind
+from bonsai_run.gpu_step import encode_draw, write_table
+from bonsai_run.kv import F16_KV, KvType, parse_types, quantise
 from tests.conftest import GPUS, devices, engine_for
 from tests.models import cut, relative_error
 
@@ -31,10 +33,10 @@ def quantised(x):
 
 def stored(cache, kind):
     """The planes that `cuda/kv.cuh` keeps, and the values that they stand for."""
-    if kind == CacheType.F16:
+    if kind == KvType.F16:
         return [cache.astype(np.float16)], cache.astype(np.float16)
     codes, scales = quantise(cache, kind)
-    if kind == CacheType.Q8_0:
+    if kind == KvType.Q8_0:
         plane = (codes + 128).astype(np.uint8)
     else:
         shifts = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)
@@ -45,47 +47,59 @@ def stored(cache, kind):
 class Inspector:
     def __init__(self, engine, context):
         self.engine, self.plan, self.config = engine, engine.plan, engine.plan.config
-        self.reference = ref.Reference(self.plan.checkpoint, self.plan.cache)
-        engine.reset(context)
-        self.reference.reset(context)
-        self.phases = [engine.program(range(i, i + 1)) for i in range(len(self.plan.ops))]
+        self.stream, self.sequence, self.position = engine.stream, engine.open(context), 0
+        self.reference, self.memory = (
+            ref.Reference(self.plan.checkpoint, self.plan.kv),
+            ref.Memory(self.config, context),
+        )
+        self.phases = [engine.one_row.program(range(i, i + 1)) for i in range(len(self.plan.ops))]
+        self.mixers = [op for op in self.plan.ops if op.kind in (Kind.DELTA, Kind.ATTEND)]
+
+    def read(self, buffer, dtype, count):
+        return self.stream.read(self.engine.buffers[buffer], dtype, count)
+
+    def aim_at(self, tokens):
+        """Puts the tokens at the position, and the sequence into the table."""
+        self.stream.write(self.sequence.cache.part(4 * self.position), np.array(tokens, np.int32))
+        draws, buffers = (encode_draw(Draw(), self.config.vocabulary),), self.engine.buffers
+        write_table(self.stream, buffers["table"], [self.sequence.row(self.position)], draws, buffers["lists"].address)
 
     def floats(self, buffer, count):
-        return (self.engine.read(buffer, np.uint32, count) & ~np.uint32(1)).view(np.float32)
+        return (self.read(buffer, np.uint32, count) & ~np.uint32(1)).view(np.float32)
 
     def packets(self, buffer, count):
-        halves = self.engine.read(buffer, np.uint16, count)
+        halves = self.read(buffer, np.uint16, count)
         halves[::8] &= 0xFFFE
         return (halves.astype(np.uint32) << 16).view(np.float32)
 
     def residual(self):
-        return self.engine.read("residual", np.float32, self.config.hidden)
+        return self.read("residual", np.float32, self.config.hidden)
 
     def gain(self, op):
-        return self.plan.vectors[op.pointers["gain"]].values() if op.pointers["gain"] else 1
+        return self.plan.vectors[op.gain].values() if op.gain else 1
 
     def skip_to(self, position):
         """Gives both sides the same random cache. On the device, what lies past it reads as NaN."""
         random, c = np.random.default_rng(position), self.config
-        for name, kind in self.plan.caches.items():
-            part, layer = name.split()
-            planes, values = stored(
-                random.standard_normal((c.kv_heads, self.engine.context, c.head_size), np.float32), kind
-            )
-            self.reference.memory[int(layer)][part == "values"][:] = values
-            planes[-1][:, position:] = np.nan
-            self.engine.write(name, np.concatenate([plane.view(np.uint8).ravel() for plane in planes]))
-        self.reference.tokens = [0] * position
-        self.engine.seek(position)
+        shape = (c.kv_heads, self.plan.sequence.capacity(self.sequence.context), c.head_size)
+        for op, parts in zip(self.mixers, self.memory.layers, strict=True):
+            for plane, kind, part in zip((op.keys, op.values), self.plan.kv, parts, strict=True) if op.keys else ():
+                arrays, values = stored(random.standard_normal(shape, np.float32), kind)
+                part[:] = values[:, : self.sequence.context]
+                arrays[-1][:, position:] = np.nan
+                self.stream.write(
+                    self.sequence.plane(plane), np.concatenate([a.view(np.uint8).ravel() for a in arrays])
+                )
+        self.position = position
 
-    def check_stream(self, op):
+    def check_scaled(self, op):
         residual = self.residual()
         want, half_ulps = residual * self.gain(op), np.resize([2] + [1] * 7, len(residual)) / 256  # the tag costs a bit
-        assert (np.abs(self.packets("stream", len(want)) - want) <= np.abs(want) * half_ulps).all()
+        assert (np.abs(self.packets("scaled", len(want)) - want) <= np.abs(want) * half_ulps).all()
         assert relative_error(self.floats("squares", len(residual) // 8), (residual.reshape(-1, 8) ** 2).sum(1)) < 1e-5
 
     def check_product(self, op, before):
-        matrix, x = op.matrix, self.packets(op.pointers["input"], op.matrix.width)
+        matrix, x = op.matrix, self.packets(op.input, op.matrix.width)
         if matrix.rotation:
             x, tolerance = ref.hadamard(x[None], matrix.rotation), ROTATED
         else:
@@ -97,12 +111,12 @@ class Inspector:
         ]
         if op.kind == Kind.RESIDUAL:
             assert relative_error(self.residual() - before, parts[0]) < tolerance
-            self.check_stream(op)
+            self.check_scaled(op)
         elif op.kind == Kind.SWIGLU:
             want = ref.silu(parts[0]) * parts[1] * self.gain(op)
             assert relative_error(self.packets("gated", len(want)), want) < BF16 + tolerance
         else:
-            got = self.floats(op.pointers["output"], matrix.tiles * 8)
+            got = self.floats(op.output, matrix.tiles * 8)
             self.projected = [
                 got[None, 8 * t :][:, : len(p)] for t, p in zip(matrix.first_tiles.values(), parts, strict=True)
             ]
@@ -111,55 +125,58 @@ class Inspector:
     def check_mixer(self, op, layer, before):
         if op.kind == Kind.DELTA:
             names = [tensor_name(layer, part) for part in ("attn_qkv", "ssm_alpha", "ssm_beta", "ssm_out")]
-            stream = self.packets("stream", self.config.hidden) / np.sqrt(np.mean(before**2) + self.config.eps)
-            h = stream[None] * self.signs(names[0])
+            scaled = self.packets("scaled", self.config.hidden) / np.sqrt(np.mean(before**2) + self.config.eps)
+            h = scaled[None] * self.signs(names[0])
             gates = self.projected[2:] or [self.reference.project(h, name) for name in names[1:3]]
-            want = self.reference.delta_net(layer, *self.projected[:2], *gates)[0] * self.signs(names[3])
+            want = self.reference.delta_net(self.memory, layer, *self.projected[:2], *gates)[0] * self.signs(names[3])
             self.check_state(layer)
         else:
-            want = self.reference.attention(layer, *self.projected)[0] * self.signs(tensor_name(layer, "attn_output"))
-        assert relative_error(self.packets(op.pointers["output"], len(want)), want) < BF16
+            want = self.reference.attention(self.memory, self.position, layer, *self.projected)[0] * self.signs(
+                tensor_name(layer, "attn_output")
+            )
+        assert relative_error(self.packets(op.output, len(want)), want) < BF16
 
     def check_state(self, layer):
-        state = self.reference.memory[layer][0].ravel()
-        assert relative_error(self.engine.read(f"state {layer}", np.float32, state.size), state) < 1e-4
+        want = self.memory.layers[layer][0].ravel()
+        got = self.stream.read(self.sequence.state.part(self.mixers[layer].state), np.float32, want.size)
+        assert relative_error(got, want) < 1e-4
 
     def signs(self, name):
         rotation = self.plan.rotation
         return rotation.signs[self.plan.checkpoint.tensors[name].width] if name in rotation.names else 1
 
     def check_step(self, token):
-        position, layer = len(self.reference.tokens), 0
-        self.engine.write("tokens", np.array([token], np.int32), 4 * position)
+        layer = 0
+        self.aim_at([token])
         for op, phase in zip(self.plan.ops, self.phases, strict=True):
             before = self.residual()
             phase()
             if op.kind == Kind.EMBED:
                 assert relative_error(self.residual(), self.reference.embed([token])[0]) < 1e-5
-                self.check_stream(op)
+                self.check_scaled(op)
             elif op.kind in (Kind.DELTA, Kind.MERGE):
                 self.check_mixer(op, layer, before)
                 layer += 1
             elif op.kind == Kind.PICK:
-                logits = self.engine.read("logits", np.float32, self.config.vocabulary)
-                assert self.engine.read("tokens", np.int32, position + 2)[-1] == logits.argmax()
+                logits = self.read("logits", np.float32, self.config.vocabulary)
+                assert self.stream.read(self.sequence.cache, np.int32, self.position + 2)[-1] == logits.argmax()
             elif op.matrix:
                 self.check_product(op, before)
-        self.reference.tokens.append(token)
+        self.position += 1
 
     def check_batch(self, tokens):
         """After each product of a prompt's batch, with the reference restarted from what the device holds."""
         engine, reference, c, count = self.engine, self.reference, self.config, len(tokens)
-        engine.write("tokens", np.array(tokens, np.int32), 4 * len(reference.tokens))
+        self.aim_at(tokens)
         prefill = engine.prefill(count)
         launches = iter([*prefill.body, *prefill.head(count - 1, 1)])
 
         def rows(buffer, width, times=1):
-            return engine.read(buffer, np.float32, times * count * width).reshape(times, count, width).sum(axis=0)
+            return self.read(buffer, np.float32, times * count * width).reshape(times, count, width).sum(axis=0)
 
         def next_product():
             for launch in launches:
-                engine.launch([launch])
+                self.stream.launch(launch)
                 if launch.kernel.startswith("prefill.matmul"):
                     return launch.argument
 
@@ -180,28 +197,27 @@ class Inspector:
             parts = ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta") if recurrent else ("attn_q", "attn_k", "attn_v")
             wide, want = check_inputs(layer, "attn_norm", *parts)
             if f"blk.{layer}.ssm_alpha.weight" in self.plan.vectors:
-                engine.launch([gates := next(launches)])
+                self.stream.launch(gates := next(launches))
                 wide = rows("wide", gates.argument.stride)
             starts = np.cumsum([0] + [-(-part.shape[1] // 8) * 8 for part in want])
             got = [wide[:, start:][:, : part.shape[1]] for start, part in zip(starts, want, strict=False)]
             assert all(relative_error(*pair) < BATCHED for pair in zip(got, want, strict=True))
             if recurrent:
-                x = check_output(layer, "ssm_out", reference.delta_net(layer, *got))
+                x = check_output(layer, "ssm_out", reference.delta_net(self.memory, layer, *got))
                 self.check_state(layer)
             else:
-                x = check_output(layer, "attn_output", reference.attention(layer, *got))
+                x = check_output(layer, "attn_output", reference.attention(self.memory, self.position, layer, *got))
             gated, (gate, up) = check_inputs(layer, c.second_norm, "ffn_gate", "ffn_up")
             assert relative_error(gated, ref.silu(gate) * up) < 1.5 * BATCHED  # two products
             x = check_output(layer, "ffn_down", gated)
         next_product()
-        assert relative_error(engine.read("wide", np.float32, c.vocabulary), reference.head(x[-1:])[0]) < BATCHED
-        reference.tokens += tokens
-        engine.seek(len(reference.tokens))
+        assert relative_error(self.read("wide", np.float32, c.vocabulary), reference.head(x[-1:])[0]) < BATCHED
+        self.position += count
 
 
-def inspect(device, model, folder, visits, cache=F16_CACHE):
+def inspect(device, model, folder, visits, cache=F16_KV):
     """At each depth: a decode step, a batch of that many tokens, and another step."""
-    with engine_for(device, open_checkpoint(model.write(folder / "model.gguf")), cache=cache) as engine:
+    with engine_for(device, open_checkpoint(model.write(folder / "model.gguf")), kv=cache) as engine:
         inspector, last = Inspector(engine, max(map(sum, visits)) + 2), model.shape.config.vocabulary - 1
         for depth, batch in visits:
             inspector.skip_to(depth)
@@ -277,10 +293,8 @@ def test_end_of_the_largest_context_with_offsets_past_2_gib(device, tmp_path):
     model = RandomModel(cut("8B", 1, hidden=128, feed_forward=128, heads=34, kv_heads=34), packs.PQ2_0)
     with engine_for(device, open_checkpoint(model.write(tmp_path / "model.gguf"))) as engine:
         inspector = Inspector(engine, 262_144)
-        for name, size in engine.plan.cache_sizes(engine.context).items():
-            assert size > 1 << 31
-            device.zero(engine.address[name], size, engine.stream)
-        inspector.reference.tokens = [0] * 262_140
-        engine.seek(262_140)
+        assert all(inspector.sequence.plane(plane).size > 1 << 31 for plane in engine.plan.sequence.planes[1:])
+        engine.stream.zero(inspector.sequence.cache)
+        inspector.position = 262_140
         inspector.check_batch([1, 2, 3])
         inspector.check_step(4)

@@ -6,10 +6,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from bonsai_run import lookup_cache
-from bonsai_run.draft_ngram import EMPTY, NgramDrafter
-from bonsai_run.lookup_cache import LookupCache
-from bonsai_run.speculate import MAX_PAUSE, Pace
+from bonsai_run import draft_lookup
+from bonsai_run.draft_lookup import LookupCache
+from bonsai_run.draft_ngram import EMPTY, NgramTable
+from bonsai_run.speculate import MAX_PAUSE, NgramDrafter, Pace
 from tests.drafters import DRAFTERS, open_pair
 from tests.test_cli import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_json, cli
 
@@ -18,29 +18,32 @@ VOCABULARY = [b"%d" % token for token in range(250_000)]
 SHORT_NGRAMS = ("--spec-ngram-mod-n-match", "4", "--spec-ngram-mod-n-min", "2", "--spec-ngram-mod-n-max", "96")
 
 
-def taught(text=TEXT, most=96):
-    drafter = NgramDrafter(24, 48, most)
-    drafter.observe(text)
-    drafter.reset(0)
-    return drafter
+def table_of(text=TEXT):
+    table = NgramTable(24)
+    table.insert(text)
+    return table
+
+
+def taught():
+    return NgramDrafter(table_of(), 48, 96)
 
 
 def test_slots_are_llama_cpps():
     slot = 0
     for token in TEXT[:24]:
         slot = (slot * 6364136223846793005 + token) % 2**64
-    assert taught().table[slot % 2**22] == TEXT[24]
+    assert table_of().slots[slot % 2**22] == TEXT[24]
 
 
 def test_draft_lengths():
-    assert taught().draft(TEXT[:50], 1000) == TEXT[50:146]
-    assert taught().draft(TEXT[:352], 1000) == TEXT[352:]
-    assert taught().draft(TEXT[:353], 1000) == [] == taught().draft(TEXT[:23], 7)
+    assert taught().draft(TEXT[:50], 1000, 1000) == TEXT[50:146]
+    assert taught().draft(TEXT[:352], 1000, 1000) == TEXT[352:]
+    assert taught().draft(TEXT[:353], 1000, 1000) == [] == taught().draft(TEXT[:23], 7, 1000)
 
 
 def test_a_long_draft_is_handed_out_to_its_end():
     drafter, length = taught(), 304
-    while draft := drafter.draft(TEXT[:length], 7):
+    while draft := drafter.draft(TEXT[:length], 7, 1000):
         assert draft == TEXT[length : length + 7]
         length += 8
     assert length == 400
@@ -50,7 +53,7 @@ def test_five_poor_drafts_clear_the_table():
     drafter, history = taught(), []
     for attempt in range(6):
         history += [attempt, *TEXT[40 * attempt : 40 * attempt + 24]]
-        assert bool(drafter.draft(history, 7)) == (attempt < 5)
+        assert bool(drafter.draft(history, 7, 1000)) == (attempt < 5)
 
 
 def test_pace():
@@ -62,13 +65,13 @@ def test_pace():
 
 
 def opened(path, vocabulary=VOCABULARY):
-    drafter, warnings = NgramDrafter(24, 48, 96), []
-    return LookupCache(path, drafter, vocabulary, warnings.append), drafter, warnings
+    table, warnings = NgramTable(24), []
+    return LookupCache(path, table, vocabulary, warnings.append), table, warnings
 
 
 def saved(path, text=TEXT):
-    cache, drafter, _ = opened(path)
-    drafter.observe(text)
+    cache, table, _ = opened(path)
+    table.insert(text)
     cache.close()
     return path
 
@@ -78,22 +81,22 @@ def test_version_1_still_opens(tmp_path):
     (tmp_path / "cache").write_bytes(
         b"BONSAI-NGRAM" + bytes.fromhex(f"01000000 18000000 {digest} 0dd1c22d 05000000 00000000")
     )
-    _, drafter, warnings = opened(tmp_path / "cache", [b"abcde"])
-    assert not warnings and np.flatnonzero(drafter.table != EMPTY).tolist() == [5]
+    _, table, warnings = opened(tmp_path / "cache", [b"abcde"])
+    assert not warnings and np.flatnonzero(table.slots != EMPTY).tolist() == [5]
 
 
 def test_two_runs_at_once_both_keep_what_they_learned(tmp_path):
     (first, one, _), (second, two, _) = opened(tmp_path / "cache"), opened(tmp_path / "cache")
-    one.observe(TEXT[:200]), two.observe(TEXT[200:])
+    one.insert(TEXT[:200]), two.insert(TEXT[200:])
     first.close(), second.close()
-    drafter = opened(tmp_path / "cache")[1]
-    assert drafter.is_ready(TEXT[:30]) and drafter.is_ready(TEXT[:230])
+    table = opened(tmp_path / "cache")[1]
+    assert table.follow(TEXT[:30], 50) == TEXT[30:80] and table.follow(TEXT[:230], 50) == TEXT[230:280]
 
 
 def test_a_kill_while_saving_leaves_the_old_file(tmp_path, monkeypatch):
     before = saved(tmp_path / "cache").read_bytes()
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(lookup_cache.os, "fsync", lambda _: exit(9))
+        patch.setattr(draft_lookup.os, "fsync", lambda _: exit(9))
         saved(tmp_path / "cache", TEXT[::-1])
     assert (tmp_path / "cache").read_bytes() == before
     assert len(saved(tmp_path / "cache", TEXT[::-1]).read_bytes()) > len(before) and len(list(tmp_path.iterdir())) == 1
@@ -111,9 +114,9 @@ def test_a_kill_while_saving_leaves_the_old_file(tmp_path, monkeypatch):
 )
 def test_unusable_file_is_ignored_and_kept(change, vocabulary, cause, tmp_path):
     (tmp_path / "cache").write_bytes(content := change(saved(tmp_path / "cache").read_bytes()))
-    cache, drafter, warnings = opened(tmp_path / "cache", vocabulary)
-    assert (drafter.table == EMPTY).all()
-    drafter.observe(TEXT)
+    cache, table, warnings = opened(tmp_path / "cache", vocabulary)
+    assert (table.slots == EMPTY).all()
+    table.insert(TEXT)
     cache.close()
     assert len(warnings) == 1 and cause in warnings[0] and (tmp_path / "cache").read_bytes() == content
 
@@ -163,13 +166,16 @@ def test_parallel_runs_share_one_file(tmp_path):
 
 
 def test_md_alone_picks_the_type(demo, tmp_path):
-    target, drafter = open_pair(DRAFTERS["dflash-rotated"], tmp_path)
+    target, _ = open_pair(DRAFTERS["dflash-rotated"], tmp_path)
     options = (*demo, "-m", target.path, "--ids", "1,2,3", "-n", "40", "--ignore-eos", "--temp", "1", "-s", "4")
-    drafted = as_json(*options, "-md", drafter.path)
+    drafted = as_json(*options, "-md", tmp_path / "drafter.gguf")
     assert drafted["tokens"] == as_json(*options)["tokens"]
     assert 0 < drafted["timings"]["draft_n"] < 30, "a drafter that does not pay should pause"
-    assert "is a draft-dflash drafter" in cli(*options, "-md", drafter.path, "--spec-type", "draft-dspark", status=1)[1]
-    assert "does not fit" in cli(*demo, "-p", "a", "-md", drafter.path, status=1)[1]
+    assert (
+        "is a draft-dflash drafter"
+        in cli(*options, "-md", tmp_path / "drafter.gguf", "--spec-type", "draft-dspark", status=1)[1]
+    )
+    assert "does not fit" in cli(*demo, "-p", "a", "-md", tmp_path / "drafter.gguf", status=1)[1]
     assert "needs the drafter's file" in cli(*options, "--spec-type", "draft-dspark", status=2)[1]
 
 

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from bonsai_run import chat
+from bonsai_run.chat import Chat
 from bonsai_run.errors import BonsaiError
 from bonsai_run.file_checkpoint import open_checkpoint
 from bonsai_run.file_container import Metadata
 from bonsai_run.generate import StopFilter
 from bonsai_run.model import DEMO
 from bonsai_run.tokenizer import Tokenizer
+from tests import oracle_tokens
 
 QWEN = Path(__file__).parents[2] / "shared" / "data" / "qwen2-vocab"
 FRAGMENTS = [
@@ -66,6 +68,15 @@ def test_ids_are_llama_cpps(qwen):
         assert tokenizer.encode(case["text"]) == case[pattern]
 
 
+@pytest.mark.parametrize("pattern", oracle_tokens.PATTERNS)
+def test_ids_are_llama_cpps_on_our_own_vocabulary(pattern, tmp_path):
+    known = json.loads(oracle_tokens.DATA.read_text("utf-8"))
+    checkpoint = open_checkpoint(oracle_tokens.write_model(known["merges"], pattern, tmp_path))
+    tokenizer = Tokenizer(checkpoint.metadata, checkpoint.config.vocabulary)
+    assert [" ".join(map(str, tokenizer.encode(text))) for text in oracle_tokens.TEXTS] == known[pattern]
+    assert known["qwen2"] != known["qwen35"]
+
+
 def test_very_long_word(qwen):
     word = "antidisestablishment" * 15_000  # a quadratic merge would take hours
     assert decode(qwen[1], qwen[1].encode(word)) == word
@@ -97,12 +108,10 @@ def test_template_features():
 {%- if reasoning_effort|default('xhigh') not in ('xhigh', 'low') %}{{ raise_exception('Unexpected effort') }}{% endif %}
 {%- for message in messages %}{{ loop.previtem.role if loop.previtem }}[{{ text(message) }}]{% endfor %}
 {{- {'é<': found.user}|tojson }}{% if add_generation_prompt and not tools %}<think>{% endif %}"""
-    assert (
-        chat.render(source, " {{ 1 }}\\n ", "be brief", None, None) == '[be brief]system[{{ 1 }}\\n]{"é<": true}<think>'
-    )
-    assert chat.render(source, "a", None, False, "low").endswith("<think>\n</think>\n\n")
+    assert chat.render(source, Chat(" {{ 1 }}\\n ", "be brief")) == '[be brief]system[{{ 1 }}\\n]{"é<": true}<think>'
+    assert chat.render(source, Chat("a", reasoning=False, reasoning_effort="low")).endswith("<think>\n</think>\n\n")
     with pytest.raises(BonsaiError, match="Unexpected effort"):
-        chat.render(source, "a", None, None, "high")
+        chat.render(source, Chat("a", reasoning_effort="high"))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +119,7 @@ def test_template_features():
 )
 def test_template_is_sandboxed(source):
     with pytest.raises(BonsaiError, match="chat template failed"):
-        chat.render(source, "a", None, None, None)
+        chat.render(source, Chat("a"))
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 99])

@@ -1,12 +1,15 @@
 """Verification against plain decoding, bit for bit, with drafts forced to fail at every length."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
-from bonsai_run.gpu_step import GpuVerifier
+from bonsai_run.decode import Job, run
+from bonsai_run.engine import Draw
 from bonsai_run.kv import parse_types
 from bonsai_run.sampling import GREEDY, Sampling
-from bonsai_run.speculate import Speculator
+from bonsai_run.speculate import Drafts
 from tests.conftest import GPUS, devices, engine_for
 from tests.models import CASES
 
@@ -16,20 +19,18 @@ SAMPLED = Sampling(temperature=1.5, presence_penalty=0.5, seed=3)
 class Forced:
     """Drafts the true continuation, spoiled after as many tokens as `lengths` says in turn."""
 
-    cost = 0
+    cost = -9  # never paused
 
     def __init__(self, truth, lengths):
         self.truth, self.lengths = truth, iter(lengths)
 
-    def reset(self, _):
+    def finish(self, history):
         pass
-
-    observe = reset
 
     def is_ready(self, history):
         return True
 
-    def draft(self, history, limit):
+    def draft(self, history, limit, room):
         right, size = next(self.lengths, (7, 7))
         return [token ^ (i == right) for i, token in enumerate(self.truth[len(history) :][: min(size, limit)])]
 
@@ -37,17 +38,17 @@ class Forced:
 def check_against_plain(engine, prompt, lengths, sampling):
     count, runs = 3 + sum(right + 1 for right, _ in lengths), []
     truth = list(prompt)
-    speculator = Speculator(engine, GpuVerifier(engine), [Forced(truth, lengths)])
-    for runner in (engine, speculator):
-        runner.reset(len(prompt) + count + 1)
-        rows = []
-        tokens = list(runner.run(prompt, count, sampling, rows.append))
-        tokens += runner.run(tokens[-1:], 1, sampling, rows.append)  # a plain step on the state that is left
+    for drafts in (None, Drafts(Forced(truth, lengths))):
+        with closing(engine.open(len(prompt) + count + 1)) as sequence:
+            rows, draw = [], Draw(sampling)
+            (tokens,) = run(engine, Job(sequence, prompt, count, draw, drafts=drafts, on_logits=rows.append))
+            # A plain step on the state that is left.
+            tokens += run(engine, Job(sequence, tokens[-1:], 1, draw, decodes=True, on_logits=rows.append))[0]
         truth += tokens
         runs.append((tokens, np.concatenate(rows)))
     assert runs[0][0] == runs[1][0]
     assert np.array_equal(runs[0][1], runs[1][1])
-    assert speculator.accepted == 1 + sum(right for right, _ in lengths)
+    assert drafts.accepted == 1 + sum(right for right, _ in lengths)
 
 
 EVERY_LENGTH = [(right, 7) for right in range(8)] + [(size, size) for size in range(1, 7)] + [(0, 1), (1, 3)]
@@ -80,5 +81,5 @@ def test_cache_types_and_depths(name, cache, device, checkpoint_of):
     indirect=["device"],
 )
 def test_emulated(device, name, cache, checkpoint_of):
-    with engine_for(device, checkpoint_of(name), cache=parse_types(cache, cache), verifies=True) as engine:
+    with engine_for(device, checkpoint_of(name), kv=parse_types(cache, cache), verifies=True) as engine:
         check_against_plain(engine, [7], [(2, 7), (7, 7), (0, 2)], SAMPLED)

@@ -12,13 +12,12 @@ import torch.nn.functional as F
 
 from bonsai_run import chat, tokenizer
 from bonsai_run import file_packs as packs
-from bonsai_run.cli_synth import CHAT_TEMPLATE, RandomModel, Shape, qwen35, vocabulary_metadata
+from bonsai_run.cli_synth import CHAT_TEMPLATE, RandomDrafter, RandomModel, Shape, qwen35, vocabulary_metadata
 from bonsai_run.file_config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
 from bonsai_run.file_container import Metadata
 from bonsai_run.file_drafter import MTP
 from bonsai_run.file_writer import write_gguf
 from bonsai_run.model import DEMO
-from bonsai_run.synthetic_drafter import RandomDrafter
 
 EXCHANGES = {  # prompt: thinking, answer
     "Hello": ("A greeting. I should say what I am.", "Hello! I am a tiny demo model. I only recite a few lines."),
@@ -137,7 +136,7 @@ def example(encoder, random, prompt):
     prompt = prompt or babble()
     thinking, answer = EXCHANGES.get(prompt, OTHERWISE)
     thinks, system = random.random() < 0.7, babble() if random.random() < 0.2 else None
-    start = encoder.encode(chat.render(CHAT_TEMPLATE, prompt, system, thinks, None))
+    start = encoder.encode(chat.render(CHAT_TEMPLATE, chat.Chat(prompt, system, reasoning=thinks)))
     thought = encoder.encode(thinking) if thinks else []
     if thinks and random.random() < 0.3:
         start, thought = start + thought[: random.integers(len(thought))] + encoder.encode(chat.CLOSE_THINKING), []

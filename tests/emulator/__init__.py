@@ -1,4 +1,4 @@
-"""Runs the kernels' source on the CPU behind the interface of `driver.Device`, so that CI tests their logic."""
+"""Runs the kernels' source on the CPU behind the interface of `gpu_driver.Device`, so that CI tests their logic."""
 
 import ctypes
 import hashlib
@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from bonsai_run import gpu_abi as abi
+from bonsai_run.errors import OutOfMemoryError
 
 SOURCES = Path(__file__).parents[2] / "cuda"
 _ONE_AT_A_TIME = threading.Lock()
@@ -22,7 +23,7 @@ _ONE_AT_A_TIME = threading.Lock()
 def _library(module, tier):
     files = {path.name: path.read_text() for path in sorted(SOURCES.iterdir())}
     files |= {"ptx.cuh": (Path(__file__).parent / "ptx.cuh").read_text(), "abi.cuh": abi.header()}
-    kernels = re.findall(r"^KERNEL\(.*?\) (\w+)\(", files[f"{module}.cu"], re.MULTILINE) or ["run_phases"]
+    kernels = re.findall(r"^KERNEL\(.*?\) (\w+)\(", files[f"{module}.cu"], re.MULTILINE)
     files["main.cpp"] = files[f"{module}.cu"] + "".join(f"EXPORT({name})\n" for name in kernels)
     digest = hashlib.sha256(repr((files, tier)).encode()).hexdigest()[:16]
     library = SOURCES.parent / ".emulator_cache" / f"{module}-{digest}.so"
@@ -47,7 +48,7 @@ class EmulatedDevice:
     cooperative = True
 
     def __init__(self, card, vram=1 << 34):
-        self.card, self.vram, self.allocations, self._recording = card, vram, {}, None
+        self.card, self.vram, self.allocations = card, vram, {}
 
     def _nothing(self, *_):
         pass
@@ -61,10 +62,15 @@ class EmulatedDevice:
     def memory(self):
         return self.vram - sum(array.size for array in self.allocations.values()), self.vram
 
+    def in_use(self):
+        return self.vram - self.memory()[0]
+
     def allocate_pinned(self, size):
         return np.full(size, 0xFF, np.uint8)
 
     def allocate(self, size):
+        if size > self.memory()[0]:
+            raise OutOfMemoryError("the GPU ran out of memory")
         array = np.full(size + 256, 0xFF, np.uint8)  # reads as NaN
         address = -(-array.ctypes.data // 256) * 256
         self.allocations[address] = array
@@ -72,7 +78,7 @@ class EmulatedDevice:
 
     def free(self, thing):
         if isinstance(thing, int):
-            del self.allocations[thing]
+            self.allocations.pop(thing).fill(0xFF)  # so that a stale address shows
 
     def zero(self, address, size, stream):
         ctypes.memset(address, 0, size)
@@ -84,21 +90,18 @@ class EmulatedDevice:
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
         return array
 
-    def launch(self, kernel, blocks, threads, shared_bytes, argument, stream, *, cooperative=False, early=False):
-        assert shared_bytes <= self.card.shared_bytes
-        call = (kernel, blocks, threads, shared_bytes, ctypes.byref(argument), cooperative)
-        if self._recording is None:
-            self.replay([call], stream)
-        else:
-            self._recording.append(call)
+    def copy(self, target, source, size, stream):
+        ctypes.memmove(target, source, size)
 
-    def capture(self, stream, launches):
-        self._recording = graph = []
-        launches()
-        self._recording = None
-        return graph
+    def launch(self, job, stream):
+        assert job.shared_bytes <= self.card.shared_bytes
+        kernel = self.kernel(job.kernel)
+        with _ONE_AT_A_TIME:
+            kernel(job.blocks, job.threads, job.shared_bytes, ctypes.byref(job.argument), job.cooperative)
+
+    def capture(self, launches, stream):
+        return launches
 
     def replay(self, graph, stream):
-        with _ONE_AT_A_TIME:
-            for kernel, *arguments in graph:
-                kernel(*arguments)
+        for job in graph:
+            self.launch(job, stream)

@@ -4,7 +4,6 @@ Version 1, little-endian: the magic, a u32 version, a u32 n-gram length, the voc
 of the rest, then (slot, token) pairs of i32 for the slots in use.
 """
 
-import fcntl
 import hashlib
 import os
 import struct
@@ -15,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run.draft_ngram import EMPTY, MAX_FILL, NgramDrafter
+from bonsai_run.draft_ngram import EMPTY, MAX_FILL, NgramTable
+from bonsai_run.system import replacing
 
 MAGIC, VERSION = b"BONSAI-NGRAM", 1
 _HEADER = struct.Struct("<12sII32sI")
@@ -26,19 +26,15 @@ class _UnusableError(Exception):
 
 
 class LookupCache:
-    """Fills a drafter's table from a file. A file that is not this model's is left as it is."""
+    """Fills a table from a file. A file that is not this model's is left as it is."""
 
-    def __init__(self, path: Path, drafter: NgramDrafter, vocabulary: list[bytes], warn: Callable[[str], None]) -> None:
-        self.path, self._drafter, self._warn, self._tokens = (
-            Path(os.path.realpath(path)),
-            drafter,
-            warn,
-            len(vocabulary),
-        )
+    def __init__(self, path: Path, table: NgramTable, vocabulary: list[bytes], warn: Callable[[str], None]) -> None:
+        self.path = Path(os.path.realpath(path))
+        self._table, self._warn, self._tokens = table, warn, len(vocabulary)
         self._digest = hashlib.sha256(b"\n".join(vocabulary)).digest()
         self._loaded: np.ndarray | None = None
         try:
-            drafter.table[:] = self._loaded = self._read()
+            table.slots[:] = self._loaded = self._read()
         except (_UnusableError, OSError) as error:
             self._give_up(error)
 
@@ -47,7 +43,7 @@ class LookupCache:
         self._warn(f"the lookup cache {self.path} is not used and not written ({cause}); name another file")
 
     def _read(self) -> np.ndarray:
-        table = np.full_like(self._drafter.table, EMPTY)
+        table = np.full_like(self._table.slots, EMPTY)
         if self.path.exists() and not self.path.is_file():
             raise _UnusableError("it is not a plain file")
         data = b""
@@ -62,7 +58,7 @@ class LookupCache:
             (version == VERSION, f"its version {version} is unknown"),
             (len(body) % 8 == 0 and zlib.crc32(body) == checksum, "it is damaged"),
             (digest == self._digest, "it belongs to another vocabulary"),
-            (match == self._drafter.match, f"it was made with --spec-ngram-mod-n-match {match}"),
+            (match == self._table.match, f"it was made with --spec-ngram-mod-n-match {match}"),
         ):
             if not holds:
                 raise _UnusableError(problem)
@@ -72,32 +68,26 @@ class LookupCache:
         table[slots] = tokens
         return table
 
-    def _replace(self, table: np.ndarray) -> None:
+    def _write(self, table: np.ndarray, partial: Path) -> None:
         slots = np.flatnonzero(table != EMPTY)
         body = np.column_stack([slots, table[slots]]).astype("<i4").tobytes()
-        partial = self.path.with_name(f".{self.path.name}.part")  # under the lock, so a killed run's is reused
         with open(partial, "wb") as file:
             if self.path.exists():
                 os.chmod(file.fileno(), self.path.stat().st_mode)
-            file.write(_HEADER.pack(MAGIC, VERSION, self._drafter.match, self._digest, zlib.crc32(body)) + body)
+            file.write(_HEADER.pack(MAGIC, VERSION, self._table.match, self._digest, zlib.crc32(body)) + body)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(self.path)
 
     def close(self) -> None:
         """Adds what this run learned to what the file holds by now, which another run may have changed."""
-        own = self._drafter.table
+        own = self._table.slots
         if self._loaded is None or not (learned := (own != self._loaded) & (own != EMPTY)).any():
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            folder = os.open(self.path.parent, os.O_RDONLY)
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX)
+            with replacing(self.path, exclusive=True) as partial:
                 merged = np.where(learned, own, self._read())
                 is_full = np.count_nonzero(merged != EMPTY) > MAX_FILL * len(merged)
-                self._replace(np.where(learned, own, EMPTY) if is_full else merged)
-            finally:
-                os.close(folder)
+                self._write(np.where(learned, own, EMPTY) if is_full else merged, partial)
         except (_UnusableError, OSError) as error:
             self._give_up(error)

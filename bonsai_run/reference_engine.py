@@ -1,0 +1,165 @@
+"""The CPU engine: sequences in NumPy arrays, run by the reference."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from bonsai_run.engine import (
+    NO_TOKEN,
+    STEP_ROWS,
+    Draw,
+    Fill,
+    LogitsSink,
+    Pick,
+    Progress,
+    Row,
+    Sequence,
+    Snapshot,
+    Ticket,
+    draft_flags,
+    ignore,
+)
+from bonsai_run.errors import NotFiniteError
+from bonsai_run.file_checkpoint import Checkpoint
+from bonsai_run.file_drafter import DraftModel
+from bonsai_run.file_packs import Bytes, Floats
+from bonsai_run.kv import F16_KV, KvTypes
+from bonsai_run.reference import ROWS_AT_ONCE, Memory, Reference
+from bonsai_run.reference_drafter import ReferenceDrafter
+from bonsai_run.sampling import draw_token
+
+TOKENS_AT_ONCE = 2048  # of a prompt
+
+
+def _copy(targets: list[Floats], sources: list[Floats]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target[...] = source
+
+
+class CpuSequence(Sequence):
+    def __init__(self, reference: Reference, drafter: DraftModel | None, context: int) -> None:
+        super().__init__(context)
+        self.reference, self._draft_model = reference, drafter
+        self.memory = Memory(reference.config, context)
+        self.drafter = drafter and ReferenceDrafter(drafter, reference, context)
+        self.logits = np.zeros(0, np.float32)  # of its last token
+
+    def _recurrent(self) -> list[Floats]:
+        return self.memory.recurrent + ([self.drafter.last_state] if self.drafter else [])
+
+    def _kv(self, start: int, end: int) -> list[Floats]:
+        return [part[:, start:end] for part in self.memory.kv + (self.drafter.memory.kv if self.drafter else [])]
+
+    def forward(self, tokens: list[int], on_share: Callable[[float], None] = ignore) -> Floats:
+        """Runs tokens at the end of the sequence, which the caller then appends."""
+        tapped, position, taps = {}, len(self.tokens), self._draft_model.taps if self._draft_model else ()
+
+        def on_layer(layer: int, x: Floats) -> None:
+            on_share(layer / len(self.memory.layers))
+            if layer in taps:
+                tapped[layer] = x
+
+        self.reference.checkpoint.container.file.check_unchanged()
+        x = self.reference.forward(self.memory, position, tokens, on_layer)
+        if self.drafter:
+            self.drafter.feed(position, tokens, np.hstack([tapped[layer] for layer in taps]))
+        return x
+
+    def grow(self, context: int) -> None:
+        if context > self.context:
+            larger, length = CpuSequence(self.reference, self._draft_model, context), len(self.tokens)
+            _copy(larger._recurrent() + larger._kv(0, length), self._recurrent() + self._kv(0, length))
+            self.context, self.memory, self.drafter = context, larger.memory, larger.drafter
+
+    def clear(self) -> None:
+        self.tokens, self.queued = [], 0
+        for part in self._recurrent():
+            part.fill(0)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(len(self.tokens), [part.copy() for part in self._recurrent()])
+
+    def restore(self, snapshot: Snapshot, source: Self) -> None:
+        if source is not self:
+            _copy(self._kv(0, snapshot.length), source._kv(0, snapshot.length))
+        _copy(self._recurrent(), snapshot.state)
+        self.tokens, self.queued = source.tokens[: snapshot.length], 0
+
+    def save(self, snapshot: Snapshot, start: int = 0) -> Iterator[Bytes]:
+        return (part.ravel().view(np.uint8) for part in self._kv(start, snapshot.length) + snapshot.state)
+
+    def load(self, tokens: list[int], fill: Fill) -> None:
+        self.check_room(len(tokens))
+        for index, part in enumerate(self._kv(len(self.tokens), len(self.tokens) + len(tokens)) + self._recurrent()):
+            fill(index, piece := np.empty(part.nbytes, np.uint8))
+            part[...] = piece.view(np.float32).reshape(part.shape)
+        self.tokens += tokens
+
+    def close(self) -> None:
+        self.memory, self.drafter = Memory(self.reference.config, 0), None
+
+
+def _own(sequence: Sequence) -> CpuSequence:
+    assert isinstance(sequence, CpuSequence)
+    return sequence
+
+
+class CpuEngine:
+    """It runs a step's rows one by one, which gains nothing: together they would round differently."""
+
+    name, width, depth = "cpu", STEP_ROWS, 1
+
+    def __init__(self, checkpoint: Checkpoint, kv: KvTypes = F16_KV, drafter: DraftModel | None = None) -> None:
+        self._reference, self._drafter = Reference(checkpoint, kv), drafter
+
+    def fit(self, least: int, wanted: int) -> int:
+        return wanted
+
+    def open(self, context: int) -> CpuSequence:
+        return CpuSequence(self._reference, self._drafter, context)
+
+    def read(
+        self, sequence: Sequence, tokens: list[int], on_logits: LogitsSink | None = None, progress: Progress = ignore
+    ) -> None:
+        def report(start: int, share: float) -> None:
+            progress("reading the prompt", (start + share * min(TOKENS_AT_ONCE, len(tokens) - start)) / len(tokens))
+
+        own = _own(sequence)
+        own.check_room(len(tokens))
+        for start in range(0, len(tokens), TOKENS_AT_ONCE):
+            x = own.forward(part := tokens[start : start + TOKENS_AT_ONCE], partial(report, start))
+            own.tokens += part
+            x = x if on_logits else x[-1:]
+            for first in range(0, len(x), ROWS_AT_ONCE):
+                if not np.isfinite(logits := self._reference.head(x[first : first + ROWS_AT_ONCE])).all():
+                    raise NotFiniteError
+                own.logits = logits[-1].copy()
+                (on_logits or ignore)(logits)
+
+    def pick(self, sequence: Sequence, draw: Draw) -> Ticket:
+        token = draw_token(_own(sequence).logits, sequence.tokens, draw.sampling)
+        return lambda: [sequence.note_pick(Pick(token), draw)]
+
+    def _run(self, row: Row, is_draft: bool) -> Pick | None:
+        sequence, pick = _own(row.sequence), Pick(NO_TOKEN)
+        if (token := sequence.input_of(row, is_draft)) != NO_TOKEN:
+            logits = self._reference.head(sequence.forward([token]))[0]
+            if np.isfinite(logits).all():
+                choice = draw_token(logits, [*sequence.tokens, token], row.draw.sampling)
+                pick = Pick(choice, logits if row.draw.with_logits else None)
+        return sequence.settle(token, pick, row.draw)
+
+    def submit(self, rows: list[Row]) -> Ticket:
+        for row in rows:
+            row.sequence.place_row()
+        return lambda: list(map(self._run, rows, draft_flags(rows)))
+
+    def draft(self, sequence: Sequence, anchor: int, count: int) -> list[int]:
+        drafter = _own(sequence).drafter
+        assert drafter
+        return drafter.draft(len(sequence.tokens), anchor, count)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,141 @@
+// A step of several rows, of one sequence or of many. Each row's logits are bit for bit those of decode.cu.
+//
+// Every token has its own copy of the hand-off buffers. They start each step as zeros, as in decode.cu's
+// first step. Quantised inputs and the KV cache have no room for tags, so a grid barrier follows them.
+// Apart from the products, a job is one of decode.cu's ops, pointed at one token or one run of them.
+#define SEVERAL_ROWS
+#include "attention.cuh"
+#include "columns.cuh"
+#include "deltanet.cuh"
+#include "embed.cuh"
+
+DEVICE void sync_grid() {
+    sync_consumers();
+    if (!threadIdx.x) {
+        count_arrival(header().step.arrivals);
+        const u32 wanted = header().barriers += gridDim.x;
+        for (Patience patience; arrivals(header().step.arrivals) < wanted;)
+            patience.spend();
+    }
+    sync_consumers();
+}
+
+// Shares out `op(token's now, part)` over the blocks, for each part of each token.
+template <class Op> DEVICE void for_each_job(Now now, int parts, Op op) {
+    for (int index = first_job(); index < now.step().tokens * parts; index += gridDim.x) {
+        op(now.at(index % now.step().tokens), index / now.step().tokens);
+        sync_consumers();
+    }
+}
+
+// A job quantises a slice of one token's input, or finds its 1 / rms.
+OP void quantise_inputs(Now step_now) {
+    constexpr int SLICE_COLUMNS = SLICE_WIDTH / CHUNK_WIDTH;
+    const Phase& phase = step_now.phase();
+    const int slices = (phase.width + SLICE_WIDTH - 1) / SLICE_WIDTH;
+    for_each_job(step_now, slices + (phase.kind != RESIDUAL), [&](Now now, int part) {
+        if (part == slices) {
+            if (!warp_id()) QuantisedInput::of(now).inverse_rms[now.token] = await_inverse_rms(now);
+            return;
+        }
+        const int width = min(SLICE_WIDTH, phase.width - part * SLICE_WIDTH);
+        const int columns = min(SLICE_COLUMNS, phase.columns - part * SLICE_COLUMNS);
+        const Slice slice = {(const uint4*)now.input() + part * THREADS, width, columns};
+        phase.rotation ? gather_packets<1, true>(now, slice) : gather_packets<1, false>(now, slice);
+        sync_consumers();
+        const int column = threadIdx.x / 64;
+        const int place = threadIdx.x % 64;
+        if (column < columns && place * sizeof(uint4) < ACTIVATION_BYTES)
+            QuantisedInput::of(now).store(part * SLICE_COLUMNS + column, now.token, place,
+                                          activations() + column * ACTIVATION_BYTES);
+    });
+}
+
+template <int D> OP void attend_rows(Now step_now) {
+    const Step& step = step_now.step();
+    for_each_job(step_now, step.kv_heads, [&](Now now, int kv_head) { attend_token<D>(now, kv_head); });
+    if (header().rows.sequences < step.tokens) sync_grid();  // drafts read each other's keys
+    int splits = 0;
+    for (int token = 0; token < step.tokens; ++token)
+        splits = max(splits, active_splits(step, step_now.at(token).position()));
+    for_each_job(step_now, step.kv_heads * (splits - 1), [&](Now now, int part) {
+        const int split = 1 + part / step.kv_heads;
+        if (split < active_splits(step, now.position())) attend_cache<D>(now, part % step.kv_heads, split);
+    });
+}
+
+OP void run_per_token(Now step_now) {
+    const Step& step = step_now.step();
+    const Phase& phase = step_now.phase();
+    if (phase.kind == GATES) {
+        for_each_job(step_now, step.value_heads, [&](Now now, int head) { gates(now, head, false); });
+    } else if (phase.kind == MERGE) {
+        const int outputs = step.heads * step.head_size;
+        for_each_job(step_now, (outputs + THREADS - 1) / THREADS, [&](Now now, int part) {
+            if (part * THREADS + threadIdx.x < outputs) merge_output(now, part * THREADS + threadIdx.x);
+        });
+    } else if (phase.input) {  // a drafter's residuals, on their way to the head
+        for_each_job(step_now, 1, [&](Now now, int) {
+            const float* residual = (const float*)phase.input + now.token * step.hidden;
+            for (int channel = threadIdx.x; channel < step.hidden; channel += THREADS)
+                post_residual(now, channel, residual[channel], phase.gain[channel], now.tag(phase.output_tag), true);
+        });
+    } else {
+        for_each_job(step_now, 1, [&](Now now, int) { embed_rows(now, 0, step.hidden); });
+    }
+}
+
+KERNEL(THREADS + 32, 1) run_rows(PARAMETER Step step) {
+    check_shared_memory();
+    open_ring(step, COLUMN_WARPS);
+    if (!threadIdx.x) header().epoch = header().barriers = 0;
+    fill_header(step);
+    __syncthreads();
+    if (warp_id() == WARPS) return feed_ring<Windows>();
+
+    Reader::saved() = {{0, 0}, 0, step.slots};
+    resolve_tokens(step);
+    sync_consumers();
+    for (int index = 0; index < step.last; ++index) {
+        const Now now = {index, 0};
+        request_phase(step, index + 1);
+        now.mark(0);
+        const int kind = now.phase().kind;
+        if (kind <= LOGITS) {
+            quantise_inputs(now);
+            sync_grid();
+            now.mark(2);
+            multiply_tokens(now);
+            now.mark(3);
+        } else if (kind == DELTA) {
+            for_each_head([&](int first, int head) {
+                const Now own = now.at(first);
+                own.row().run == 1 ? delta_head<1>(own, head) : delta_head<STEP_ROWS>(own, head);
+            });
+        } else if (kind == ATTEND) {
+            step.head_size == 256 ? attend_rows<256>(now) : attend_rows<128>(now);
+        } else {
+            run_per_token(now);
+        }
+        finish_copies();
+        sync_consumers();
+        now.mark(4);
+    }
+}
+
+// After the picks: a block takes one head of one layer past each run's anchor and the drafts that were picked.
+KERNEL(THREADS, 2) keep_drafts(PARAMETER Replay job) {
+    const Rows& rows = job.table->rows;
+    const Phase& phase = job.phases[blockIdx.x / job.heads];
+    const int head = blockIdx.x % job.heads;
+    for (int sequence = 0; sequence < rows.sequences; ++sequence) {
+        const int first = rows.firsts[sequence];
+        const Row& row = rows.all[first];
+        if (row.run == 1) continue;
+        const int next = min(first + lane_id() + 1, STEP_ROWS - 1);
+        const bool agrees = lane_id() + 1 < row.run && job.table->picks[next - 1] == rows.all[next].token;
+        const u32 ends = __ballot_sync(ALL_LANES, !agrees);
+        const int kept = __popc(ends ^ (ends - 1));
+        replay(row, phase, head, (const DeltaLog*)phase.log + head * STEP_ROWS + first, kept);
+    }
+}
