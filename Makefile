@@ -22,7 +22,7 @@ run: setup
 	@$(BIN)/python -m bonsai_run -m "$${MODEL:-demo}" -p "$$PROMPT"
 
 test: setup
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 6 $(PYTEST_FLAGS)
 
 test-gpu: setup
 	BONSAI_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)

@@ -155,6 +155,7 @@ def bench(
     prompts: Annotated[str, option(None, "-p --n-prompt", "Prompt lengths; 0: none.", "N,...")] = "512",
     counts: Annotated[str, option(None, "-n --n-gen", "Tokens to decode; 0: none.", "N,...")] = "128",
     depths: Annotated[str, option(None, "-d --n-depth", "Tokens already in the context.", "N,...")] = "0",
+    parallel: Annotated[str, option(None, "-npl --n-parallel", "Sequences that decode at once.", "N,...")] = "1",
     repetitions: Annotated[int, option(None, "-r --repetitions", "Runs of each test.", min=1)] = 5,
     temperature: Temperature = 0.0,
     form: Annotated[Format, option(OUTPUT, "-o --output", "The table's format.")] = Format.md,
@@ -166,6 +167,8 @@ def bench(
     depth_sizes, drafting = cli_input.parse_numbers(depths, "-d"), drafts.types != "none" or drafts.file is not None
     if not any(count_sizes if timeline or drafting else prompt_sizes + count_sizes):
         raise UsageError("there is nothing to measure; give -p or -n above 0")
+    if not all(widths := cli_input.parse_numbers(parallel, "-npl")):
+        raise UsageError("-npl takes counts from 1")
     if drafts.lookup_cache is not None:
         raise UsageError("bench would fill the --lookup-cache with random tokens; drop it")
     console = Console(quiet)
@@ -173,7 +176,7 @@ def bench(
         from bonsai_run import cli_bench
 
         tests = cli_bench.Tests(
-            prompt_sizes, count_sizes, depth_sizes, repetitions, loaded.sampling(temperature=temperature)
+            prompt_sizes, count_sizes, depth_sizes, repetitions, loaded.sampling(temperature=temperature), tuple(widths)
         )
         measure = cli_bench.measure_drafting if drafting else cli_bench.measure
         rows = cli_bench.measure_timeline(loaded, tests) if timeline else list(measure(loaded, tests))

@@ -36,6 +36,7 @@ class Tests:
     depths: list[int]
     repetitions: int
     sampling: Sampling = GREEDY
+    parallel: tuple[int, ...] = (1,)  # counts of sequences that decode at once
 
 
 def read_bandwidth(stream: Stream) -> float:
@@ -86,7 +87,8 @@ def _seconds(engine: Engine, *jobs: Job) -> float:
 def measure(model: Model, tests: Tests) -> Iterator[Result]:
     """A prompt test ends with its first token. A decode test is that many steps, each token reaching the host."""
     checkpoint, draw = model.checkpoint, Draw(tests.sampling)
-    sizes = [(size, 0) for size in tests.prompts if size] + [(0, size) for size in tests.counts if size]
+    sizes = [(size, 0, 1) for size in tests.prompts if size]
+    sizes += [(0, size, n_parallel) for size in tests.counts if size for n_parallel in tests.parallel]
     engine = model.engine(context := max(tests.depths) + max(tests.prompts + tests.counts))
     gpu, tokens = engine if isinstance(engine, GpuEngine) else None, _random_tokens(model, context)
     bandwidth = read_bandwidth(gpu.stream) if gpu else None
@@ -96,14 +98,14 @@ def measure(model: Model, tests: Tests) -> Iterator[Result]:
         return _seconds(engine, *(Job(own, prompt, n_gen or 1, draw, decodes=not n_prompt) for own in sequences))
 
     for depth in tests.depths:
-        for n_prompt, n_gen in sizes:
-            with _sequences_at(engine, tokens[:depth], context) as rewind:
+        for n_prompt, n_gen, n_parallel in sizes:
+            with _sequences_at(engine, tokens[:depth], context, n_parallel) as rewind:
                 seconds(rewind(), min(n_prompt, 2 * abi.PREFILL_TOKENS), min(n_gen, 8))  # warm-up
                 samples = [seconds(rewind(), n_prompt, n_gen) for _ in range(tests.repetitions)]
                 vram = gpu.device.in_use() - gpu.plan.sequence.snapshot_bytes * bool(depth) if gpu else None
-            rates = [(n_prompt + n_gen) / sample for sample in samples]
+            rates = [(n_prompt + n_gen * n_parallel) / sample for sample in samples]
             rate = statistics.mean(rates)
-            traffic = gpu.plan.step_bytes(depth + n_gen // 2) * rate if gpu and n_gen else None
+            traffic = gpu.plan.step_bytes(depth + n_gen // 2) * rate if gpu and n_gen and n_parallel == 1 else None
             yield {
                 "model_filename": str(checkpoint.path),
                 "model_type": f"{checkpoint.config.architecture} {checkpoint.pack.name}",
@@ -115,6 +117,7 @@ def measure(model: Model, tests: Tests) -> Iterator[Result]:
                 "n_prompt": n_prompt,
                 "n_gen": n_gen,
                 "n_depth": depth,
+                "n_parallel": n_parallel,
                 "avg_ns": round(1e9 * statistics.mean(samples)),
                 "stddev_ns": round(1e9 * _deviation(samples)),
                 "avg_ts": rate,
@@ -135,6 +138,7 @@ def for_reading(row: Result) -> Result:
         return "" if row[key] is None else format(row[key] / unit, form)
 
     test = f"pp{row['n_prompt']}" if row["n_prompt"] else f"tg{row['n_gen']}"
+    test += f" x {row['n_parallel']}" if row["n_parallel"] > 1 else ""
     return {
         "model": row["model_type"],
         "size GB": shown("model_size", ".2f", 1e9),
@@ -201,14 +205,16 @@ def measure_timeline(model: Model, tests: Tests) -> list[Result]:
     with closing(model.open_engine(context := depth + count + abi.STEP_ROWS, timed=True)) as engine:
         if not isinstance(engine, GpuEngine):
             raise BonsaiError("--timeline needs a GPU")
-        with _sequences_at(engine, _random_tokens(model, depth), context) as rewind:
-            (sequence,) = rewind()
-            if not engine.plan.verifies:
-                run(engine, Job(sequence, [0], count, decodes=True))
-                return _read_timeline(engine, engine.one_row, engine.plan.ops)
-            for _ in range(count):
-                engine.submit([Row(sequence, token, Draw()) for token in range(engine.width)])()
-            return _read_timeline(engine, engine.rows, engine.plan.ops[:-1])
+        with _sequences_at(engine, _random_tokens(model, depth), context, max(tests.parallel)) as rewind:
+            sequences = rewind()
+            if engine.plan.verifies:
+                for _ in range(count):
+                    engine.submit([Row(sequences[0], token, Draw()) for token in range(engine.width)])()
+            else:
+                run(engine, *(Job(sequence, [0], count, decodes=True) for sequence in sequences))
+            if engine.plan.verifies or len(sequences) > 1:
+                return _read_timeline(engine, engine.rows, engine.plan.ops[:-1])
+            return _read_timeline(engine, engine.one_row, engine.plan.ops)
 
 
 def _read_timeline(engine: GpuEngine, step: Step, ops: list[Op]) -> list[Result]:

@@ -1,13 +1,14 @@
 """`check` and `perplexity`: how good an engine's logits are."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from bonsai_run.decode import Job, logits_of, run
+from bonsai_run.decode import Job, run
 from bonsai_run.engine import Progress, ignore
 from bonsai_run.errors import BonsaiError, NotFiniteError
 from bonsai_run.file_packs import Floats
@@ -15,7 +16,6 @@ from bonsai_run.gpu_engine import GpuEngine
 from bonsai_run.gpu_plan import Taps
 from bonsai_run.model import Model
 from bonsai_run.reference import Memory, Reference
-from bonsai_run.reference_engine import CpuEngine
 
 CHECK_TEXT = (
     "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\nAir scatters short waves of light "
@@ -96,21 +96,47 @@ def _trace(engine: GpuEngine, tokens: list[int]) -> tuple[Floats, Floats, list[b
     return logits, taps.reshape(len(tokens), -1, engine.plan.config.hidden).swapaxes(0, 1), picks_well
 
 
-def _part_errors(reference: Reference, tokens: list[int], logits: Floats, taps: Floats) -> Iterator[PartError]:
-    def errors(part: str, got: Floats, want: Floats, residual: Floats) -> Iterator[PartError]:
-        size = np.linalg.norm(want, axis=1) + 1e-4 * np.linalg.norm(residual, axis=1)  # a part may add nothing
-        relative = np.linalg.norm(got - want, axis=1) / size
-        for path, own in zip(PATHS, np.split(relative, [len(tokens) // 3, len(tokens) // 3 * 2]), strict=True):
-            yield PartError(part, path, float(own.mean()))
+class _TwoSequences(Reference):
+    """Takes two runs of tokens, one stacked on the other, so that the weights are decoded once for both."""
 
-    memory = Memory(reference.config, len(tokens))
-    yield from errors("the embedding", taps[0], reference.embed(tokens), taps[0])
+    def __init__(self, model: Model, tokens: int) -> None:
+        super().__init__(model.checkpoint, model.kv)
+        self._second = Memory(self.config, tokens)
+
+    def attention(self, memory: Memory, start: int, layer: int, *inputs: Floats) -> Floats:
+        first, second = zip(*(np.split(x, 2) for x in inputs), strict=True)
+        attention = super().attention
+        return np.concatenate([attention(memory, start, layer, *first), attention(self._second, start, layer, *second)])
+
+    def delta_net(self, memory: Memory, layer: int, *inputs: Floats) -> Floats:
+        first, second = zip(*(np.split(x, 2) for x in inputs), strict=True)
+        delta_net = super().delta_net
+        return np.concatenate([delta_net(memory, layer, *first), delta_net(self._second, layer, *second)])
+
+
+def _errors(part: str, got: Floats, want: Floats, residual: Floats) -> list[PartError]:
+    size = np.linalg.norm(want, axis=1) + 1e-4 * np.linalg.norm(residual, axis=1)  # a part may add nothing
+    by_path = np.split(np.linalg.norm(got - want, axis=1) / size, [len(got) // 3, len(got) // 3 * 2])
+    return [PartError(part, path, float(own.mean())) for path, own in zip(PATHS, by_path, strict=True)]
+
+
+def _follow(model: Model, tokens: list[int], logits: Floats, taps: Floats, progress: Progress) -> Report:
+    """Runs each part on the GPU's input and, beside that, on the reference's own."""
+    reference, memory = _TwoSequences(model, len(tokens)), Memory(model.checkpoint.config, len(tokens))
+    halves: list[tuple[str, Callable[[Floats], Floats]]] = []
     for layer, recurrent in enumerate(reference.config.recurrent):
-        x, mixed, y = taps[2 * layer : 2 * layer + 3]
         mixer = "delta net" if recurrent else "attention"
-        yield from errors(f"layer {layer}'s {mixer}", mixed - x, reference.mixer(memory, 0, layer, x), x)
-        yield from errors(f"layer {layer}'s feed-forward", y - mixed, reference.feed_forward(layer, mixed), mixed)
-    yield from errors("the head", logits, reference.head(taps[-1]), logits)
+        halves.append((f"layer {layer}'s {mixer}", partial(reference.mixer, memory, 0, layer)))
+        halves.append((f"layer {layer}'s feed-forward", partial(reference.feed_forward, layer)))
+    own = reference.embed(tokens)
+    parts = _errors("the embedding", taps[0], own, taps[0])
+    for index, (name, half) in enumerate(halves):
+        progress("checking each layer", index / len(halves))
+        want, added = np.split(half(np.concatenate([taps[index], own])), 2)
+        parts += _errors(name, taps[index + 1] - taps[index], want, taps[index])
+        own = own + added
+    want, own_logits = np.split(reference.head(np.concatenate([taps[-1], own])), 2)
+    return Report(compare(logits, own_logits), parts + _errors("the head", logits, want, logits))
 
 
 @np.errstate(all="ignore")
@@ -120,13 +146,9 @@ def check(model: Model, progress: Progress = ignore) -> Report:
     with closing(model.open_engine(2 * len(tokens), Taps(tuple(range(2 * layers + 1)), len(tokens)))) as engine:
         assert isinstance(engine, GpuEngine)
         logits, taps, picks_well = _trace(engine, tokens)
-    parts = []
-    for part in _part_errors(Reference(model.checkpoint, model.kv), tokens, logits, taps):
-        parts.append(part)
-        progress("checking each layer", len(parts) / len(PATHS) / (2 * layers + 2))
-    parts += [PartError("the pick", path, float(not well)) for path, well in zip(PATHS, picks_well, strict=True)]
-    want = logits_of(CpuEngine(model.checkpoint, model.kv), tokens, progress=progress)
-    return Report(compare(logits, want), parts)
+    report = _follow(model, tokens, logits, taps, progress)
+    picks = [PartError("the pick", path, float(not well)) for path, well in zip(PATHS, picks_well, strict=True)]
+    return Report(report.logits, report.parts + picks)
 
 
 def perplexity(model: Model, text: str, window: int, chunks: int | None) -> Iterator[tuple[float, float, float]]:

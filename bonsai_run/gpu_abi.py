@@ -40,10 +40,10 @@ SAMPLE_THREADS, SAMPLE_SHARED_BYTES = 1024, 5120
 
 # A step of several rows
 COLUMN_WARPS = 12  # a chunk of each ring slot to each
-QUANTISED_BYTES = 128 + MAX_WIDTH // CHUNK_WIDTH * STEP_ROWS * ACTIVATION_BYTES
-GROUP_TILES = 4  # whose rows make a warp
-TILE_SUM_FLOATS = COLUMN_WARPS * STEP_ROWS * TILE_ROWS + 8  # padded
-COLUMN_SCRATCH_BYTES = 2 * GROUP_TILES * TILE_SUM_FLOATS * 4 + COLUMN_WARPS * 32
+COLUMN_PACKETS = ACTIVATION_BYTES // 4 // 12  # of 12 bytes and a tag, for each of a token's four lanes
+QUANTISED_BYTES = 16 * STEP_ROWS * (1 + MAX_WIDTH // CHUNK_WIDTH * 4 * COLUMN_PACKETS)
+SUMMING_WARPS = WARPS - COLUMN_WARPS
+COLUMN_SCRATCH_BYTES = COLUMN_WARPS * (SUMMING_WARPS + 1) * 512  # a pair of tiles' sums for each, and scales
 DELTA_LOG_BYTES = 4 * (5 * DELTA_SIZE + 4)
 
 # Prompts
@@ -206,6 +206,8 @@ Table = _struct(
     "int* mailbox",  # the host's copy of each pick; NO_TOKEN for non-finite logits
 )
 
+SetTable = _struct("SetTable", "Table value", "Table* table")
+
 Phase = _struct(
     "Phase",
     "const u8* weights",
@@ -312,7 +314,8 @@ Prefill = _struct(
     "int first",  # token
     "int tokens",
     "int stride",  # of `wide`
-    "int shares",  # in `parts`
+    "int segments",  # of a product's inputs, whose sums are added up in order
+    "int shares",  # in `parts`: one for each segment, or none
     "int source",  # the Kind whose result is being prepared
     "int keep_normed",  # for GATES, in `mixer`
     "int block_rows",  # of flash attention

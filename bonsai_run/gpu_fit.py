@@ -11,8 +11,10 @@ from bonsai_run.gpu_plan import Plan
 
 SLACK_BYTES = 160 << 20  # upload buffers, kernels, graphs and the allocator's rounding
 PART_TOKENS = 3 * abi.PREFILL_TOKENS  # tokens times shares that a residual product may leave to be added up
+ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES}  # what the rows of a step have in common
 _ADVICE_MARGIN = 16 << 20  # the next run may find a little less free
 _ROWS_SHARED_BYTES = 195 << 10  # more would take the L1 that its inputs and states come through
+_LEAST_ROWS_SLOTS = 3  # a pair of tiles, and one on its way
 _ALIGNMENT = 256
 
 
@@ -69,7 +71,7 @@ def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
     layout = max((matrix.layout for matrix in plan.products), key=lambda layout: layout.chunk_bytes)
     slot_bytes = abi.COLUMN_WARPS * layout.chunk_bytes
     room = (min(card.shared_bytes, _ROWS_SHARED_BYTES) - ring_offset) // slot_bytes
-    if room < (abi.GROUP_TILES if card.tier >= 80 else 0):
+    if room < (_LEAST_ROWS_SLOTS if card.tier >= 80 else 0):
         return None
     slots = min(room, abi.MAX_SLOTS) if card.tier >= 80 else 0
     return replace(
@@ -111,8 +113,7 @@ def step_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
         "candidates": 16 * geometry.blocks,
         "lists": 4 * c.vocabulary * abi.STEP_ROWS,
         "rope_turns": 4 * c.rope_size,
-        "rows": abi.STEP_ROWS * lay_out(token_sizes(plan, geometry))[1] + _ALIGNMENT,  # and the barrier's count
-        "quantised": 2 * abi.QUANTISED_BYTES,
+        "rows": abi.STEP_ROWS * lay_out(token_sizes(plan, geometry))[1] + lay_out(ROWS_SIZES)[1],
         **plan.logs,
     }
 

@@ -1,6 +1,8 @@
 """The launches that take up to PREFILL_TOKENS of a prompt through a plan. Needs no GPU."""
 
+import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from bonsai_run import gpu_abi as abi
@@ -11,17 +13,34 @@ from bonsai_run.gpu_plan import Op, Plan
 _MATMUL_ROWS = 2 * abi.MATMUL_WARPS * abi.TILE_ROWS
 
 
-def choose_shares(units: int, columns: int, tokens: int, resident: int) -> int:
-    """Into how many parts to cut a product's inputs so that its last wave of blocks is full.
+def _block_tokens(tokens: int) -> int:
+    return abi.FEW_TOKENS if tokens <= 2 * abi.FEW_TOKENS else abi.MATMUL_TOKENS
+
+
+def _units(rows: int, tokens: int) -> int:
+    return ceil_div(rows, _MATMUL_ROWS) * ceil_div(tokens, _block_tokens(tokens))
+
+
+def _best_sharing(rows: int, columns: int, segments: int, tokens: int, resident: int) -> tuple[float, int]:
+    """The cost and the shares of the cheaper way: a block to each segment, or a block to all of them.
 
     The cost counts chunks: a unit's start and end are worth about one, and adding up a share a little.
     """
+    units, adding = _units(rows, tokens), segments * 0.6 * tokens / abi.PREFILL_TOKENS
+    together = ceil_div(units, resident) * (columns + 0.5 + 0.2 * segments), 0
+    apart = ceil_div(units * segments, resident) * (ceil_div(columns, segments) + 0.7) + adding, segments
+    return min(together, apart) if tokens * segments <= PART_TOKENS else together
 
-    def cost(shares: int) -> float:
-        waves = ceil_div(units * shares, resident)
-        return waves * (ceil_div(columns, shares) + 0.7) + shares * 0.6 * tokens / abi.PREFILL_TOKENS
 
-    return min(range(1, min(columns, 8, PART_TOKENS // tokens) + 1), key=cost)
+@cache
+def choose_segments(rows: int, columns: int, resident: int) -> int:
+    """Into how many parts to cut a product's inputs, so that both short and long prompts fill the card."""
+
+    def cost(segments: int) -> float:
+        lengths = (abi.FEW_TOKENS, abi.PREFILL_TOKENS, abi.PREFILL_TOKENS)
+        return math.prod(_best_sharing(rows, columns, segments, tokens, resident)[0] for tokens in lengths)
+
+    return min(range(1, min(columns, 8) + 1), key=cost)
 
 
 def _by_warps(kernel: str, warps: int, job: Any) -> Launch:
@@ -82,19 +101,18 @@ class Prefill:
         return Launch("prefill.prepare", count, abi.THREADS, abi.PREPARE_SHARED_BYTES, job)
 
     def _matmul(self, index: int, tokens: int) -> Launch:
-        op, few = self._plan.ops[index], tokens <= 2 * abi.FEW_TOKENS
+        op, width, resident = self._plan.ops[index], _block_tokens(tokens), self._card.multiprocessors
         assert op.matrix
-        rows, width = op.matrix.tiles * abi.TILE_ROWS, abi.FEW_TOKENS if few else abi.MATMUL_TOKENS
-        units, resident = ceil_div(rows, _MATMUL_ROWS) * ceil_div(tokens, width), self._card.multiprocessors
-        shares = 1
+        job, rows = self._argument(index), op.matrix.tiles * abi.TILE_ROWS
+        job.tokens, job.segments, job.shares, job.phase.rows = tokens, 1, 0, rows
         if op.kind == Kind.RESIDUAL:
-            self._shares = shares = choose_shares(units, op.matrix.columns, tokens, resident)
-        job = self._argument(index)
-        job.tokens, job.shares, job.phase.rows = tokens, shares, rows
+            job.segments = choose_segments(rows, op.matrix.columns, resident)
+            job.shares = self._shares = _best_sharing(rows, op.matrix.columns, job.segments, tokens, resident)[1]
         ring_bytes = abi.MATMUL_STAGES * width * abi.STAGE_ROW_BYTES
         shared_bytes = abi.MATMUL_HEADER_BYTES + ring_bytes if self._card.tier >= 80 else 0
-        kernel = "prefill.matmul_few" if few else "prefill.matmul_many"
-        return Launch(kernel, min(units * shares, resident), 32 * (abi.MATMUL_WARPS + 1), shared_bytes, job)
+        kernel = "prefill.matmul_few" if width == abi.FEW_TOKENS else "prefill.matmul_many"
+        blocks = min(_units(rows, tokens) * max(job.shares, 1), resident)
+        return Launch(kernel, blocks, 32 * (abi.MATMUL_WARPS + 1), shared_bytes, job)
 
     def _launches(self, index: int) -> Iterator[Launch]:
         op: Op = self._plan.ops[index]

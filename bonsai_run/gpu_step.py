@@ -11,7 +11,7 @@ from bonsai_run import gpu_abi as abi
 from bonsai_run.engine import Draw
 from bonsai_run.file_config import Config
 from bonsai_run.gpu_abi import Buffer, Kind, Launch
-from bonsai_run.gpu_fit import Geometry, lay_out, token_sizes
+from bonsai_run.gpu_fit import ROWS_SIZES, Geometry, lay_out, token_sizes
 from bonsai_run.gpu_memory import Buffers, Stream, carve
 from bonsai_run.gpu_plan import Op, Plan, encode
 
@@ -27,7 +27,8 @@ def encode_draw(draw: Draw, vocabulary: int) -> Any:
 def write_table(stream: Stream, table: Buffer, rows: list[Any], draws: tuple[Any, ...] = (), mailbox: int = 0) -> None:
     firsts = tuple(index for index, row in enumerate(rows) if row.run)
     value = abi.Table(abi.Rows(len(firsts), firsts, tuple(rows)), draws, mailbox=mailbox)
-    stream.write(table, np.frombuffer(value, np.uint8))
+    # As a kernel's parameter, because a copy from the host stalls the stream for 15 microseconds.
+    stream.launch(Launch("decode.set_table", 1, abi.THREADS, 0, abi.SetTable(value, table.address)))
 
 
 def shape_argument(c: Config, table: Buffer, rope_turns: Buffer) -> Any:
@@ -129,7 +130,7 @@ class RowsStep(Step):
     def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers) -> None:
         sizes = token_sizes(plan, geometry)
         self.stride = lay_out(sizes)[1]
-        own = carve(buffers["rows"], sizes) | {"arrivals": buffers["rows"].part(abi.STEP_ROWS * self.stride)}
+        own = carve(buffers["rows"], sizes) | carve(buffers["rows"].part(abi.STEP_ROWS * self.stride), ROWS_SIZES)
         super().__init__(stream, plan, geometry, buffers | own)
         self._kernel = "timeline_rows.run_rows" if "timeline" in buffers else "rows.run_rows"
         self._forward = self._launches(plan.ops[:-1], self.buffers)

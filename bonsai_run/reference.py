@@ -16,7 +16,7 @@ from bonsai_run.file_packs import Floats
 from bonsai_run.kv import F16_KV, VALUE_ROTATION, KvTypes, rounded
 
 SLICE_WEIGHTS = 1 << 18  # dequantised at once by each thread: few enough to stay in its cache
-ROWS_AT_ONCE = 128  # of attention scores and of logits
+ROWS_AT_ONCE = 64  # of products, attention scores and logits
 _THREADS = min(16, os.cpu_count() or 1)
 _POOL = ThreadPoolExecutor(_THREADS)
 
@@ -48,7 +48,9 @@ def matmul(x: Floats, weights: Tensor) -> Floats:
     @np.errstate(all="ignore")
     def multiply(thread: int) -> None:
         for start in starts[thread::_THREADS]:
-            y[:, start : start + step] = x @ weights.floats(slice(start, start + step)).T
+            part = weights.floats(slice(start, start + step)).T
+            for first in range(0, len(x), ROWS_AT_ONCE):
+                y[first : first + ROWS_AT_ONCE, start : start + step] = x[first : first + ROWS_AT_ONCE] @ part
 
     list((_POOL.map if len(starts) > 1 else map)(multiply, range(min(_THREADS, len(starts)))))
     return y
@@ -104,6 +106,8 @@ class Memory:
 
 
 class Reference:
+    attend = staticmethod(attend)
+
     def __init__(self, checkpoint: Checkpoint, kv: KvTypes = F16_KV) -> None:
         self.checkpoint, self.config, self.rotation, self.kv = checkpoint, checkpoint.config, checkpoint.rotation, kv
 
@@ -119,7 +123,8 @@ class Reference:
         x = self.checkpoint.tensors[EMBEDDING].floats(tokens)
         return hadamard(x, self.rotation.block) * self.rotation.signs[x.shape[-1]] if self.rotation.embedding else x
 
-    def attention(self, memory: Memory, start: int, layer: int, q: Floats, k: Floats, v: Floats) -> Floats:
+    def attention(self, memory: Memory, start: int, layer: int, *inputs: Floats) -> Floats:
+        q, k, v = inputs
         c, tokens = self.config, len(q)
         q, gate = np.split(q.reshape(tokens, c.heads, -1), [c.head_size], axis=-1)
         k, v = k.reshape(tokens, c.kv_heads, -1), v.reshape(tokens, c.kv_heads, -1)
@@ -131,10 +136,11 @@ class Reference:
         key_block, value_block = c.head_size if key_type else 1, VALUE_ROTATION if value_type else 1
         keys[:, start:] = rounded(hadamard(k, key_block), key_type).swapaxes(0, 1)
         values[:, start:] = rounded(hadamard(v, value_block), value_type).swapaxes(0, 1)
-        result = hadamard(attend(hadamard(q, key_block), keys, values), value_block)
+        result = hadamard(self.attend(hadamard(q, key_block), keys, values), value_block)
         return (result * sigmoid(gate) if c.gated_queries else result).reshape(tokens, -1)
 
-    def delta_net(self, memory: Memory, layer: int, qkv: Floats, z: Floats, alpha: Floats, beta: Floats) -> Floats:
+    def delta_net(self, memory: Memory, layer: int, *inputs: Floats) -> Floats:
+        qkv, z, alpha, beta = inputs
         c, tokens, (state, history) = self.config, len(qkv), memory.layers[layer]
         kernel = self.checkpoint.tensors[tensor_name(layer, "ssm_conv1d")].floats()
         window = np.concatenate([history, qkv])

@@ -26,7 +26,7 @@ from bonsai_run.file_checkpoint import Checkpoint
 from bonsai_run.file_drafter import DraftModel
 from bonsai_run.file_packs import Bytes, Floats
 from bonsai_run.kv import F16_KV, KvTypes
-from bonsai_run.reference import ROWS_AT_ONCE, Memory, Reference
+from bonsai_run.reference import ROWS_AT_ONCE, Memory, Reference, attend
 from bonsai_run.reference_drafter import ReferenceDrafter
 from bonsai_run.sampling import draw_token
 
@@ -36,6 +36,23 @@ TOKENS_AT_ONCE = 2048  # of a prompt
 def _copy(targets: list[Floats], sources: list[Floats]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target[...] = source
+
+
+class _PromptReader(Reference):
+    """Pads `count` tokens at `position` to whole blocks, because BLAS rounds by shape and place, and a prompt must
+    give the same bits wherever it is cut."""
+
+    def __init__(self, plain: Reference, position: int, count: int) -> None:
+        super().__init__(plain.checkpoint, plain.kv)
+        self._before, self._after = position % ROWS_AT_ONCE, -(position + count) % ROWS_AT_ONCE
+        self._real = slice(self._before, self._before + count)
+
+    def project(self, x: Floats, name: str) -> Floats:
+        return super().project(np.pad(x, ((self._before, self._after), (0, 0))), name)[self._real]
+
+    def attend(self, queries: Floats, keys: Floats, values: Floats, window: int = 0) -> Floats:
+        keys, values = (np.pad(part, ((0, 0), (0, self._after), (0, 0))) for part in (keys, values))
+        return attend(np.pad(queries, ((self._before, self._after), (0, 0), (0, 0))), keys, values)[self._real]
 
 
 class CpuSequence(Sequence):
@@ -52,7 +69,7 @@ class CpuSequence(Sequence):
     def _kv(self, start: int, end: int) -> list[Floats]:
         return [part[:, start:end] for part in self.memory.kv + (self.drafter.memory.kv if self.drafter else [])]
 
-    def forward(self, tokens: list[int], on_share: Callable[[float], None] = ignore) -> Floats:
+    def forward(self, reference: Reference, tokens: list[int], on_share: Callable[[float], None] = ignore) -> Floats:
         """Runs tokens at the end of the sequence, which the caller then appends."""
         tapped, position, taps = {}, len(self.tokens), self._draft_model.taps if self._draft_model else ()
 
@@ -61,8 +78,8 @@ class CpuSequence(Sequence):
             if layer in taps:
                 tapped[layer] = x
 
-        self.reference.checkpoint.container.file.check_unchanged()
-        x = self.reference.forward(self.memory, position, tokens, on_layer)
+        reference.checkpoint.container.file.check_unchanged()
+        x = reference.forward(self.memory, position, tokens, on_layer)
         if self.drafter:
             self.drafter.feed(position, tokens, np.hstack([tapped[layer] for layer in taps]))
         return x
@@ -129,11 +146,12 @@ class CpuEngine:
         own = _own(sequence)
         own.check_room(len(tokens))
         for start in range(0, len(tokens), TOKENS_AT_ONCE):
-            x = own.forward(part := tokens[start : start + TOKENS_AT_ONCE], partial(report, start))
+            part = tokens[start : start + TOKENS_AT_ONCE]
+            x = own.forward(_PromptReader(self._reference, len(own.tokens), len(part)), part, partial(report, start))
             own.tokens += part
-            x = x if on_logits else x[-1:]
-            for first in range(0, len(x), ROWS_AT_ONCE):
-                if not np.isfinite(logits := self._reference.head(x[first : first + ROWS_AT_ONCE])).all():
+            earlier = [x[:-1][at : at + ROWS_AT_ONCE] for at in range(0, len(x) - 1, ROWS_AT_ONCE)] if on_logits else []
+            for rows in (*earlier, x[-1:]):  # the last always alone, for the same bits with or without the others
+                if not np.isfinite(logits := self._reference.head(rows)).all():
                     raise NotFiniteError
                 own.logits = logits[-1].copy()
                 (on_logits or ignore)(logits)
@@ -145,7 +163,7 @@ class CpuEngine:
     def _run(self, row: Row, is_draft: bool) -> Pick | None:
         sequence, pick = _own(row.sequence), Pick(NO_TOKEN)
         if (token := sequence.input_of(row, is_draft)) != NO_TOKEN:
-            logits = self._reference.head(sequence.forward([token]))[0]
+            logits = self._reference.head(sequence.forward(self._reference, [token]))[0]
             if np.isfinite(logits).all():
                 choice = draw_token(logits, [*sequence.tokens, token], row.draw.sampling)
                 pick = Pick(choice, logits if row.draw.with_logits else None)

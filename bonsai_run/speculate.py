@@ -16,6 +16,7 @@ from bonsai_run.file_drafter import DFLASH, DSPARK, MTP, DraftModel, open_drafte
 NGRAM = "ngram-mod"
 MAX_PAUSE = 256  # tokens
 VERIFY_COST = 0.5  # what drafts add to a lone sequence's step, in plain steps
+_PROVEN = 8  # tokens of a draft that came true, after which the next may be shorter than the n-min
 _LAG = 32  # tokens that gather before they go into the n-gram table
 
 
@@ -99,6 +100,7 @@ class NgramDrafter:
     def __init__(self, table: NgramTable, least: int, most: int) -> None:
         self._table, self._least, self._most = table, least, most
         self._draft, self._inserted, self._poor_drafts = Draft([]), 0, 0
+        self._proven_at = -most  # the history's length when a draft had last come true
         table.clear_if_full()
 
     def finish(self, history: list[int]) -> None:
@@ -108,7 +110,9 @@ class NgramDrafter:
         if len(history) - self._table.match - self._inserted > _LAG or not self._inserted:
             self.finish(history)
         tokens = self._table.follow(history, self._most)
-        return tokens if len(tokens) >= self._least else []
+        # A long text overwrites one slot in a hundred, and each of those ends a good draft early.
+        is_proven = len(history) < self._proven_at + self._most
+        return tokens if len(tokens) >= self._least or is_proven else []
 
     def is_ready(self, history: list[int]) -> bool:
         return bool(self._look_up(history))
@@ -122,6 +126,8 @@ class NgramDrafter:
             self._inserted = self._poor_drafts = 0
 
     def draft(self, history: list[int], limit: int, room: int) -> list[int]:
+        if (agreed := self._draft.agreed(history)) >= _PROVEN:
+            self._proven_at = self._draft.start + agreed
         if len(rest := self._draft.rest(history)) < limit:
             self._judge(history)
             self._draft = Draft(rest := self._look_up(history) or rest, len(history))

@@ -7,19 +7,27 @@
 constexpr int KEY_WARP = MAX_QUERY_GROUP;  // the warps before them take a query each
 constexpr int VALUE_WARP = KEY_WARP + 1;
 
+// Queries that one job scores: the heads that share a KV head, for one token or for a run of them.
+#ifdef SEVERAL_ROWS
+constexpr int QUERY_SLOTS = 2 * MAX_QUERY_GROUP;
+#else
+constexpr int QUERY_SLOTS = MAX_QUERY_GROUP;
+#endif
+constexpr int SLOT_HALVES = QUERY_SLOTS / 8;  // of an mma's 16 rows
+
 template <int D> struct AttentionScratch {
     static constexpr int TILE = TILE_VALUES / D;
     static constexpr int KEY_SUBSETS = TILE / 32;
     union {
         struct {  // rows are padded to spread over the banks
-            u16 queries[MAX_QUERY_GROUP][D + 32];
-            u16 weights[MAX_QUERY_GROUP][TILE + 16];  // softmax numerators
+            u16 queries[QUERY_SLOTS][D + 32];
+            u16 weights[QUERY_SLOTS][TILE + 16];  // softmax numerators
             float key[D];
             float value[D];
         };
         float2 sums[KEY_SUBSETS][MAX_QUERY_GROUP][D / 2 + 2];
     };
-    float2 maxima[MAX_QUERY_GROUP][4];
+    float2 maxima[QUERY_SLOTS][4];
     float tops[MAX_QUERY_GROUP];
     float totals[KEY_SUBSETS][MAX_QUERY_GROUP];
 };
@@ -81,25 +89,52 @@ template <int D> OP void attend_token(Now now, int kv_head) {
         post_split(now, 0, head, pair, ((const float2*)shared.value)[pair], score);
 }
 
-// Half the warps score a tile's keys. The other half sum its values, each 64 channels of 32 keys. Both go
-// from VRAM straight into mma fragments, and the first tile is on its way before the queries exist.
-template <int D> OP void attend_cache(Now now, int kv_head, int split) {
+// The token and head of one of a run's queries.
+struct Query {
+    Now now;
+    int head;
+    bool exists;
+
+    DEVICE Query(const Now& run, int kv_head, int index) : now(run) {
+        const int group = run.step().heads / run.step().kv_heads;
+        exists = index < group * run.run();
+#ifdef SEVERAL_ROWS
+        now = run.at(run.token + (exists ? index / group : 0));
+        index %= group;
+#endif
+        head = kv_head * group + index;
+    }
+};
+
+// One split of one KV head, for some of a run's queries. Half the warps score a tile's keys. The other half sum
+// its values, each 64 channels of 32 keys. Both go from VRAM straight into mma fragments.
+// Keys past a query's own position weigh exactly nothing, so it gets the same bits in a run as alone.
+template <int D, bool SCORES_KEYS> struct Split {
     using Scratch = AttentionScratch<D>;
-    constexpr int TILE = Scratch::TILE;
-    constexpr int RUNS = TILE / 64;
-    constexpr int ROW = D / 8;
-    constexpr int SLABS = D / 64;
+    static constexpr int TILE = Scratch::TILE;
+    static constexpr int RUNS = TILE / 64;
+    static constexpr int ROW = D / 8;
+    static constexpr int SLABS = D / 64;
+
+    Now now;
+    int kv_head;
+    int split;
+    int first_query;
     Scratch& shared = *(Scratch*)scratch();
     const Step& step = now.step();
-    const int g = lane_id() / 4;
-    const int q = lane_id() % 4;
-    const int warp = warp_id() % 8;
-    const int length = now.position();
-    const bool scores_keys = warp_id() >= 8;
+    int g = lane_id() / 4;
+    int q = lane_id() % 4;
+    int warp = warp_id() % 8;
+    int length = now.position() + now.run() - 1;
+    Cache cache = {step, now.phase(), now.row(), SCORES_KEYS, kv_head};
     uint4 data[8];
-    auto request = [&](int first) {
-        const Cache cache(step, now.phase(), now.row(), scores_keys, kv_head);
-        if (scores_keys) {
+    float top[SLOT_HALVES];  // of slot g in each half
+
+    DEVICE Query query_at(int slot) const { return {now, kv_head, (SLOT_HALVES > 1 ? first_query : 0) + slot}; }
+
+    DEVICE void request(int first) {
+        if (first >= length) return;
+        if constexpr (SCORES_KEYS) {
             const int key = first + warp * 8 + g;
             cache.request(
                 data, key * ROW + q, [&](int i) { return i / (D / 32) * 64 * ROW + i % (D / 32) * 4; },
@@ -117,115 +152,176 @@ template <int D> OP void attend_cache(Now now, int kv_head, int split) {
             prefetch_line(cache.codes + u64(next) * ROW * cache.piece_bytes() + line);
         if (next + TILE <= length && line < TILE_VALUES / 16 && cache.type != F16)
             prefetch_line((u8*)(cache.scales + next * (D / 32)) + line);
-    };
-    int first = (split - 1) * TILE;
-    request(first);
-    if (!scores_keys) {
-        const int group = step.heads / step.kv_heads;
-        float x[D / 32] = {};
-        if (warp < group) {
-            const HeadTransform<D / 32> transform(step, now.phase().constants, length);
-            await_head(now, (kv_head * group + warp) * query_stride(step), x);
-            now.mark(1);
-            transform.apply(step, x);
-        }
-        store_halves(shared.queries[warp], x);
     }
-    sync_consumers();
-    now.mark(2);
 
-    float top = -infinity();  // `top` is for head g; the others for heads 2q and 2q + 1
-    float sums[4][4] = {};
-    float totals[4] = {};
-    for (int next; first < length; first = next) {
-        next = first + step.max_splits * TILE;
-        float scores[RUNS][4] = {};
-        Cache(step, now.phase(), now.row(), scores_keys, kv_head).widen(data);
-        if (scores_keys) {
+    // The first tile is on its way before the queries exist.
+    DEVICE void start() {
+        request((split - 1) * TILE);
+        if (!SCORES_KEYS || SLOT_HALVES > 1) {
+            const Query query = query_at(warp_id());
+            float x[D / 32] = {};
+            if (query.exists) {
+                const HeadTransform<D / 32> transform(step, now.phase().constants, query.now.position());
+                await_head(query.now, query.head * query_stride(step), x);
+                now.mark(1);
+                transform.apply(step, x);
+            }
+            store_halves(shared.queries[warp_id()], x);
+        }
+#pragma unroll
+        for (float& value : top)
+            value = -infinity();
+        sync_consumers();
+        now.mark(2);
+    }
+
+    // Takes in the tile's maxima, and returns the factor that earlier sums owe.
+    DEVICE float raise_top(int half) {
+        const float2 maxima = shared.maxima[8 * half + g][q];
+        const float old = top[half];
+        top[half] = fmaxf(old, lane_max<4>(fmaxf(maxima.x, maxima.y)));
+        return fast_exp2(old - top[half]);
+    }
+
+    DEVICE void score_keys() {
+        int ends[SLOT_HALVES];
+#pragma unroll
+        for (int half = 0; half < SLOT_HALVES; ++half)
+            ends[half] = query_at(8 * half + g).now.position();
+        for (int first = (split - 1) * TILE; first < length; first += step.max_splits * TILE) {
+            float scores[RUNS][4] = {};
+            cache.widen(data);
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                const uint4 query = ((const uint4*)shared.queries[g])[i % (D / 32) * 4 + q];
-                mma_f16(scores[i / (D / 32)], {query.x, 0, query.y, 0}, data[i].x, data[i].y);
-                mma_f16(scores[i / (D / 32)], {query.z, 0, query.w, 0}, data[i].z, data[i].w);
+                const int piece = i % (D / 32) * 4 + q;
+                const uint4 upper = ((const uint4*)shared.queries[g])[piece];
+                const uint4 lower =
+                    SLOT_HALVES > 1 ? ((const uint4*)shared.queries[QUERY_SLOTS - 8 + g])[piece] : uint4{};
+                mma_f16(scores[i / (D / 32)], {upper.x, lower.x, upper.y, lower.y}, data[i].x, data[i].y);
+                mma_f16(scores[i / (D / 32)], {upper.z, lower.z, upper.w, lower.w}, data[i].z, data[i].w);
             }
-            float warp_top = -infinity();
 #pragma unroll
-            for (int i = 0; i < 2 * RUNS; ++i) {
-                float& score = scores[i / 2][i % 2];
-                score =
-                    first + i / 2 * 64 + warp * 8 + 2 * q + i % 2 < length ? score * (LOG2_E * rsqrtf(D)) : -infinity();
-                warp_top = fmaxf(warp_top, score);
+            for (int half = 0; half < SLOT_HALVES; ++half) {
+                float warp_top = -infinity();
+#pragma unroll
+                for (int i = 0; i < 2 * RUNS; ++i) {
+                    float& score = scores[i / 2][2 * half + i % 2];
+                    const int key = first + i / 2 * 64 + warp * 8 + 2 * q + i % 2;
+                    score = key < ends[half] ? score * (LOG2_E * rsqrtf(D)) : -infinity();
+                    warp_top = fmaxf(warp_top, score);
+                }
+                ((float*)shared.maxima[8 * half + g])[warp] = lane_max<4>(warp_top);
             }
-            ((float*)shared.maxima[g])[warp] = lane_max<4>(warp_top);
+            sync_consumers();
+#pragma unroll
+            for (int half = 0; half < SLOT_HALVES; ++half) {
+                raise_top(half);
+#pragma unroll
+                for (int run = 0; run < RUNS; ++run)
+                    *(u32*)&shared.weights[8 * half + g][run * 64 + warp * 8 + 2 * q] = to_half_pair(
+                        fast_exp2(scores[run][2 * half] - top[half]), fast_exp2(scores[run][2 * half + 1] - top[half]));
+            }
+            sync_consumers();
+            request(first + step.max_splits * TILE);
         }
-        sync_consumers();
+        finish([](int) {});
+    }
 
-        const float new_top = fmaxf(top, lane_max<4>(fmaxf(shared.maxima[g][q].x, shared.maxima[g][q].y)));
-        const float fade = fast_exp2(top - new_top);
-        top = new_top;
+    DEVICE void sum_values() {
+        float sums[SLOT_HALVES][4][4] = {};  // for slots 2q and 2q + 1
+        float totals[SLOT_HALVES][2] = {};
+        for (int first = (split - 1) * TILE; first < length; first += step.max_splits * TILE) {
+            sync_consumers();
 #pragma unroll
-        for (int run = 0; run < RUNS; ++run)
-            if (scores_keys)
-                *(u32*)&shared.weights[g][run * 64 + warp * 8 + 2 * q] =
-                    to_half_pair(fast_exp2(scores[run][0] - top), fast_exp2(scores[run][1] - top));
-        sync_consumers();
-
-        if (!scores_keys) {
+            for (int half = 0; half < SLOT_HALVES; ++half) {
+                const float own = raise_top(half);
 #pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                const float head_fade = from_lane(fade, (2 * q + i) * 4);
-                totals[i] *= head_fade;
+                for (int i = 0; i < 2; ++i) {
+                    const float fade = from_lane(own, (2 * q + i) * 4);
+                    totals[half][i] *= fade;
 #pragma unroll
-                for (float (&sum)[4] : sums) {
-                    sum[i] *= head_fade;
-                    sum[2 + i] *= head_fade;
+                    for (float (&sum)[4] : sums[half]) {
+                        sum[i] *= fade;
+                        sum[2 + i] *= fade;
+                    }
                 }
             }
+            cache.widen(data);
+            sync_consumers();
 #pragma unroll
             for (int i = 0; i < 8; i += 4) {
                 constexpr u32 ONES = 0x3c003c00;
-                const uint2 weights = *(const uint2*)&shared.weights[g][warp / SLABS * 32 + 4 * i + 4 * q];
-                mma_f16(totals, {ONES, 0, ONES, 0}, weights.x, weights.y);
+                uint2 weights[SLOT_HALVES];
+#pragma unroll
+                for (int half = 0; half < SLOT_HALVES; ++half) {
+                    weights[half] = *(const uint2*)&shared.weights[8 * half + g][warp / SLABS * 32 + 4 * i + 4 * q];
+                    float total[4] = {totals[half][0], totals[half][1]};
+                    mma_f16(total, {ONES, 0, ONES, 0}, weights[half].x, weights[half].y);
+                    totals[half][0] = total[0];
+                    totals[half][1] = total[1];
+                }
 #pragma unroll
                 for (int pair = 0; pair < 4; ++pair) {
                     const uint2 low = interleave(data[i], data[i + 1], pair);
                     const uint2 high = interleave(data[i + 2], data[i + 3], pair);
-                    mma_f16(sums[pair], {low.x, low.y, high.x, high.y}, weights.x, weights.y);
+#pragma unroll
+                    for (int half = 0; half < SLOT_HALVES; ++half)
+                        mma_f16(sums[half][pair], {low.x, low.y, high.x, high.y}, weights[half].x, weights[half].y);
                 }
             }
+            request(first + step.max_splits * TILE);
         }
-        if (next < length) request(next);
+        now.mark(3);
+        finish([&](int half) {
+            shared.tops[g] = top[half];
+#pragma unroll
+            for (int i = 0; i < 2; ++i) {
+                shared.totals[warp / SLABS][2 * q + i] = totals[half][i];
+#pragma unroll
+                for (int pair = 0; pair < 4; ++pair)
+                    shared.sums[warp / SLABS][2 * q + i][warp % SLABS * 32 + 4 * g + pair] = {sums[half][pair][i],
+                                                                                              sums[half][pair][2 + i]};
+            }
+        });
     }
-    now.mark(3);
 
-    sync_consumers();  // the sums take the place of the weights
-    if (!scores_keys) {
-        shared.tops[g] = top;
+    template <class Store> DEVICE void finish(Store store_sums) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            shared.totals[warp / SLABS][2 * q + i] = totals[i];
+        for (int half = 0; half < SLOT_HALVES; ++half) {
+            if (half && !query_at(8 * half).exists) return;
+            sync_consumers();  // the sums take the place of the weights
+            store_sums(half);
+            sync_consumers();
+            const int pair = threadIdx.x % (D / 2);
+#pragma unroll 1
+            for (int slot = threadIdx.x / (D / 2); slot < 8; slot += THREADS / (D / 2)) {
+                const Query query = query_at(8 * half + slot);
+                if (!query.exists) break;
+                float x = 0;
+                float y = 0;
+                float total = 0;
 #pragma unroll
-            for (int pair = 0; pair < 4; ++pair)
-                shared.sums[warp / SLABS][2 * q + i][warp % SLABS * 32 + 4 * g + pair] = {sums[pair][i],
-                                                                                          sums[pair][2 + i]};
+                for (int i = 0; i < Scratch::KEY_SUBSETS; ++i) {
+                    x += shared.sums[i][slot][pair].x;
+                    y += shared.sums[i][slot][pair].y;
+                    total += shared.totals[i][slot];
+                }
+                post_split(query.now, split, query.head, pair, {__fdividef(x, total), __fdividef(y, total)},
+                           shared.tops[slot] + __log2f(total));
+            }
         }
     }
-    sync_consumers();
-    const int group = step.heads / step.kv_heads;
-    const int pair = threadIdx.x % (D / 2);
-    for (int head = threadIdx.x / (D / 2); head < group; head += THREADS / (D / 2)) {
-        float x = 0;
-        float y = 0;
-        float total = 0;
-#pragma unroll
-        for (int i = 0; i < Scratch::KEY_SUBSETS; ++i) {
-            x += shared.sums[i][head][pair].x;
-            y += shared.sums[i][head][pair].y;
-            total += shared.totals[i][head];
-        }
-        post_split(now, split, kv_head * group + head, pair, {__fdividef(x, total), __fdividef(y, total)},
-                   shared.tops[head] + __log2f(total));
-    }
+};
+
+template <int D, bool SCORES_KEYS> OP void attend_as(Now now, int kv_head, int split, int first_query) {
+    Split<D, SCORES_KEYS> own = {now, kv_head, split, first_query};
+    own.start();
+    SCORES_KEYS ? own.score_keys() : own.sum_values();
+}
+
+template <int D> DEVICE void attend_cache(const Now& now, int kv_head, int split, int first_query = 0) {
+    warp_id() >= 8 ? attend_as<D, true>(now, kv_head, split, first_query)
+                   : attend_as<D, false>(now, kv_head, split, first_query);
 }
 
 template <int D> OP void attend(Now now) {

@@ -1,15 +1,15 @@
 // y = W x for up to 8 tokens, rounding exactly as `matvec.cuh` does for one.
 //
-// A warp keeps one chunk's worth of all tokens' inputs in registers and goes down that column of the
-// block's tiles. Wide matrices take several windows of columns. The other warps add up the chunks of one group of tiles
-// while the next is multiplied.
+// A column warp keeps one chunk's worth of all tokens' inputs in registers, and goes down that column of the
+// block's tiles, a pair at a time. Wide matrices take several windows of columns. The summing warps take turns
+// at adding up a pair's columns, so column warps never wait for each other.
 #pragma once
 #include "gather.cuh"
 #include "result.cuh"
 #include "ring.cuh"
 
-constexpr int ROUND_TILES = 2 * GROUP_TILES;  // whose sums stay in registers from window to window
-constexpr int SUMMING_WARPS = WARPS - COLUMN_WARPS;
+static_assert(STEP_ROWS == 8 && SUMMING_WARPS == 4, "the tokens are an mma's columns");
+constexpr int ROUND_TILES = 2 * SUMMING_WARPS;  // whose sums stay in registers from window to window
 
 DEVICE int window_width(int columns) {
     const int windows = (columns + COLUMN_WARPS - 1) / COLUMN_WARPS;
@@ -30,157 +30,192 @@ struct Windows {
     }
 };
 
-// A product's input for all tokens.
+// A product's input for all tokens, in packets of three words and a tag. Lane q of a token gets 36 words for each
+// column: its 16 inputs of each group, then the GroupScales of groups 2q and 2q + 1.
 struct QuantisedInput {
-    float inverse_rms[32];
-    ColumnActivations columns[MAX_WIDTH / CHUNK_WIDTH];
+    uint4 inverse_rms[STEP_ROWS];
+    uint4 packets[MAX_WIDTH / CHUNK_WIDTH][COLUMN_PACKETS][STEP_ROWS][4];
 
     // Products take turns at two of these, so that a slow block can still read the last.
     static DEVICE QuantisedInput& of(const Now& now) {
         return ((QuantisedInput*)now.step().quantised)[now.phase().kind == RESIDUAL];
     }
+    static DEVICE u32 tag(const Now& now) { return now.index + 1; }
 
-    // Takes the 16 bytes at `place` of a column, from what `gather` left for it.
-    DEVICE void store(int column, int token, int place, const u8* activations) {
-        const int half = place / 4 % 2;
-        if (place >= CHUNK_WIDTH / 16) {
-            columns[column].groups[place % 4][token] = ((const uint4*)activations)[place];
-        } else {
-            const uint2* values = (const uint2*)activations + 2 * (place - 4 * half) + half;
-            const uint2 even = values[0];
-            const uint2 odd = values[8];
-            columns[column].fragments[place / 8][half][token][place % 4] = {even.x, odd.x, even.y, odd.y};
+    // Posts one of a column's packets, from what `gather` left for it.
+    DEVICE void post_part(const Now& now, int column, int place, const u32* activations) {
+        const int q = place % 4;
+        auto word = [&](int i) {
+            const int own = place / 4 * 3 + i;
+            return activations[own / 4 * 16 + 4 * q + own % 4];
+        };
+        post(&packets[column][place / 4][now.token][q], {word(0), word(1), word(2), tag(now)});
+    }
+
+    DEVICE void await_column(const Now& now, int column, bool is_early, uint4 (&words)[CHUNK_GROUPS + 1]) const {
+        const uint4* own = &packets[column][0][min(lane_id() / 4, now.step().tokens - 1)][lane_id() % 4];
+        // Polls slow the stores that they wait for, so they go to one packet.
+        for (Patience patience; is_early && peek(&own->w) != tag(now);)
+            patience.spend();
+        __syncwarp();
+        uint4 loaded[COLUMN_PACKETS];
+        for (Patience patience;; patience.spend()) {
+            u32 wrong = 0;
+#pragma unroll
+            for (int i = 0; i < COLUMN_PACKETS; ++i)
+                loaded[i] = peek(own + i * STEP_ROWS * 4);
+#pragma unroll
+            for (const uint4& packet : loaded)
+                wrong |= packet.w ^ tag(now);
+            if (!__ballot_sync(ALL_LANES, wrong)) break;
         }
+        auto word = [&](int i) { return word_of(loaded[i / 3], i % 3); };
+#pragma unroll
+        for (int i = 0; i <= CHUNK_GROUPS; ++i)
+            words[i] = {word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3)};
+    }
+
+    DEVICE float await_inverse_rms(const Now& now, int token) const {
+        uint4 packet;
+        for (Patience patience; (packet = peek(inverse_rms + token)).w != tag(now);)
+            patience.spend();
+        return __uint_as_float(packet.x);
     }
 };
 static_assert(sizeof(QuantisedInput) == QUANTISED_BYTES, "gpu_abi.py disagrees");
 
-// [tile][column][token][row]
-DEVICE float* group_sums(int side) { return (float*)scratch() + side * GROUP_TILES * TILE_SUM_FLOATS; }
+struct ColumnScratch {
+    float4 sums[SUMMING_WARPS][COLUMN_WARPS][32];  // as `multiply_many` returns them
+    uint2 groups[COLUMN_WARPS][CHUNK_GROUPS][STEP_ROWS];
+    static DEVICE ColumnScratch& shared() { return *(ColumnScratch*)scratch(); }
+};
+static_assert(sizeof(ColumnScratch) <= COLUMN_SCRATCH_BYTES, "the ring would overlap");
 
-// A warp's place among the groups of its block's share. It waits in shared memory, because the products
-// leave it no registers and a spill would miss L1.
-struct Walk {
-    int round;
-    int start;
-    int tile;
-    int side;
-    int last;
-    int width;
-    int columns;
-    int is_loaded;
-
-    static DEVICE Walk& saved() { return ((Walk*)group_sums(2))[warp_id()]; }
-    DEVICE bool advance() {
-        side ^= 1;
-        tile += GROUP_TILES;
-        is_loaded = true;
-        if (tile < min(round + ROUND_TILES, last)) return true;
-        if ((start += width) >= columns) {
-            start = 0;
-            round += ROUND_TILES;
-        }
-        tile = round;
-        is_loaded = width == columns;
-        return tile < last;
-    }
+// What a warp remembers from product to product.
+struct __align__(16) Turns {
+    Cursor at;  // in the ring
+    u32 laps;  // a bit for each summing warp: the parity of its barriers
+    static DEVICE Turns& saved() { return *(Turns*)(header().readers + warp_id()); }
 };
 
-static_assert(2 * GROUP_TILES * TILE_SUM_FLOATS * sizeof(float) + COLUMN_WARPS * sizeof(Walk) <= COLUMN_SCRATCH_BYTES,
-              "the ring would overlap");
+DEVICE void open_columns() {
+    if (threadIdx.x < SUMMING_WARPS) {
+        barrier_init(header().summed + threadIdx.x, COLUMN_WARPS);
+        barrier_init(header().taken + threadIdx.x, 1);
+    }
+    if (warp_id() < WARPS) Turns::saved() = {};
+}
 
 // A window of 10 columns then leaves the scheduler that also feeds the ring with two, not three.
 DEVICE int own_column() { return warp_id() ^ 2; }
 
-template <class Layout> OP void multiply_columns(Now now) {
+// Takes this warp's column of `count` tiles. A warp without one has a negative column, and only passes things on.
+template <class Layout> OP void multiply_window(Now now, int tile, int count, int column) {
     constexpr int CHUNK = Layout::CHUNK_BYTES;
-    const Share share(now.phase());
-    Walk walk = {share.first,         0,    share.first, 0, share.last, window_width(now.phase().columns),
-                 now.phase().columns, false};
-    typename Layout::ManyInputs x = {};
-    do {
-        Walk::saved() = walk;
-        Reader reader = Reader::saved();
-        const int column = walk.start + own_column();
-        int count = min(GROUP_TILES, walk.last - walk.tile);
-        const bool has_column = own_column() < walk.width && column < walk.columns;
-        if (has_column && !walk.is_loaded) x.load(QuantisedInput::of(now).columns[column]);
-        Reader ahead = reader;  // the lanes wait for the group's slots together
-        ahead.at.advance(min(lane_id(), count - 1), reader.slots);
-        ahead.acquire();
-        __syncwarp();
-        if (has_column) {
-            const u8* source = TIER >= 80 ? shared_memory() + now.step().ring_offset + own_column() * CHUNK
-                                          : now.phase().weights + (u64(walk.tile) * walk.columns + column) * CHUNK;
+    ColumnScratch& shared = ColumnScratch::shared();
+    uint4 words[CHUNK_GROUPS + 1] = {};
+    if (column >= 0) {
+        QuantisedInput::of(now).await_column(now, column, column < COLUMN_WARPS, words);
+        const uint4 pair = words[CHUNK_GROUPS];
+        shared.groups[own_column()][lane_id() % 4 * 2][lane_id() / 4] = {pair.x, Layout::many_offset(pair.y)};
+        shared.groups[own_column()][lane_id() % 4 * 2 + 1][lane_id() / 4] = {pair.z, Layout::many_offset(pair.w)};
+    }
+    if (column < COLUMN_WARPS) now.mark(2);
+    const uint4 x[CHUNK_GROUPS] = {words[0], words[1], words[2], words[3], words[4], words[5], words[6], words[7]};
+    Turns turns = Turns::saved();
 #pragma unroll 1
-            for (float2* sums = (float2*)group_sums(walk.side) + 32 * own_column() + lane_id(); count;
-                 --count, sums += TILE_SUM_FLOATS / 2) {
-                *sums = x.multiply(TIER >= 80 ? source + reader.at.slot * now.step().slot_bytes : source);
-                if (TIER < 80) source += walk.columns * CHUNK;
-                reader.release(1);
-            }
-        }
-#pragma unroll 1
-        for (; count; --count)
-            reader.release(1);
+    for (int done = 0; done < count; done += 2) {
+        const int is_pair = done + 1 < count;  // a last odd tile stands in for its partner too
+        const int summer = done / 2 % SUMMING_WARPS;
+        const u8* chunks[2];
+#if TIER >= 80
+        Cursor own = turns.at;  // odd lanes see to the second tile
+        own.advance(lane_id() & is_pair, now.step().slots);
+        barrier_wait(header().full + own.slot, own.lap);
+        const int offset = now.step().ring_offset + own.slot * now.step().slot_bytes + own_column() * CHUNK;
+        for (int i = 0; i < 2; ++i)
+            chunks[i] = shared_memory() + from_lane(offset, i);
+        turns.at.advance(1 + is_pair, now.step().slots);
+#else
+        for (int i = 0; i < 2; ++i)
+            chunks[i] = now.phase().weights + (u64(tile + done + (i & is_pair)) * now.phase().columns + column) * CHUNK;
+#endif
+        barrier_wait(header().taken + summer, ~turns.laps >> summer & 1);
+        turns.laps ^= 1 << summer;
         __syncwarp();
-        Reader::saved().at = reader.at;
-        sync_consumers();
-        walk = Walk::saved();
+        if (column >= 0)
+            shared.sums[summer][own_column()][lane_id()] =
+                Layout::multiply_many(chunks, x, (const uint4*)shared.groups[own_column()] + lane_id() % 4);
         __syncwarp();
-    } while (walk.advance());
+        if (!lane_id()) barrier_arrive(header().summed + summer);
+#if TIER >= 80
+        if (lane_id() <= is_pair) barrier_arrive(header().empty + own.slot);
+#endif
+    }
+    Turns::saved() = turns;
+    __syncwarp();
 }
 
-// A lane to each row of a group, and a warp to two tokens.
+DEVICE void multiply_columns(const Now& now) {
+    const Share share(now.phase());
+    const int columns = now.phase().columns;
+    const int width = window_width(columns);
+    const int round = width == columns ? share.last - share.first : ROUND_TILES;
+    for (int tile = share.first; tile < share.last; tile += round)
+        for (int start = 0; start < columns; start += width)
+            with_layout(now.phase().layout, [&](auto layout) {
+                multiply_window<decltype(layout)>(now, tile, min(round, share.last - tile),
+                                                  own_column() < min(width, columns - start) ? start + own_column()
+                                                                                             : -1);
+            });
+}
+
+// Lane 16h + r finishes row r of a pair of tiles, for tokens 4h..4h+3.
 OP void sum_columns(Now now) {
-    constexpr int TOKENS = STEP_ROWS / SUMMING_WARPS;
+    constexpr int TOKENS = STEP_ROWS / 2;
     const Step& step = now.step();
     const Phase& phase = now.phase();
     const Share share(phase);
     const int width = window_width(phase.columns);
-    const int first_token = (warp_id() - COLUMN_WARPS) * TOKENS;
+    const int summer = warp_id() - COLUMN_WARPS;
+    const int first_token = lane_id() / 16 * TOKENS;
     const int kind = phase.kind;
-    float scales[TOKENS];
+    if (share.first + 2 * summer >= share.last) return;
+    const float scale =
+        kind == RESIDUAL ? 1 : QuantisedInput::of(now).await_inverse_rms(now, min(lane_id(), step.tokens - 1));
+    u32 lap = Turns::saved().laps;
+    for (int tile = share.first + 2 * summer; tile < share.last; tile += ROUND_TILES) {
+        const int row = tile * TILE_ROWS + lane_id() % 16;
+        const bool live = row < share.last * TILE_ROWS;
+        const float gain = live && phase.gain ? fetch(phase.gain + output_of(kind, row)) : 1;
+        float residuals[TOKENS];
 #pragma unroll
-    for (int t = 0; t < TOKENS; ++t)
-        scales[t] = kind == RESIDUAL ? 1 : fetch(QuantisedInput::of(now).inverse_rms + first_token + t);
-    int side = 0;
-    for (int round = share.first; round < share.last; round += ROUND_TILES) {
-        float sums[2][TOKENS] = {};
-        for (int start = 0; start < phase.columns; start += width)
+        for (int t = 0; t < TOKENS; ++t)
+            residuals[t] = live && kind == RESIDUAL ? fetch(now.at(first_token + t).own(step.residual) + row) : 0;
+        float4 sum = {};
+        for (int start = 0; start < phase.columns; start += width, lap ^= 1) {
+            const int count = min(width, phase.columns - start);
+            barrier_wait(header().summed + summer, lap);
 #pragma unroll
-            for (int group = 0; group < 2; ++group) {
-                const int tile = round + group * GROUP_TILES;
-                const int row = tile * TILE_ROWS + lane_id();
-                const int count = min(width, phase.columns - start);
-                if (tile >= share.last) continue;
-                const bool is_last = start + count == phase.columns;
-                const bool live = row < share.last * TILE_ROWS;
-                const float gain = is_last && live && phase.gain ? fetch(phase.gain + output_of(kind, row)) : 1;
-                float residuals[TOKENS];
-#pragma unroll
-                for (int t = 0; t < TOKENS; ++t)
-                    residuals[t] = is_last && live && kind == RESIDUAL
-                                       ? fetch(now.at(first_token + t).own(step.residual) + row)
-                                       : 0;
-                sync_consumers();
-                const float* parts = group_sums(side) + lane_id() / TILE_ROWS * TILE_SUM_FLOATS +
-                                     first_token * TILE_ROWS + lane_id() % TILE_ROWS;
-                side ^= 1;
-#pragma unroll
-                for (int i = 0; i < COLUMN_WARPS * TOKENS; ++i)
-                    sums[group][i % TOKENS] +=
-                        i / TOKENS < count ? parts[(i / TOKENS * STEP_ROWS + i % TOKENS) * TILE_ROWS] : 0;
-#pragma unroll
-                for (int t = 0; t < TOKENS; ++t)
-                    if (is_last)
-                        finish_row(now.at(first_token + t), kind, row, sums[group][t] * scales[t], gain, residuals[t],
-                                   now.tag(phase.output_tag), live && first_token + t < step.tokens);
+            for (int column = 0; column < COLUMN_WARPS; ++column) {
+                const float4 part = column < count ? ColumnScratch::shared().sums[summer][column][lane_id()] : float4{};
+                sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
             }
+            __syncwarp();
+            if (!lane_id()) barrier_arrive(header().taken + summer);
+        }
+#pragma unroll
+        for (int t = 0; t < TOKENS; ++t) {
+            const int token = first_token + t;
+            const int holder = lane_id() % TILE_ROWS * 4 + token / 2;
+            const float first = from_lane(t % 2 ? sum.y : sum.x, holder);
+            const float second = from_lane(t % 2 ? sum.w : sum.z, holder);
+            const float y = (lane_id() & TILE_ROWS ? second : first) * from_lane(scale, token);
+            finish_row(now.at(token), kind, row, y, gain, residuals[t], now.tag(phase.output_tag),
+                       live && token < step.tokens);
+        }
     }
+    Turns::saved().laps = lap;
 }
 
-DEVICE void multiply_tokens(const Now& now) {
-    if (warp_id() >= COLUMN_WARPS) return sum_columns(now);
-    with_layout(now.phase().layout, [&](auto layout) { multiply_columns<decltype(layout)>(now); });
-}
+DEVICE void multiply_tokens(const Now& now) { warp_id() < COLUMN_WARPS ? multiply_columns(now) : sum_columns(now); }

@@ -48,6 +48,11 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER Step step) {
     sync_with_helper<INPUT_READY>();
 }
 
+KERNEL(THREADS, 1) set_table(PARAMETER SetTable job) {
+    static_assert(sizeof(Table) / 4 <= THREADS, "a thread to a word");
+    if (threadIdx.x < sizeof(Table) / 4) ((u32*)job.table)[threadIdx.x] = ((const u32*)&job.value)[threadIdx.x];
+}
+
 KERNEL(SAMPLE_THREADS, 1) sample(PARAMETER Sample s) { draw(s); }
 
 KERNEL(32 * REPACK_WARPS, 1) repack(PARAMETER Repack job) { repack_chunk(job, blockIdx.x * REPACK_WARPS + warp_id()); }

@@ -10,6 +10,8 @@ struct Header {
     Phase phases[2];  // this one and the next
     u64 full[MAX_SLOTS];
     u64 empty[MAX_SLOTS];
+    u64 summed[SUMMING_WARPS];  // these two pass sums from warp to warp: see columns.cuh
+    u64 taken[SUMMING_WARPS];
     int4 readers[WARPS];
     u32 epoch;
     u32 barriers;
@@ -50,9 +52,11 @@ struct Now {
     int index : 24;  // of the phase; registers are scarce
     int token : 8;
     DEVICE Now at(int other) const { return {index, other}; }
+    DEVICE int run() const { return row().run; }
 #else
     int index;
     static constexpr int token = 0;
+    static DEVICE constexpr int run() { return 1; }
 #endif
 
     DEVICE const Step& step() const { return header().step; }

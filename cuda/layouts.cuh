@@ -5,7 +5,7 @@
 //   weight_at     one weight, for the embedding
 //   code_shift    the power of two that a group's products come out multiplied by
 //   multiply_one  a chunk times one token
-//   ManyInputs    a chunk times STEP_ROWS tokens, rounding exactly as `multiply_one` does
+//   multiply_many two chunks times STEP_ROWS tokens, rounding exactly as `multiply_one` does
 //   PromptReader  a tile as bf16 fragments
 #pragma once
 #include "warp.cuh"
@@ -24,12 +24,6 @@ struct GroupScale {
     int offset;
 };
 static_assert(CHUNK_WIDTH + CHUNK_GROUPS * sizeof(GroupScale) == ACTIVATION_BYTES, "gpu_abi.py disagrees");
-
-// The same for all of a step's tokens, in the order that a warp loads it.
-struct ColumnActivations {
-    uint4 fragments[4][2][STEP_ROWS][4];  // by pair of groups, half of a lane's 16 inputs, and lane
-    uint4 groups[4][STEP_ROWS];  // two GroupScales each
-};
 
 DEVICE uint4 masked(uint4 v, u32 mask) { return {v.x & mask, v.y & mask, v.z & mask, v.w & mask}; }
 
@@ -147,69 +141,61 @@ template <class Sizes> struct MaskedCodes : Sizes {
         return scale_pair(dots[0], dots[1], groups.x, groups.z, own);
     }
 
-    // In an mma the tokens are the rows, twice (an even group, an odd one), and the tile's rows are the columns.
-    struct ManyInputs {
-        // Sums that start from these bits are floats already, so one exact addition converts them and applies
-        // their offset. One-bit sums are doubled first, which leaves no room for that.
-        static constexpr int BIAS = ONE_BIT ? 0 : ROUNDING_OFFSET_BITS;
-        uint4 fragments[4][2];
-        uint4 groups[4];
+    // Sums that start from these bits are floats already, so one exact addition converts them and applies
+    // their offset. One-bit sums are doubled first, which leaves no room for that.
+    static constexpr int BIAS = ONE_BIT ? 0 : ROUNDING_OFFSET_BITS;
+    static DEVICE u32 many_offset(int offset) { return ONE_BIT ? offset : __float_as_uint(offset - ROUNDING_OFFSET); }
+    static DEVICE float group_sum(int dot, u32 offset) {
+        return ONE_BIT ? 2 * dot + int(offset) : __int_as_float(dot) + __uint_as_float(offset);
+    }
 
-        DEVICE void load(const ColumnActivations& column) {
+    // An mma's rows are those of two tiles, and its columns are the tokens. In lane 4g + q, `x` has token g's
+    // inputs 16q..16q+15 of each group, and `groups[4 * group]` the scale and `many_offset` of tokens 2q and
+    // 2q + 1. It returns those tokens' sums for row g of the first tile, then of the second.
+    static DEVICE float4 multiply_many(const u8* const (&chunks)[2], const uint4 (&x)[CHUNK_GROUPS],
+                                       const uint4* groups) {
+        uint4 words[2][2];
+        uint4 scales[2];
 #pragma unroll
-            for (int pair = 0; pair < 4; ++pair) {
-                groups[pair] = fetch(&column.groups[pair][lane_id() / 4]);
+        for (int tile = 0; tile < 2; ++tile) {
+            words[tile][0] = ((const uint4*)chunks[tile])[lane_id()];
+            words[tile][1] = ((const uint4*)chunks[tile])[lane_id() + (ONE_BIT ? 0 : 32)];
+            if (SCALE_PER_GROUP)
+                scales[tile] = ((const uint4*)(chunks[tile] + CODE_BYTES))[lane_id() / 4];
+            else
+                (uint2&)scales[tile] = ((const uint2*)(chunks[tile] + CODE_BYTES))[lane_id() / 4];
+        }
+        float parts[4][4];
 #pragma unroll
-                for (int half = 0; half < 2; ++half)
-                    fragments[pair][half] = fetch(column.fragments[pair][half][0] + lane_id());
+        for (int pair = 0; pair < 4; ++pair) {
+            int c[2][4] = {{BIAS, BIAS, BIAS, BIAS}, {BIAS, BIAS, BIAS, BIAS}};
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const int odd = i % 2;
+                const int half = i / 2;
+                const int group = 2 * pair + odd;
+                const int low = ONE_BIT ? 2 * half : odd;
+                const uint4 codes = {word_of(words[0][half], low), word_of(words[1][half], low),
+                                     word_of(words[0][half], low + CODE_BITS),
+                                     word_of(words[1][half], low + CODE_BITS)};
+                mma_u8_s8(c[odd], masked(codes, CODE_MASK << code_shift(group)), word_of(x[group], 2 * half),
+                          word_of(x[group], 2 * half + 1));
             }
-            auto unbiased = [](u32 offset) {
-                return ONE_BIT ? offset : __float_as_uint(int(offset) - ROUNDING_OFFSET);
-            };
+            const uint4 even = groups[8 * pair];
+            const uint4 odd = groups[8 * pair + 4];
 #pragma unroll
-            for (uint4& pair : groups) {
-                pair.y = unbiased(pair.y);
-                pair.w = unbiased(pair.w);
+            for (int i = 0; i < 4; ++i) {
+                const int at = i % 2 * 2;
+                const u32 scale =
+                    SCALE_PER_GROUP ? word_of(scales[i / 2], pair) : word_of(scales[i / 2], pair / 2) >> pair % 2 * 16;
+                parts[i][pair] =
+                    scale_pair(group_sum(c[0][i], word_of(even, at + 1)), group_sum(c[1][i], word_of(odd, at + 1)),
+                               word_of(even, at), word_of(odd, at), scale);
             }
         }
-
-        static DEVICE float group_sum(int dot, u32 offset) {
-            return ONE_BIT ? 2 * dot + int(offset) : __int_as_float(dot) + __uint_as_float(offset);
-        }
-
-        // Lane 4t + q gets the chunk's sums for token t and rows 2q and 2q + 1.
-        DEVICE float2 multiply(const u8* chunk) const {
-            const uint4* words = (const uint4*)chunk + lane_id();
-            const uint4* scales = (const uint4*)(chunk + CODE_BYTES) + lane_id() % 4 * (SCALE_PER_GROUP ? 2 : 1);
-            const uint4 w[2] = {words[0], words[ONE_BIT ? 0 : 32]};
-            const uint4 d[2] = {scales[0], scales[SCALE_PER_GROUP]};
-            float parts[2][4];
-#pragma unroll
-            for (int pair = 0; pair < 4; ++pair) {
-                int c[2][4] = {{BIAS, BIAS, BIAS, BIAS}, {BIAS, BIAS, BIAS, BIAS}};
-#pragma unroll
-                for (int i = 0; i < 4; ++i) {
-                    const int odd = i % 2;
-                    const int half = i / 2;
-                    const u32 mask = CODE_MASK << code_shift(2 * pair + odd);
-                    const int first = ONE_BIT ? 2 * half : odd;
-                    const u32 low = word_of(w[half], first) & mask;
-                    const u32 high = word_of(w[half], first + CODE_BITS) & mask;
-                    mma_s8_u8(c[odd], fragments[pair][half], low, high);
-                }
-#pragma unroll
-                for (int r = 0; r < 2; ++r) {
-                    const u32 scale =
-                        SCALE_PER_GROUP ? word_of(d[r], pair) : word_of(d[0], 2 * r + pair / 2) >> pair % 2 * 16;
-                    const float even = group_sum(c[0][r], groups[pair].y);
-                    const float odd = group_sum(c[1][2 + r], groups[pair].w);
-                    parts[r][pair] = scale_pair(even, odd, groups[pair].x, groups[pair].z, scale);
-                }
-            }
-            auto total = [&](int r) { return (parts[r][0] + parts[r][1]) + (parts[r][2] + parts[r][3]); };
-            return {total(0), total(1)};
-        }
-    };
+        auto total = [&](int i) { return (parts[i][0] + parts[i][1]) + (parts[i][2] + parts[i][3]); };
+        return {total(0), total(1), total(2), total(3)};
+    }
 
     // A lane's codes for four stages of `matmul.cuh`, half a chunk, come in one load.
     struct PromptReader {

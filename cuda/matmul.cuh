@@ -41,15 +41,19 @@ template <int N> DEVICE void multiply_stage(float (&c)[N / 8][4], const uint4 (&
 #endif
 }
 
-// A block's piece of the work. Blocks that run together share their weights.
+// A block's piece of the work: all segments of the inputs, or one. Blocks that run together share their weights.
+// A matrix's segments do not depend on the count of tokens, so neither do the bits of its results.
 template <int N> struct Unit {
-    int token;  // the last two count chunks
+    int token;
     int tile;
     int share;
-    int first;
+    int first;  // these two count chunks
     int last;
 
-    static DEVICE int count(const Prefill& job) { return (job.tokens + N - 1) / N * job.shares * row_blocks(job); }
+    static DEVICE int count(const Prefill& job) {
+        return (job.tokens + N - 1) / N * max(job.shares, 1) * row_blocks(job);
+    }
+    static DEVICE int start_of(const Prefill& job, int segment) { return job.phase.columns * segment / job.segments; }
     static DEVICE int row_blocks(const Prefill& job) {
         return (job.phase.rows / TILE_ROWS + 2 * MATMUL_WARPS - 1) / (2 * MATMUL_WARPS);
     }
@@ -59,8 +63,8 @@ template <int N> struct Unit {
         token = index % token_blocks * N;
         tile = rest % row_blocks(job) * 2 * MATMUL_WARPS;
         share = rest / row_blocks(job);
-        first = job.phase.columns * share / job.shares;
-        last = job.phase.columns * (share + 1) / job.shares;
+        first = start_of(job, share);
+        last = job.shares ? start_of(job, share + 1) : job.phase.columns;
     }
     DEVICE const u8* stage(const Prefill& job, int index) const {
         return job.tiles + (u64(index) * PREFILL_TOKENS + token) * STAGE_ROW_BYTES;
@@ -84,15 +88,24 @@ DEVICE void store_results(const Prefill& job, const Unit<N>& unit, int tile, con
     const int token = unit.token + lane_id() % 4 * 2;
     const int stride = kind == RESIDUAL ? job.phase.rows : job.stride;
     const int left = tile < tiles ? job.tokens - token : 0;
-    float* out = kind == RESIDUAL ? job.parts + u64(unit.share) * job.tokens * stride : job.wide;
+    const bool adds = kind == RESIDUAL && !job.shares;
+    float* out = adds ? job.residuals : kind == RESIDUAL ? job.parts + u64(unit.share) * job.tokens * stride : job.wide;
     out += u64(token) * stride + (kind == SWIGLU ? tile / 2 : tile) * TILE_ROWS + lane_id() / 4;
+    auto for_each_token = [&](auto take) {
 #pragma unroll
-    for (int i = 0; i < N / 4; out += i++ % 2 ? 7 * stride : stride) {
-        const int offset = i / 2 * 8 + i % 2;
-        const float first = c[i / 2][i % 2];
-        const float second = c[i / 2][2 + i % 2];
-        if (offset < left) out[0] = kind == SWIGLU ? silu(first) * second : first;
-        if (offset < left && kind != SWIGLU && tile + 1 < tiles) out[TILE_ROWS] = second;
+        for (int i = 0; i < N / 4; out += i++ % 2 ? 7 * stride : stride)
+            take(i / 2 * 8 + i % 2 < left, c[i / 2][i % 2], c[i / 2][2 + i % 2]);
+    };
+    if (adds) {  // only this thread adds here, so in order, and it need not wait for a load
+        for_each_token([&](bool live, float first, float second) {
+            add_if(live, out, first);
+            add_if(live && tile + 1 < tiles, out + TILE_ROWS, second);
+        });
+    } else {
+        for_each_token([&](bool live, float first, float second) {
+            if (live) out[0] = kind == SWIGLU ? silu(first) * second : first;
+            if (live && kind != SWIGLU && tile + 1 < tiles) out[TILE_ROWS] = second;
+        });
     }
 }
 
@@ -108,43 +121,45 @@ template <int N, class Layout> DEVICE void multiply_units(const Prefill& job, St
                                                       job.phase.columns * Layout::CHUNK_BYTES;
             readers[r].request(2 * unit.first);
         }
-        float c[N / 8][4] = {};
+        for (int segment = unit.share + 1, half = 2 * unit.first; half < 2 * unit.last; ++segment) {
+            float c[N / 8][4] = {};
 #pragma unroll 1
-        for (int half = 2 * unit.first; half < 2 * unit.last; ++half) {
-            const int next = min(half + 1, 2 * unit.last - 1);
-            const int ahead = half / 2 + 2;
-            const int line = lane_id() % 16 * 128;
-            if (ahead < unit.last && line < Layout::CHUNK_BYTES + 64)
-                prefetch_line((lane_id() < 16 ? readers[0].tile : readers[1].tile) + ahead * Layout::CHUNK_BYTES +
-                              line);
+            for (const int end = 2 * Unit<N>::start_of(job, segment); half < end; ++half) {
+                const int next = min(half + 1, 2 * unit.last - 1);
+                const int ahead = half / 2 + 2;
+                const int line = lane_id() % 16 * 128;
+                if (ahead < unit.last && line < Layout::CHUNK_BYTES + 64)
+                    prefetch_line((lane_id() < 16 ? readers[0].tile : readers[1].tile) + ahead * Layout::CHUNK_BYTES +
+                                  line);
 #pragma unroll
-            for (auto& reader : readers) {
-                reader.advance();
-                reader.request(next);
-            }
+                for (auto& reader : readers) {
+                    reader.advance();
+                    reader.request(next);
+                }
 #pragma unroll(TIER >= 90 ? 4 : 1)
-            for (int stage = 0; stage < 4; ++stage) {
-                u32 pairs[2][4][2];
+                for (int stage = 0; stage < 4; ++stage) {
+                    u32 pairs[2][4][2];
 #pragma unroll
-                for (int r = 0; r < 2; ++r)
-                    readers[r].unpack(pairs[r]);
-                uint4 a[4];
+                    for (int r = 0; r < 2; ++r)
+                        readers[r].unpack(pairs[r]);
+                    uint4 a[4];
 #pragma unroll
-                for (int i = 0; i < 4; ++i)
-                    a[i] = {pairs[0][i][0], pairs[1][i][0], pairs[0][i][1], pairs[1][i][1]};
+                    for (int i = 0; i < 4; ++i)
+                        a[i] = {pairs[0][i][0], pairs[1][i][0], pairs[0][i][1], pairs[1][i][1]};
 #if TIER >= 80
-                barrier_wait(ring.full + at.slot, at.lap);
-                __syncwarp();
-                multiply_stage<N>(c, a, ring.slot(at.slot, N));
-                __syncwarp();
-                if (!lane_id()) barrier_arrive(ring.empty + at.slot);
-                at.advance(1, MATMUL_STAGES);
+                    barrier_wait(ring.full + at.slot, at.lap);
+                    __syncwarp();
+                    multiply_stage<N>(c, a, ring.slot(at.slot, N));
+                    __syncwarp();
+                    if (!lane_id()) barrier_arrive(ring.empty + at.slot);
+                    at.advance(1, MATMUL_STAGES);
 #else
-                multiply_stage<N>(c, a, unit.stage(job, 4 * half + stage));
+                    multiply_stage<N>(c, a, unit.stage(job, 4 * half + stage));
 #endif
+                }
             }
+            store_results(job, unit, tile, c);
         }
-        store_results(job, unit, tile, c);
     }
 }
 

@@ -75,6 +75,11 @@ DEVICE void post(uint4* p, uint4 v) {
                  "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
 }
 
+DEVICE void add_if(bool wanted, float* p, float v) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p,%2,0; @p red.global.add.f32 [%0],%1;}" ::"l"(p), "f"(v),
+                 "r"(u32(wanted)));
+}
+
 // The two halves of a grid barrier. They order the block's other accesses too, given a block barrier beside them.
 DEVICE void count_arrival(u32* counter) {
     asm volatile("red.release.gpu.global.add.u32 [%0],1;" ::"l"(counter) : "memory");
@@ -129,7 +134,6 @@ DEVICE u32 to_bf16_pair(float low, float high) {
             : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                                               \
     }
 MMA(mma_u8_s8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
-MMA(mma_s8_u8, int, "+r", "m16n8k32.row.col.s32.s8.u8.s32")
 MMA(mma_f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 MMA(mma_bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 
@@ -204,6 +208,19 @@ DEVICE void prefetch(const void* source, int bytes) {
     for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128)
         prefetch_line((const u8*)source + at);
 #endif
+}
+#else
+// Without mbarrier, a word counts arrivals and the next one holds how many make a round.
+DEVICE void barrier_init(u64* barrier, int count) { *barrier = u64(count) << 32; }
+DEVICE void barrier_arrive(u64* barrier) {
+    __threadfence_block();
+    atomicAdd((u32*)barrier, 1);
+}
+DEVICE void barrier_wait(u64* barrier, int parity) {
+    const volatile u32* words = (const u32*)barrier;
+    for (u32 tries = 0; words[0] / words[1] % 2 == parity; __nanosleep(32))
+        if (++tries == MAX_TRIES) __trap();
+    __threadfence_block();
 }
 #endif
 

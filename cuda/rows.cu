@@ -1,7 +1,7 @@
 // A step of several rows, of one sequence or of many. Each row's logits are bit for bit those of decode.cu.
 //
 // Every token has its own copy of the hand-off buffers. They start each step as zeros, as in decode.cu's
-// first step. Quantised inputs and the KV cache have no room for tags, so a grid barrier follows them.
+// first step. The first residuals and the KV cache have no tags, so a grid barrier follows them.
 // Apart from the products, a job is one of decode.cu's ops, pointed at one token or one run of them.
 #define SEVERAL_ROWS
 #include "attention.cuh"
@@ -35,7 +35,10 @@ OP void quantise_inputs(Now step_now) {
     const int slices = (phase.width + SLICE_WIDTH - 1) / SLICE_WIDTH;
     for_each_job(step_now, slices + (phase.kind != RESIDUAL), [&](Now now, int part) {
         if (part == slices) {
-            if (!warp_id()) QuantisedInput::of(now).inverse_rms[now.token] = await_inverse_rms(now);
+            if (warp_id()) return;
+            const u32 factor = __float_as_uint(await_inverse_rms(now));
+            if (!lane_id())
+                post(QuantisedInput::of(now).inverse_rms + now.token, {factor, 0, 0, QuantisedInput::tag(now)});
             return;
         }
         const int width = min(SLICE_WIDTH, phase.width - part * SLICE_WIDTH);
@@ -45,23 +48,29 @@ OP void quantise_inputs(Now step_now) {
         sync_consumers();
         const int column = threadIdx.x / 64;
         const int place = threadIdx.x % 64;
-        if (column < columns && place * sizeof(uint4) < ACTIVATION_BYTES)
-            QuantisedInput::of(now).store(part * SLICE_COLUMNS + column, now.token, place,
-                                          activations() + column * ACTIVATION_BYTES);
+        if (column < columns && place < 4 * COLUMN_PACKETS)
+            QuantisedInput::of(now).post_part(now, part * SLICE_COLUMNS + column, place,
+                                              (const u32*)(activations() + column * ACTIVATION_BYTES));
     });
 }
 
-template <int D> OP void attend_rows(Now step_now) {
+template <int D> DEVICE void attend_rows(Now step_now) {
     const Step& step = step_now.step();
     for_each_job(step_now, step.kv_heads, [&](Now now, int kv_head) { attend_token<D>(now, kv_head); });
     if (header().rows.sequences < step.tokens) sync_grid();  // drafts read each other's keys
-    int splits = 0;
-    for (int token = 0; token < step.tokens; ++token)
-        splits = max(splits, active_splits(step, step_now.at(token).position()));
-    for_each_job(step_now, step.kv_heads * (splits - 1), [&](Now now, int part) {
-        const int split = 1 + part / step.kv_heads;
-        if (split < active_splits(step, now.position())) attend_cache<D>(now, part % step.kv_heads, split);
-    });
+    // The jobs that share a split's tiles run side by side, so VRAM is read once for all of a run.
+    int job = blockIdx.x;
+    for (int sequence = 0; sequence < header().rows.sequences; ++sequence) {
+        const Now now = step_now.at(header().rows.firsts[sequence]);
+        const int parts = (now.row().run * step.heads / step.kv_heads + QUERY_SLOTS - 1) / QUERY_SLOTS;
+        const int jobs = parts * step.kv_heads * (active_splits(step, now.position() + now.row().run - 1) - 1);
+        for (; job < jobs; job += gridDim.x) {
+            attend_cache<D>(now, job / parts % step.kv_heads, 1 + job / parts / step.kv_heads,
+                            job % parts * QUERY_SLOTS);
+            sync_consumers();
+        }
+        job -= jobs;
+    }
 }
 
 OP void run_per_token(Now step_now) {
@@ -88,12 +97,12 @@ OP void run_per_token(Now step_now) {
 KERNEL(THREADS + 32, 1) run_rows(PARAMETER Step step) {
     check_shared_memory();
     open_ring(step, COLUMN_WARPS);
+    open_columns();
     if (!threadIdx.x) header().epoch = header().barriers = 0;
     fill_header(step);
     __syncthreads();
     if (warp_id() == WARPS) return feed_ring<Windows>();
 
-    Reader::saved() = {{0, 0}, 0, step.slots};
     resolve_tokens(step);
     sync_consumers();
     for (int index = 0; index < step.last; ++index) {
@@ -103,8 +112,6 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER Step step) {
         const int kind = now.phase().kind;
         if (kind <= LOGITS) {
             quantise_inputs(now);
-            sync_grid();
-            now.mark(2);
             multiply_tokens(now);
             now.mark(3);
         } else if (kind == DELTA) {
@@ -116,6 +123,7 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER Step step) {
             step.head_size == 256 ? attend_rows<256>(now) : attend_rows<128>(now);
         } else {
             run_per_token(now);
+            if (kind == EMBED) sync_grid();
         }
         finish_copies();
         sync_consumers();

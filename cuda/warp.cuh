@@ -63,8 +63,8 @@ template <class T, class Dot> DEVICE void mma_by_shuffles(T (&c)[4], uint4 a, u3
         }
     }
 }
-DEVICE void mma_s8_u8(int (&c)[4], uint4 a, u32 b0, u32 b1) {
-    mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(y, x, 0); });
+DEVICE void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) {
+    mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(x, y, 0); });
 }
 DEVICE void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
     mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) {

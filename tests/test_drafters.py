@@ -53,7 +53,8 @@ def check_draft(engine, sequence, history, count):
     """The reference reads the device's own taps, after checking them, so only the drafter's error remains."""
     target, model, length = engine.plan.checkpoint, engine.plan.drafter.model, len(history) - 1
     taps = reference_taps(target, model, history[:-1])
-    for position in range(max(0, length - abi.PREFILL_TOKENS), length):
+    kept = abi.PREFILL_TOKENS - abi.STEP_ROWS  # rejected drafts overwrite the oldest
+    for position in range(max(0, length - kept), length):
         own = engine.stream.read(sequence.taps(position), np.float32)
         assert relative_error(own, taps[position]) < 0.05
         taps[position] = own

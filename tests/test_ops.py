@@ -188,7 +188,8 @@ class Inspector:
             return rows("wide", job.stride), [reference.project(h, tensor_name(layer, part)) for part in parts]
 
         def check_output(layer, part, source):
-            got = rows("parts", c.hidden, next_product().shares)
+            shares = next_product().shares
+            got = rows("parts", c.hidden, shares) if shares else rows("residuals", c.hidden) - x
             assert relative_error(got, reference.project(source, tensor_name(layer, part))) < BATCHED, part
             return x + got
 

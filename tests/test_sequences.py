@@ -131,3 +131,32 @@ def test_sequences_share_steps(kv, name, device, checkpoint_of):
     with engine_for(device, checkpoint_of(name), kv=parse_types(kv, kv), verifies=True) as engine:
         check_together(engine, [60, 1, 127, 700, 33, 256, 5, 64, 90, 2], [12, 3, 9, 20, 1, 7, 7, 30, 4, 6])
         check_together(engine, [120, 61, 300], [30, 9, 14], drafts=True)
+
+
+def check_cuts(engine, length, cuts):
+    def logits(*bounds):
+        sequence, rows = engine.open(length + 2), []
+        for start, end in zip((0, *bounds), (*bounds, length), strict=True):
+            engine.read(sequence, TOKENS[start:end], rows.append)
+        last = rows[-1][-1].tobytes() + force_logits(engine, sequence, [1, 2], read=0).tobytes()
+        sequence.close()
+        return last
+
+    whole = logits()
+    assert [bounds for bounds in cuts if logits(*bounds) != whole] == []
+
+
+@devices("cpu", "emulator")
+@pytest.mark.parametrize(("name", "kv"), [("rotated-tied", "q8_0"), ("qwen3-Q1_0", "f16")])
+def test_a_prompt_may_be_cut_anywhere_emulated(name, kv, device, checkpoint_of):
+    with engine_for(device, checkpoint_of(name), kv=parse_types(kv, kv)) as engine:
+        check_cuts(engine, *((35, [(1, 34)]) if device else (200, [(1,), (63, 64, 65), (130,), (199,)])))
+
+
+@devices("gpu", "gpu-80-84", "gpu-70-28")
+@pytest.mark.parametrize("name", ["long-qwen3", "long-qwen35", "rotated-tied", "width-2-27B", "width-8B"])
+@pytest.mark.parametrize("kv", ["f16", "q8_0", "q4_0"])
+def test_a_prompt_may_be_cut_anywhere(kv, name, device, checkpoint_of):
+    edges = [(edge + side,) for edge in (2, 16, 32, 64, 128, 512, 1024, 1098) for side in (-1, 0, 1)]
+    with engine_for(device, checkpoint_of(name), kv=parse_types(kv, kv)) as engine:
+        check_cuts(engine, 1100, [*edges, (3, 70, 71, 400, 1090)])

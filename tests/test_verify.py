@@ -65,7 +65,7 @@ def test_every_model(name, device, checkpoint_of):
 @pytest.mark.parametrize("name", ["long-qwen3", "long-qwen35"])
 @pytest.mark.parametrize("cache", [("f16", "f16"), ("q8_0", "q8_0"), ("q4_0", "q4_0")], ids="-".join)
 def test_cache_types_and_depths(name, cache, device, checkpoint_of):
-    for mega, depth in ((True, 100), (False, 4400)):
+    for mega, depth in ((True, 100), (True, 1000), (False, 4400)):
         with engine_for(device, checkpoint_of(name), mega, parse_types(*cache), verifies=True) as engine:
             check_against_plain(engine, CASES[name].tokens[:depth], EVERY_LENGTH, GREEDY)
 

@@ -105,7 +105,7 @@ inline int dp4a_u8_s8(u32 a, u32 b, int sum) {
     for (int i = 0; i < 32; i += 8) sum += u8(a >> i) * (signed char)(b >> i);
     return sum;
 }
-inline int atomicAdd(int* p, int v) { return (*p += v) - v; }
+template <class T> T atomicAdd(T* p, T v) { const T old = *p; *p += v; return old; }
 
 inline u8* shared_memory() { return this_block->shared; }
 inline void check_shared_memory() {}
@@ -113,6 +113,7 @@ inline void release_next_kernel() {}
 inline void await_last_kernel() {}
 inline u64 nanoseconds() { static u64 now; return now += 10; }
 template <class T> T peek(const T* p) { yield(); return *p; }
+inline void add_if(bool wanted, float* p, float v) { if (wanted) *p += v; }
 inline void count_arrival(u32* counter) { ++*counter; }
 inline u32 arrivals(const u32* counter) { return peek(counter); }
 template <class T> void post(T* p, T v) { *p = v; }
@@ -140,7 +141,6 @@ template <class T, class Dot> void mma(T (&c)[4], uint4 a, u32 b0, u32 b1, Dot d
         }
 }
 inline void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(x, y, 0); }); }
-inline void mma_s8_u8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(y, x, 0); }); }
 inline void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
     mma(c, a, b0, b1, [](u32 x, u32 y) { return from_half(x) * from_half(y) + from_half(x >> 16) * from_half(y >> 16); });
 }
@@ -148,6 +148,7 @@ inline void mma_bf16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
     mma(c, a, b0, b1, [](u32 x, u32 y) { return cast<float>(x << 16) * cast<float>(y << 16) + cast<float>(x & ~0xffff) * cast<float>(y & ~0xffff); });
 }
 
+#endif
 struct Barrier { u32 round; u16 count, arrived; };
 constexpr int COPY_LANES = 1;
 inline bool is_copying_lane() { return threadIdx.x % 32 == 0; }
@@ -159,6 +160,7 @@ inline void barrier_arrive(u64* barrier) {
 inline void barrier_wait(u64* barrier, int parity) {
     for (Barrier& b = *(Barrier*)barrier; b.round % 2 == parity; yield()) fiber->waits_on = &b.round, fiber->seen = b.round;
 }
+#if TIER >= 80
 template <bool> void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
     memcpy(target, source, bytes), barrier_arrive(barrier);
 }
