@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import string
 import zlib
 from dataclasses import dataclass, replace
@@ -252,7 +253,9 @@ def write_random(path: Path, shape: str, pack: str, drafter: str, seed: int) -> 
         raise UsageError(f"--shape is one of {', '.join(SHAPES)}, and --pack one of {', '.join(packs.PACKS)}")
     if drafter not in ("", "mtp", "dflash", "dspark"):
         raise UsageError("--drafter is mtp, dflash or dspark")
-    if path.exists():
+    if drafter == "mtp" and not SHAPES[shape].config.hybrid:
+        raise UsageError(f"the {shape} has no MTP block; --drafter mtp goes with the 27B and the 2- shapes")
+    if os.path.lexists(path):
         raise BonsaiError(f"{path} exists; remove it or choose another name")
     try:
         target = RandomModel(SHAPES[shape], packs.PACKS[pack], seed)

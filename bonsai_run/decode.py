@@ -117,7 +117,9 @@ class Decoder:
         job.must_read, job.started_at = False, job.started_at or time.perf_counter()
         self.engine.read(job.sequence, job.history[len(job.sequence.tokens) :], job.on_logits, job.progress)
         job.awaits_pick = False
-        self._enqueue(self.engine.pick(job.sequence, job.draw), [(job, 1)])  # with no room too: it times the prompt
+        self._enqueue(
+            self.engine.pick(Row(job.sequence, None, job.draw)), [(job, 1)]
+        )  # with no room too: it times the prompt
         return True
 
     def _submit(self, jobs: list[Job]) -> bool:

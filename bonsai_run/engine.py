@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from bonsai_run.file_packs import Bytes, Floats
-from bonsai_run.sampling import GREEDY, Sampling
+from bonsai_run.sampling import GREEDY, Logprobs, Mask, Sampling
 
 STEP_ROWS = 8  # the most that one step takes
 MAX_HALTS = 8
@@ -28,12 +28,18 @@ class Draw:
     sampling: Sampling = GREEDY
     halts: tuple[int, ...] = ()  # picks that void the rows queued behind them: recurrent state cannot rewind
     with_logits: bool = False
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside the pick
+
+    @property
+    def is_argmax(self) -> bool:
+        return self.sampling.temperature == 0 and not self.sampling.penalty_window and self.logprobs is None
 
 
 @dataclass(frozen=True)
 class Pick:
     token: int  # NO_TOKEN if the logits were not finite
     logits: Floats | None = None
+    logprobs: Logprobs = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +122,7 @@ class Row:
     sequence: Sequence
     token: int | None  # None: what the sequence's last queued row picks, if that step has no drafts for it
     draw: Draw
+    mask: Callable[[], Mask] | None = None  # called while the step runs; it collects all earlier tickets first
 
 
 def draft_flags(rows: list[Row]) -> list[bool]:
@@ -132,6 +139,11 @@ class Engine(Protocol):
     name: str
     width: int  # rows in a step
     depth: int  # tickets that may be out
+    verifies: bool  # whether rows may be drafts
+
+    @property
+    def arithmetic(self) -> str:
+        """Engines that agree in this give the same bits, and can load each other's saved sequences."""
 
     def fit(self, least: int, wanted: int) -> int:
         """The context of a sequence that is alone: `wanted`, or as much of it as memory allows."""
@@ -143,11 +155,11 @@ class Engine(Protocol):
     ) -> None:
         """Runs a prompt, or more of one."""
 
-    def pick(self, sequence: Sequence, draw: Draw) -> Ticket:
+    def pick(self, row: Row) -> Ticket:
         """Draws the token after those that were just read."""
 
     def submit(self, rows: list[Row]) -> Ticket:
-        """Queues a step. It waits only if a row wants its logits."""
+        """Queues a step. It waits only if a row has a mask or wants its logits."""
 
     def draft(self, sequence: Sequence, anchor: int, count: int) -> list[int]:
         """The model drafter's guesses at what follows `anchor`, the token that the sequence runs next."""

@@ -16,8 +16,6 @@ from bonsai_run.file_container import REDOWNLOAD, Container, Metadata, TensorInf
 from bonsai_run.file_packs import Bytes, Floats, Pack, Plain
 from bonsai_run.file_rotation import Rotation, can_rotate, read_rotation
 
-_OTHER_FILE = "use the model's Q1_0, Q2_0, PQ2_0 or PTQ1_0 file"
-
 
 @dataclass(frozen=True)
 class Tensor:
@@ -61,14 +59,7 @@ class Checkpoint:
         return self.tensors[name].floats().ravel()
 
 
-def unsupported(info: TensorInfo, remedy: str = _OTHER_FILE) -> BonsaiError:
-    from gguf import GGMLQuantizationType
-
-    kind = {member.value: member.name for member in GGMLQuantizationType}.get(info.type_id, f"type {info.type_id}")
-    return BonsaiError(f"{info.name} is stored as {kind}, which is not supported there; {remedy}")
-
-
-def which_q2_0(container: Container, used: list[TensorInfo]) -> Pack:
+def _which_q2_0(container: Container, used: list[TensorInfo]) -> Pack:
     """Only the distance to the next tensor tells groups of 64 from groups of 128."""
     offsets = sorted({info.offset for info in container.tensors.values()})
     following, alignment = dict(pairwise(offsets)), container.alignment
@@ -81,19 +72,19 @@ def which_q2_0(container: Container, used: list[TensorInfo]) -> Pack:
     raise BonsaiError(f"its Q2_0 tensors fit neither groups of 64 nor groups of 128; {REDOWNLOAD}")
 
 
-def _read_packs(container: Container, used: list[TensorInfo]) -> dict[int, Pack]:
+def _types(container: Container, used: list[TensorInfo]) -> dict[int, Pack | Plain | None]:
     """What each type id stands for in this file."""
     if isinstance(version := container.metadata.get("general.quantization_version"), str):
         raise BonsaiError(f"another converter wrote this file, with its own {version} blocks; use PrismML's file")
-    by_id = {pack.type_id: pack for pack in packs.PACKS.values()}
+    by_id = {type_id: packs.type_of(type_id) for type_id in {info.type_id for info in container.tensors.values()}}
     if ambiguous := [info for info in used if info.type_id == packs.Q2_0.type_id]:
-        by_id[packs.Q2_0.type_id] = which_q2_0(container, ambiguous)
+        by_id[packs.Q2_0.type_id] = _which_q2_0(container, ambiguous)
     return by_id
 
 
 def check_shape(table: dict[str, TensorInfo], name: str, shape: tuple[int, ...]) -> TensorInfo:
     if name not in table:
-        raise BonsaiError(f"tensor {name} is missing; {REDOWNLOAD}, and join it first if it came in parts")
+        raise BonsaiError(f"tensor {name} is missing; {REDOWNLOAD}")
     found = table[name].shape
     if found + (1,) * (4 - len(found)) != shape + (1,) * (4 - len(shape)):
         raise BonsaiError(f"tensor {name} has shape {list(found)}, not {list(shape)}; check the file, or {REDOWNLOAD}")
@@ -111,15 +102,9 @@ def _check_table(container: Container, config: Config) -> list[TensorInfo]:
     return used
 
 
-def _type_in_model(info: TensorInfo, by_id: dict[int, Pack]) -> Pack | Plain:
-    must_pack = info.name == EMBEDDING or can_rotate(info.name)
-    kind = by_id.get(info.type_id) or (None if must_pack else packs.PLAIN.get(info.type_id))
+def map_tensor(container: Container, info: TensorInfo, kind: Pack | Plain | None) -> Tensor:
     if kind is None:
-        raise unsupported(info)
-    return kind
-
-
-def map_tensor(container: Container, info: TensorInfo, kind: Pack | Plain) -> Tensor:
+        raise BonsaiError(f"tensor {info.name} has type {info.type_id}, which `gguf` cannot decode; use another file")
     width, size = info.shape[0], kind.size(math.prod(info.shape))
     if width % kind.group:
         raise BonsaiError(f"tensor {info.name} is not a whole number of {kind.name} blocks wide; {REDOWNLOAD}")
@@ -129,19 +114,38 @@ def map_tensor(container: Container, info: TensorInfo, kind: Pack | Plain) -> Te
     return Tensor(kind, width, info.offset, data.reshape(-1, kind.size(width)))
 
 
+def _check_not_doubled(container: Container, types: dict[int, Pack | Plain | None]) -> None:
+    """A resumed download may hold a part of the file, and then all of it."""
+    last, data = max(container.tensors.values(), key=lambda info: info.offset), container.data
+    if kind := types[last.type_id]:
+        extra = len(data) - last.offset - kind.size(math.prod(last.shape))
+        if data.find(data[:24], max(1, extra - container.alignment), max(0, extra + 24)) > 0:
+            raise BonsaiError(f"the file is damaged: it starts over after about {extra:,} bytes; {REDOWNLOAD}")
+
+
+def map_tensors(container: Container, used: dict[str, TensorInfo]) -> dict[str, Tensor]:
+    types = _types(container, list(used.values()))
+    tensors = {name: map_tensor(container, info, types[info.type_id]) for name, info in used.items()}
+    _check_not_doubled(container, types)
+    end = 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
+        if tensor.offset < end:
+            raise BonsaiError(f"tensor {name} overlaps the one before it; {REDOWNLOAD}")
+        end = tensor.offset + tensor.data.size
+    matrices = [item for item in tensors.items() if item[0] == EMBEDDING or can_rotate(item[0])]
+    for name, tensor in matrices[:: max(1, len(matrices) // 32)] + sorted(matrices, key=lambda m: m[1].offset)[-1:]:
+        if not tensor.data[-1].any() and not tensor.data[tensor.rows // 2 :].any():
+            raise BonsaiError(f"the file is damaged: {name} is blank, as in an unfinished download; {REDOWNLOAD}")
+    return tensors
+
+
 def _open(path: Path) -> Checkpoint:
     container = open_container(path)
     embedding = container.tensors.get(EMBEDDING)
     vocabulary = max(1, math.prod(embedding.shape[1:])) if embedding else 1
     config = read_config(container.metadata, vocabulary, tied=OUTPUT not in container.tensors)
     used = _check_table(container, config)
-    by_id = _read_packs(container, used)
-    tensors = {info.name: map_tensor(container, info, _type_in_model(info, by_id)) for info in used}
-    end = 0
-    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
-        if tensor.offset < end:
-            raise BonsaiError(f"tensor {name} overlaps the one before it; {REDOWNLOAD}")
-        end = tensor.offset + tensor.data.size
+    tensors = map_tensors(container, {info.name: info for info in used})
     rotation = read_rotation(container.metadata, config)
     return Checkpoint(container, config, rotation, tensors)
 

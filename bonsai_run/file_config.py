@@ -12,6 +12,24 @@ from bonsai_run.file_container import Metadata
 EMBEDDING, OUTPUT, OUTPUT_NORM = "token_embd.weight", "output.weight", "output_norm.weight"
 CONV_KERNEL = 4
 MAX_LAYERS = 512
+_ROPE_KEYS = (
+    "dimension_count",
+    "dimension_sections",
+    "freq_base",
+    "scaling.type",
+    "scaling.factor",
+    "scaling.original_context_length",
+    "scaling.finetuned",
+)
+_NEUTRAL_ROPE = {  # values with which a key changes nothing
+    "scale_linear": (0, 1),
+    "scaling.attn_factor": (1,),
+    "scaling.yarn_attn_factor": (1,),
+    "scaling.yarn_beta_fast": (32,),
+    "scaling.yarn_beta_slow": (1,),
+    "scaling.yarn_ext_factor": (-1,),
+    "scaling.yarn_log_multiplier": (0,),
+}
 
 
 def tensor_name(layer: int, part: str) -> str:
@@ -127,7 +145,11 @@ def read_config(metadata: Metadata, vocabulary: int, tied: bool) -> Config:
             raise BonsaiError(f"{architecture}.{key} = {value} is not supported; use a published Bonsai file")
 
     def size(key: str, default: int | None = None, least: int = 1) -> int:
-        value = metadata.need(f"{architecture}.{key}", int, default)
+        if isinstance(by_layer := metadata.get(f"{architecture}.{key}"), np.ndarray):
+            require(by_layer.dtype.kind in "iu" and len(set(by_layer.tolist()) - {0}) == 1, key)  # 0: it has none
+            value = int(by_layer.max())
+        else:
+            value = metadata.need(f"{architecture}.{key}", int, default)
         require(least <= value <= 1 << 24, key)
         return value
 
@@ -148,8 +170,9 @@ def read_config(metadata: Metadata, vocabulary: int, tied: bool) -> Config:
     scaling = metadata.need(f"{architecture}.rope.scaling.type", str, "linear")
     factor = 1.0 if scaling == "none" else number("rope.scaling.factor", 1.0, above=-1) or 1.0
     require(factor == 1 or (scaling == "yarn" and factor > 1), "rope.scaling.type")
-    for key, usual in (("attn_factor", 1.0), ("yarn_beta_fast", 32.0), ("yarn_beta_slow", 1.0)):
-        require(number(f"rope.scaling.{key}", usual) == usual, f"rope.scaling.{key}")
+    for key, value in metadata.items():
+        if (name := key.removeprefix(f"{architecture}.rope.")) != key and name not in _ROPE_KEYS:
+            require(isinstance(value, int | float) and value in _NEUTRAL_ROPE.get(name, ()), f"rope.{name}")
 
     recurrent, key_heads, value_heads, state_size = (False,) * layers, 0, 0, 128
     if architecture == "qwen35":

@@ -38,9 +38,9 @@ class Metadata(dict[str, Any]):
         value = self.get(key, default)
         if value is None:
             raise BonsaiError(f"the header lacks {key}; this is not a complete Bonsai model")
-        if kind is float and isinstance(value, int):
+        if kind is float and type(value) is int:
             value = float(value)
-        if not isinstance(value, kind):
+        if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
             raise BonsaiError(f"the header's {key} is not of type {kind.__name__}; this is not a Bonsai model")
         return value
 
@@ -156,4 +156,9 @@ def open_container(path: Path) -> Container:
         data = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise BonsaiError(f"{error.strerror}; check the path, or try `-m demo`") from error
-    return Container(file, data, *parse(data))
+    container = Container(file, data, *parse(data))
+    if container.metadata.get("general.type") == "adapter":
+        raise BonsaiError("this is a LoRA adapter, which is not supported; use a model that has it merged in")
+    if container.metadata.need("split.count", int, 1) > 1:
+        raise BonsaiError("this is one part of a split GGUF, which is not supported; run `llama-gguf-split --merge`")
+    return container

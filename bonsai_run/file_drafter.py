@@ -8,7 +8,7 @@ import numpy as np
 
 from bonsai_run import file_packs as packs
 from bonsai_run.errors import BonsaiError
-from bonsai_run.file_checkpoint import Checkpoint, Tensor, check_shape, map_tensor, unsupported, which_q2_0
+from bonsai_run.file_checkpoint import Checkpoint, Tensor, check_shape, map_tensor, map_tensors
 from bonsai_run.file_config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, read_config, tensor_name
 from bonsai_run.file_container import Container, Metadata, TensorInfo, open_container
 from bonsai_run.file_packs import Floats
@@ -17,6 +17,7 @@ from bonsai_run.system import OpenFile
 MTP, DFLASH, DSPARK = "draft-mtp", "draft-dflash", "draft-dspark"
 NO_WINDOW = 1 << 30
 MAX_DRAFTS = 15  # in the largest published block
+_INDEX_BYTES = {26: 4, 27: 8}  # of ggml's I32 and I64
 _OLD_DSPARK_NAMES = {
     "hidden_norm": "enc.output_norm",
     "markov_head_a": "markov_w1",
@@ -55,6 +56,7 @@ class DraftModel:
     log_snr: bool = False
     rank: int = 0  # of the tables that tie a draft to the one before it
     file: OpenFile | None = None
+    head_tokens: np.ndarray | None = None  # that the rows of its head stand for, if it has a short one
 
     def vector(self, name: str) -> Floats:
         return self.tensors[name].floats().ravel()
@@ -80,40 +82,49 @@ def drafter_shapes(model: DraftModel) -> dict[str, tuple[int, ...]]:
     return shapes | {f"{name}.weight": shape for name, shape in extra.items()}
 
 
+def _head_tokens(container: Container, info: TensorInfo, vocabulary: int) -> np.ndarray:
+    if info.type_id not in _INDEX_BYTES or len(info.shape) != 1 or not info.shape[0]:
+        raise BonsaiError("its d2t table is no list of integers; use a published drafter")
+    size = _INDEX_BYTES[info.type_id]
+    tokens = map_tensor(container, info, packs.Plain("index", info.type_id, size)).data.view(f"<i{size}")[0].copy()
+    if not 0 <= tokens.min() <= tokens.max() < vocabulary or len(np.unique(tokens)) < len(tokens):
+        raise BonsaiError("its d2t table does not fit the model's vocabulary; use a drafter made for it")
+    return np.asarray(tokens)
+
+
 def _with_tensors(model: DraftModel, container: Container, table: dict[str, TensorInfo]) -> DraftModel:
-    ranked = table.get("markov_w1.weight") or table.get("selector_successor.weight")
+    c, ranked = model.config, table.get("markov_w1.weight") or table.get("selector_successor.weight")
     model = replace(model, rank=math.prod(ranked.shape[:1]) if ranked else 0, file=container.file)
-    shapes = drafter_shapes(model)
-    shapes |= {name: (model.config.hidden, model.config.vocabulary) for name in (EMBEDDING, OUTPUT) if name in table}
-    if model.kind == MTP and OUTPUT_NORM not in table:
-        table = table | {OUTPUT_NORM: container.tensors[OUTPUT_NORM]}
+    shapes = drafter_shapes(model) | {name: (c.hidden, c.vocabulary) for name in (EMBEDDING, OUTPUT) if name in table}
+    if short := table.pop("d2t", None):
+        model = replace(model, head_tokens=_head_tokens(container, short, c.vocabulary))
+        for name in {OUTPUT, "markov_w2.weight"} & {OUTPUT, *shapes}:
+            shapes[name] = (c.hidden if name == OUTPUT else model.rank, short.shape[0])
     for name in sorted(table.keys() - shapes.keys()):
         if not name.startswith("conf_proj."):  # which only ends drafts early
             raise BonsaiError(f"tensor {table[name].name} has no place in this drafter; look for a newer bonsai-run")
-    tensors = {}
     for name, shape in shapes.items():
-        info = check_shape(table, name, shape)
-        kind = which_q2_0(container, [info]) if info.type_id == packs.Q2_0.type_id else packs.READABLE.get(info.type_id)
-        if kind is None:
-            raise unsupported(info, "use the drafter's Q8_0, Q4_K_M or BF16 file")
         if len(shape) == 2 and shape[0] % 64:
-            raise BonsaiError(f"tensor {info.name} is no multiple of 64 wide; use a published drafter")
-        tensors[name] = map_tensor(container, info, kind)
+            raise BonsaiError(f"tensor {name} is no multiple of 64 wide; use a published drafter")
+    tensors = map_tensors(container, {name: check_shape(table, name, shape) for name, shape in shapes.items()})
     if model.kind != MTP and EMBEDDING in tensors:
         tensors.setdefault(OUTPUT, tensors[EMBEDDING])
     return replace(model, tensors=tensors)
 
 
-def _read_mtp(target: Checkpoint) -> DraftModel:
-    container, layers, table = target.container, len(target.config.recurrent), {}
+def _read_mtp(target: Checkpoint, container: Container) -> DraftModel:
+    """From the target's own file, or from one beside it."""
+    layers, table = len(target.config.recurrent), {}
     prefix = f"blk.{layers}."
     for info in container.tensors.values():
         if info.name.startswith(prefix):
             part = info.name.removeprefix(prefix).removesuffix(".weight")
             table[f"{_MTP_NAMES.get(part, part)}.weight" if part.startswith("nextn.") else tensor_name(0, part)] = info
     if not table or not target.config.hybrid:
-        raise BonsaiError("this file has no MTP block; use the model's `mtp` file, or another --spec-type")
-    if any(name.startswith(prefix.encode()) for name in target.metadata.get("prism.hadamard.weight_names", [])):
+        raise BonsaiError("this file has no MTP block for the model; use its `mtp` file, or another drafter")
+    if OUTPUT_NORM not in table and OUTPUT_NORM in container.tensors:
+        table[OUTPUT_NORM] = container.tensors[OUTPUT_NORM]
+    if any(name.startswith(prefix.encode()) for name in container.metadata.get("prism.hadamard.weight_names", [])):
         raise BonsaiError("its MTP block is rotated, which is not supported; use another --spec-type")
     model = DraftModel(MTP, replace(target.config, recurrent=(False,)), {}, (layers,), MAX_DRAFTS)
     return _with_tensors(model, container, table)
@@ -121,12 +132,16 @@ def _read_mtp(target: Checkpoint) -> DraftModel:
 
 def _read_block_drafter(target: Checkpoint, container: Container) -> DraftModel:
     architecture = container.metadata.need("general.architecture", str)
+    if architecture == "qwen35" and "qwen35.nextn_predict_layers" in container.metadata:
+        return _read_mtp(target, container)
     if architecture not in ("dflash", "dspark"):
-        raise BonsaiError(f"this is a {architecture} model, not a DFlash2 or DSpark drafter; check -md")
+        raise BonsaiError(f"this is a {architecture} model, not a DFlash2, DSpark or MTP drafter; check -md")
     old, table = architecture == "dspark", {}
     for info in container.tensors.values():
         stem, dot, suffix = info.name.removeprefix("dspark.").rpartition(".")
         table[_OLD_DSPARK_NAMES.get(stem, stem) + dot + suffix] = info
+    if not table.keys() & {"markov_w1.weight", "selector_hidden.weight", "selector_successor.weight"}:
+        raise BonsaiError("this is a DFlash 1 drafter, which is not supported; use a DFlash2 or DSpark one")
     # Its layers are qwen3's, so its keys are read as qwen3's.
     keys = Metadata({"general.architecture": "qwen3", "qwen3.context_length": target.config.context})
     keys["qwen3.attention.layer_norm_rms_epsilon"] = 1e-6
@@ -172,6 +187,6 @@ def _read_block_drafter(target: Checkpoint, container: Container) -> DraftModel:
 def open_drafter(target: Checkpoint, path: Path | None) -> DraftModel:
     """The drafter in `path`, or without one the target's own MTP block."""
     try:
-        return _read_block_drafter(target, open_container(path)) if path else _read_mtp(target)
+        return _read_block_drafter(target, open_container(path)) if path else _read_mtp(target, target.container)
     except BonsaiError as error:
         raise BonsaiError(f"{path or target.path}: {error}") from error

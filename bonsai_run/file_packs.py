@@ -1,6 +1,7 @@
-"""The five ways that Bonsai files pack weights: a block of codes and one fp16 scale."""
+"""How files store weights: packs, which are blocks of low-bit codes with one fp16 scale, and ggml's other types."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,13 +9,17 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
-# PTQ1_0 keeps element j in base-3 digit _DIGIT[j] of byte _BYTE[j].
-_RUNS = ((0, 16, 5), (16, 8, 5), (24, 2, 4))  # first byte, bytes, digits
-_BYTE = np.concatenate([np.tile(np.arange(first, first + size), digits) for first, size, digits in _RUNS])
-_DIGIT = np.concatenate([np.repeat(np.arange(digits), size) for _, size, digits in _RUNS])
 _EVERY_BYTE = np.arange(256)[:, None]
 _BITS = ((_EVERY_BYTE >> np.arange(8) & 1) * 2 - 1).astype(np.float32)
 _PAIRS = ((_EVERY_BYTE >> np.arange(0, 8, 2) & 3) - 1).astype(np.float32)
+
+
+@cache
+def _base3_places(group: int) -> tuple[np.ndarray, np.ndarray]:
+    """The byte of a block, and the digit in it, that holds each weight."""
+    runs = ((0, group // 8, 5), (group // 8, group // 16, 5), (group // 16 * 3, group // 64, 4))  # first, bytes, digits
+    byte = np.concatenate([np.tile(np.arange(first, first + size), digits) for first, size, digits in runs])
+    return byte, np.concatenate([np.repeat(np.arange(digits), size) for _, size, digits in runs])
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,16 @@ class Pack:
     block_bytes: int
     bits: int  # of a code, once unpacked
     base3: bool = False
+    scale_at: int = 0  # in a block: before the codes or after them
+    code_run: int = 1  # bytes that neighbouring weights are spread over
 
     @property
     def scale_bytes(self) -> slice:
-        return slice(26, 28) if self.base3 else slice(0, 2)
+        return slice(self.scale_at, self.scale_at + 2)
+
+    @property
+    def code_bytes(self) -> slice:
+        return slice(0, self.scale_at) if self.scale_at else slice(2, None)
 
     def size(self, weights: int) -> int:
         return weights // self.group * self.block_bytes
@@ -39,11 +50,13 @@ class Pack:
         blocks = data.reshape(-1, self.block_bytes)
         values: Floats
         if self.base3:
-            fractions = blocks[:, _BYTE] * (3**_DIGIT).astype(np.uint8)  # wraps at 256
+            byte, digit = _base3_places(self.group)
+            fractions = blocks[:, byte] * (3**digit).astype(np.uint8)  # wraps at 256
             values = (fractions.astype(np.uint16) * 3 >> 8).astype(np.float32) - 1
         else:
             table = _BITS if self.bits == 1 else _PAIRS
-            values = table.take(blocks[:, 2:], axis=0).reshape(-1, self.group)
+            runs = table.take(blocks[:, self.code_bytes], axis=0).reshape(-1, self.code_run, 8 // self.bits)
+            values = runs.swapaxes(1, 2).reshape(-1, self.group)
         values *= blocks[:, self.scale_bytes].copy().view("<f2").astype(np.float32)
         return values.reshape(*data.shape[:-1], -1)
 
@@ -53,12 +66,14 @@ class Pack:
         blocks[:, self.scale_bytes] = scales.astype("<f2").reshape(-1, 1).view(np.uint8)
         codes = (values + 1).astype(np.uint8)
         if self.base3:
-            place = (np.arange(26) == _BYTE[:, None]) * 3.0 ** (4 - _DIGIT[:, None])
-            blocks[:, :26] = ((codes.astype(np.float32) @ place.astype(np.float32)).astype(np.int32) * 256 + 242) // 243
+            byte, digit = _base3_places(self.group)
+            place = ((np.arange(self.scale_at) == byte[:, None]) * 3.0 ** (4 - digit[:, None])).astype(np.float32)
+            blocks[:, self.code_bytes] = ((codes.astype(np.float32) @ place).astype(np.int32) * 256 + 242) // 243
         elif self.bits == 1:
-            blocks[:, 2:] = np.packbits(values > 0, axis=1, bitorder="little")
+            blocks[:, self.code_bytes] = np.packbits(values > 0, axis=1, bitorder="little")
         else:
-            blocks[:, 2:] = codes[:, 0::4] | codes[:, 1::4] << 2 | codes[:, 2::4] << 4 | codes[:, 3::4] << 6
+            a, b, c, d = codes.reshape(-1, 4, self.code_run).swapaxes(0, 1)
+            blocks[:, self.code_bytes] = (a | b << 2 | c << 4 | d << 6).reshape(len(values), -1)
         return blocks
 
 
@@ -66,8 +81,10 @@ Q1_0 = Pack("Q1_0", 41, 40, 128, 18, 1)
 Q2_0 = Pack("Q2_0", 42, 41, 64, 18, 2)
 Q2_0_LEGACY = Pack("Q2_0_g128", 42, 41, 128, 34, 2)
 PQ2_0 = Pack("PQ2_0", 142, 141, 128, 34, 2)
-PTQ1_0 = Pack("PTQ1_0", 143, 143, 128, 28, 2, base3=True)
-PACKS = {pack.name: pack for pack in (Q1_0, Q2_0, Q2_0_LEGACY, PQ2_0, PTQ1_0)}
+PTQ1_0 = Pack("PTQ1_0", 143, 143, 128, 28, 2, base3=True, scale_at=26)
+PACKS = {pack.name: pack for pack in (Q1_0, Q2_0, Q2_0_LEGACY, PQ2_0, PTQ1_0)}  # that PrismML publishes
+TQ1_0 = Pack("TQ1_0", 34, 36, 256, 54, 2, base3=True, scale_at=52)
+TQ2_0 = Pack("TQ2_0", 35, 37, 256, 66, 2, scale_at=64, code_run=32)
 
 
 @dataclass(frozen=True)
@@ -78,12 +95,13 @@ class Plain:
     type_id: int
     block_bytes: int
     group: int = 1
+    scale_at: int = -1  # if all of a block's weights are whole multiples of one scale
 
     def size(self, weights: int) -> int:
         return weights // self.group * self.block_bytes
 
     def dequantise(self, data: Bytes) -> Floats:
-        if self.group > 1:
+        if self not in (F32, F16, BF16):
             from gguf import GGMLQuantizationType, quants
 
             return np.asarray(quants.dequantize(data, GGMLQuantizationType(self.type_id)), np.float32)
@@ -93,15 +111,30 @@ class Plain:
 
 
 F32, F16, BF16 = Plain("F32", 0, 4), Plain("F16", 1, 2), Plain("BF16", 30, 2)
-PLAIN = {plain.type_id: plain for plain in (F32, F16, BF16)}
-Q8_0 = Plain("Q8_0", 8, 34, 32)
+Q8_0 = Plain("Q8_0", 8, 34, 32, scale_at=0)
 _QUANTISED = (
-    Q8_0,
-    Plain("Q4_0", 2, 18, 32),
+    Plain("Q4_0", 2, 18, 32, scale_at=0),
     Plain("Q4_1", 3, 20, 32),
+    Plain("Q2_K", 10, 84, 256),
+    Plain("Q3_K", 11, 110, 256),
     Plain("Q4_K", 12, 144, 256),
+    Plain("Q5_K", 13, 176, 256),
     Plain("Q6_K", 14, 210, 256),
 )
-READABLE: dict[int, Pack | Plain] = {
-    t.type_id: t for t in (F32, F16, BF16, *_QUANTISED, Q1_0, PQ2_0, PTQ1_0)
-}  # in a drafter
+ON_GPU: tuple[Pack | Plain, ...] = (F32, F16, BF16, Q8_0, *_QUANTISED, Q1_0, Q2_0, PQ2_0, PTQ1_0, TQ1_0, TQ2_0)
+_BY_ID = {kind.type_id: kind for kind in ON_GPU}
+
+
+def type_of(type_id: int) -> Pack | Plain | None:
+    """None unless we or `gguf` can decode it."""
+    if type_id in _BY_ID:
+        return _BY_ID[type_id]
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType  # slow to import
+
+    try:
+        group, block_bytes = GGML_QUANT_SIZES[member := GGMLQuantizationType(type_id)]
+        kind = Plain(member.name, type_id, block_bytes, group)
+        kind.dequantise(np.zeros(block_bytes, np.uint8))
+    except (ValueError, NotImplementedError):
+        return None
+    return kind

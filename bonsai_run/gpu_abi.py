@@ -9,8 +9,9 @@ from typing import Any
 from bonsai_run import engine, file_config, file_packs, kv, sampling
 
 STEP_ROWS, MAX_HALTS, NO_TOKEN = engine.STEP_ROWS, engine.MAX_HALTS, engine.NO_TOKEN
+LOGPROB_PLACES = 1 + sampling.MAX_LOGPROBS  # the pick comes first
 KV_BLOCK, VALUE_ROTATION = kv.KV_BLOCK, kv.VALUE_ROTATION
-CONV_KERNEL, PENALTY_WINDOW = file_config.CONV_KERNEL, sampling.PENALTY_WINDOW
+CONV_KERNEL = file_config.CONV_KERNEL
 
 # Weights and products
 TILE_ROWS = 8
@@ -43,7 +44,9 @@ COLUMN_WARPS = 12  # a chunk of each ring slot to each
 COLUMN_PACKETS = ACTIVATION_BYTES // 4 // 12  # of 12 bytes and a tag, for each of a token's four lanes
 QUANTISED_BYTES = 16 * STEP_ROWS * (1 + MAX_WIDTH // CHUNK_WIDTH * 4 * COLUMN_PACKETS)
 SUMMING_WARPS = WARPS - COLUMN_WARPS
-COLUMN_SCRATCH_BYTES = COLUMN_WARPS * (SUMMING_WARPS + 1) * 512  # a pair of tiles' sums for each, and scales
+ROUND_PAIRS = 4  # of tiles, whose sums may be on their way at once
+COLUMN_SCRATCH_BYTES = COLUMN_WARPS * (ROUND_PAIRS + 1) * 512  # those sums, and scales
+MAX_WINDOW_CHUNK_BYTES = 2048  # larger chunks would crowd the ring, so they are read from VRAM
 DELTA_LOG_BYTES = 4 * (5 * DELTA_SIZE + 4)
 
 # Prompts
@@ -66,7 +69,7 @@ TRANSFORM_THREADS = 1024
 
 @dataclass(frozen=True)
 class Layout:
-    """How a chunk holds its weights. `cuda/layouts.cuh` has a struct of each name."""
+    """How a chunk holds its weights. `cuda/layout_*.cuh` has a struct of each name."""
 
     name: str
     code_bits: int
@@ -82,14 +85,17 @@ class Layout:
     def chunk_bytes(self) -> int:
         return self.code_bytes + 2 * TILE_ROWS * CHUNK_WIDTH // self.scale_width
 
-    def holds(self, pack: file_packs.Pack) -> bool:
-        return pack.bits <= self.code_bits and pack.group % self.scale_width == 0
+    def holds(self, kind: file_packs.Pack | file_packs.Plain) -> bool:
+        """Exactly or, in 8 bits, closely."""
+        is_exact = isinstance(kind, file_packs.Pack) and kind.bits <= self.code_bits and kind.group >= self.scale_width
+        return is_exact or self.code_bits == 8
 
 
 LAYOUTS = (  # smallest first
     Layout("Binary", code_bits=1, scale_width=128, slot_chunks=16, in_flight=2),
     Layout("Ternary", code_bits=2, scale_width=128, slot_chunks=8, in_flight=3),
     Layout("TernaryG64", code_bits=2, scale_width=64, slot_chunks=8, in_flight=3),
+    Layout("EightBit", code_bits=8, scale_width=32, slot_chunks=2, in_flight=3),
 )
 
 
@@ -195,8 +201,14 @@ Draw = _struct(
     "float min_p",
     "float repeat_penalty",
     "float presence_penalty",
+    "float frequency_penalty",
+    "int penalty_window",  # 0 without penalties
+    "int has_logprobs",
+    "int logprobs",
     "int halts[MAX_HALTS]",
 )
+
+Logprobs = _struct("Logprobs", "int tokens[LOGPROB_PLACES]", "float values[LOGPROB_PLACES]")
 
 Table = _struct(
     "Table",  # all that changes from step to step, so that phases, launches and graphs need not
@@ -204,6 +216,9 @@ Table = _struct(
     "Draw draws[STEP_ROWS]",
     "int picks[STEP_ROWS]",  # NO_TOKEN for one that halts
     "int* mailbox",  # the host's copy of each pick; NO_TOKEN for non-finite logits
+    "Logprobs* logprobs",  # for each row, in the host's memory
+    "const u32* masks",  # likewise: a bit for each token that is allowed
+    "u32 masked",  # a bit for each row that has one
 )
 
 SetTable = _struct("SetTable", "Table value", "Table* table")
@@ -280,7 +295,21 @@ Step = _struct(
     "float rope_gain",
 )
 
-Blocks = _struct("Blocks", "const u8* data", "int type_id", "int block_size", "int block_bytes")  # as in a file
+StepLaunch = _struct(
+    "StepLaunch",
+    "Step step",
+    "Table table",
+    "int brings_table",  # which spares a launch; a graph cannot, because its parameters are fixed
+)
+
+Blocks = _struct(
+    "Blocks",  # as in a file
+    "const u8* data",
+    "int type_id",
+    "int block_size",
+    "int block_bytes",
+    "int scale_at",  # in a block whose weights are whole multiples of one scale, or -1
+)
 
 Repack = _struct(
     "Repack",
@@ -296,7 +325,7 @@ Sample = _struct(
     "Sample",  # a block to each of the table's rows
     "Table* table",
     "float* logits",
-    "int* lists",
+    "int* lists",  # twice the vocabulary for each row
     "int stride",  # bytes between rows of logits
     "int vocabulary",
     "int ahead",  # of the row, for a drafter
@@ -311,11 +340,12 @@ Prefill = _struct(
     "float* parts",  # a residual product's result by share of the inputs, or a mixer's output
     "float* mixer",  # what a mixer prepares for itself
     "u8* tiles",  # a product's input: see matmul.cuh
+    "float4* totals",  # of segments, or null if shared memory has room for them
     "int first",  # token
     "int tokens",
     "int stride",  # of `wide`
     "int segments",  # of a product's inputs, whose sums are added up in order
-    "int shares",  # in `parts`: one for each segment, or none
+    "int shares",  # in `parts`: one for each segment, or one for all
     "int source",  # the Kind whose result is being prepared
     "int keep_normed",  # for GATES, in `mixer`
     "int block_rows",  # of flash attention
@@ -372,7 +402,7 @@ def header() -> str:
     lines += ["using u32 = unsigned;", "using u64 = unsigned long long;"]
     lines += _constants({name: value for name, value in globals().items() if name.isupper() and isinstance(value, int)})
     lines += _constants({**Kind.__members__, **Transform.__members__, **kv.KvType.__members__})
-    lines += _constants({f"GGML_{kind.name}": kind.type_id for kind in file_packs.READABLE.values()})
+    lines += _constants({f"GGML_{kind.name}": kind.type_id for kind in file_packs.ON_GPU})
     for index, layout in enumerate(LAYOUTS):
         names = ("code_bits", "code_bytes", "scale_width", "chunk_bytes", "slot_chunks")
         sizes = {"ID": index} | {name.upper(): getattr(layout, name) for name in names}

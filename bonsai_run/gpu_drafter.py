@@ -15,7 +15,7 @@ from bonsai_run.gpu_memory import Stream
 from bonsai_run.gpu_plan import FEED_TOKENS, DraftPlan, SequencePlan, encode
 from bonsai_run.gpu_prefill import attention_launches, embed_launch
 from bonsai_run.gpu_sequence import GpuSequence
-from bonsai_run.gpu_step import RowsStep, sampler, shape_argument, write_table
+from bonsai_run.gpu_step import RowsStep, make_table, sampler, shape_argument, write_table
 from bonsai_run.gpu_weights import tensor_pieces, upload_file
 
 Launches = Iterator[Launch]
@@ -130,13 +130,21 @@ class GpuDrafter:
             return self._look_up(EMBEDDING, count, offset, target)
         return self._target.embed(count, offset, target)
 
-    def _head(self, count: int, first: int = 0) -> Launch:
+    def _scores_by(self, name: str, count: int, source: Vectors, row: int, accumulate: bool = False) -> Launches:
+        launch = self._project(name, count, source, self._logits(row), accumulate)
+        if self.model.head_tokens is not None:
+            launch.argument.extra, absent = self._at("head tokens"), Vectors(self._at("absent"))
+            if not accumulate:
+                yield self._transform(Transform.COPY, count, absent, self._logits(row), width=self.config.vocabulary)
+        yield launch
+
+    def _head(self, count: int, first: int = 0) -> list[Launch]:
         if OUTPUT in self.model.tensors:
-            return self._project(OUTPUT, count, self._buffer("y", first), self._logits())
+            return list(self._scores_by(OUTPUT, count, self._buffer("y", first), 0))
         if first not in self._heads:
             source = self._buffers["x"].part(4 * first * self.config.hidden)
             self._heads[first] = self._target.step.head(source, self._buffers["head gain"])
-        return self._heads[first][count]
+        return [self._heads[first][count]]
 
     def _attention(self, layer: int, count: int, offset: int, h: Vectors, only_store: bool = False) -> Launches:
         c, column = self.config, 0
@@ -222,7 +230,7 @@ class GpuDrafter:
 
     def _draft_by_mtp(self, count: int) -> Launches:
         for j in range(count):
-            yield from (*self._mtp_input(1, j, j > 0), *self._layers(1, j), self._head(1), self._pick(0, j))
+            yield from (*self._mtp_input(1, j, j > 0), *self._layers(1, j), *self._head(1), self._pick(0, j))
 
     def _draft_block(self, count: int) -> Launches:
         model, x, query, first = self.model, self._buffer("x"), self._buffer("query"), int(self.model.skips_anchor)
@@ -234,10 +242,10 @@ class GpuDrafter:
             yield self._project("selector_hidden.weight", count, self._buffer("y", first), self._buffer("selector"))
         for j in range(count):
             if not (row := j % abi.STEP_ROWS):
-                yield self._head(min(abi.STEP_ROWS, count - j), first + j)
+                yield from self._head(min(abi.STEP_ROWS, count - j), first + j)
             if model.kind == DSPARK:
                 yield self._look_up("markov_w1.weight", 1, j, query)
-                yield self._project("markov_w2.weight", 1, query, self._logits(row), accumulate=True)
+                yield from self._scores_by("markov_w2.weight", 1, query, row, accumulate=True)
                 yield self._pick(row, j)
             else:
                 yield self._look_up("selector_predecessor.weight", 1, j, query, self._buffer("selector", j))
@@ -248,7 +256,7 @@ class GpuDrafter:
         """Takes in the positions that the target has run since, while their taps last."""
         length = len(sequence.tokens)
         if sequence.fed < length:
-            write_table(self._stream, self._table, [sequence.row(sequence.fed)])
+            write_table(self._stream, self._table, make_table([sequence.row(sequence.fed)]))
         for start in range(sequence.fed, length, FEED_TOKENS):
             if (key := (min(FEED_TOKENS, length - start), start - sequence.fed)) not in self._feeds:
                 self._feeds[key] = list(self._feed(*key))
@@ -263,9 +271,13 @@ class GpuDrafter:
         self.catch_up(sequence)
         sequence.check_room(count)
         sequence.write_tokens([anchor] + [self.model.mask_token] * count)
-        draw = abi.Draw(top_k=self.model.top_k if self.model.kind == DFLASH else 1, top_p=1, repeat_penalty=1)
+        draw = abi.Draw(top_k=self.model.top_k if self.model.kind == DFLASH else 1, top_p=1)
         draw.halts = (abi.NO_TOKEN,) * abi.MAX_HALTS
-        write_table(self._stream, self._table, [sequence.row(len(sequence.tokens))], (draw,), self._mailbox.ctypes.data)
+        write_table(
+            self._stream,
+            self._table,
+            make_table([sequence.row(len(sequence.tokens))], (draw,), self._mailbox.ctypes.data),
+        )
         if count not in self._drafts:
             self._drafts[count] = list((self._draft_by_mtp if self.model.kind == MTP else self._draft_block)(count))
         self._stream.launch(*self._drafts[count])

@@ -3,6 +3,9 @@
 import ctypes
 import os
 import weakref
+import zlib
+from dataclasses import astuple
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -73,6 +76,18 @@ def _release(device: Handle, context: Handle, modules: dict[str, Handle]) -> Non
     cu.cuDevicePrimaryCtxRelease(device)
 
 
+@lru_cache(256)  # making one takes longer than the launch
+def _early_config(*shape: Any) -> Any:
+    config, overlap = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
+    overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = shape[3:6]
+    config.sharedMemBytes, config.hStream = shape[6:]
+    config.attrs, config.numAttrs = [overlap], 1
+    return config
+
+
 class Device:
     """One GPU with the kernels loaded."""
 
@@ -127,6 +142,12 @@ class Device:
             _call("cuFuncSetAttribute", function, limit, self.card.shared_bytes)
             self._kernels[qualified_name] = function
         return self._kernels[qualified_name]
+
+    @property
+    def arithmetic(self) -> str:
+        """All that decides how this device rounds."""
+        code = b"".join(self._target.path(module).read_bytes() for module in MODULES)
+        return f"{self.name} {astuple(self.card)} {zlib.crc32(code):08x}"
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
@@ -191,7 +212,7 @@ class Device:
         return array
 
     def copy(self, target: int, source: int, size: int, stream: Handle) -> None:
-        _call("cuMemcpyDtoDAsync", target, source, size, stream)
+        _call("cuMemcpyAsync", target, source, size, stream)
 
     def launch(self, launch: Launch, stream: Handle) -> None:
         kernel, pointer = self.kernel(launch.kernel), ctypes.c_void_p(ctypes.addressof(launch.argument))
@@ -202,14 +223,7 @@ class Device:
         if launch.cooperative:
             _call("cuLaunchCooperativeKernel", kernel, *shape, arguments)
         elif launch.early and self._can_overlap:
-            config, overlap = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
-            overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
-            config.blockDimX, config.blockDimY, config.blockDimZ = shape[3:6]
-            config.sharedMemBytes, config.hStream = shape[6:]
-            config.attrs, config.numAttrs = [overlap], 1
-            _call("cuLaunchKernelEx", config, kernel, arguments, 0)
+            _call("cuLaunchKernelEx", _early_config(*shape), kernel, arguments, 0)
         else:
             _call("cuLaunchKernel", kernel, *shape, arguments, 0)
 

@@ -1,7 +1,6 @@
 """The GPU engine: holds the weights, and turns rows into launches on one stream."""
 
 import weakref
-from collections.abc import Callable
 from ctypes import sizeof
 from functools import cached_property, lru_cache, partial
 from itertools import cycle
@@ -11,7 +10,7 @@ import numpy as np
 
 from bonsai_run import gpu_abi as abi
 from bonsai_run import gpu_fit
-from bonsai_run.engine import Draw, LogitsSink, Pick, Progress, Row, Sequence, Ticket, draft_flags, ignore
+from bonsai_run.engine import LogitsSink, Pick, Progress, Row, Sequence, Ticket, draft_flags, ignore
 from bonsai_run.errors import BonsaiError, NoGpuError, NotFiniteError
 from bonsai_run.file_packs import Floats
 from bonsai_run.gpu_drafter import GpuDrafter, Target
@@ -19,7 +18,7 @@ from bonsai_run.gpu_memory import Stream
 from bonsai_run.gpu_plan import Plan
 from bonsai_run.gpu_prefill import Prefill
 from bonsai_run.gpu_sequence import GpuSequence
-from bonsai_run.gpu_step import OneRowStep, RowsStep, encode_draw, sampler, write_table
+from bonsai_run.gpu_step import Mailbox, OneRowStep, RowsStep, encode_draw, make_table, sampler, write_table
 from bonsai_run.gpu_weights import upload_model
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ class GpuEngine:
         self.device, self.plan, self.name = device, plan, "mega" if mega else "graph"
         self.geometry = geometry = gpu_fit.fit_geometry(plan, device.card)
         self._rows_geometry = gpu_fit.fit_rows_geometry(plan, device.card) if device.cooperative else None
-        self.width = abi.STEP_ROWS if self._rows_geometry else 1
+        self.width, self.verifies = abi.STEP_ROWS if self._rows_geometry else 1, plan.verifies
         if not device.cooperative and (mega or plan.verifies):
             raise BonsaiError("this GPU cannot launch cooperative kernels; use --graph, without speculation")
         if plan.verifies and not self._rows_geometry:
@@ -59,8 +58,7 @@ class GpuEngine:
             self.buffers = buffers = stream.allocate_zeroed(sizes)
             stream.write(buffers["rope_turns"], plan.config.rope_turns())
             buffers |= upload_model(stream, plan, geometry, progress)
-            mailboxes = stream.own(device.allocate_pinned(4 * abi.STEP_ROWS * self.depth)).view(np.int32)
-            self._slots = cycle([(box, stream.own(device.event())) for box in mailboxes.reshape(self.depth, -1)])
+            self._mailboxes = cycle([Mailbox(stream) for _ in range(self.depth)])
             self.one_row = OneRowStep(stream, plan, geometry, buffers, mega)
             shape = (plan, device.card, self.one_row.argument(), self.one_row.phases, buffers)
             self.prefill = lru_cache(16)(partial(Prefill, *shape))
@@ -73,6 +71,10 @@ class GpuEngine:
     def rows(self) -> RowsStep:
         assert self._rows_geometry
         return RowsStep(self.stream, self.plan, self._rows_geometry, self.buffers)
+
+    @property
+    def arithmetic(self) -> str:
+        return self.device.arithmetic
 
     def fit(self, least: int, wanted: int) -> int:
         self.device.enter()
@@ -101,7 +103,7 @@ class GpuEngine:
             if self.drafter:
                 self.drafter.catch_up(own)
             part = tokens[done : done + abi.PREFILL_TOKENS]
-            write_table(stream, self.buffers["table"], [own.row(len(own.tokens))])
+            write_table(stream, self.buffers["table"], make_table([own.row(len(own.tokens))]))
             stream.launch(*(prefill := self.prefill(len(part))).body)
             own.tokens += part
             for first in range(0, len(part) if on_logits else 0, abi.FEW_TOKENS):
@@ -109,48 +111,57 @@ class GpuEngine:
                 self._report_logits(count, on_logits or ignore)
             self._last_head = partial(prefill.head, len(part) - 1, 1)
 
-    def _send(self, rows: list[Any], draws: list[Draw]) -> tuple[Callable[[], None], Callable[[], list[int]]]:
-        """Writes the table. Returns a function to call behind the sampler, and one that waits for its picks."""
-        (mailbox, event), vocabulary = next(self._slots), self.plan.config.vocabulary
-        encoded = tuple(encode_draw(draw, vocabulary) for draw in draws)
-        write_table(self.stream, self.buffers["table"], rows, encoded, mailbox.ctypes.data)
+    @cached_property
+    def _masks(self) -> np.ndarray:
+        """One set is enough: making a mask waits for the picks before it."""
+        size = 4 * abi.STEP_ROWS * abi.ceil_div(self.plan.config.vocabulary, 32)
+        masks: np.ndarray = self.stream.own(self.device.allocate_pinned(size))
+        return masks.view(np.uint32).reshape(abi.STEP_ROWS, -1)
 
-        def wait() -> list[int]:
-            self.device.enter()
-            self.device.wait(event)
-            return [*mailbox[: len(rows)].tolist()]
+    def _table(self, rows: list[Row], encoded: list[Any], mailbox: Mailbox) -> Any:
+        draws = tuple(encode_draw(row.draw, self.plan.config.vocabulary) for row in rows)
+        table = make_table(encoded, draws, mailbox.picks_address)
+        table.logprobs = mailbox.logprobs_address
+        if masked := sum(1 << index for index, row in enumerate(rows) if row.mask):
+            table.masked, table.masks = masked, self._masks.ctypes.data
+        return table
 
-        return partial(self.device.record, event, self.stream.handle), wait
+    def _fill_masks(self, rows: list[Row]) -> None:
+        for index, row in enumerate(rows):
+            if row.mask:
+                self._masks[index] = row.mask()
 
-    def pick(self, sequence: Sequence, draw: Draw) -> Ticket:
+    def pick(self, row: Row) -> Ticket:
+        own, mailbox, buffers = _own(row.sequence), next(self._mailboxes), self.buffers
         self.stream.launch(*self._last_head())
-        record, wait = self._send([_own(sequence).row(len(sequence.tokens) - 1)], [draw])
-        self.stream.launch(sampler(self.buffers, self.plan.config.vocabulary, self.buffers["wide"]))
-        record()
-        return lambda: [sequence.note_pick(Pick(wait()[0]), draw)]
+        write_table(self.stream, buffers["table"], self._table([row], [own.row(len(own.tokens) - 1)], mailbox))
+        self._fill_masks([row])
+        self.stream.launch(sampler(buffers, self.plan.config.vocabulary, buffers["wide"]))
+        mailbox.expect()
+        return lambda: [own.note_pick(mailbox.collect([row], [None])[0], row.draw)]
 
     def submit(self, rows: list[Row]) -> Ticket:
         self.device.enter()
-        are_drafts, draws, encoded = draft_flags(rows), [row.draw for row in rows], []
-        assert len(rows) <= self.width and (self.plan.verifies or not any(are_drafts))
+        are_drafts, mailbox, encoded = draft_flags(rows), next(self._mailboxes), []
+        assert len(rows) <= self.width and (self.verifies or not any(are_drafts))
         for row, is_draft in zip(rows, are_drafts, strict=True):
             own, run = _own(row.sequence), 0 if is_draft else sum(other.sequence is row.sequence for other in rows)
             if self.drafter and run:
                 self.drafter.keep_up(own)
             encoded.append(own.row(own.place_row(), abi.NO_TOKEN if row.token is None else row.token, run))
         step = self.one_row if len(rows) == 1 else self.rows
-        record, wait = self._send(encoded, draws)
-        step.forward(len(rows))
-        logits: list[Floats | None] = [  # before penalties change them
-            self.stream.read(step.logits(i), np.float32) if draw.with_logits else None for i, draw in enumerate(draws)
+        step.forward(self._table(rows, encoded, mailbox), len(rows))
+        self._fill_masks(rows)
+        logits: list[Floats | None] = [  # before masks and penalties change them
+            self.stream.read(step.logits(i), np.float32) if row.draw.with_logits else None for i, row in enumerate(rows)
         ]
-        step.draw(draws)
-        record()
+        step.draw(rows)
+        mailbox.expect()
         if any(are_drafts):
             self.rows.keep_drafts()  # while the host handles the picks
 
         def collect() -> list[Pick | None]:
-            picks = map(Pick, wait(), logits)
+            picks = mailbox.collect(rows, logits)
             return [
                 row.sequence.settle(row.sequence.input_of(row, is_draft), pick, row.draw)
                 for row, is_draft, pick in zip(rows, are_drafts, picks, strict=True)

@@ -11,6 +11,7 @@ from bonsai_run.gpu_plan import Plan
 
 SLACK_BYTES = 160 << 20  # upload buffers, kernels, graphs and the allocator's rounding
 PART_TOKENS = 3 * abi.PREFILL_TOKENS  # tokens times shares that a residual product may leave to be added up
+MATMUL_ROWS = 2 * abi.MATMUL_WARPS * abi.TILE_ROWS  # in a block
 ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES}  # what the rows of a step have in common
 _ADVICE_MARGIN = 16 << 20  # the next run may find a little less free
 _ROWS_SHARED_BYTES = 195 << 10  # more would take the L1 that its inputs and states come through
@@ -68,7 +69,8 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
 def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
     """For steps of several rows: the same splits, since results must match, with a grid and ring of their own."""
     ring_offset = _ring_offset(plan, abi.COLUMN_SCRATCH_BYTES)
-    layout = max((matrix.layout for matrix in plan.products), key=lambda layout: layout.chunk_bytes)
+    in_ring = (matrix.layout for matrix in plan.products if matrix.layout.chunk_bytes <= abi.MAX_WINDOW_CHUNK_BYTES)
+    layout = max(in_ring, key=lambda layout: layout.chunk_bytes, default=abi.LAYOUTS[0])
     slot_bytes = abi.COLUMN_WARPS * layout.chunk_bytes
     room = (min(card.shared_bytes, _ROWS_SHARED_BYTES) - ring_offset) // slot_bytes
     if room < (_LEAST_ROWS_SLOTS if card.tier >= 80 else 0):
@@ -111,7 +113,7 @@ def step_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
     return token_sizes(plan, geometry) | {
         "epoch": 4,
         "candidates": 16 * geometry.blocks,
-        "lists": 4 * c.vocabulary * abi.STEP_ROWS,
+        "lists": 2 * 4 * c.vocabulary * abi.STEP_ROWS,
         "rope_turns": 4 * c.rope_size,
         "rows": abi.STEP_ROWS * lay_out(token_sizes(plan, geometry))[1] + lay_out(ROWS_SIZES)[1],
         **plan.logs,
@@ -126,7 +128,7 @@ def prefill_sizes(plan: Plan) -> dict[str, int]:
         "residuals": 4 * tokens * c.hidden,
         "wide": max(tokens * max(projected, 4 * c.feed_forward), abi.FEW_TOKENS * plan.handoffs["logits"]),
         "parts": 4 * max(tokens * mixed, PART_TOKENS * c.hidden),
-        "mixer": 4 * tokens * max(c.conv_width + 2 * c.value_heads + 2, mixed, c.hidden),
+        "mixer": 4 * tokens * max(c.conv_width + 2 * c.value_heads + 2, mixed, c.hidden + MATMUL_ROWS),
         "tiles": 2 * tokens * widest * abi.CHUNK_WIDTH,
     }
 

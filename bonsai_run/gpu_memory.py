@@ -27,6 +27,7 @@ class Stream:
         self.device, self.handle = device, device.stream()
         self.held = self._limit = 0
         self._buffers: set[Buffer] = set()
+        self._pinned: dict[Buffer, np.ndarray] = {}
         self._others: list[Any] = [self.handle]
         self.limit()
 
@@ -48,6 +49,15 @@ class Stream:
         self.held += size
         return buffer
 
+    def allocate_anywhere(self, size: int) -> Buffer:
+        """In the host's memory if VRAM is full. It is good for copies."""
+        try:
+            return self.allocate(size)
+        except OutOfMemoryError:
+            pinned = self.device.allocate_pinned(max(size, 1))
+        self._pinned[buffer := Buffer(pinned.ctypes.data, size)] = pinned
+        return buffer
+
     def allocate_zeroed(self, sizes: dict[str, int]) -> Buffers:
         self.zero(whole := self.allocate(lay_out(sizes)[1]))
         return carve(whole, sizes)
@@ -57,17 +67,17 @@ class Stream:
         return buffer
 
     def free(self, buffer: Buffer) -> None:
-        if buffer in self._buffers:
-            self._buffers.remove(buffer)
-            self.held -= buffer.size
+        if buffer in self._buffers or buffer in self._pinned:
+            self.held -= buffer.size * (buffer in self._buffers)
+            self._buffers.discard(buffer)
             self.device.enter()
             self.device.drain(self.handle)
-            self.device.free(buffer.address)
+            self.device.free(self._pinned.pop(buffer, buffer.address))
 
     def close(self) -> None:
         self.device.enter()
         self.device.drain(self.handle)
-        for buffer in list(self._buffers):
+        for buffer in (*self._buffers, *self._pinned):
             self.free(buffer)
         while self._others:
             self.device.free(self._others.pop())

@@ -16,7 +16,7 @@ from bonsai_run.file_drafter import DraftModel
 from bonsai_run.file_packs import Floats, Pack
 from bonsai_run.gpu_abi import Buffer, Kind, Layout, ceil_div
 from bonsai_run.kv import F16_KV, KV_BLOCK, KvType, KvTypes
-from bonsai_run.reference_drafter import noise_levels
+from bonsai_run.reference_drafter import ABSENT, noise_levels
 
 HEAD_SERIAL = 1023  # attention layers take the numbers below
 FEED_TOKENS = 64  # positions that a drafter takes in at once
@@ -165,6 +165,9 @@ class DraftPlan:
         head_signs = _signs(target, target.config.head)
         self.vectors["head gain"] = Vector(c.hidden, lambda: head_signs * model.vector(OUTPUT_NORM))
         self.vectors["target norm"] = Vector(c.hidden, partial(target.vector, OUTPUT_NORM))
+        if (tokens := model.head_tokens) is not None:
+            self.vectors["head tokens"] = Vector(len(tokens), lambda: tokens)
+            self.vectors["absent"] = Vector(c.vocabulary, lambda: np.full(c.vocabulary, ABSENT))
         if model.log_snr:
             self.vectors["noise"] = Vector((model.max_drafts + 1) * c.hidden, partial(noise_levels, model))
         queries = c.heads * c.head_size
@@ -268,12 +271,11 @@ class Plan:
         tiles = [ceil_div(tensor.rows, abi.TILE_ROWS) for tensor in tensors]
         rotated, width = {name in self.rotation.names for name in names}, tensors[0].width
         _require(len(rotated) == 1, f"model's rotation of only some of {', '.join(names)}")
-        _require(width <= abi.MAX_WIDTH, f"model's width {width}")
-        packs = [tensor.type for tensor in tensors if isinstance(tensor.type, Pack)]
+        _require(width <= abi.MAX_WIDTH and width % abi.GROUP == 0, f"model's width {width}")
         matrix = Matrix(
             name=names[0],
             first_tiles={name: i if alternate else sum(tiles[:i]) for i, name in enumerate(names)},
-            layout=next(layout for layout in abi.LAYOUTS if all(map(layout.holds, packs))),
+            layout=next(layout for layout in abi.LAYOUTS if all(layout.holds(t.type) for t in tensors)),
             tile_stride=len(names) if alternate else 1,
             tiles=sum(tiles),
             width=width,

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from bonsai_run import gpu_abi as abi
 from bonsai_run.gpu_abi import Buffer, Card, Kind, Launch, ceil_div
-from bonsai_run.gpu_fit import PART_TOKENS
+from bonsai_run.gpu_fit import MATMUL_ROWS, PART_TOKENS
 from bonsai_run.gpu_plan import Op, Plan
-
-_MATMUL_ROWS = 2 * abi.MATMUL_WARPS * abi.TILE_ROWS
 
 
 def _block_tokens(tokens: int) -> int:
@@ -18,7 +17,7 @@ def _block_tokens(tokens: int) -> int:
 
 
 def _units(rows: int, tokens: int) -> int:
-    return ceil_div(rows, _MATMUL_ROWS) * ceil_div(tokens, _block_tokens(tokens))
+    return ceil_div(rows, MATMUL_ROWS) * ceil_div(tokens, _block_tokens(tokens))
 
 
 def _best_sharing(rows: int, columns: int, segments: int, tokens: int, resident: int) -> tuple[float, int]:
@@ -27,7 +26,7 @@ def _best_sharing(rows: int, columns: int, segments: int, tokens: int, resident:
     The cost counts chunks: a unit's start and end are worth about one, and adding up a share a little.
     """
     units, adding = _units(rows, tokens), segments * 0.6 * tokens / abi.PREFILL_TOKENS
-    together = ceil_div(units, resident) * (columns + 0.5 + 0.2 * segments), 0
+    together = ceil_div(units, resident) * (columns + 0.5 + 0.2 * segments), 1
     apart = ceil_div(units * segments, resident) * (ceil_div(columns, segments) + 0.7) + adding, segments
     return min(together, apart) if tokens * segments <= PART_TOKENS else together
 
@@ -76,7 +75,7 @@ class Prefill:
         )
         self._shares, self._stride = 0, 0
         self._head = len(plan.ops) - 2
-        self.body = [launch for index in range(self._head) for launch in self._launches(index)]
+        self.body = [replace(launch, early=i > 0) for i in range(self._head) for launch in self._launches(i)]
         self.body.append(self._prepare(self._head, 0, tokens))  # completes the residuals
         self._shares, self._stride = 0, plan.handoffs["logits"] // 4
 
@@ -104,14 +103,20 @@ class Prefill:
         op, width, resident = self._plan.ops[index], _block_tokens(tokens), self._card.multiprocessors
         assert op.matrix
         job, rows = self._argument(index), op.matrix.tiles * abi.TILE_ROWS
-        job.tokens, job.segments, job.shares, job.phase.rows = tokens, 1, 0, rows
+        job.tokens, job.segments, job.shares, job.phase.rows = tokens, 1, 1, rows
         if op.kind == Kind.RESIDUAL:
             job.segments = choose_segments(rows, op.matrix.columns, resident)
             job.shares = self._shares = _best_sharing(rows, op.matrix.columns, job.segments, tokens, resident)[1]
         ring_bytes = abi.MATMUL_STAGES * width * abi.STAGE_ROW_BYTES
         shared_bytes = abi.MATMUL_HEADER_BYTES + ring_bytes if self._card.tier >= 80 else 0
+        if job.segments > job.shares:
+            with_totals = shared_bytes + 4 * width * MATMUL_ROWS
+            if shared_bytes and with_totals <= self._card.shared_bytes:
+                shared_bytes = with_totals
+            else:
+                job.totals = job.mixer
         kernel = "prefill.matmul_few" if width == abi.FEW_TOKENS else "prefill.matmul_many"
-        blocks = min(_units(rows, tokens) * max(job.shares, 1), resident)
+        blocks = min(_units(rows, tokens) * job.shares, resident)
         return Launch(kernel, blocks, 32 * (abi.MATMUL_WARPS + 1), shared_bytes, job)
 
     def _launches(self, index: int) -> Iterator[Launch]:

@@ -90,7 +90,7 @@ class GpuSequence(Sequence):
             self._stream.zero(part)
 
     def snapshot(self) -> Snapshot:
-        state = self._stream.allocate(self._plan.snapshot_bytes)
+        state = self._stream.allocate_anywhere(self._plan.snapshot_bytes)
         snapshot = Snapshot(len(self.tokens), state)
         weakref.finalize(snapshot, self._stream.free, state).atexit = False
         self._catch_up(self)

@@ -1,6 +1,6 @@
 """The launches of a step. They are made once: all that changes from step to step goes through the table."""
 
-from collections.abc import Callable
+from ctypes import addressof, sizeof
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any
@@ -8,25 +8,32 @@ from typing import Any
 import numpy as np
 
 from bonsai_run import gpu_abi as abi
-from bonsai_run.engine import Draw
+from bonsai_run.engine import Draw, Pick, Row
 from bonsai_run.file_config import Config
+from bonsai_run.file_packs import Floats
 from bonsai_run.gpu_abi import Buffer, Kind, Launch
 from bonsai_run.gpu_fit import ROWS_SIZES, Geometry, lay_out, token_sizes
 from bonsai_run.gpu_memory import Buffers, Stream, carve
 from bonsai_run.gpu_plan import Op, Plan, encode
+from bonsai_run.sampling import Logprobs
 
 
 @lru_cache(4 * abi.STEP_ROWS)
 def encode_draw(draw: Draw, vocabulary: int) -> Any:
     s, halts = draw.sampling, (*draw.halts, *[abi.NO_TOKEN] * (abi.MAX_HALTS - len(draw.halts)))
-    return abi.Draw(
-        s.seed, s.kept(vocabulary), s.temperature, s.top_p, s.min_p, s.repeat_penalty, s.presence_penalty, halts
-    )
+    encoded = abi.Draw(s.seed, s.kept(vocabulary), s.temperature, s.top_p, s.min_p, halts=halts)
+    encoded.repeat_penalty, encoded.presence_penalty = s.repeat_penalty, s.presence_penalty
+    encoded.frequency_penalty, encoded.penalty_window = s.frequency_penalty, s.penalty_window
+    encoded.has_logprobs, encoded.logprobs = draw.logprobs is not None, draw.logprobs or 0
+    return encoded
 
 
-def write_table(stream: Stream, table: Buffer, rows: list[Any], draws: tuple[Any, ...] = (), mailbox: int = 0) -> None:
+def make_table(rows: list[Any], draws: tuple[Any, ...] = (), mailbox: int = 0) -> Any:
     firsts = tuple(index for index, row in enumerate(rows) if row.run)
-    value = abi.Table(abi.Rows(len(firsts), firsts, tuple(rows)), draws, mailbox=mailbox)
+    return abi.Table(abi.Rows(len(firsts), firsts, tuple(rows)), draws, mailbox=mailbox)
+
+
+def write_table(stream: Stream, table: Buffer, value: Any) -> None:
     # As a kernel's parameter, because a copy from the host stalls the stream for 15 microseconds.
     stream.launch(Launch("decode.set_table", 1, abi.THREADS, 0, abi.SetTable(value, table.address)))
 
@@ -51,6 +58,33 @@ def sampler(
     return Launch("decode.sample", rows, abi.SAMPLE_THREADS, abi.SAMPLE_SHARED_BYTES, job)
 
 
+class Mailbox:
+    """Pinned memory where the device leaves a step's picks."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._event = stream, stream.own(stream.device.event())
+        memory = stream.own(stream.device.allocate_pinned(abi.STEP_ROWS * (4 + sizeof(abi.Logprobs))))
+        self._picks = memory[: 4 * abi.STEP_ROWS].view(np.int32)
+        self._logprobs = (abi.Logprobs * abi.STEP_ROWS).from_buffer(memory, 4 * abi.STEP_ROWS)
+        self.picks_address, self.logprobs_address = memory.ctypes.data, addressof(self._logprobs)
+
+    def expect(self) -> None:
+        """Call it behind the launch that picks."""
+        self._stream.device.record(self._event, self._stream.handle)
+
+    def _ranked(self, index: int, count: int | None) -> Logprobs:
+        if count is None:
+            return ()
+        pairs = zip(self._logprobs[index].tokens[: 1 + count], self._logprobs[index].values, strict=False)
+        return tuple(pair for pair in pairs if pair[0] != abi.NO_TOKEN)
+
+    def collect(self, rows: list[Row], logits: list[Floats | None]) -> list[Pick]:
+        self._stream.device.enter()
+        self._stream.device.wait(self._event)
+        tokens = self._picks.tolist()
+        return [Pick(tokens[i], logits[i], self._ranked(i, row.draw.logprobs)) for i, row in enumerate(rows)]
+
+
 class Step:
     """What both kinds have. Row t leaves its logits at `logits(t)`."""
 
@@ -61,6 +95,10 @@ class Step:
 
     def logits(self, row: int = 0) -> Buffer:
         return Buffer(self.buffers["logits"].address + row * self.stride, 4 * self.plan.config.vocabulary)
+
+    def _launch_with(self, launch: Launch, table: Any) -> None:
+        launch.argument.table, launch.argument.brings_table = table, True
+        self.stream.launch(launch)
 
     def _upload(self, phases: list[Any]) -> Buffer:
         return self.stream.upload(np.frombuffer(b"".join(map(bytes, phases)), np.uint8))
@@ -103,24 +141,28 @@ class OneRowStep(Step):
         self._phases = self._upload(self.phases)
         self._sampler = sampler(buffers, plan.config.vocabulary, self.logits())
 
-    def program(self, span: range) -> Callable[[], None]:
-        """A function that queues these phases."""
-        device, geometry = self.stream.device, self.geometry
-        launch = partial(Launch, self._kernel, geometry.blocks, abi.BLOCK_THREADS, geometry.shared_bytes)
-        if self._mega:
-            return partial(self.stream.launch, launch(self.argument(self._phases, span), cooperative=True))
-        launches = [launch(self.argument(self._phases, range(i, i + 1)), early=i > span.start) for i in span]
-        return partial(device.replay, self.stream.own(device.capture(launches, self.stream.handle)), self.stream.handle)
+    def launch(self, span: range) -> Launch:
+        """Of these phases."""
+        g, argument = self.geometry, abi.StepLaunch(self.argument(self._phases, span))
+        return Launch(self._kernel, g.blocks, abi.BLOCK_THREADS, g.shared_bytes, argument, cooperative=self._mega)
 
     @cached_property
-    def _whole(self) -> Callable[[], None]:
-        return self.program(range(len(self.phases)))
+    def _whole(self) -> Launch:
+        return self.launch(range(len(self.phases)))
 
-    def forward(self, rows: int) -> None:
-        self._whole()
+    @cached_property
+    def _graph(self) -> Any:
+        launches = [replace(self.launch(range(i, i + 1)), early=i > 0) for i in range(len(self.phases))]
+        return self.stream.own(self.stream.device.capture(launches, self.stream.handle))
 
-    def draw(self, draws: list[Draw]) -> None:
-        if not draws[0].sampling.is_argmax:  # which the last phase picks
+    def forward(self, table: Any, rows: int) -> None:
+        if self._mega:
+            return self._launch_with(self._whole, table)
+        write_table(self.stream, self.buffers["table"], table)
+        self.stream.device.replay(self._graph, self.stream.handle)
+
+    def draw(self, rows: list[Row]) -> None:
+        if rows[0].mask or not rows[0].draw.is_argmax:  # which the last phase picks
             self.stream.launch(self._sampler)
 
 
@@ -141,15 +183,15 @@ class RowsStep(Step):
         g, phases = self.geometry, self._upload(encode(ops, self.geometry.blocks, buffers))
         launch = partial(Launch, self._kernel, g.blocks, abi.THREADS + 32, g.shared_bytes, cooperative=True)
         return {
-            rows: launch(self.argument(phases, range(len(ops)), rows), clears=buffers["rows"])
+            rows: launch(abi.StepLaunch(self.argument(phases, range(len(ops)), rows)), clears=buffers["rows"])
             for rows in range(1, abi.STEP_ROWS + 1)
         }
 
-    def forward(self, rows: int) -> None:
-        self.stream.launch(self._forward[rows])
+    def forward(self, table: Any, rows: int) -> None:
+        self._launch_with(self._forward[rows], table)
 
-    def draw(self, draws: list[Draw]) -> None:
-        self.stream.launch(self._sampler(len(draws)))
+    def draw(self, rows: list[Row]) -> None:
+        self.stream.launch(self._sampler(len(rows)))
 
     @cached_property
     def _replay(self) -> list[Launch]:

@@ -14,7 +14,7 @@ import numpy as np
 from bonsai_run import gpu_abi as abi
 from bonsai_run.engine import Progress, ignore
 from bonsai_run.file_checkpoint import Tensor
-from bonsai_run.file_packs import Bytes
+from bonsai_run.file_packs import F32, ON_GPU, Bytes
 from bonsai_run.gpu_abi import Buffer, Launch, ceil_div
 from bonsai_run.gpu_fit import Geometry, lay_out, weight_sizes
 from bonsai_run.gpu_memory import Buffers, Stream, carve
@@ -34,13 +34,18 @@ class Piece:
 
 def tensor_pieces(file: OpenFile, tensor: Tensor, convert: Callable[[Any, int, int], Launch]) -> Iterator[Piece]:
     """Whole tiles of a tensor. `convert` gets their `gpu_abi.Blocks`, first row and count of rows."""
-    kind, row_bytes = tensor.type, tensor.data.shape[1]
+    is_rare = tensor.type.type_id not in {kind.type_id for kind in ON_GPU}  # and so decoded here
+    kind = F32 if is_rare else tensor.type
+    row_bytes, stored_row_bytes = kind.size(tensor.width), tensor.data.shape[1]
 
     def fill(first: int, array: Bytes) -> None:  # reading spares the page faults of copying from the map
-        file.read_into(tensor.offset + first * row_bytes, array.data)
+        stored = np.empty((len(array) // row_bytes, stored_row_bytes), np.uint8) if is_rare else array
+        file.read_into(tensor.offset + first * stored_row_bytes, stored.data)
+        if is_rare:
+            array.view(np.float32)[:] = tensor.type.dequantise(stored).ravel()
 
     def launch(first: int, rows: int, staging: int) -> Launch:
-        return convert(abi.Blocks(staging, kind.type_id, kind.group, kind.block_bytes), first, rows)
+        return convert(abi.Blocks(staging, kind.type_id, kind.group, kind.block_bytes, kind.scale_at), first, rows)
 
     step = max(1, PIECE_BYTES // row_bytes // abi.TILE_ROWS) * abi.TILE_ROWS
     for first in range(0, tensor.rows, step):

@@ -9,6 +9,8 @@ from bonsai_run.file_drafter import DSPARK, MTP, DraftModel
 from bonsai_run.file_packs import Floats
 from bonsai_run.reference import Memory, Reference, attend, matmul, rms_norm, rope, sigmoid, silu
 
+ABSENT = -1e30  # the score of a token that a short head lacks
+
 
 def noise_levels(model: DraftModel) -> Floats:
     """What DSpark adds to each row of its block: one vector for the anchor, another for masks."""
@@ -38,10 +40,17 @@ class ReferenceDrafter:
         own = self.model.tensors.get(EMBEDDING)
         return own.floats(list(tokens)) if own else self.target.embed(tokens)
 
+    def scores_by(self, x: Floats, name: str) -> Floats:
+        """For every token, also if the matrix has rows for only some."""
+        if self.model.head_tokens is None:
+            return self.project(x, name)
+        scores = np.full((len(x), self.config.vocabulary), ABSENT, np.float32)
+        scores[:, self.model.head_tokens] = self.project(x, name)
+        return scores
+
     def head(self, y: Floats) -> Floats:
-        return (
-            self.project(y, OUTPUT) if OUTPUT in self.model.tensors else self.target.project(y, self.target.config.head)
-        )
+        has_own = OUTPUT in self.model.tensors
+        return self.scores_by(y, OUTPUT) if has_own else self.target.project(y, self.target.config.head)
 
     def store(self, layer: int, h: Floats, position: int) -> None:
         c = self.config
@@ -107,7 +116,7 @@ class ReferenceDrafter:
         tensors = self.model.tensors
         if self.model.kind == DSPARK:
             return np.asarray(
-                logits + self.project(tensors["markov_w1.weight"].floats([previous]), "markov_w2.weight")[0]
+                logits + self.scores_by(tensors["markov_w1.weight"].floats([previous]), "markov_w2.weight")[0]
             )
         best = np.argsort(-logits)[: self.model.top_k].tolist()
         query = tensors["selector_predecessor.weight"].floats([previous]) * self.project(

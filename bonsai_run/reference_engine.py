@@ -1,6 +1,8 @@
 """The CPU engine: sequences in NumPy arrays, run by the reference."""
 
+import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -9,7 +11,6 @@ import numpy as np
 from bonsai_run.engine import (
     NO_TOKEN,
     STEP_ROWS,
-    Draw,
     Fill,
     LogitsSink,
     Pick,
@@ -28,7 +29,7 @@ from bonsai_run.file_packs import Bytes, Floats
 from bonsai_run.kv import F16_KV, KvTypes
 from bonsai_run.reference import ROWS_AT_ONCE, Memory, Reference, attend
 from bonsai_run.reference_drafter import ReferenceDrafter
-from bonsai_run.sampling import draw_token
+from bonsai_run.sampling import draw_token, masked, rank
 
 TOKENS_AT_ONCE = 2048  # of a prompt
 
@@ -123,13 +124,25 @@ def _own(sequence: Sequence) -> CpuSequence:
     return sequence
 
 
+def _draw(row: Row, logits: Floats, history: list[int]) -> Pick:
+    logits = masked(logits, row.mask()) if row.mask else logits
+    token, count = draw_token(logits, history, row.draw.sampling), row.draw.logprobs
+    return Pick(token, logprobs=() if count is None else rank(logits, token, count))
+
+
 class CpuEngine:
     """It runs a step's rows one by one, which gains nothing: together they would round differently."""
 
-    name, width, depth = "cpu", STEP_ROWS, 1
+    name, width, depth, verifies = "cpu", STEP_ROWS, 1, True
 
     def __init__(self, checkpoint: Checkpoint, kv: KvTypes = F16_KV, drafter: DraftModel | None = None) -> None:
         self._reference, self._drafter = Reference(checkpoint, kv), drafter
+
+    @property
+    def arithmetic(self) -> str:
+        """BLAS chooses its kernels by the processor, so a sample of its rounding stands for them."""
+        x = np.sin(np.arange(ROWS_AT_ONCE * 1000, dtype=np.float32)).reshape(ROWS_AT_ONCE, -1)
+        return f"NumPy {np.__version__} {zlib.crc32((np.exp(x) @ np.tanh(x).T).tobytes()):08x}"
 
     def fit(self, least: int, wanted: int) -> int:
         return wanted
@@ -156,17 +169,16 @@ class CpuEngine:
                 own.logits = logits[-1].copy()
                 (on_logits or ignore)(logits)
 
-    def pick(self, sequence: Sequence, draw: Draw) -> Ticket:
-        token = draw_token(_own(sequence).logits, sequence.tokens, draw.sampling)
-        return lambda: [sequence.note_pick(Pick(token), draw)]
+    def pick(self, row: Row) -> Ticket:
+        return lambda: [row.sequence.note_pick(_draw(row, _own(row.sequence).logits, row.sequence.tokens), row.draw)]
 
     def _run(self, row: Row, is_draft: bool) -> Pick | None:
         sequence, pick = _own(row.sequence), Pick(NO_TOKEN)
         if (token := sequence.input_of(row, is_draft)) != NO_TOKEN:
             logits = self._reference.head(sequence.forward(self._reference, [token]))[0]
             if np.isfinite(logits).all():
-                choice = draw_token(logits, [*sequence.tokens, token], row.draw.sampling)
-                pick = Pick(choice, logits if row.draw.with_logits else None)
+                pick = _draw(row, logits, [*sequence.tokens, token])
+                pick = replace(pick, logits=logits) if row.draw.with_logits else pick
         return sequence.settle(token, pick, row.draw)
 
     def submit(self, rows: list[Row]) -> Ticket:

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bonsai_run.errors import UsageError
 from bonsai_run.file_packs import Floats
 
-PENALTY_WINDOW = 64
+MAX_LOGPROBS = 20
+Mask = NDArray[np.uint32]  # a bit for each token that is allowed, lowest first
+Logprobs = tuple[tuple[int, float], ...]  # tokens with their log-probabilities: the pick, then the likeliest
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Sampling:
     repeat_penalty: float = 1.0
     presence_penalty: float = 0.0
     seed: int = 0
+    frequency_penalty: float = 0.0
+    repeat_last_n: int = 64  # tokens that penalties look back; -1: all
 
     def __post_init__(self) -> None:
         for holds, rule in (
@@ -32,14 +37,18 @@ class Sampling:
             (0 <= self.min_p <= 1, "--min-p must be from 0 to 1"),
             (1e-6 <= self.repeat_penalty <= 1e6, "--repeat-penalty must be from 1e-6 to 1e6"),
             (abs(self.presence_penalty) <= 1e6, "--presence-penalty must be from -1e6 to 1e6"),
+            (abs(self.frequency_penalty) <= 1e6, "--frequency-penalty must be from -1e6 to 1e6"),
+            (self.repeat_last_n >= -1, "--repeat-last-n must be -1 or more"),
             (0 <= self.seed < 1 << 64, "--seed must be from 0 to 2^64 - 1"),
         ):
             if not holds:
                 raise UsageError(rule)
 
     @property
-    def is_argmax(self) -> bool:
-        return self.temperature == 0 and self.repeat_penalty == 1 and self.presence_penalty == 0
+    def penalty_window(self) -> int:
+        """0 without penalties."""
+        is_on = self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        return min(self.repeat_last_n % (1 << 64), 1 << 30) if is_on else 0
 
     def kept(self, vocabulary: int) -> int:
         return min(self.top_k or vocabulary, vocabulary) if self.temperature else 1
@@ -58,11 +67,24 @@ def _gumbel(seed: int, position: int, tokens: np.ndarray) -> Floats:
     return noise
 
 
+def masked(logits: Floats, mask: Mask) -> Floats:
+    allowed = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
+    return np.where(allowed, logits, np.float32(-np.inf))
+
+
+def rank(logits: Floats, pick: int, count: int) -> Logprobs:
+    values = logits - np.logaddexp.reduce(logits, dtype=np.float64)
+    tokens = [pick, *np.argsort(-logits, kind="stable")[:count].tolist()]
+    return tuple((token, float(values[token])) for token in tokens if values[token] > -np.inf)
+
+
 def draw_token(logits: Floats, history: Sequence[int], sampling: Sampling) -> int:
     """The token after `history`, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature."""
-    logits, seen = logits.copy(), list(set(history[-PENALTY_WINDOW:]))
-    old, penalty = logits[seen], sampling.repeat_penalty
-    logits[seen] = np.where(old > 0, old / penalty, old * penalty) - sampling.presence_penalty
+    recent = np.array(history[max(0, len(history) - sampling.penalty_window) :], np.int64)
+    logits, (seen, counts) = logits.copy(), np.unique(recent, return_counts=True)
+    old, factor = logits[seen], sampling.repeat_penalty
+    penalty = counts.astype(np.float32) * sampling.frequency_penalty + sampling.presence_penalty
+    logits[seen] = np.where(old > 0, old / factor, old * factor) - penalty
 
     ranked = np.sort(logits)[::-1]
     ranked = ranked[ranked >= ranked[sampling.kept(len(logits)) - 1]]

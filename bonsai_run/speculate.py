@@ -16,6 +16,7 @@ from bonsai_run.file_drafter import DFLASH, DSPARK, MTP, DraftModel, open_drafte
 NGRAM = "ngram-mod"
 MAX_PAUSE = 256  # tokens
 VERIFY_COST = 0.5  # what drafts add to a lone sequence's step, in plain steps
+_DEEP = 65536  # the depth at which attention has doubled those costs
 _PROVEN = 8  # tokens of a draft that came true, after which the next may be shorter than the n-min
 _LAG = 32  # tokens that gather before they go into the n-gram table
 
@@ -38,7 +39,6 @@ class Speculation:
             (set(self.types) <= set(known), f"--spec-type takes a comma list of {', '.join(known)}"),
             (len(models) < 2, "--spec-type takes one model drafter at most, with or without ngram-mod"),
             (self.draft_model or not models - {MTP}, "this --spec-type needs the drafter's file: add -md FILE"),
-            (not self.draft_model or MTP not in models, "draft-mtp uses the model's own block; drop -md"),
             (self.draft_n_max >= 1, "--spec-draft-n-max must be 1 or more"),
             (1 <= self.ngram_n_match <= 1024, "--spec-ngram-mod-n-match must be from 1 to 1024"),
             (0 <= self.ngram_n_min <= self.ngram_n_max, "--spec-ngram-mod-n-min must be from 0 to the n-max"),
@@ -59,7 +59,7 @@ class Speculation:
         if self.draft_model is None:
             return open_drafter(target, None) if MTP in self.types else None
         model = open_drafter(target, Path(self.draft_model))
-        if set(self.types) & ({DFLASH, DSPARK} - {model.kind}):
+        if set(self.types) & ({MTP, DFLASH, DSPARK} - {model.kind}):
             raise BonsaiError(f"{self.draft_model} is a {model.kind} drafter; say so in --spec-type, or leave that out")
         return model
 
@@ -186,7 +186,8 @@ class Drafts:
         """All `jobs` of a step wait for the drafting, but with several the rows are there anyway."""
         for drafter, pace in self._active(history):
             if draft := drafter.draft(history, limit, room):
-                self._round = pace, jobs * drafter.cost + VERIFY_COST * (jobs == 1)
+                depth_factor = 1 + min(len(history) / _DEEP, 1)
+                self._round = pace, (jobs * drafter.cost + VERIFY_COST * (jobs == 1)) * depth_factor
                 return draft
         return []
 

@@ -1,15 +1,15 @@
 // y = W x for up to 8 tokens, rounding exactly as `matvec.cuh` does for one.
 //
 // A column warp keeps one chunk's worth of all tokens' inputs in registers, and goes down that column of the
-// block's tiles, a pair at a time. Wide matrices take several windows of columns. The summing warps take turns
-// at adding up a pair's columns, so column warps never wait for each other.
+// block's tiles, a pair at a time. Wide matrices take several windows of columns. The summing warps add up
+// each pair's columns, two tokens to a warp, so column warps never wait for each other.
 #pragma once
 #include "gather.cuh"
 #include "result.cuh"
 #include "ring.cuh"
 
 static_assert(STEP_ROWS == 8 && SUMMING_WARPS == 4, "the tokens are an mma's columns");
-constexpr int ROUND_TILES = 2 * SUMMING_WARPS;  // whose sums stay in registers from window to window
+constexpr int ROUND_TILES = 2 * ROUND_PAIRS;  // whose sums stay in registers from window to window
 
 DEVICE int window_width(int columns) {
     const int windows = (columns + COLUMN_WARPS - 1) / COLUMN_WARPS;
@@ -18,6 +18,7 @@ DEVICE int window_width(int columns) {
 
 // The order of a share's pieces: by round, then window, then tile.
 struct Windows {
+    static DEVICE constexpr bool takes(int chunk_bytes) { return chunk_bytes <= MAX_WINDOW_CHUNK_BYTES; }
     static DEVICE int key(const Phase& phase) { return phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) { return window_width(max(phase.columns, 1)); }
     template <class Copy> static DEVICE void cut(int bytes, int tile, int window, Copy copy) {
@@ -85,8 +86,11 @@ struct QuantisedInput {
 static_assert(sizeof(QuantisedInput) == QUANTISED_BYTES, "gpu_abi.py disagrees");
 
 struct ColumnScratch {
-    float4 sums[SUMMING_WARPS][COLUMN_WARPS][32];  // as `multiply_many` returns them
+    float4 sums[ROUND_PAIRS][COLUMN_WARPS][32];  // as `multiply_many` returns them, at their `place`
     uint2 groups[COLUMN_WARPS][CHUNK_GROUPS][STEP_ROWS];
+    static DEVICE int place(int row, int tokens) {
+        return tokens * TILE_ROWS + (row ^ 2 * tokens);
+    }  // spares the banks
     static DEVICE ColumnScratch& shared() { return *(ColumnScratch*)scratch(); }
 };
 static_assert(sizeof(ColumnScratch) <= COLUMN_SCRATCH_BYTES, "the ring would overlap");
@@ -94,14 +98,14 @@ static_assert(sizeof(ColumnScratch) <= COLUMN_SCRATCH_BYTES, "the ring would ove
 // What a warp remembers from product to product.
 struct __align__(16) Turns {
     Cursor at;  // in the ring
-    u32 laps;  // a bit for each summing warp: the parity of its barriers
+    u32 laps;  // a bit for each pair of a round: the parity of its barriers
     static DEVICE Turns& saved() { return *(Turns*)(header().readers + warp_id()); }
 };
 
 DEVICE void open_columns() {
-    if (threadIdx.x < SUMMING_WARPS) {
+    if (threadIdx.x < ROUND_PAIRS) {
         barrier_init(header().summed + threadIdx.x, COLUMN_WARPS);
-        barrier_init(header().taken + threadIdx.x, 1);
+        barrier_init(header().taken + threadIdx.x, SUMMING_WARPS);
     }
     if (warp_id() < WARPS) Turns::saved() = {};
 }
@@ -112,6 +116,7 @@ DEVICE int own_column() { return warp_id() ^ 2; }
 // Takes this warp's column of `count` tiles. A warp without one has a negative column, and only passes things on.
 template <class Layout> OP void multiply_window(Now now, int tile, int count, int column) {
     constexpr int CHUNK = Layout::CHUNK_BYTES;
+    constexpr bool USES_RING = TIER >= 80 && Windows::takes(Layout::CHUNK_BYTES);
     ColumnScratch& shared = ColumnScratch::shared();
     uint4 words[CHUNK_GROUPS + 1] = {};
     if (column >= 0) {
@@ -126,96 +131,120 @@ template <class Layout> OP void multiply_window(Now now, int tile, int count, in
 #pragma unroll 1
     for (int done = 0; done < count; done += 2) {
         const int is_pair = done + 1 < count;  // a last odd tile stands in for its partner too
-        const int summer = done / 2 % SUMMING_WARPS;
+        const int pair = done / 2 % ROUND_PAIRS;
         const u8* chunks[2];
-#if TIER >= 80
         Cursor own = turns.at;  // odd lanes see to the second tile
-        own.advance(lane_id() & is_pair, now.step().slots);
-        barrier_wait(header().full + own.slot, own.lap);
-        const int offset = now.step().ring_offset + own.slot * now.step().slot_bytes + own_column() * CHUNK;
-        for (int i = 0; i < 2; ++i)
-            chunks[i] = shared_memory() + from_lane(offset, i);
-        turns.at.advance(1 + is_pair, now.step().slots);
-#else
-        for (int i = 0; i < 2; ++i)
-            chunks[i] = now.phase().weights + (u64(tile + done + (i & is_pair)) * now.phase().columns + column) * CHUNK;
-#endif
-        barrier_wait(header().taken + summer, ~turns.laps >> summer & 1);
-        turns.laps ^= 1 << summer;
+        if constexpr (USES_RING) {
+            own.advance(lane_id() & is_pair, now.step().slots);
+            barrier_wait(header().full + own.slot, own.lap);
+            const int offset = now.step().ring_offset + own.slot * now.step().slot_bytes + own_column() * CHUNK;
+            for (int i = 0; i < 2; ++i)
+                chunks[i] = shared_memory() + from_lane(offset, i);
+            turns.at.advance(1 + is_pair, now.step().slots);
+        } else {
+            const int tile_bytes = now.phase().columns * CHUNK;
+            for (int i = 0; i < 2; ++i) {
+                chunks[i] = now.phase().weights + u64(tile + done + (i & is_pair)) * tile_bytes + column * CHUNK;
+                if (column >= 0 && done + 2 + i < count) prefetch_lines<32>(chunks[i] + 2 * tile_bytes, CHUNK);
+            }
+        }
+        barrier_wait(header().taken + pair, ~turns.laps >> pair & 1);
+        turns.laps ^= 1 << pair;
         __syncwarp();
         if (column >= 0)
-            shared.sums[summer][own_column()][lane_id()] =
+            shared.sums[pair][own_column()][shared.place(lane_id() / 4, lane_id() % 4)] =
                 Layout::multiply_many(chunks, x, (const uint4*)shared.groups[own_column()] + lane_id() % 4);
         __syncwarp();
-        if (!lane_id()) barrier_arrive(header().summed + summer);
-#if TIER >= 80
-        if (lane_id() <= is_pair) barrier_arrive(header().empty + own.slot);
-#endif
+        if (!lane_id()) barrier_arrive(header().summed + pair);
+        if (USES_RING && lane_id() <= is_pair) barrier_arrive(header().empty + own.slot);
     }
     Turns::saved() = turns;
     __syncwarp();
 }
 
-DEVICE void multiply_columns(const Now& now) {
+// Of a block's tiles: a round, or all if one window is enough, by some of their columns.
+struct Window {
+    int tile;
+    int tiles;  // none past the last window
+    int column;  // this warp's
+};
+
+OP Window window_at(Now now, int index) {
     const Share share(now.phase());
     const int columns = now.phase().columns;
     const int width = window_width(columns);
-    const int round = width == columns ? share.last - share.first : ROUND_TILES;
-    for (int tile = share.first; tile < share.last; tile += round)
-        for (int start = 0; start < columns; start += width)
-            with_layout(now.phase().layout, [&](auto layout) {
-                multiply_window<decltype(layout)>(now, tile, min(round, share.last - tile),
-                                                  own_column() < min(width, columns - start) ? start + own_column()
-                                                                                             : -1);
-            });
+    const int windows = (columns + COLUMN_WARPS - 1) / COLUMN_WARPS;
+    const int round = windows == 1 ? share.last - share.first : ROUND_TILES;
+    const int tile = share.first + index / windows * round;
+    const int start = index % windows * width;
+    return {tile, min(round, share.last - tile),
+            own_column() < min(width, columns - start) ? start + own_column() : -1};
 }
 
-// Lane 16h + r finishes row r of a pair of tiles, for tokens 4h..4h+3.
-OP void sum_columns(Now now) {
-    constexpr int TOKENS = STEP_ROWS / 2;
-    const Step& step = now.step();
+// Only the index lives across calls: the products leave no registers.
+DEVICE void multiply_columns(const Now& now) {
+    for (int index = 0;; ++index) {
+        const Window window = window_at(now, index);
+        if (window.tiles <= 0) return;
+        with_layout(now.phase().layout, [&](auto layout) {
+            multiply_window<decltype(layout)>(now, window.tile, window.tiles, window.column);
+        });
+    }
+}
+
+// Brings the next of a round's values to the front, because a loop cannot index registers.
+DEVICE void rotate(float (&values)[ROUND_PAIRS]) {
+    const float first = values[0];
+#pragma unroll
+    for (int i = 0; i < ROUND_PAIRS; ++i)
+        values[i] = i + 1 < ROUND_PAIRS ? values[i + 1] : first;
+}
+
+// Lane 16h + r finishes row r of each pair of tiles, for one of its warp's two tokens.
+OP void sum_columns(Now step_now) {
+    const int token = 2 * (warp_id() - COLUMN_WARPS) + lane_id() / 16;
+    const Now now = step_now.at(token);
     const Phase& phase = now.phase();
     const Share share(phase);
-    const int width = window_width(phase.columns);
-    const int summer = warp_id() - COLUMN_WARPS;
-    const int first_token = lane_id() / 16 * TOKENS;
+    const int columns = phase.columns;
+    const int width = window_width(columns);
     const int kind = phase.kind;
-    if (share.first + 2 * summer >= share.last) return;
-    const float scale =
-        kind == RESIDUAL ? 1 : QuantisedInput::of(now).await_inverse_rms(now, min(lane_id(), step.tokens - 1));
-    u32 lap = Turns::saved().laps;
-    for (int tile = share.first + 2 * summer; tile < share.last; tile += ROUND_TILES) {
-        const int row = tile * TILE_ROWS + lane_id() % 16;
-        const bool live = row < share.last * TILE_ROWS;
-        const float gain = live && phase.gain ? fetch(phase.gain + output_of(kind, row)) : 1;
-        float residuals[TOKENS];
+    const u32 tag = now.tag(phase.output_tag);
+    const bool is_used = token < now.step().tokens;
+    const int place =
+        4 * ColumnScratch::place(lane_id() % TILE_ROWS, token / 2) + lane_id() / TILE_ROWS % 2 * 2 + token % 2;
+    const float scale = kind == RESIDUAL || !is_used ? 1 : QuantisedInput::of(now).await_inverse_rms(now, token);
+    u32 laps = Turns::saved().laps;
+    for (int tile = share.first; tile < share.last; tile += ROUND_TILES) {
+        auto row_of = [&](int pair) { return (tile + 2 * pair) * TILE_ROWS + lane_id() % 16; };
+        auto is_live = [&](int pair) { return is_used && row_of(pair) < share.last * TILE_ROWS; };
+        float sums[ROUND_PAIRS] = {};
+        float gains[ROUND_PAIRS];
+        float residuals[ROUND_PAIRS];
 #pragma unroll
-        for (int t = 0; t < TOKENS; ++t)
-            residuals[t] = live && kind == RESIDUAL ? fetch(now.at(first_token + t).own(step.residual) + row) : 0;
-        float4 sum = {};
-        for (int start = 0; start < phase.columns; start += width, lap ^= 1) {
-            const int count = min(width, phase.columns - start);
-            barrier_wait(header().summed + summer, lap);
+        for (int pair = 0; pair < ROUND_PAIRS; ++pair) {
+            gains[pair] = is_live(pair) && phase.gain ? fetch(phase.gain + output_of(kind, row_of(pair))) : 1;
+            residuals[pair] =
+                is_live(pair) && kind == RESIDUAL ? fetch(now.own(now.step().residual) + row_of(pair)) : 0;
+        }
+        for (int start = 0; start < columns; start += width)
+#pragma unroll 1
+            for (int pair = 0; pair < ROUND_PAIRS; ++pair, rotate(sums), rotate(gains), rotate(residuals)) {
+                if (tile + 2 * pair >= share.last) continue;
+                barrier_wait(header().summed + pair, laps >> pair & 1);
+                laps ^= 1 << pair;
 #pragma unroll
-            for (int column = 0; column < COLUMN_WARPS; ++column) {
-                const float4 part = column < count ? ColumnScratch::shared().sums[summer][column][lane_id()] : float4{};
-                sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+                for (int column = 0; column < COLUMN_WARPS; ++column) {
+                    const float* parts = (const float*)ColumnScratch::shared().sums[pair][column];
+                    sums[0] += column < min(width, columns - start) ? parts[place] : 0;
+                }
+                __syncwarp();
+                if (!lane_id()) barrier_arrive(header().taken + pair);
+                if (start + width >= columns)
+                    finish_row(now, kind, row_of(pair), sums[0] * scale, gains[0], residuals[0], tag, is_live(pair));
             }
-            __syncwarp();
-            if (!lane_id()) barrier_arrive(header().taken + summer);
-        }
-#pragma unroll
-        for (int t = 0; t < TOKENS; ++t) {
-            const int token = first_token + t;
-            const int holder = lane_id() % TILE_ROWS * 4 + token / 2;
-            const float first = from_lane(t % 2 ? sum.y : sum.x, holder);
-            const float second = from_lane(t % 2 ? sum.w : sum.z, holder);
-            const float y = (lane_id() & TILE_ROWS ? second : first) * from_lane(scale, token);
-            finish_row(now.at(token), kind, row, y, gain, residuals[t], now.tag(phase.output_tag),
-                       live && token < step.tokens);
-        }
     }
-    Turns::saved().laps = lap;
+    Turns::saved().laps = laps;
 }
 
 DEVICE void multiply_tokens(const Now& now) { warp_id() < COLUMN_WARPS ? multiply_columns(now) : sum_columns(now); }

@@ -7,11 +7,12 @@
 #include "sample.cuh"
 
 // Runs phases first..last-1 of a step: all of them for the megakernel, one at a time for the graph.
-KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER Step step) {
+KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepLaunch launch) {
+    const Step& step = launch.step;
     release_next_kernel();
     check_shared_memory();
     open_ring(step, TEAM_WARPS);
-    fill_header(step);
+    fill_header(launch);
     __syncthreads();
     if (warp_id() == WARPS) return feed_ring<WholeRows>();
     if (warp_id() > WARPS) return help_with_norms();

@@ -7,8 +7,7 @@
 static_assert(THREADS == 4 * DELTA_SIZE && CONV_KERNEL == 4, "a thread to a channel, a float4 to its conv");
 
 template <int TOKENS> struct DeltaScratch {
-    float4 vectors[TOKENS][3][DELTA_SIZE / 4];  // q, k, v
-    float4 output[TOKENS][DELTA_SIZE / 4];
+    float4 vectors[TOKENS][4][DELTA_SIZE / 4];  // q, k, v and then the output, and what multiplies that
     float4 norms[TOKENS];
     float gates[TOKENS][2];  // decay, beta
 };
@@ -159,9 +158,13 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
             if (TOKENS == 1 && now.row().token != NO_TOKEN) __stcs(history_of(now.row(), phase, head), past);
             if (TOKENS > 1 && t < count) log[t].inputs[threadIdx.x] = raw[t];
         }
-    } else if (channel < 2 * TOKENS) {
-        shared.gates[channel / 2][channel % 2] =
-            channel % 2 ? sigmoid(raw[TOKENS]) : decay_of(raw[TOKENS] + bias, rate);
+    } else {
+#pragma unroll
+        for (int t = 0; t < TOKENS; ++t)
+            ((float*)shared.vectors[t])[threadIdx.x] = gain * silu(raw[t]);
+        if (channel < 2 * TOKENS)
+            shared.gates[channel / 2][channel % 2] =
+                channel % 2 ? sigmoid(raw[TOKENS]) : decay_of(raw[TOKENS] + bias, rate);
     }
     sync_consumers();
     now.mark(2);
@@ -210,10 +213,10 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
             outputs[r] = fmaf(decay, sum_parts(sq[r]), change[r] * overlap) * q_scale;
         }
         if (row_part() == 0) {
-            ((float2*)shared.output[t])[row_pair()] = {outputs[0], outputs[1]};
+            ((float2*)shared.vectors[t][2])[row_pair()] = {outputs[0], outputs[1]};
             if (TOKENS > 1) __stcs((float2*)log[t].change + row_pair(), {change[0], change[1]});
         }
-        if constexpr (TOKENS > 1) {
+        if (TOKENS > 1 && t + 1 < count) {
 #pragma unroll
             for (int i = 0; i < 8; ++i)
                 s[i / 4][i % 4] = updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]);
@@ -222,15 +225,15 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
     sync_consumers();
     now.mark(3);
 
-    if (is_z) {
 #pragma unroll
-        for (int t = 0; t < TOKENS; ++t) {
-            const float4 four = shared.output[t][lane_id()];
-            const float scale = rsqrtf(lane_sum(dot(four, four)) * (1.f / DELTA_SIZE) + step.eps);
-            post_packet(now.own((uint4*)phase.output) + t * (step.stride / 16), target,
-                        ((float*)shared.output[t])[channel] * scale * (gain * silu(raw[t])), now.tag(phase.output_tag),
-                        t < count);
-        }
+    for (int first = 0; first < TOKENS; first += 4) {
+        const int t = first + 3 - part;
+        if (t >= TOKENS) break;
+        const float4 four = shared.vectors[t][2][lane_id()];
+        const float scale = rsqrtf(lane_sum(dot(four, four)) * (1.f / DELTA_SIZE) + step.eps);
+        const float value = ((float*)shared.vectors[t][2])[channel] * scale * ((float*)shared.vectors[t][3])[channel];
+        post_packet(now.own((uint4*)phase.output) + t * (step.stride / 16), target, value, now.tag(phase.output_tag),
+                    t < count);
     }
     sync_consumers();  // the packets must not queue behind the state
     if (TOKENS == 1 && now.row().token != NO_TOKEN) {

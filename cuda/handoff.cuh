@@ -10,8 +10,8 @@ struct Header {
     Phase phases[2];  // this one and the next
     u64 full[MAX_SLOTS];
     u64 empty[MAX_SLOTS];
-    u64 summed[SUMMING_WARPS];  // these two pass sums from warp to warp: see columns.cuh
-    u64 taken[SUMMING_WARPS];
+    u64 summed[ROUND_PAIRS];  // these two pass sums from warp to warp: see columns.cuh
+    u64 taken[ROUND_PAIRS];
     int4 readers[WARPS];
     u32 epoch;
     u32 barriers;
@@ -30,11 +30,14 @@ DEVICE void request_phase(const Step& step, int index) {
 }
 
 // The start of a kernel. The header is whole after a barrier.
-DEVICE void fill_header(const Step& step) {
+DEVICE void fill_header(const StepLaunch& launch) {
+    static_assert(sizeof(Table) / 4 <= THREADS, "a thread to a word");
+    const Step& step = launch.step;
+    const u32* table = (const u32*)(launch.brings_table ? &launch.table : step.table);
     request_phase(step, step.first);
-    static_assert(sizeof(Rows) / 4 <= THREADS / 2, "other threads request the phase");
-    if (threadIdx.x < sizeof(Rows) / 4)
-        copy_word((u32*)&header().rows + threadIdx.x, (const u32*)&step.table->rows + threadIdx.x);
+    if (threadIdx.x < sizeof(Rows) / 4) ((u32*)&header().rows)[threadIdx.x] = table[threadIdx.x];  // they come first
+    if (launch.brings_table && !blockIdx.x && threadIdx.x < sizeof(Table) / 4)
+        ((u32*)step.table)[threadIdx.x] = table[threadIdx.x];
     if (threadIdx.x == THREADS / 2) header().step = step;
     finish_copies();
 }

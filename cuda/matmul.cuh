@@ -50,9 +50,7 @@ template <int N> struct Unit {
     int first;  // these two count chunks
     int last;
 
-    static DEVICE int count(const Prefill& job) {
-        return (job.tokens + N - 1) / N * max(job.shares, 1) * row_blocks(job);
-    }
+    static DEVICE int count(const Prefill& job) { return (job.tokens + N - 1) / N * job.shares * row_blocks(job); }
     static DEVICE int start_of(const Prefill& job, int segment) { return job.phase.columns * segment / job.segments; }
     static DEVICE int row_blocks(const Prefill& job) {
         return (job.phase.rows / TILE_ROWS + 2 * MATMUL_WARPS - 1) / (2 * MATMUL_WARPS);
@@ -64,7 +62,7 @@ template <int N> struct Unit {
         tile = rest % row_blocks(job) * 2 * MATMUL_WARPS;
         share = rest / row_blocks(job);
         first = start_of(job, share);
-        last = job.shares ? start_of(job, share + 1) : job.phase.columns;
+        last = job.shares > 1 ? start_of(job, share + 1) : job.phase.columns;
     }
     DEVICE const u8* stage(const Prefill& job, int index) const {
         return job.tiles + (u64(index) * PREFILL_TOKENS + token) * STAGE_ROW_BYTES;
@@ -88,26 +86,42 @@ DEVICE void store_results(const Prefill& job, const Unit<N>& unit, int tile, con
     const int token = unit.token + lane_id() % 4 * 2;
     const int stride = kind == RESIDUAL ? job.phase.rows : job.stride;
     const int left = tile < tiles ? job.tokens - token : 0;
-    const bool adds = kind == RESIDUAL && !job.shares;
-    float* out = adds ? job.residuals : kind == RESIDUAL ? job.parts + u64(unit.share) * job.tokens * stride : job.wide;
+    float* out = kind == RESIDUAL ? job.parts + u64(unit.share) * job.tokens * stride : job.wide;
     out += u64(token) * stride + (kind == SWIGLU ? tile / 2 : tile) * TILE_ROWS + lane_id() / 4;
-    auto for_each_token = [&](auto take) {
 #pragma unroll
-        for (int i = 0; i < N / 4; out += i++ % 2 ? 7 * stride : stride)
-            take(i / 2 * 8 + i % 2 < left, c[i / 2][i % 2], c[i / 2][2 + i % 2]);
-    };
-    if (adds) {  // only this thread adds here, so in order, and it need not wait for a load
-        for_each_token([&](bool live, float first, float second) {
-            add_if(live, out, first);
-            add_if(live && tile + 1 < tiles, out + TILE_ROWS, second);
-        });
-    } else {
-        for_each_token([&](bool live, float first, float second) {
-            if (live) out[0] = kind == SWIGLU ? silu(first) * second : first;
-            if (live && kind != SWIGLU && tile + 1 < tiles) out[TILE_ROWS] = second;
-        });
+    for (int i = 0; i < N / 4; out += i++ % 2 ? 7 * stride : stride) {
+        const bool live = i / 2 * 8 + i % 2 < left;
+        const float first = c[i / 2][i % 2];
+        const float second = c[i / 2][2 + i % 2];
+        if (live) out[0] = kind == SWIGLU ? silu(first) * second : first;
+        if (live && kind != SWIGLU && tile + 1 < tiles) out[TILE_ROWS] = second;
     }
 }
+
+// A block that takes all segments keeps their running total here: registers have no room for it.
+template <int N> struct Totals {
+    static constexpr int STRIDE = MATMUL_WARPS * 32;
+    float4* own;
+
+    DEVICE Totals(const Prefill& job, StageRing& ring)
+        : own((job.totals ? job.totals + blockIdx.x * (N / 8 * STRIDE) : (float4*)ring.slot(MATMUL_STAGES, N)) +
+              threadIdx.x) {}
+    DEVICE void add_to(float (&c)[N / 8][4]) const {
+#pragma unroll
+        for (int n = 0; n < N / 8; ++n) {
+            const float4 total = own[n * STRIDE];
+            c[n][0] += total.x;
+            c[n][1] += total.y;
+            c[n][2] += total.z;
+            c[n][3] += total.w;
+        }
+    }
+    DEVICE void keep(const float (&c)[N / 8][4]) const {
+#pragma unroll
+        for (int n = 0; n < N / 8; ++n)
+            own[n * STRIDE] = {c[n][0], c[n][1], c[n][2], c[n][3]};
+    }
+};
 
 template <int N, class Layout> DEVICE void multiply_units(const Prefill& job, StageRing& ring) {
     Cursor at = {0, 0};
@@ -119,7 +133,7 @@ template <int N, class Layout> DEVICE void multiply_units(const Prefill& job, St
         for (int r = 0; r < 2; ++r) {
             readers[r].tile = job.phase.weights + u64(min(tile + r, job.phase.rows / TILE_ROWS - 1)) *
                                                       job.phase.columns * Layout::CHUNK_BYTES;
-            readers[r].request(2 * unit.first);
+            readers[r].start(2 * unit.first);
         }
         for (int segment = unit.share + 1, half = 2 * unit.first; half < 2 * unit.last; ++segment) {
             float c[N / 8][4] = {};
@@ -127,15 +141,13 @@ template <int N, class Layout> DEVICE void multiply_units(const Prefill& job, St
             for (const int end = 2 * Unit<N>::start_of(job, segment); half < end; ++half) {
                 const int next = min(half + 1, 2 * unit.last - 1);
                 const int ahead = half / 2 + 2;
-                const int line = lane_id() % 16 * 128;
-                if (ahead < unit.last && line < Layout::CHUNK_BYTES + 64)
-                    prefetch_line((lane_id() < 16 ? readers[0].tile : readers[1].tile) + ahead * Layout::CHUNK_BYTES +
-                                  line);
+                if (ahead < unit.last)
+                    prefetch_lines<16>((lane_id() < 16 ? readers[0].tile : readers[1].tile) +
+                                           ahead * Layout::CHUNK_BYTES,
+                                       Layout::CHUNK_BYTES);
 #pragma unroll
-                for (auto& reader : readers) {
-                    reader.advance();
-                    reader.request(next);
-                }
+                for (auto& reader : readers)
+                    reader.advance(next);
 #pragma unroll(TIER >= 90 ? 4 : 1)
                 for (int stage = 0; stage < 4; ++stage) {
                     u32 pairs[2][4][2];
@@ -158,7 +170,11 @@ template <int N, class Layout> DEVICE void multiply_units(const Prefill& job, St
 #endif
                 }
             }
-            store_results(job, unit, tile, c);
+            if (segment > unit.share + 1) Totals<N>(job, ring).add_to(c);
+            if (half < 2 * unit.last)
+                Totals<N>(job, ring).keep(c);
+            else
+                store_results(job, unit, tile, c);
         }
     }
 }

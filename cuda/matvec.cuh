@@ -10,13 +10,14 @@ DEVICE float* partials() { return (float*)scratch(); }  // [chunk][row]
 
 template <class Layout> DEVICE void products(const Now& now, int first_tile, int tiles) {
     constexpr int SLOT = Layout::SLOT_CHUNKS;
-    constexpr int PER_WARP = SLOT / TEAM_WARPS;
+    constexpr bool IS_SMALL = SLOT < 2 * TEAM_WARPS;  // then one warp takes a slot, on another scheduler in each team
+    constexpr int PER_WARP = IS_SMALL ? SLOT : SLOT / TEAM_WARPS;
     constexpr int CHUNK = Layout::CHUNK_BYTES;
-    static_assert(SLOT % (2 * TEAM_WARPS) == 0, "a warp takes chunks in pairs");
+    static_assert(PER_WARP % 2 == 0, "a warp takes chunks in pairs");
     const int columns = now.phase().columns;
     const int chunks = tiles * columns;
     const int pieces = (chunks + SLOT - 1) / SLOT;
-    const int own = warp_id() % TEAM_WARPS * PER_WARP;
+    const int own = (warp_id() + IS_SMALL * warp_id() / TEAM_WARPS) % TEAM_WARPS * PER_WARP;
     const int q = lane_id() % 4;
     const u32 reciprocal = now.phase().reciprocal;
     const u8* source =
@@ -27,7 +28,7 @@ template <class Layout> DEVICE void products(const Now& now, int first_tile, int
         int column = first - (first * reciprocal >> 16) * columns;
         const int slot_bytes = TIER >= 80 ? now.step().slot_bytes : SLOT * CHUNK;
         const u8* weights = source + reader.acquire() * slot_bytes;
-        if (first < chunks) {  // chunks past the end are computed from stale bytes and never read
+        if (first < chunks && own < SLOT) {  // chunks past the end are computed from stale bytes and never read
 #pragma unroll 1  // overlapping more than two chunks spills registers
             for (int pair = 0; pair < PER_WARP; pair += 2) {
                 float y[2];

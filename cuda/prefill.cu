@@ -5,6 +5,7 @@
 #include "recurrence.cuh"
 
 KERNEL(THREADS, 1) embed_tokens(PARAMETER Prefill job) {
+    await_last_kernel();
     float* residual = job.residuals + blockIdx.x * job.step.hidden;
     const Row& own = job.step.table->rows.all[0];
     const int token = tokens_of(own)[own.position + job.offset + blockIdx.x];
@@ -13,14 +14,39 @@ KERNEL(THREADS, 1) embed_tokens(PARAMETER Prefill job) {
     });
 }
 
-KERNEL(THREADS, 2) prepare(PARAMETER Prefill job) { prepare_token(job); }
-KERNEL(MATMUL_WARPS * 32 + 32, 1) matmul_many(PARAMETER Prefill job) { matmul<MATMUL_TOKENS>(job); }
-KERNEL(MATMUL_WARPS * 32 + 32, 1) matmul_few(PARAMETER Prefill job) { matmul<FEW_TOKENS>(job); }
-KERNEL(32 * SMALL_WARPS, 1) dense_gates(PARAMETER Prefill job) { prefill_gates(job); }
-KERNEL(32 * SMALL_WARPS, 1) conv(PARAMETER Prefill job) { prefill_conv(job); }
-KERNEL(RECUR_THREADS, 1) recur(PARAMETER Prefill job) { prefill_recur(job); }
+KERNEL(THREADS, 2) prepare(PARAMETER Prefill job) {
+    await_last_kernel();
+    prepare_token(job);
+}
+KERNEL(MATMUL_WARPS * 32 + 32, 1) matmul_many(PARAMETER Prefill job) {
+    await_last_kernel();
+    matmul<MATMUL_TOKENS>(job);
+}
+KERNEL(MATMUL_WARPS * 32 + 32, 1) matmul_few(PARAMETER Prefill job) {
+    await_last_kernel();
+    matmul<FEW_TOKENS>(job);
+}
+KERNEL(32 * SMALL_WARPS, 1) dense_gates(PARAMETER Prefill job) {
+    await_last_kernel();
+    prefill_gates(job);
+}
+KERNEL(32 * SMALL_WARPS, 1) conv(PARAMETER Prefill job) {
+    await_last_kernel();
+    prefill_conv(job);
+}
+KERNEL(RECUR_THREADS, 1) recur(PARAMETER Prefill job) {
+    await_last_kernel();
+    prefill_recur(job);
+}
 KERNEL(32 * SMALL_WARPS, 1) append(PARAMETER Prefill job) {
+    await_last_kernel();
     job.step.head_size == 256 ? append_heads<256>(job) : append_heads<128>(job);
 }
-KERNEL(FLASH_ROWS * 2, 1) flash_128(PARAMETER Prefill job) { flash<128>(job); }
-KERNEL(FLASH_ROWS * 2, 1) flash_256(PARAMETER Prefill job) { flash<256>(job); }
+KERNEL(FLASH_ROWS * 2, 1) flash_128(PARAMETER Prefill job) {
+    await_last_kernel();
+    flash<128>(job);
+}
+KERNEL(FLASH_ROWS * 2, 1) flash_256(PARAMETER Prefill job) {
+    await_last_kernel();
+    flash<256>(job);
+}

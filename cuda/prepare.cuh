@@ -49,10 +49,11 @@ DEVICE float update_residual(const Prefill& job, int token, PrepareScratch& shar
     const int width = job.step.hidden;
     float squares = 0;
     for (int at = threadIdx.x * 8; at < width; at += THREADS * 8) {
-        float x[8];
-        load_eight(job.residuals + token * width + at, x);
+        auto add = [](float a, float b) { return a + b; };
+        float x[8] = {};
         for (int share = 0; share < job.shares; ++share)
-            combine(x, job.parts + (share * job.tokens + token) * width + at, [](float a, float b) { return a + b; });
+            combine(x, job.parts + (share * job.tokens + token) * width + at, add);
+        combine(x, job.residuals + token * width + at, add);
         store_eight(job.residuals + token * width + at, x);
         if (job.phase.tap != NO_TAP) {
             const Row& row = job.step.table->rows.all[0];

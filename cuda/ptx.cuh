@@ -54,6 +54,11 @@ DEVICE int dp4a_u8_s8(u32 a, u32 b, int sum) {
     return sum;
 }
 
+DEVICE int dp4a_s8_s8(u32 a, u32 b, int sum) {
+    asm("dp4a.s32.s32 %0,%1,%2,%0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
 // Loads and stores that other blocks see while the kernel runs. Each is one indivisible access.
 DEVICE u32 peek(const u32* p) {
     u32 v;
@@ -73,11 +78,6 @@ DEVICE void post(uint4* p, uint4 v) {
     asm volatile("{.reg .b128 t; .reg .b64 a,b; mov.b64 a,{%1,%2}; mov.b64 b,{%3,%4}; mov.b128 t,{a,b};"
                  "st.relaxed.gpu.global.b128 [%0],t;}" ::"l"(p),
                  "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
-}
-
-DEVICE void add_if(bool wanted, float* p, float v) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p,%2,0; @p red.global.add.f32 [%0],%1;}" ::"l"(p), "f"(v),
-                 "r"(u32(wanted)));
 }
 
 // The two halves of a grid barrier. They order the block's other accesses too, given a block barrier beside them.
@@ -134,6 +134,7 @@ DEVICE u32 to_bf16_pair(float low, float high) {
             : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                                               \
     }
 MMA(mma_u8_s8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
+MMA(mma_s8_s8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 MMA(mma_f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 MMA(mma_bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 
@@ -259,7 +260,7 @@ template <int N> DEVICE void warpgroup_mma(float (&c)[N / 8][4], const uint4 (&a
 }
 #endif
 
-// On Hopper a graph's next kernel may start early; it streams weights until the last one has ended.
+// On Hopper the next kernel may start early. It must then wait before it touches what the last one does.
 DEVICE void release_next_kernel() {
 #if TIER >= 90
     asm volatile("griddepcontrol.launch_dependents;");

@@ -70,6 +70,7 @@ struct __align__(16) Reader {
 // The order of a share's pieces when decoding: as they lie, with each round starting a slot.
 // `cut` gets a phase's `key` and `piece_chunks` in bytes.
 struct WholeRows {
+    static DEVICE constexpr bool takes(int) { return true; }
     static DEVICE int key(const Phase& phase) { return phase.round_tiles * phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) { return phase.slot_chunks; }
     template <class Copy> static DEVICE void cut(int bytes, int round, int piece, Copy copy) {
@@ -108,7 +109,7 @@ template <class Order> OP void feed_ring() {
         const u8* my_start = mine.weights + u64(share.first) * tile_bytes;
         int my_bytes = 0;
         int my_key = PREFETCH;
-        if (mine.kind <= LOGITS) {
+        if (mine.kind <= LOGITS && Order::takes(mine.chunk_bytes)) {
             my_bytes = (share.last - share.first) * tile_bytes;
             my_key = Order::key(mine) * mine.chunk_bytes;
         } else if (mine.kind == DELTA) {

@@ -54,22 +54,37 @@ OP void quantise_inputs(Now step_now) {
     });
 }
 
-template <int D> DEVICE void attend_rows(Now step_now) {
+struct CacheJob {
+    Now now;  // of a run's first row
+    int kv_head;
+    int split;  // 0 past the last job
+    int first_query;
+};
+
+// The jobs that share a split's tiles run side by side, so VRAM is read once for all of a run.
+OP CacheJob cache_job(Now step_now, int job) {
     const Step& step = step_now.step();
-    for_each_job(step_now, step.kv_heads, [&](Now now, int kv_head) { attend_token<D>(now, kv_head); });
-    if (header().rows.sequences < step.tokens) sync_grid();  // drafts read each other's keys
-    // The jobs that share a split's tiles run side by side, so VRAM is read once for all of a run.
-    int job = blockIdx.x;
+#pragma unroll 1
     for (int sequence = 0; sequence < header().rows.sequences; ++sequence) {
         const Now now = step_now.at(header().rows.firsts[sequence]);
         const int parts = (now.row().run * step.heads / step.kv_heads + QUERY_SLOTS - 1) / QUERY_SLOTS;
         const int jobs = parts * step.kv_heads * (active_splits(step, now.position() + now.row().run - 1) - 1);
-        for (; job < jobs; job += gridDim.x) {
-            attend_cache<D>(now, job / parts % step.kv_heads, 1 + job / parts / step.kv_heads,
-                            job % parts * QUERY_SLOTS);
-            sync_consumers();
-        }
+        if (job < jobs)
+            return {now, job / parts % step.kv_heads, 1 + job / parts / step.kv_heads, job % parts * QUERY_SLOTS};
         job -= jobs;
+    }
+    return {};
+}
+
+template <int D> DEVICE void attend_rows(Now step_now) {
+    const Step& step = step_now.step();
+    for_each_job(step_now, step.kv_heads, [&](Now now, int kv_head) { attend_token<D>(now, kv_head); });
+    if (header().rows.sequences < step.tokens) sync_grid();  // drafts read each other's keys
+    for (int index = blockIdx.x;; index += gridDim.x) {
+        const CacheJob job = cache_job(step_now, index);
+        if (!job.split) return;
+        attend_cache<D>(job.now, job.kv_head, job.split, job.first_query);
+        sync_consumers();
     }
 }
 
@@ -94,12 +109,13 @@ OP void run_per_token(Now step_now) {
     }
 }
 
-KERNEL(THREADS + 32, 1) run_rows(PARAMETER Step step) {
+KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepLaunch launch) {
+    const Step& step = launch.step;
     check_shared_memory();
     open_ring(step, COLUMN_WARPS);
     open_columns();
     if (!threadIdx.x) header().epoch = header().barriers = 0;
-    fill_header(step);
+    fill_header(launch);
     __syncthreads();
     if (warp_id() == WARPS) return feed_ring<Windows>();
 

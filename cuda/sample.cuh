@@ -1,4 +1,4 @@
-// Draws the next token from the logits: penalties, top-k, top-p, min-p, temperature, a block to a row.
+// Draws the next token from the logits: mask, penalties, top-k, top-p, min-p, temperature, a block to a row.
 // Each filter becomes a threshold on the logits, so nothing is sorted, and the draw is the best logit
 // after Gumbel noise keyed by seed, position and token. `sampling.py` states the same in NumPy.
 #pragma once
@@ -16,6 +16,7 @@ struct SampleScratch {
 static_assert(sizeof(SampleScratch) <= SAMPLE_SHARED_BYTES && SAMPLE_THREADS == 32 * 32, "gpu_abi.py disagrees");
 
 constexpr int SHORT_LIST = 128;  // that one warp filters alone
+constexpr float MASKED = -3e38f;  // below any logit, yet finite
 constexpr int MASS_BITS = 40;  // of the best token's probability, as an integer
 
 DEVICE u32 order_key(float x) {  // sorts as the floats do
@@ -43,10 +44,10 @@ struct Sampler {
     SampleScratch& shared = *(SampleScratch*)shared_memory();
     Outbox outbox = {*job.table, int(blockIdx.x), job.ahead};
     const Draw& s = job.table->draws[blockIdx.x];
-    int top_k = s.top_k;
     int position = outbox.row.position + job.ahead + 1;  // of the token to draw
     float* logits = (float*)((u8*)job.logits + u64(blockIdx.x) * job.stride);
-    int* list = job.lists + blockIdx.x * job.vocabulary;
+    int* list = job.lists + 2 * blockIdx.x * job.vocabulary;
+    float* unpenalised = (float*)list + job.vocabulary;
 
     DEVICE Best best_of_all(Best best) {
         best.across_warp();
@@ -58,27 +59,90 @@ struct Sampler {
         return best;
     }
 
+    DEVICE u64 sum_of_all(u64 sum) {
+        sum = lane_sum(sum);
+        __syncthreads();
+        if (!lane_id()) shared.sums[warp_id()] = sum;
+        __syncthreads();
+        return lane_sum(shared.sums[lane_id()]);
+    }
+
+    static DEVICE u64 mass_of(float logit, float top) { return u64(fast_exp2(LOG2_E * (logit - top) + MASS_BITS)); }
+
+    // The mask lies in the host's memory, so each word is read once.
+    DEVICE void apply_mask() {
+        const int words = (job.vocabulary + 31) / 32;
+        for (int first = warp_id() * 32; first < words; first += SAMPLE_THREADS) {
+            const u32 own = job.table->masks[blockIdx.x * words + min(first + lane_id(), words - 1)];
+#pragma unroll 8
+            for (int i = 0; i < 32; ++i) {
+                const int token = (first + i) * 32 + lane_id();
+                if (!(from_lane(own, i) >> lane_id() & 1) && token < job.vocabulary) logits[token] = MASKED;
+            }
+        }
+        __syncthreads();
+    }
+
+    // `list` counts the tokens meanwhile.
     DEVICE void penalise() {
-        const int count = min(position, PENALTY_WINDOW);
-        const int* recent = tokens_of(outbox.row) + position - count;
-        if (threadIdx.x >= count || (s.repeat_penalty == 1 && s.presence_penalty == 0)) return;
-        const int token = recent[threadIdx.x];
-        bool repeated = false;
-        for (int i = 0; i < threadIdx.x; ++i)
-            repeated |= recent[i] == token;
-        const float logit = logits[token];
-        if (!repeated)
-            logits[token] = (logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty) - s.presence_penalty;
+        auto for_each_recent = [&](auto take) {
+            for (int i = threadIdx.x; i < min(position, s.penalty_window); i += SAMPLE_THREADS)
+                take(tokens_of(outbox.row)[position - 1 - i]);
+            __syncthreads();
+        };
+        for_each_recent([&](int token) { list[token] = 0; });
+        for_each_recent([&](int token) { atomicAdd(list + token, 1); });
+        for_each_recent([&](int token) {
+            const int count = atomicExch(list + token, 0);
+            const float logit = count ? logits[token] : MASKED;
+            if (logit != MASKED)
+                logits[token] = (logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty) -
+                                (count * s.frequency_penalty + s.presence_penalty);
+        });
+    }
+
+    // Reports the likeliest tokens, and returns the logarithm of the softmax's divisor.
+    DEVICE float report_likeliest(Logprobs& report) {
+        const float top = shortlist(max(s.logprobs, 1));
+        u64 mass = 0;
+#pragma unroll 16
+        for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
+            mass += mass_of(unpenalised[i] = logits[i], top);
+        const float divisor = top + logf(float(sum_of_all(mass)) / (1ull << MASS_BITS));
+        Best last = {infinity(), 0};
+        for (int rank = 1; rank <= s.logprobs; ++rank) {
+            Best best = {-infinity(), NO_TOKEN};
+            for (int i = threadIdx.x; i < shared.count; i += SAMPLE_THREADS) {
+                const Best own = {logits[list[i]], list[i]};
+                if (own.value < last.value || (own.value == last.value && own.index > last.index)) best.take(own);
+            }
+            last = best_of_all(best);
+            if (threadIdx.x) continue;
+            report.tokens[rank] = last.index;
+            report.values[rank] = last.value - divisor;
+        }
+        return divisor;
+    }
+
+    DEVICE Best greediest() {
+        Best best = {-infinity(), 0};
+#pragma unroll 16
+        for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
+            best.take({fabsf(logits[i]) < infinity() ? logits[i] : infinity(), i});
+        return best_of_all(best);
     }
 
     // Lists a superset of the top k and returns the best logit. The k-th best of the threads' own maxima
     // is a floor, and only the slices that reach it are read again.
-    DEVICE float shortlist() {
+    DEVICE float shortlist(int top_k) {
+        if (!threadIdx.x) shared.slice_count = shared.count = 0;
         float top = -infinity();
 #pragma unroll 16
         for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
             top = fmaxf(top, fabsf(logits[i]) < infinity() ? logits[i] : infinity());
-        const u32 floor = highest_key([&](u32 key) { return __syncthreads_count(order_key(top) >= key) >= top_k; });
+        const u32 floor =
+            max(order_key(MASKED) + 1,
+                highest_key([&](u32 key) { return __syncthreads_count(order_key(top) >= key) >= top_k; }));
         if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = threadIdx.x;
         top = best_of_all({top, 0}).value;
         const int length = (job.vocabulary + SAMPLE_THREADS - 1) / SAMPLE_THREADS;
@@ -99,28 +163,17 @@ struct Sampler {
             const float logit = logits[list[i]];
             if (order_key(logit) >= key) sum += measure(logit);
         }
-        sum = lane_sum(sum);
-        if (is_short) return sum;
-        __syncthreads();
-        if (!lane_id()) shared.sums[warp_id()] = sum;
-        __syncthreads();
-        return lane_sum(shared.sums[lane_id()]);
+        return is_short ? lane_sum(sum) : sum_of_all(sum);
     }
 
     // Picks the best of logit + bonus(token) among those that the filters leave.
-    template <class Bonus> DEVICE void run(Bonus bonus) {
-        if (tokens_of(outbox.row)[outbox.row.position] == NO_TOKEN) {
-            if (!warp_id()) outbox.send({}, true);
-            return;
-        }
-        if (!threadIdx.x) shared.slice_count = shared.count = 0;
-        penalise();
-        __syncthreads();
-        const float top = shortlist();
+    template <class Bonus> DEVICE Best filtered_best(Bonus bonus) {
+        const float top = shortlist(s.top_k);
         u32 floor = 0;
         if (shared.count > SHORT_LIST || !warp_id()) {
-            floor = highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= top_k; });
-            auto mass = [&](float logit) { return u64(fast_exp2(LOG2_E * (logit - top) + MASS_BITS)); };
+            if (shared.count > s.top_k)
+                floor = highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
+            auto mass = [&](float logit) { return mass_of(logit, top); };
             if (s.top_p < 1) {
                 const u64 needed = u64(float(total_from(floor, mass)) * s.top_p) + 1;
                 floor = max(floor, highest_key([&](u32 key) { return total_from(key, mass) >= needed; }));
@@ -135,8 +188,24 @@ struct Sampler {
             const float logit = logits[token];
             if (order_key(logit) >= shared.floor) best.take({logit - top + bonus(token), token});
         }
-        best = best_of_all(best);
-        if (!warp_id()) outbox.send({top, best.index}, false);
+        return {top, best_of_all(best).index};
+    }
+
+    template <class Bonus> DEVICE void run(Bonus bonus) {
+        if (tokens_of(outbox.row)[outbox.row.position] == NO_TOKEN) {
+            if (!warp_id()) outbox.send({}, true);
+            return;
+        }
+        if (job.table->masked >> blockIdx.x & 1) apply_mask();
+        Logprobs* report = job.table->logprobs + blockIdx.x;
+        const float divisor = s.has_logprobs ? report_likeliest(*report) : 0;
+        if (s.penalty_window) penalise();
+        const Best best = s.top_k == 1 ? greediest() : filtered_best(bonus);
+        if (s.has_logprobs && !threadIdx.x) {
+            report->tokens[0] = best.index;
+            report->values[0] = unpenalised[best.index] - divisor;
+        }
+        if (!warp_id()) outbox.send(best, false);
     }
 };
 

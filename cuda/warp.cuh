@@ -66,6 +66,9 @@ template <class T, class Dot> DEVICE void mma_by_shuffles(T (&c)[4], uint4 a, u3
 DEVICE void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) {
     mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(x, y, 0); });
 }
+DEVICE void mma_s8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) {
+    mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_s8_s8(x, y, 0); });
+}
 DEVICE void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
     mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) {
         return fmaf(from_half(x), from_half(y), from_half(x >> 16) * from_half(y >> 16));
@@ -82,6 +85,13 @@ template <int N = 32> DEVICE float lane_max(float v) {
     for (int mask = N / 2; mask; mask /= 2)
         v = max_or_nan(v, swap_lanes(v, mask));
     return v;
+}
+
+// Each run of LANES lanes asks for a range in L2.
+template <int LANES> DEVICE void prefetch_lines(const u8* start, int bytes) {
+    constexpr int LINE = 128;
+    for (int at = lane_id() % LANES * LINE; at < bytes + LINE / 2; at += LANES * LINE)
+        prefetch_line(start + at);
 }
 
 struct Patience {

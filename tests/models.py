@@ -1,6 +1,8 @@
 """The seeded models that tests share, and the tokens that they are fed."""
 
+import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -16,11 +18,70 @@ def cut(name, layers, vocabulary=301, block=None, gate_type=None, **changes):
     return Shape(config, block or shape.rotation_block, gate_type or shape.gate_type)
 
 
+# For each of ggml's types that tests use: its id, where a block has fp16 factors, and a weight's size without them.
+GGML_TYPES = {
+    "Q4_0": (2, [0], 4.6),
+    "Q4_1": (3, [0, 2], 9),
+    "Q5_0": (6, [0], 9),
+    "Q8_0": (8, [0], 74),
+    "Q2_K": (10, [80, 82], 14),
+    "Q3_K": (11, [108], 45),
+    "Q4_K": (12, [0, 2], 300),
+    "Q5_K": (13, [0, 2], 650),
+    "Q6_K": (14, [208], 1400),
+    "IQ4_XS": (23, [0], 1200),
+}
+KINDS = {name: packs.type_of(entry[0]) for name, entry in GGML_TYPES.items()} | {k.name: k for k in packs.ON_GPU}
+
+
+def random_blocks(kind, shape, random, deviation):
+    """A matrix of any type, whose weights are about that large."""
+    width, rows = shape
+    if isinstance(kind, packs.Pack):
+        return RandomModel(Shape(SHAPES["4B"].config), kind)._packed(f"ssm_out {random.integers(99)}", width, rows)
+    if kind.group == 1:
+        values = deviation * random.standard_normal((rows, width), np.float32)
+        return (
+            (values.view("<u4") >> 16).astype("<u2") if kind is packs.BF16 else values.astype(f"<f{kind.block_bytes}")
+        )
+    _, places, size = GGML_TYPES[kind.name]
+    blocks = np.frombuffer(bytearray(random.bytes(kind.size(width * rows))), "<f2").reshape(-1, kind.block_bytes // 2)
+    blocks[:, [place // 2 for place in places]] = deviation / size
+    return blocks
+
+
+@dataclass(frozen=True)
+class Retyped(RandomModel):
+    """Keeps the tensors whose names hold some text in another type, as community uploads do."""
+
+    types: tuple[tuple[str, str], ...] = ()
+
+    @cached_property
+    def table(self):
+        table = RandomModel.table.func(self)
+        for part, kind in self.types:
+            table |= {name: (shape, KINDS[kind]) for name, (shape, _) in table.items() if re.search(part, name)}
+        return table
+
+    def data(self, name):
+        shape, kind = self.table[name]
+        if not any(re.search(part, name) for part, _ in self.types):
+            return super().data(name)
+        gain = 0.2 if re.search("attn_output|ssm_out|ffn_down", name) else 1
+        return random_blocks(kind, shape, self.generator(name), 0.2 if "embd" in name else gain / shape[0] ** 0.5)
+
+
+def retyped(shape, pack, **types):
+    """`types` gives a pattern of tensor names for each type."""
+    return Retyped(shape, pack, types=tuple((part, kind) for kind, part in types.items()))
+
+
 SMALL_QWEN3 = cut("4B", 2, hidden=384, feed_forward=640, heads=4, kv_heads=2)
 _HYBRID = dict(hidden=384, feed_forward=640, heads=3, kv_heads=1, key_heads=2, value_heads=6)
 SMALL_HYBRID = cut("27B", 3, **_HYBRID)
 _ROTATED = dict(hidden=512, feed_forward=1536, heads=2, kv_heads=1, key_heads=2, value_heads=4)
 SMALL_ROTATED = cut("2-4B", 3, **_ROTATED)
+_UNTIED = cut("27B", 2, **_ROTATED)
 
 
 @dataclass(frozen=True)
@@ -47,6 +108,18 @@ CASES = {
     "rotated-untied": Case(RandomModel(cut("2-27B", 3, block=256, **_ROTATED), packs.Q2_0)),
     "outliers-qwen3": Case(RandomModel(SMALL_QWEN3, packs.Q1_0, outliers=True)),
     "outliers-qwen35": Case(RandomModel(SMALL_HYBRID, packs.PQ2_0, outliers=True)),
+    "mixed-tables": Case(retyped(_UNTIED, packs.Q2_0, Q4_K="embd", Q6_K="^output.w", Q2_K="ffn_down", Q1_0="ssm_out")),
+    "mixed-inputs": Case(
+        retyped(
+            _UNTIED, packs.Q2_0, Q5_K="attn_k.w", Q3_K="0.ffn_up", Q8_0="attn_gate", IQ4_XS="ssm_out", Q4_0="ssm_beta"
+        )
+    ),
+    "mixed-rotated": Case(retyped(SMALL_ROTATED, packs.Q2_0, Q4_K="embd", Q5_0="ffn_down", TQ1_0="ffn_gate")),
+    "floats": Case(retyped(SMALL_QWEN3, packs.Q2_0, F16="embd|attn_(.|output).w|ffn_(gate|up)", BF16="ffn_down")),
+    **{
+        kind.name: Case(RandomModel(cut("4B", 2, hidden=256, feed_forward=768, heads=4, kv_heads=2), kind))
+        for kind in (packs.TQ1_0, packs.TQ2_0)
+    },
     "long-qwen3": Case(RandomModel(SMALL_QWEN3, packs.PQ2_0), 4500, small=False),
     "long-qwen35": Case(RandomModel(SMALL_HYBRID, packs.Q1_0), 4500, small=False),
     **{

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from gguf import GGMLQuantizationType, quants
 
 from bonsai_run import file_packs as packs
 from bonsai_run.file_checkpoint import open_checkpoint
@@ -52,7 +53,7 @@ def f32_twin(model, checkpoint):
 
 def write_mainline_pack(model, checkpoint, path):
     """The same weights in a pack that llama.cpp reads: it knows ternary only in groups of 64."""
-    if model.pack in (packs.Q1_0, packs.Q2_0):
+    if model.pack in (packs.Q1_0, packs.Q2_0, packs.TQ1_0, packs.TQ2_0):
         return checkpoint.path
 
     def data(name):
@@ -64,6 +65,16 @@ def write_mainline_pack(model, checkpoint, path):
     table = {name: (shape, packs.Q2_0 if kind is model.pack else kind) for name, (shape, kind) in model.table.items()}
     write_gguf(path, model.metadata | {"general.file_type": packs.Q2_0.file_type}, table, data)
     return path
+
+
+def as_q8_0(model, checkpoint, path):
+    def data(name):
+        weights = checkpoint.tensors[name].floats()
+        return quants.quantize(weights, GGMLQuantizationType.Q8_0) if table[name][1] is packs.Q8_0 else weights
+
+    table = {name: (shape, kind if kind is packs.F32 else packs.Q8_0) for name, (shape, kind) in model.table.items()}
+    write_gguf(path, model.metadata, table, data)
+    return open_checkpoint(path)
 
 
 def measure(case, folder):
@@ -80,6 +91,8 @@ def measure(case, folder):
     if model.shape.rotation_block:  # llama.cpp cannot rotate, so its error comes from the same weights unrotated
         model = replace(model, shape=replace(model.shape, rotation_block=0))
         checkpoint, baseline = exact(model)
+    if not isinstance(checkpoint.pack, packs.Pack):  # the GPU keeps floats as Q8_0 does, so that is the yardstick
+        checkpoint = as_q8_0(model, checkpoint, folder / "q8_0.gguf")
     packed = kept(write_mainline_pack(model, checkpoint, folder / "packed.gguf"), packs.F16.type_id)
     return logits, relative_error(packed, baseline)
 

@@ -129,8 +129,8 @@ def test_cut_download(name, length, checkpoint_of, tmp_path):
         ({"qwen35.rope.scaling.type": "linear", "qwen35.rope.scaling.factor": 2.0}, {}, "rope.scaling.type"),
         ({}, {UP: None}, f"{UP} is missing"),
         ({}, {UP: ((384, 128), packs.PQ2_0)}, "shape [384, 128], not [384, 640]"),
-        ({}, {UP: ((384, 640), Q4_K)}, "stored as Q4_K"),
-        ({}, {"output.weight": ((384, 301), packs.F16)}, "stored as F16"),
+        ({}, {UP: ((384, 640), Q4_K)}, "whole number of Q4_K blocks"),
+        ({}, {"output.weight": ((384, 301), packs.F16)}, "output.weight is blank"),
         ({}, {"blk.1.attn_q.bias": ((1536,), packs.F32)}, "attn_q.bias has no place"),
     ],
 )

@@ -20,7 +20,7 @@ from bonsai_run.reference import Memory, Reference
 from bonsai_run.reference_drafter import ReferenceDrafter
 from tests.conftest import devices, engine_for
 from tests.drafters import DRAFTERS, PROMPTS, draft_count, open_pair, small
-from tests.models import CASES, cut, relative_error
+from tests.models import CASES, cut, random_blocks, relative_error
 from tests.oracle_drafts import DATA
 from tests.test_checkpoint import edited
 
@@ -159,28 +159,25 @@ def test_old_dspark_layout(device, tmp_path):
 
 
 @devices("emulator", "gpu")
-@pytest.mark.parametrize("kind", [*packs.READABLE.values(), packs.Q2_0], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", packs.ON_GPU, ids=lambda kind: kind.name)
 def test_weights_convert_as_gguf_decodes_them(kind, device, checkpoint_of):
-    data = np.random.default_rng(0).integers(0, 256, (3, kind.size(512)), np.uint8)
-    scale_at = {"Q4_1": [1, 3], "Q4_K": [1, 3], "Q6_K": [209], "PTQ1_0": [27], "F32": [3]}.get(kind.name, [1])
-    high_bytes = data.reshape(-1, kind.block_bytes)
-    high_bytes[:, scale_at] = high_bytes[:, scale_at] & 0x83 | 0x38  # keeps every float finite and normal
+    data = random_blocks(kind, (512, 3), np.random.default_rng(0), 0.05).view(np.uint8).reshape(3, -1)
     with engine_for(device, checkpoint_of("qwen3-Q1_0")) as engine:
         stream, (source, codes, scales) = engine.stream, (engine.buffers[name] for name in ("wide", "parts", "mixer"))
         stream.write(source, data)
-        blocks = abi.Blocks(source.address, kind.type_id, kind.group, kind.block_bytes)
+        blocks = abi.Blocks(source.address, kind.type_id, kind.group, kind.block_bytes, kind.scale_at)
         stream.launch(
             Launch("draft.convert", 6, 256, 0, abi.Convert(blocks, abi.Dense(codes.address, scales.address, 3, 512)))
         )
         codes, scales = stream.read(codes, np.uint8, 1536), stream.read(scales, np.float16, 48)
     got = (codes.reshape(-1, 32) - 128.0) * scales[:, None]
-    assert relative_error(got.reshape(3, -1), kind.dequantise(data)) < 0.01
+    assert relative_error(got.reshape(3, -1), kind.dequantise(data)) <= (0.01 if kind.scale_at < 0 else 0)
 
 
 @pytest.mark.parametrize(
     ("keys", "tensors", "cause"),
     [
-        ({"general.architecture": "qwen3"}, {}, "not a DFlash2 or DSpark drafter"),
+        ({"general.architecture": "qwen3"}, {}, "not a DFlash2, DSpark or MTP drafter"),
         ({"dflash.embedding_length": 512}, {}, "it is 512 wide and the model 384"),
         ({"dflash.target_layers": [1, 9]}, {}, r"reads layers \[1, 9\]"),
         ({"dflash.block_size": None}, {}, "lacks dflash.block_size"),
@@ -189,8 +186,9 @@ def test_weights_convert_as_gguf_decodes_them(kind, device, checkpoint_of):
         ({"tokenizer.ggml.tokens": ["a"] * 301}, {}, "vocabulary differs"),
         ({}, {"selector_successor.weight": ((64, 500), packs.F32)}, r"shape \[64, 500\]"),
         ({}, {"fc.weight": None}, "fc.weight is missing"),
-        ({}, {"fc.weight": ((768, 384), packs.Plain("Q5_K", 13, 176, 256))}, "stored as Q5_K"),
-        ({}, {"d2t": ((301,), packs.F32)}, "d2t has no place"),
+        ({}, {"fc.weight": ((768, 384), packs.Plain("I32", 26, 4))}, "type 26"),
+        ({}, {"selector_hidden.weight": None, "selector_successor.weight": None}, "DFlash 1"),
+        ({}, {"d2t": ((301,), packs.F32)}, "d2t table"),
     ],
 )
 def test_drafter_that_does_not_fit(keys, tensors, cause, tmp_path, checkpoint_of):

@@ -11,10 +11,10 @@ from bonsai_run.engine import Draw
 from bonsai_run.file_checkpoint import open_checkpoint
 from bonsai_run.file_config import tensor_name
 from bonsai_run.gpu_abi import Kind
-from bonsai_run.gpu_step import encode_draw, write_table
+from bonsai_run.gpu_step import encode_draw, make_table, write_table
 from bonsai_run.kv import F16_KV, KvType, parse_types, quantise
 from tests.conftest import GPUS, devices, engine_for
-from tests.models import cut, relative_error
+from tests.models import cut, relative_error, retyped
 
 EXACT = 2e-4  # an int8 value may round the other way
 BF16 = 4e-3  # a hand-off packet's rounding
@@ -52,7 +52,7 @@ class Inspector:
             ref.Reference(self.plan.checkpoint, self.plan.kv),
             ref.Memory(self.config, context),
         )
-        self.phases = [engine.one_row.program(range(i, i + 1)) for i in range(len(self.plan.ops))]
+        self.phases = [engine.one_row.launch(range(i, i + 1)) for i in range(len(self.plan.ops))]
         self.mixers = [op for op in self.plan.ops if op.kind in (Kind.DELTA, Kind.ATTEND)]
 
     def read(self, buffer, dtype, count):
@@ -62,7 +62,11 @@ class Inspector:
         """Puts the tokens at the position, and the sequence into the table."""
         self.stream.write(self.sequence.cache.part(4 * self.position), np.array(tokens, np.int32))
         draws, buffers = (encode_draw(Draw(), self.config.vocabulary),), self.engine.buffers
-        write_table(self.stream, buffers["table"], [self.sequence.row(self.position)], draws, buffers["lists"].address)
+        write_table(
+            self.stream,
+            buffers["table"],
+            make_table([self.sequence.row(self.position)], draws, buffers["lists"].address),
+        )
 
     def floats(self, buffer, count):
         return (self.read(buffer, np.uint32, count) & ~np.uint32(1)).view(np.float32)
@@ -150,7 +154,7 @@ class Inspector:
         self.aim_at([token])
         for op, phase in zip(self.plan.ops, self.phases, strict=True):
             before = self.residual()
-            phase()
+            self.stream.launch(phase)
             if op.kind == Kind.EMBED:
                 assert relative_error(self.residual(), self.reference.embed([token])[0]) < 1e-5
                 self.check_scaled(op)
@@ -188,8 +192,7 @@ class Inspector:
             return rows("wide", job.stride), [reference.project(h, tensor_name(layer, part)) for part in parts]
 
         def check_output(layer, part, source):
-            shares = next_product().shares
-            got = rows("parts", c.hidden, shares) if shares else rows("residuals", c.hidden) - x
+            got = rows("parts", c.hidden, next_product().shares)
             assert relative_error(got, reference.project(source, tensor_name(layer, part))) < BATCHED, part
             return x + got
 
@@ -234,6 +237,12 @@ MODELS = {
         name: RandomModel(cut("27B", 2, 1027, heads=7, kv_heads=1, **RAGGED), pack)
         for name, pack in packs.PACKS.items()
     },
+    "bytes": retyped(
+        cut("27B", 2, 1027, heads=7, kv_heads=1, **RAGGED),
+        packs.PQ2_0,
+        Q8_0="embd|^output.w|ffn_(up|down)|attn_qkv",
+        Q4_0="attn_v",
+    ),
     "qwen3": RandomModel(cut("8B", 1, 5003, hidden=128, feed_forward=8320, heads=8, kv_heads=1), packs.Q1_0),
     "outliers": RandomModel(
         cut("8B", 2, hidden=1152, feed_forward=128, heads=2, kv_heads=2), packs.Q2_0, outliers=True

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType, quants
 
 from bonsai_run import file_packs as packs
 
@@ -32,3 +33,11 @@ def test_round_trip(pack):
 def test_code_3_is_twice_the_scale():
     block = np.frombuffer(np.float16(0.5).tobytes() + bytes([0b11100100] * 32), np.uint8)
     assert packs.PQ2_0.dequantise(block[None])[0, :4].tolist() == [-0.5, 0, 0.5, 1]
+
+
+@pytest.mark.parametrize("pack", [packs.TQ1_0, packs.TQ2_0], ids=lambda pack: pack.name)
+def test_ggmls_ternary_packs_agree_with_gguf(pack):
+    values, kind = np.random.default_rng(0).integers(-1, 2, (6, 256), np.int8), GGMLQuantizationType(pack.type_id)
+    blocks = quants.quantize(values * np.float32(0.25), kind)
+    assert np.array_equal(pack.encode(values, np.full(6, 0.25, np.float16)), blocks)
+    assert np.array_equal(pack.dequantise(blocks), values * 0.25)

@@ -102,7 +102,7 @@ def test_each_matrix_has_its_own_layout(device, tmp_path, oracle):
     checkpoint = open_checkpoint(MixedPacks(SMALL_HYBRID, PQ2_0).write(tmp_path / "model.gguf"))
     tokens = CASES["qwen35-PQ2_0"].tokens[:12]
     with engine_for(device, checkpoint, verifies=True) as engine:
-        assert {matrix.layout for matrix in engine.plan.products} == set(LAYOUTS)
+        assert {matrix.layout for matrix in engine.plan.products} == set(LAYOUTS[:3])
         error = relative_error(logits_of(engine, tokens, read=8), logits_of(CpuEngine(checkpoint), tokens))
         check_against_plain(engine, [7], [(2, 7)], GREEDY)
     assert error < 1.5 * oracle["qwen35-PQ2_0 error"]

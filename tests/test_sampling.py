@@ -3,11 +3,10 @@ import pytest
 
 from bonsai_run import file_packs as packs
 from bonsai_run.cli_synth import RandomModel
-from bonsai_run.engine import Draw
+from bonsai_run.engine import Draw, Row
 from bonsai_run.errors import UsageError
 from bonsai_run.file_checkpoint import open_checkpoint
-from bonsai_run.gpu_step import encode_draw, sampler, write_table
-from bonsai_run.sampling import Sampling, draw_token
+from bonsai_run.sampling import Sampling, draw_token, masked, rank
 from tests.conftest import devices, engine_for
 from tests.models import cut
 
@@ -42,6 +41,13 @@ def test_penalties_cover_the_last_64_tokens():
         assert draw_token(LOGITS, [1] + [0] * 64, sampling) == 1
 
 
+def test_frequency_counts_within_the_window():
+    assert draw_token(LOGITS, [1, 0], Sampling(frequency_penalty=0.2)) == 1
+    assert draw_token(LOGITS, [1, 1, 0], Sampling(frequency_penalty=0.2)) == 3
+    assert draw_token(LOGITS, [1, 1, 0], Sampling(frequency_penalty=0.2, repeat_last_n=2)) == 1
+    assert draw_token(LOGITS, [1, 1] + [0] * 99, Sampling(frequency_penalty=0.2, repeat_last_n=-1)) == 3
+
+
 @pytest.mark.parametrize(
     "settings", [{"temperature": float("nan")}, {"top_k": -1}, {"top_p": 2}, {"repeat_penalty": 0}]
 )
@@ -57,6 +63,8 @@ SETTINGS = [
     {"temperature": 1, "top_k": 0, "top_p": 0.5, "repeat_penalty": 1.3},
     {"temperature": 1, "top_k": 3000, "top_p": 0},
     {"repeat_penalty": 2.0},
+    {"frequency_penalty": 0.7, "repeat_last_n": -1},
+    {"temperature": 1, "presence_penalty": 9, "repeat_last_n": 5},
 ]
 
 
@@ -67,14 +75,19 @@ def test_device_draws_as_numpy_does(device, vocabulary, tmp_path):
     random = np.random.default_rng(0)
     with engine_for(device, open_checkpoint(RandomModel(shape, packs.Q1_0).write(tmp_path / "model.gguf"))) as engine:
         sequence, stream, buffers = engine.open(100), engine.stream, engine.buffers
-        for seed, settings in enumerate(SETTINGS * 5):
+        engine._last_head = list  # so that the logits stay as they are written
+        for seed, settings in enumerate(SETTINGS * 4):
             logits, sampling = 2 * random.standard_normal(vocabulary, np.float32), Sampling(seed=seed << 40, **settings)
             history = random.choice(np.argsort(logits)[-60:], 3 * seed + 1).astype(np.int32)
-            stream.write(buffers["logits"], logits)
+            stream.write(buffers["wide"], logits)
             sequence.write_tokens(history)
-            draws = (encode_draw(Draw(sampling), vocabulary),)
-            write_table(stream, buffers["table"], [sequence.row(len(history) - 1)], draws, buffers["wide"].address)
-            stream.launch(sampler(buffers, vocabulary, buffers["logits"]))
-            assert stream.read(sequence.cache, np.int32, len(history) + 1)[-1] == draw_token(
-                logits, history.tolist(), sampling
-            )
+            sequence.tokens = history.tolist()
+            allowed = random.random(-(-vocabulary // 32) * 32) < (1, 0.5, 0.002)[seed % 3]
+            allowed[history[0]], count = True, (None, 0, 3, 20, 20)[seed % 5]
+            mask = np.packbits(allowed, bitorder="little").view(np.uint32)
+            row = Row(sequence, None, Draw(sampling, logprobs=count), (lambda mask=mask: mask) if seed % 3 else None)
+            (pick,) = engine.pick(row)()
+            sequence.clear()
+            assert pick.token == draw_token(masked(logits, mask), history.tolist(), sampling)
+            want = () if count is None else rank(masked(logits, mask), pick.token, count)
+            assert np.allclose(pick.logprobs, want, rtol=0, atol=1e-4) and len(pick.logprobs) == len(want)

@@ -76,6 +76,7 @@ def test_cache_types_and_depths(name, cache, device, checkpoint_of):
         ("emulator", "qwen3-Q1_0", "f16"),
         ("emulator", "qwen35-Q2_0", "q4_0"),
         ("emulator", "rotated-tied", "q8_0"),
+        ("emulator", "mixed-inputs", "f16"),
         ("emulator-70", "qwen3-PQ2_0", "f16"),
     ],
     indirect=["device"],

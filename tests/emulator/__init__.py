@@ -44,7 +44,7 @@ def available():
 
 
 class EmulatedDevice:
-    name = "emulator"
+    name = arithmetic = "emulator"
     cooperative = True
 
     def __init__(self, card, vram=1 << 34):

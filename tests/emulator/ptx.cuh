@@ -105,6 +105,11 @@ inline int dp4a_u8_s8(u32 a, u32 b, int sum) {
     for (int i = 0; i < 32; i += 8) sum += u8(a >> i) * (signed char)(b >> i);
     return sum;
 }
+inline int dp4a_s8_s8(u32 a, u32 b, int sum) {
+    for (int i = 0; i < 32; i += 8) sum += (signed char)(a >> i) * (signed char)(b >> i);
+    return sum;
+}
+template <class T> T atomicExch(T* p, T v) { const T old = *p; *p = v; return old; }
 template <class T> T atomicAdd(T* p, T v) { const T old = *p; *p += v; return old; }
 
 inline u8* shared_memory() { return this_block->shared; }
@@ -113,7 +118,6 @@ inline void release_next_kernel() {}
 inline void await_last_kernel() {}
 inline u64 nanoseconds() { static u64 now; return now += 10; }
 template <class T> T peek(const T* p) { yield(); return *p; }
-inline void add_if(bool wanted, float* p, float v) { if (wanted) *p += v; }
 inline void count_arrival(u32* counter) { ++*counter; }
 inline u32 arrivals(const u32* counter) { return peek(counter); }
 template <class T> void post(T* p, T v) { *p = v; }
@@ -141,6 +145,7 @@ template <class T, class Dot> void mma(T (&c)[4], uint4 a, u32 b0, u32 b1, Dot d
         }
 }
 inline void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(x, y, 0); }); }
+inline void mma_s8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_s8_s8(x, y, 0); }); }
 inline void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
     mma(c, a, b0, b1, [](u32 x, u32 y) { return from_half(x) * from_half(y) + from_half(x >> 16) * from_half(y >> 16); });
 }

@@ -1,0 +1,227 @@
+// Codes of one or two bits, then fp16 scales by row. Lane 4r + q owns inputs 16q..16q+15 of each of the eight
+// groups of row r. The codes in one byte belong to different groups. Masked in place, a code comes out of the
+// product times a power of two, and that factor folds into its group's scale for free.
+#pragma once
+#include "chunk.cuh"
+
+template <class Sizes> struct MaskedCodes : Sizes {
+    using Sizes::CHUNK_BYTES;
+    using Sizes::CODE_BITS;
+    using Sizes::CODE_BYTES;
+    using Sizes::SCALE_WIDTH;
+    static constexpr bool ONE_BIT = CODE_BITS == 1;
+    static constexpr bool SCALE_PER_GROUP = SCALE_WIDTH == GROUP;
+    static constexpr int ROW_SCALES = CHUNK_WIDTH / SCALE_WIDTH;
+    static constexpr u32 CODE_MASK = EACH_BYTE * ((1 << CODE_BITS) - 1);
+    static_assert(CODE_BITS <= 2 && SCALE_WIDTH <= 2 * GROUP, "a lane takes a pair of groups");
+
+    static DEVICE constexpr int code_shift(int group) { return ONE_BIT ? group : group & ~1; }
+
+    // The byte that holds input k of a row.
+    static DEVICE int code_offset(int row, int k) {
+        const int lane = row * 4 + k % GROUP / 16;
+        const int word = k % 16 / 4;
+        if (ONE_BIT) return lane * 16 + word * 4 + k % 4;
+        return word / 2 * 512 + lane * 16 + (word % 2 * 2 + k / GROUP % 2) * 4 + k % 4;
+    }
+
+    // `row` is lane / 4's. It gives the two-bit codes of four inputs, one to a byte, and an input's scale.
+    template <class SourceRow> static DEVICE void repack(u8* chunk, const SourceRow& row) {
+        const int r = lane_id() / 4;
+        const int q = lane_id() % 4;
+        for (int start = 0; start < CODE_BITS; ++start)  // that many words share out the groups
+            for (int k = 16 * q; k < 16 * q + 16; k += 4) {
+                u32 word = 0;
+                for (int group = start; group < CHUNK_GROUPS; group += CODE_BITS)
+                    word |= row.codes(group * GROUP + k) >> ONE_BIT << code_shift(group);
+                *(u32*)(chunk + code_offset(r, start * GROUP + k)) = word;
+            }
+        for (int i = q; i < ROW_SCALES; i += 4)
+            ((u16*)(chunk + CODE_BYTES))[r * ROW_SCALES + i] = row.scale(i * SCALE_WIDTH);
+    }
+
+    static DEVICE float weight_at(const u8* chunk, int row, int k) {
+        const int code = chunk[code_offset(row, k)] >> code_shift(k / GROUP);
+        const u16 scale = ((const u16*)(chunk + CODE_BYTES))[row * ROW_SCALES + k / SCALE_WIDTH];
+        return from_half(scale) * (ONE_BIT ? (code & 1) * 2 - 1 : (code & 3) - 1);
+    }
+
+    // Adds to `dots` the exact sums of code x activation for groups 2q and 2q + 1 of row r, in lane 4r + q.
+    static DEVICE void group_dots(const u8* chunk, const u8* activations, int (&dots)[2]) {
+        const int lane = lane_id();
+        const int q = lane % 4;
+        const uint4 first = ((const uint4*)chunk)[lane];
+        const uint4 second = ONE_BIT ? first : ((const uint4*)chunk)[32 + lane];
+#if TIER >= 80
+        // The mma's rows are the 8 rows of an even group and of an odd one; its columns are the 8 groups.
+        const uint4 x = ((const uint4*)activations)[lane];
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            int c[4] = {};
+            int weight;
+            if constexpr (ONE_BIT) {
+                const u32 even = EACH_BYTE << 2 * pair;
+                const u32 odd = even << 1;
+                mma_u8_s8(c, {first.x & even, first.x & odd, first.y & even, first.y & odd}, x.x, x.y);
+                mma_u8_s8(c, {first.z & even, first.z & odd, first.w & even, first.w & odd}, x.z, x.w);
+                weight = pair == q ? 2 : 0;
+            } else {
+                // Each mask keeps all lower codes too, so the last needs no AND; differences undo it.
+                const u32 mask = EACH_BYTE * ((4 << 2 * pair) - 1);
+                mma_u8_s8(c, masked(first, mask), x.x, x.y);
+                mma_u8_s8(c, masked(second, mask), x.z, x.w);
+                weight = (pair == q) - (pair == q - 1);
+            }
+            dots[0] += weight * c[0];
+            dots[1] += weight * c[3];
+        }
+#else
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+            const uint4 evens = {first.x, first.z, second.x, second.z};
+            const uint4 odds = {first.y, first.w, second.y, second.w};
+            const uint4 words = ONE_BIT ? first : odd ? odds : evens;
+            int sums[4];
+#pragma unroll
+            for (int pair = 0; pair < 4; ++pair) {
+                const int group = 2 * pair + odd;
+                const uint4 w = masked(words, CODE_MASK << code_shift(group));
+                const uint4 x = ((const uint4*)activations)[group * 4 + q];
+                sums[pair] = dp4a_u8_s8(w.x, x.x, dp4a_u8_s8(w.y, x.y, dp4a_u8_s8(w.z, x.z, dp4a_u8_s8(w.w, x.w, 0))));
+            }
+            auto trade = [&](int low, int high, int bit) {
+                return (q & bit ? high : low) + swap_lanes(q & bit ? low : high, bit);
+            };
+            dots[odd] += (ONE_BIT ? 2 : 1) * trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2);
+        }
+#endif
+    }
+
+    // Two groups' sums times their activation and weight scales.
+    static DEVICE float scale_pair(float even, float odd, u32 even_bits, u32 odd_bits, u32 scales) {
+        const float first = even * __uint_as_float(even_bits);
+        const float odd_scale = __uint_as_float(odd_bits);
+        if (SCALE_PER_GROUP) return fmaf(odd * odd_scale, from_half(scales >> 16), first * from_half(scales));
+        return fmaf(odd, odd_scale, first) * from_half(scales);
+    }
+
+    // The four lanes of a row each return a quarter of its sum.
+    static DEVICE float multiply_one(const u8* chunk, const u8* activations) {
+        const int4 groups = ((const int4*)(activations + CHUNK_WIDTH))[lane_id() % 4];  // two GroupScales
+        int dots[2] = {groups.y, groups.w};
+        group_dots(chunk, activations, dots);
+        const u8* scales = chunk + CODE_BYTES;
+        const u32 own = SCALE_PER_GROUP ? ((const u32*)scales)[lane_id()] : ((const u16*)scales)[lane_id()];
+        return scale_pair(dots[0], dots[1], groups.x, groups.z, own);
+    }
+
+    // Sums that start from these bits are floats already, so one exact addition converts them and applies
+    // their offset. One-bit sums are doubled first, which leaves no room for that.
+    static constexpr int BIAS = ONE_BIT ? 0 : ROUNDING_OFFSET_BITS;
+    static DEVICE u32 many_offset(int offset) { return ONE_BIT ? offset : __float_as_uint(offset - ROUNDING_OFFSET); }
+    static DEVICE float group_sum(int dot, u32 offset) {
+        return ONE_BIT ? 2 * dot + int(offset) : __int_as_float(dot) + __uint_as_float(offset);
+    }
+
+    // An mma's rows are those of two tiles, and its columns are the tokens. In lane 4g + q, `x` has token g's
+    // inputs 16q..16q+15 of each group, and `groups[4 * group]` the scale and `many_offset` of tokens 2q and
+    // 2q + 1. It returns those tokens' sums for row g of the first tile, then of the second.
+    static DEVICE float4 multiply_many(const u8* const (&chunks)[2], const uint4 (&x)[CHUNK_GROUPS],
+                                       const uint4* groups) {
+        uint4 words[2][2];
+        uint4 scales[2];
+#pragma unroll
+        for (int tile = 0; tile < 2; ++tile) {
+            words[tile][0] = ((const uint4*)chunks[tile])[lane_id()];
+            words[tile][1] = ((const uint4*)chunks[tile])[lane_id() + (ONE_BIT ? 0 : 32)];
+            if (SCALE_PER_GROUP)
+                scales[tile] = ((const uint4*)(chunks[tile] + CODE_BYTES))[lane_id() / 4];
+            else
+                (uint2&)scales[tile] = ((const uint2*)(chunks[tile] + CODE_BYTES))[lane_id() / 4];
+        }
+        float parts[4][4];
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            int c[2][4] = {{BIAS, BIAS, BIAS, BIAS}, {BIAS, BIAS, BIAS, BIAS}};
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const int odd = i % 2;
+                const int half = i / 2;
+                const int group = 2 * pair + odd;
+                const int low = ONE_BIT ? 2 * half : odd;
+                const uint4 codes = {word_of(words[0][half], low), word_of(words[1][half], low),
+                                     word_of(words[0][half], low + CODE_BITS),
+                                     word_of(words[1][half], low + CODE_BITS)};
+                mma_u8_s8(c[odd], masked(codes, CODE_MASK << code_shift(group)), word_of(x[group], 2 * half),
+                          word_of(x[group], 2 * half + 1));
+            }
+            const uint4 even = groups[8 * pair];
+            const uint4 odd = groups[8 * pair + 4];
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const int at = i % 2 * 2;
+                const u32 scale =
+                    SCALE_PER_GROUP ? word_of(scales[i / 2], pair) : word_of(scales[i / 2], pair / 2) >> pair % 2 * 16;
+                parts[i][pair] =
+                    scale_pair(group_sum(c[0][i], word_of(even, at + 1)), group_sum(c[1][i], word_of(odd, at + 1)),
+                               word_of(even, at), word_of(odd, at), scale);
+            }
+        }
+        return {sum_quarters(parts[0]), sum_quarters(parts[1]), sum_quarters(parts[2]), sum_quarters(parts[3])};
+    }
+
+    // A lane's codes for four stages of `matmul.cuh`, half a chunk, come in one load.
+    struct PromptReader {
+        const u8* tile;
+        uint4 words;
+        uint4 scales;
+        uint4 next_words;
+        uint4 next_scales;
+
+        DEVICE void start(u32 half) {
+            const u8* chunk = tile + half / 2 * CHUNK_BYTES;
+            if (ONE_BIT)
+                (uint2&)next_words = fetch((const uint2*)chunk + 2 * lane_id() + half % 2);
+            else
+                next_words = fetch((const uint4*)chunk + half % 2 * 32 + lane_id());
+            if (SCALE_PER_GROUP)
+                next_scales = fetch((const uint4*)(chunk + CODE_BYTES) + lane_id() / 4);
+            else
+                (uint2&)next_scales = fetch((const uint2*)(chunk + CODE_BYTES) + lane_id() / 4);
+        }
+
+        DEVICE void advance(u32 next_half) {
+            words = ONE_BIT ? uint4{next_words.x, next_words.x >> 1, next_words.y, next_words.y >> 1} : next_words;
+            scales = next_scales;
+            start(next_half);
+        }
+
+        // A byte permute looks two codes up in a table of the four weights that they can stand for.
+        DEVICE void unpack(u32 (&pairs)[4][2]) {
+            constexpr u32 BOTH_NIBBLES = 0x22;  // code c selects bytes 2c and 2c + 1
+            constexpr u32 HIGH_BYTES = 0x10 * EACH_BYTE;
+            u32 table[2][2];
+#pragma unroll
+            for (int odd = 0; odd < 2; ++odd) {
+                const float d = from_half(odd && SCALE_PER_GROUP ? scales.x >> 16 : scales.x);
+                table[odd][0] = to_bf16_pair(-d, ONE_BIT ? d : 0);
+                table[odd][1] = to_bf16_pair(d, 2 * d);
+            }
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const u32 selector = (word_of(words, i) & CODE_MASK) * BOTH_NIBBLES + HIGH_BYTES;
+                pairs[i][0] = permute(table[i % 2][0], table[i % 2][1], selector);
+                pairs[i][1] = permute(table[i % 2][0], table[i % 2][1], selector >> 16);
+            }
+            words = {words.x >> 2, words.y >> 2, words.z >> 2, words.w >> 2};
+            if (SCALE_PER_GROUP)
+                scales = {scales.y, scales.z, scales.w, 0};
+            else
+                scales = {__byte_perm(scales.x, scales.y, 0x5432), scales.y >> 16, 0, 0};
+        }
+    };
+};
+
+struct Binary : MaskedCodes<BinarySizes> {};
+struct Ternary : MaskedCodes<TernarySizes> {};
+struct TernaryG64 : MaskedCodes<TernaryG64Sizes> {};
