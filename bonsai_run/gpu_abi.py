@@ -40,12 +40,12 @@ MARKS = 5  # timeline entries per phase
 SAMPLE_THREADS, SAMPLE_SHARED_BYTES = 1024, 5120
 
 # A step of several rows
-COLUMN_WARPS = 12  # a chunk of each ring slot to each
+COLUMN_WARPS = 12  # a chunk of both tiles in a ring slot to each
 COLUMN_PACKETS = ACTIVATION_BYTES // 4 // 12  # of 12 bytes and a tag, for each of a token's four lanes
 QUANTISED_BYTES = 16 * STEP_ROWS * (1 + MAX_WIDTH // CHUNK_WIDTH * 4 * COLUMN_PACKETS)
 SUMMING_WARPS = WARPS - COLUMN_WARPS
-ROUND_PAIRS = 4  # of tiles, whose sums may be on their way at once
-COLUMN_SCRATCH_BYTES = COLUMN_WARPS * (ROUND_PAIRS + 1) * 512  # those sums, and scales
+COLUMN_SUM_BYTES = 4 * 2 * TILE_ROWS * STEP_ROWS  # of a pair of tiles
+MAX_PAIR_SLOTS = 8
 MAX_WINDOW_CHUNK_BYTES = 2048  # larger chunks would crowd the ring, so they are read from VRAM
 DELTA_LOG_BYTES = 4 * (5 * DELTA_SIZE + 4)
 

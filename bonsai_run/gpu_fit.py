@@ -15,7 +15,7 @@ MATMUL_ROWS = 2 * abi.MATMUL_WARPS * abi.TILE_ROWS  # in a block
 ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES}  # what the rows of a step have in common
 _ADVICE_MARGIN = 16 << 20  # the next run may find a little less free
 _ROWS_SHARED_BYTES = 195 << 10  # more would take the L1 that its inputs and states come through
-_LEAST_ROWS_SLOTS = 3  # a pair of tiles, and one on its way
+_LEAST_ROWS_SLOTS = 2
 _ALIGNMENT = 256
 
 
@@ -68,21 +68,21 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
 
 def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
     """For steps of several rows: the same splits, since results must match, with a grid and ring of their own."""
-    ring_offset = _ring_offset(plan, abi.COLUMN_SCRATCH_BYTES)
+    ring_offset = _ring_offset(plan)
     in_ring = (matrix.layout for matrix in plan.products if matrix.layout.chunk_bytes <= abi.MAX_WINDOW_CHUNK_BYTES)
     layout = max(in_ring, key=lambda layout: layout.chunk_bytes, default=abi.LAYOUTS[0])
-    slot_bytes = abi.COLUMN_WARPS * layout.chunk_bytes
+    slot_bytes = abi.COLUMN_WARPS * (2 * layout.chunk_bytes if card.tier >= 80 else abi.COLUMN_SUM_BYTES)
     room = (min(card.shared_bytes, _ROWS_SHARED_BYTES) - ring_offset) // slot_bytes
-    if room < (_LEAST_ROWS_SLOTS if card.tier >= 80 else 0):
+    if room < _LEAST_ROWS_SLOTS:
         return None
-    slots = min(room, abi.MAX_SLOTS) if card.tier >= 80 else 0
+    slots = min(room, abi.MAX_PAIR_SLOTS)
     return replace(
         fit_geometry(plan, card),
         blocks=_most_blocks(plan, card),
         ring_offset=ring_offset,
         slots=slots,
         slot_bytes=slot_bytes,
-        in_flight=min(slots, 4 if layout.code_bits == 1 else 3),
+        in_flight=min(slots, 3 if layout.code_bits == 1 else 2),
     )
 
 

@@ -109,7 +109,7 @@ struct Query {
 // One split of one KV head, for some of a run's queries. Half the warps score a tile's keys. The other half sum
 // its values, each 64 channels of 32 keys. Both go from VRAM straight into mma fragments.
 // Keys past a query's own position weigh exactly nothing, so it gets the same bits in a run as alone.
-template <int D, bool SCORES_KEYS> struct Split {
+template <int D> struct Split {
     using Scratch = AttentionScratch<D>;
     static constexpr int TILE = Scratch::TILE;
     static constexpr int RUNS = TILE / 64;
@@ -126,15 +126,18 @@ template <int D, bool SCORES_KEYS> struct Split {
     int q = lane_id() % 4;
     int warp = warp_id() % 8;
     int length = now.position() + now.run() - 1;
-    Cache cache = {step, now.phase(), now.row(), SCORES_KEYS, kv_head};
+    bool scores_keys = warp_id() >= 8;
+    Cache cache = {step, now.phase(), now.row(), scores_keys, kv_head};
     uint4 data[8];
     float top[SLOT_HALVES];  // of slot g in each half
+    float sums[SLOT_HALVES][4][4];  // for slots 2q and 2q + 1
+    float totals[SLOT_HALVES][2];
 
     DEVICE Query query_at(int slot) const { return {now, kv_head, (SLOT_HALVES > 1 ? first_query : 0) + slot}; }
 
-    DEVICE void request(int first) {
+    DEVICE void request(int first, bool keys) {
         if (first >= length) return;
-        if constexpr (SCORES_KEYS) {
+        if (keys) {
             const int key = first + warp * 8 + g;
             cache.request(
                 data, key * ROW + q, [&](int i) { return i / (D / 32) * 64 * ROW + i % (D / 32) * 4; },
@@ -156,8 +159,8 @@ template <int D, bool SCORES_KEYS> struct Split {
 
     // The first tile is on its way before the queries exist.
     DEVICE void start() {
-        request((split - 1) * TILE);
-        if (!SCORES_KEYS || SLOT_HALVES > 1) {
+        request((split - 1) * TILE, scores_keys);
+        if (!scores_keys || SLOT_HALVES > 1) {
             const Query query = query_at(warp_id());
             float x[D / 32] = {};
             if (query.exists) {
@@ -181,6 +184,12 @@ template <int D, bool SCORES_KEYS> struct Split {
         const float old = top[half];
         top[half] = fmaxf(old, lane_max<4>(fmaxf(maxima.x, maxima.y)));
         return fast_exp2(old - top[half]);
+    }
+
+    DEVICE void clear_sums() {
+#pragma unroll
+        for (int i = 0; i < SLOT_HALVES * 16; ++i)
+            sums[i / 16][i / 4 % 4][i % 4] = totals[i / 16][i % 2] = 0;
     }
 
     DEVICE void score_keys() {
@@ -222,14 +231,13 @@ template <int D, bool SCORES_KEYS> struct Split {
                         fast_exp2(scores[run][2 * half] - top[half]), fast_exp2(scores[run][2 * half + 1] - top[half]));
             }
             sync_consumers();
-            request(first + step.max_splits * TILE);
+            request(first + step.max_splits * TILE, true);
         }
-        finish([](int) {});
+        clear_sums();  // which frees their registers until here
     }
 
     DEVICE void sum_values() {
-        float sums[SLOT_HALVES][4][4] = {};  // for slots 2q and 2q + 1
-        float totals[SLOT_HALVES][2] = {};
+        clear_sums();
         for (int first = (split - 1) * TILE; first < length; first += step.max_splits * TILE) {
             sync_consumers();
 #pragma unroll
@@ -269,28 +277,29 @@ template <int D, bool SCORES_KEYS> struct Split {
                         mma_f16(sums[half][pair], {low.x, low.y, high.x, high.y}, weights[half].x, weights[half].y);
                 }
             }
-            request(first + step.max_splits * TILE);
+            request(first + step.max_splits * TILE, false);
         }
         now.mark(3);
-        finish([&](int half) {
-            shared.tops[g] = top[half];
-#pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                shared.totals[warp / SLABS][2 * q + i] = totals[half][i];
-#pragma unroll
-                for (int pair = 0; pair < 4; ++pair)
-                    shared.sums[warp / SLABS][2 * q + i][warp % SLABS * 32 + 4 * g + pair] = {sums[half][pair][i],
-                                                                                              sums[half][pair][2 + i]};
-            }
-        });
     }
 
-    template <class Store> DEVICE void finish(Store store_sums) {
+    DEVICE void store_sums(int half) {
+        shared.tops[g] = top[half];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            shared.totals[warp / SLABS][2 * q + i] = totals[half][i];
+#pragma unroll
+            for (int pair = 0; pair < 4; ++pair)
+                shared.sums[warp / SLABS][2 * q + i][warp % SLABS * 32 + 4 * g + pair] = {sums[half][pair][i],
+                                                                                          sums[half][pair][2 + i]};
+        }
+    }
+
+    DEVICE void finish() {
 #pragma unroll
         for (int half = 0; half < SLOT_HALVES; ++half) {
             if (half && !query_at(8 * half).exists) return;
             sync_consumers();  // the sums take the place of the weights
-            store_sums(half);
+            if (!scores_keys) store_sums(half);
             sync_consumers();
             const int pair = threadIdx.x % (D / 2);
 #pragma unroll 1
@@ -313,15 +322,11 @@ template <int D, bool SCORES_KEYS> struct Split {
     }
 };
 
-template <int D, bool SCORES_KEYS> OP void attend_as(Now now, int kv_head, int split, int first_query) {
-    Split<D, SCORES_KEYS> own = {now, kv_head, split, first_query};
+template <int D> OP void attend_cache(Now now, int kv_head, int split, int first_query = 0) {
+    Split<D> own = {now, kv_head, split, first_query};
     own.start();
-    SCORES_KEYS ? own.score_keys() : own.sum_values();
-}
-
-template <int D> DEVICE void attend_cache(const Now& now, int kv_head, int split, int first_query = 0) {
-    warp_id() >= 8 ? attend_as<D, true>(now, kv_head, split, first_query)
-                   : attend_as<D, false>(now, kv_head, split, first_query);
+    own.scores_keys ? own.score_keys() : own.sum_values();
+    own.finish();
 }
 
 template <int D> OP void attend(Now now) {

@@ -1,14 +1,16 @@
 // y = W x for up to 8 tokens, rounding exactly as `matvec.cuh` does for one.
 //
 // A column warp keeps one chunk's worth of all tokens' inputs in registers, and goes down that column of the
-// block's tiles, a pair at a time. Wide matrices take several windows of columns. The summing warps add up
-// each pair's columns, two tokens to a warp, so column warps never wait for each other.
+// block's tiles, a pair at a time. Wide matrices take several windows of columns. It leaves its sums in the
+// ring's slot, over the weights that they came from. The summing warps add them up, two tokens to a warp, and
+// free the slot.
 #pragma once
 #include "gather.cuh"
 #include "result.cuh"
 #include "ring.cuh"
 
 static_assert(STEP_ROWS == 8 && SUMMING_WARPS == 4, "the tokens are an mma's columns");
+constexpr int ROUND_PAIRS = 4;
 constexpr int ROUND_TILES = 2 * ROUND_PAIRS;  // whose sums stay in registers from window to window
 
 DEVICE int window_width(int columns) {
@@ -16,17 +18,31 @@ DEVICE int window_width(int columns) {
     return (columns + windows - 1) / windows;
 }
 
-// The order of a share's pieces: by round, then window, then tile.
+// Whether a layout's weights come through the ring. If not, its slots carry only the sums.
+DEVICE constexpr bool is_streamed(int chunk_bytes) { return TIER >= 80 && chunk_bytes <= MAX_WINDOW_CHUNK_BYTES; }
+DEVICE constexpr int column_stride(int chunk_bytes) {
+    return is_streamed(chunk_bytes) ? chunk_bytes : COLUMN_SUM_BYTES;
+}
+
+// The order of a share's pieces: by round, then window, then pair of tiles. Each tile has half of the slot.
 struct Windows {
-    static DEVICE constexpr bool takes(int chunk_bytes) { return chunk_bytes <= MAX_WINDOW_CHUNK_BYTES; }
+    static constexpr int COPIES = 2;
+    static constexpr bool WRITES_SLOTS = true;
     static DEVICE int key(const Phase& phase) { return phase.columns; }
-    static DEVICE int piece_chunks(const Phase& phase) { return window_width(max(phase.columns, 1)); }
-    template <class Copy> static DEVICE void cut(int bytes, int tile, int window, Copy copy) {
+    static DEVICE int piece_chunks(const Phase& phase) {
+        return window_width(max(phase.columns, 1)) * (is_streamed(phase.chunk_bytes) ? 1 : -1);
+    }
+    template <class Copy> static DEVICE void cut(int bytes, int tile, int piece, Copy copy) {
+        constexpr int LEAST = 16;  // bytes of a copy that only counts as an arrival
+        const int window = max(piece, -piece);
         for (int round = 0; round < bytes; round += ROUND_TILES * tile) {
             for (int start = 0; start < tile; start += window)
 #pragma unroll 1
-                for (int at = round, end = min(round + ROUND_TILES * tile, bytes); at < end; at += tile)
-                    copy(at + start, min(window, tile - start));
+                for (int at = round, end = min(round + ROUND_TILES * tile, bytes); at < end; at += 2 * tile) {
+                    const int size = piece < 0 ? LEAST : min(window, tile - start);
+                    const bool is_pair = at + tile < end;
+                    copy({{at + start, size}, {at + start + is_pair * tile, is_pair ? size : LEAST}});
+                }
         }
     }
 };
@@ -86,28 +102,24 @@ struct QuantisedInput {
 static_assert(sizeof(QuantisedInput) == QUANTISED_BYTES, "gpu_abi.py disagrees");
 
 struct ColumnScratch {
-    float4 sums[ROUND_PAIRS][COLUMN_WARPS][32];  // as `multiply_many` returns them, at their `place`
     uint2 groups[COLUMN_WARPS][CHUNK_GROUPS][STEP_ROWS];
-    static DEVICE int place(int row, int tokens) {
-        return tokens * TILE_ROWS + (row ^ 2 * tokens);
-    }  // spares the banks
     static DEVICE ColumnScratch& shared() { return *(ColumnScratch*)scratch(); }
 };
-static_assert(sizeof(ColumnScratch) <= COLUMN_SCRATCH_BYTES, "the ring would overlap");
+static_assert(sizeof(ColumnScratch) <= MIXER_BYTES, "the ring would overlap");
 
-// What a warp remembers from product to product.
-struct __align__(16) Turns {
-    Cursor at;  // in the ring
-    u32 laps;  // a bit for each pair of a round: the parity of its barriers
-    static DEVICE Turns& saved() { return *(Turns*)(header().readers + warp_id()); }
-};
+// Where a column keeps the float4 that `multiply_many` returns for a row and two tokens. It spares the banks.
+DEVICE int sum_offset(int row, int tokens) { return sizeof(float4) * (tokens * TILE_ROWS + (row ^ 2 * tokens)); }
+static_assert(32 * sizeof(float4) == COLUMN_SUM_BYTES, "gpu_abi.py disagrees");
 
-DEVICE void open_columns() {
-    if (threadIdx.x < ROUND_PAIRS) {
+DEVICE Cursor& saved_cursor() { return *(Cursor*)(header().readers + warp_id()); }
+
+DEVICE void open_columns(const Step& step) {
+    if (threadIdx.x < step.slots) {
+        barrier_init(header().full + threadIdx.x, Windows::COPIES * COPY_LANES);
         barrier_init(header().summed + threadIdx.x, COLUMN_WARPS);
-        barrier_init(header().taken + threadIdx.x, SUMMING_WARPS);
+        barrier_init(header().empty + threadIdx.x, SUMMING_WARPS);
     }
-    if (warp_id() < WARPS) Turns::saved() = {};
+    if (warp_id() < WARPS) saved_cursor() = {};
 }
 
 // A window of 10 columns then leaves the scheduler that also feeds the ring with two, not three.
@@ -116,7 +128,6 @@ DEVICE int own_column() { return warp_id() ^ 2; }
 // Takes this warp's column of `count` tiles. A warp without one has a negative column, and only passes things on.
 template <class Layout> OP void multiply_window(Now now, int tile, int count, int column) {
     constexpr int CHUNK = Layout::CHUNK_BYTES;
-    constexpr bool USES_RING = TIER >= 80 && Windows::takes(Layout::CHUNK_BYTES);
     ColumnScratch& shared = ColumnScratch::shared();
     uint4 words[CHUNK_GROUPS + 1] = {};
     if (column >= 0) {
@@ -127,38 +138,31 @@ template <class Layout> OP void multiply_window(Now now, int tile, int count, in
     }
     if (column < COLUMN_WARPS) now.mark(2);
     const uint4 x[CHUNK_GROUPS] = {words[0], words[1], words[2], words[3], words[4], words[5], words[6], words[7]};
-    Turns turns = Turns::saved();
+    const int first_slot = kept(now.step().ring_offset + own_column() * column_stride(CHUNK));
+    const u32 lane = kept(lane_id());
+    const int groups_at = kept((u8*)shared.groups[own_column()] - shared_memory() + lane % 4 * sizeof(uint4));
+    Cursor at = saved_cursor();
 #pragma unroll 1
-    for (int done = 0; done < count; done += 2) {
-        const int is_pair = done + 1 < count;  // a last odd tile stands in for its partner too
-        const int pair = done / 2 % ROUND_PAIRS;
-        const u8* chunks[2];
-        Cursor own = turns.at;  // odd lanes see to the second tile
-        if constexpr (USES_RING) {
-            own.advance(lane_id() & is_pair, now.step().slots);
-            barrier_wait(header().full + own.slot, own.lap);
-            const int offset = now.step().ring_offset + own.slot * now.step().slot_bytes + own_column() * CHUNK;
-            for (int i = 0; i < 2; ++i)
-                chunks[i] = shared_memory() + from_lane(offset, i);
-            turns.at.advance(1 + is_pair, now.step().slots);
-        } else {
+    for (const int end = tile + count; tile < end; tile += 2, at.advance(1, now.step().slots)) {
+        const int slot_bytes = now.step().slot_bytes;
+        u8* own = shared_memory() + first_slot + at.slot * slot_bytes;
+        const u8* chunks[2] = {own, own + slot_bytes / 2};  // a last odd tile has stale bytes for a partner
+        if constexpr (!is_streamed(CHUNK)) {
             const int tile_bytes = now.phase().columns * CHUNK;
             for (int i = 0; i < 2; ++i) {
-                chunks[i] = now.phase().weights + u64(tile + done + (i & is_pair)) * tile_bytes + column * CHUNK;
-                if (column >= 0 && done + 2 + i < count) prefetch_lines<32>(chunks[i] + 2 * tile_bytes, CHUNK);
+                chunks[i] = now.phase().weights + u64(min(tile + i, end - 1)) * tile_bytes + column * CHUNK;
+                if (column >= 0 && tile + 2 + i < end) prefetch_lines<32>(chunks[i] + 2 * tile_bytes, CHUNK);
             }
         }
-        barrier_wait(header().taken + pair, ~turns.laps >> pair & 1);
-        turns.laps ^= 1 << pair;
+        TIER >= 80 ? barrier_wait(header().full + at.slot, at.lap) : barrier_wait(header().empty + at.slot, at.lap ^ 1);
         __syncwarp();
         if (column >= 0)
-            shared.sums[pair][own_column()][shared.place(lane_id() / 4, lane_id() % 4)] =
-                Layout::multiply_many(chunks, x, (const uint4*)shared.groups[own_column()] + lane_id() % 4);
+            *(float4*)(own + sum_offset(lane / 4, lane % 4)) =
+                Layout::multiply_many(chunks, lane, x, (const uint4*)(shared_memory() + groups_at));
         __syncwarp();
-        if (!lane_id()) barrier_arrive(header().summed + pair);
-        if (USES_RING && lane_id() <= is_pair) barrier_arrive(header().empty + own.slot);
+        if (!lane) barrier_arrive(header().summed + at.slot);
     }
-    Turns::saved() = turns;
+    saved_cursor() = at;
     __syncwarp();
 }
 
@@ -211,10 +215,13 @@ OP void sum_columns(Now step_now) {
     const int kind = phase.kind;
     const u32 tag = now.tag(phase.output_tag);
     const bool is_used = token < now.step().tokens;
-    const int place =
-        4 * ColumnScratch::place(lane_id() % TILE_ROWS, token / 2) + lane_id() / TILE_ROWS % 2 * 2 + token % 2;
+    const int stride = column_stride(phase.chunk_bytes);
+    const int slots = now.step().slots;
+    const int slot_bytes = now.step().slot_bytes;
+    const int first_slot = now.step().ring_offset + sum_offset(lane_id() % TILE_ROWS, token / 2) +
+                           sizeof(float) * (lane_id() / TILE_ROWS % 2 * 2 + token % 2);
     const float scale = kind == RESIDUAL || !is_used ? 1 : QuantisedInput::of(now).await_inverse_rms(now, token);
-    u32 laps = Turns::saved().laps;
+    Cursor at = saved_cursor();
     for (int tile = share.first; tile < share.last; tile += ROUND_TILES) {
         auto row_of = [&](int pair) { return (tile + 2 * pair) * TILE_ROWS + lane_id() % 16; };
         auto is_live = [&](int pair) { return is_used && row_of(pair) < share.last * TILE_ROWS; };
@@ -231,20 +238,20 @@ OP void sum_columns(Now step_now) {
 #pragma unroll 1
             for (int pair = 0; pair < ROUND_PAIRS; ++pair, rotate(sums), rotate(gains), rotate(residuals)) {
                 if (tile + 2 * pair >= share.last) continue;
-                barrier_wait(header().summed + pair, laps >> pair & 1);
-                laps ^= 1 << pair;
+                const u8* parts = shared_memory() + first_slot + at.slot * slot_bytes;
+                barrier_wait(header().summed + at.slot, at.lap);
 #pragma unroll
-                for (int column = 0; column < COLUMN_WARPS; ++column) {
-                    const float* parts = (const float*)ColumnScratch::shared().sums[pair][column];
-                    sums[0] += column < min(width, columns - start) ? parts[place] : 0;
-                }
+                for (int column = 0; column < COLUMN_WARPS; ++column)
+                    sums[0] += column < min(width, columns - start) ? *(const float*)(parts + column * stride) : 0;
                 __syncwarp();
-                if (!lane_id()) barrier_arrive(header().taken + pair);
+                if (!lane_id()) barrier_arrive(header().empty + at.slot);
+                at.advance(1, slots);
                 if (start + width >= columns)
                     finish_row(now, kind, row_of(pair), sums[0] * scale, gains[0], residuals[0], tag, is_live(pair));
             }
     }
-    Turns::saved().laps = laps;
+    __syncwarp();
+    saved_cursor() = at;
 }
 
 DEVICE void multiply_tokens(const Now& now) { warp_id() < COLUMN_WARPS ? multiply_columns(now) : sum_columns(now); }

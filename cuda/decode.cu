@@ -11,7 +11,7 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepLaunch launch) {
     const Step& step = launch.step;
     release_next_kernel();
     check_shared_memory();
-    open_ring(step, TEAM_WARPS);
+    open_ring(step);
     fill_header(launch);
     __syncthreads();
     if (warp_id() == WARPS) return feed_ring<WholeRows>();

@@ -10,8 +10,7 @@ struct Header {
     Phase phases[2];  // this one and the next
     u64 full[MAX_SLOTS];
     u64 empty[MAX_SLOTS];
-    u64 summed[ROUND_PAIRS];  // these two pass sums from warp to warp: see columns.cuh
-    u64 taken[ROUND_PAIRS];
+    u64 summed[MAX_PAIR_SLOTS];  // see columns.cuh
     int4 readers[WARPS];
     u32 epoch;
     u32 barriers;

@@ -63,21 +63,21 @@ struct EightBit : EightBitSizes {
     }
 
     // An mma's first 8 rows take a group's first 32 inputs, and its other 8 the rest.
-    static DEVICE float4 multiply_many(const u8* const (&chunks)[2], const uint4 (&x)[CHUNK_GROUPS],
+    static DEVICE float4 multiply_many(const u8* const (&chunks)[2], u32 lane, const uint4 (&x)[CHUNK_GROUPS],
                                        const uint4* groups) {
-        const u32 first = lane_id() % 4 < 2 ? ~0u : 0;
+        const u32 first = lane % 4 < 2 ? ~0u : 0;
         float2 totals[2];
 #pragma unroll
         for (int tile = 0; tile < 2; ++tile) {
             float parts[2][4];
 #pragma unroll
             for (int pair = 0; pair < 4; ++pair) {
-                const uint2 scales = *(const uint2*)(chunks[tile] + scale_offset(lane_id() / 4, 2 * pair * GROUP));
+                const uint2 scales = *(const uint2*)(chunks[tile] + scale_offset(lane / 4, 2 * pair * GROUP));
                 int c[2][4] = {};
 #pragma unroll
                 for (int odd = 0; odd < 2; ++odd) {
                     const int group = 2 * pair + odd;
-                    const uint4 w = ((const uint4*)(chunks[tile] + code_offset(0, group * GROUP)))[lane_id()];
+                    const uint4 w = ((const uint4*)(chunks[tile] + code_offset(0, group * GROUP)))[lane];
                     mma_s8_s8(c[odd], {w.x & first, w.x & ~first, w.y & first, w.y & ~first}, x[group].x, x[group].y);
                     mma_s8_s8(c[odd], {w.z & first, w.z & ~first, w.w & first, w.w & ~first}, x[group].z, x[group].w);
                 }

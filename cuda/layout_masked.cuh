@@ -126,18 +126,18 @@ template <class Sizes> struct MaskedCodes : Sizes {
     // An mma's rows are those of two tiles, and its columns are the tokens. In lane 4g + q, `x` has token g's
     // inputs 16q..16q+15 of each group, and `groups[4 * group]` the scale and `many_offset` of tokens 2q and
     // 2q + 1. It returns those tokens' sums for row g of the first tile, then of the second.
-    static DEVICE float4 multiply_many(const u8* const (&chunks)[2], const uint4 (&x)[CHUNK_GROUPS],
+    static DEVICE float4 multiply_many(const u8* const (&chunks)[2], u32 lane, const uint4 (&x)[CHUNK_GROUPS],
                                        const uint4* groups) {
         uint4 words[2][2];
         uint4 scales[2];
 #pragma unroll
         for (int tile = 0; tile < 2; ++tile) {
-            words[tile][0] = ((const uint4*)chunks[tile])[lane_id()];
-            words[tile][1] = ((const uint4*)chunks[tile])[lane_id() + (ONE_BIT ? 0 : 32)];
+            words[tile][0] = ((const uint4*)chunks[tile])[lane];
+            words[tile][1] = ((const uint4*)chunks[tile])[lane + (ONE_BIT ? 0 : 32)];
             if (SCALE_PER_GROUP)
-                scales[tile] = ((const uint4*)(chunks[tile] + CODE_BYTES))[lane_id() / 4];
+                scales[tile] = ((const uint4*)(chunks[tile] + CODE_BYTES))[lane / 4];
             else
-                (uint2&)scales[tile] = ((const uint2*)(chunks[tile] + CODE_BYTES))[lane_id() / 4];
+                (uint2&)scales[tile] = ((const uint2*)(chunks[tile] + CODE_BYTES))[lane / 4];
         }
         float parts[4][4];
 #pragma unroll

@@ -10,6 +10,8 @@
 
 constexpr u32 MAX_TRIES = 1 << 24;  // turns a wait that can never end into a launch error after some seconds
 
+constexpr int COPY_LANES = TIER >= 90 ? 1 : 32;  // one lane drives bulk copies, and a whole warp cp.async
+
 // Hopper derives the start of shared memory from a special register at every use; a constant spares that.
 extern __shared__ __align__(128) u8 dynamic_shared[];
 DEVICE u8* shared_memory() { return TIER >= 90 ? (u8*)__cvta_shared_to_generic(1024) : dynamic_shared; }
@@ -25,6 +27,12 @@ DEVICE u64 nanoseconds() {
     u64 now;
     asm volatile("mov.u64 %0,%%globaltimer;" : "=l"(now));
     return now;
+}
+
+// Keeps a value in a register. The compiler would work it out again in a loop, from a slow special register.
+DEVICE int kept(int value) {
+    asm volatile("shfl.sync.bfly.b32 %0,%0,0,31,-1;" : "+r"(value));
+    return value;
 }
 
 DEVICE float from_half(u16 bits) {
@@ -138,11 +146,15 @@ MMA(mma_s8_s8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 MMA(mma_f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 MMA(mma_bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 
+// Bulk copies are not ordered after ordinary stores without this.
+DEVICE void fence_copies() {
+#if TIER >= 90
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
 DEVICE void barrier_init(u64* barrier, int count) {
     asm volatile("mbarrier.init.shared.b64 [%0],%1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
-#if TIER >= 90
-    asm volatile("fence.proxy.async;" ::: "memory");
-#endif
+    fence_copies();
 }
 DEVICE void barrier_arrive(u64* barrier) {
     asm volatile("{.reg .b64 t; mbarrier.arrive.shared.b64 t,[%0];}" ::"r"(shared_address(barrier)) : "memory");
@@ -160,8 +172,6 @@ DEVICE void barrier_wait(u64* barrier, int parity) {
                  : "memory");
 }
 
-// One lane drives bulk copies, and a whole warp cp.async.
-constexpr int COPY_LANES = TIER >= 90 ? 1 : 32;
 DEVICE bool is_copying_lane() {
     u32 elected = 1;
 #if TIER >= 90

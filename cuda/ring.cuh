@@ -67,25 +67,31 @@ struct __align__(16) Reader {
     }
 };
 
+struct Piece {
+    int offset;  // in the share
+    int size;
+};
+
 // The order of a share's pieces when decoding: as they lie, with each round starting a slot.
 // `cut` gets a phase's `key` and `piece_chunks` in bytes.
 struct WholeRows {
-    static DEVICE constexpr bool takes(int) { return true; }
+    static constexpr int COPIES = 1;  // to a slot
+    static constexpr bool WRITES_SLOTS = false;
     static DEVICE int key(const Phase& phase) { return phase.round_tiles * phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) { return phase.slot_chunks; }
     template <class Copy> static DEVICE void cut(int bytes, int round, int piece, Copy copy) {
         for (int start = 0; start < bytes; start += round)
 #pragma unroll 1
             for (int at = start, end = min(start + round, bytes); at < end; at += piece)
-                copy(at, min(piece, end - at));
+                copy({{at, min(piece, end - at)}});
     }
 };
 
 #if TIER >= 80
-DEVICE void open_ring(const Step& step, int readers) {
+DEVICE void open_ring(const Step& step) {
     if (threadIdx.x < step.slots) {
         barrier_init(header().full + threadIdx.x, COPY_LANES);
-        barrier_init(header().empty + threadIdx.x, readers);
+        barrier_init(header().empty + threadIdx.x, TEAM_WARPS);
     }
 }
 
@@ -109,7 +115,7 @@ template <class Order> OP void feed_ring() {
         const u8* my_start = mine.weights + u64(share.first) * tile_bytes;
         int my_bytes = 0;
         int my_key = PREFETCH;
-        if (mine.kind <= LOGITS && Order::takes(mine.chunk_bytes)) {
+        if (mine.kind <= LOGITS) {
             my_bytes = (share.last - share.first) * tile_bytes;
             my_key = Order::key(mine) * mine.chunk_bytes;
         } else if (mine.kind == DELTA) {
@@ -137,10 +143,14 @@ template <class Order> OP void feed_ring() {
                     prefetch(header().rows.all[first].state + u64(source) + head * HEAD_STATE_BYTES, bytes);
                 });
             } else {
-                Order::cut(bytes, key, piece, [&](int offset, int size) {
+                Order::cut(bytes, key, piece, [&](const Piece(&pieces)[Order::COPIES]) {
                     barrier_wait(header().empty + next.slot, next.lap ^ 1);
                     barrier_wait(header().full + oldest.slot, oldest.lap);
-                    copy_async<true>(ring + next.slot * slot_bytes, source + offset, size, header().full + next.slot);
+                    if (Order::WRITES_SLOTS) fence_copies();
+#pragma unroll
+                    for (int part = 0; part < Order::COPIES; ++part)
+                        copy_async<true>(ring + next.slot * slot_bytes + part * (slot_bytes / 2),
+                                         source + pieces[part].offset, pieces[part].size, header().full + next.slot);
                     next.advance(1, slots);
                     oldest.advance(1, slots);
                 });
@@ -150,6 +160,6 @@ template <class Order> OP void feed_ring() {
     finish_copies();
 }
 #else
-DEVICE void open_ring(const Step&, int) {}
+DEVICE void open_ring(const Step&) {}
 template <class Order> DEVICE void feed_ring() {}
 #endif

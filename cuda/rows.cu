@@ -105,15 +105,16 @@ OP void run_per_token(Now step_now) {
                 post_residual(now, channel, residual[channel], phase.gain[channel], now.tag(phase.output_tag), true);
         });
     } else {
-        for_each_job(step_now, 1, [&](Now now, int) { embed_rows(now, 0, step.hidden); });
+        for_each_job(step_now, (step.hidden + THREADS - 1) / THREADS, [&](Now now, int part) {
+            embed_rows(now, part * THREADS, min(step.hidden, (part + 1) * THREADS));
+        });
     }
 }
 
 KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepLaunch launch) {
     const Step& step = launch.step;
     check_shared_memory();
-    open_ring(step, COLUMN_WARPS);
-    open_columns();
+    open_columns(step);
     if (!threadIdx.x) header().epoch = header().barriers = 0;
     fill_header(launch);
     __syncthreads();
@@ -159,7 +160,7 @@ KERNEL(THREADS, 2) keep_drafts(PARAMETER Replay job) {
         const int next = min(first + lane_id() + 1, STEP_ROWS - 1);
         const bool agrees = lane_id() + 1 < row.run && job.table->picks[next - 1] == rows.all[next].token;
         const u32 ends = __ballot_sync(ALL_LANES, !agrees);
-        const int kept = __popc(ends ^ (ends - 1));
-        replay(row, phase, head, (const DeltaLog*)phase.log + head * STEP_ROWS + first, kept);
+        const int count = __popc(ends ^ (ends - 1));
+        replay(row, phase, head, (const DeltaLog*)phase.log + head * STEP_ROWS + first, count);
     }
 }

@@ -39,8 +39,8 @@ def published_plan(name, pack):
 def test_every_shape_fits_every_card(card, pack):
     for name in SHAPES:
         geometry = gpu_fit.fit_geometry(plan := published_plan(name, pack), card)
-        for fitted in (geometry, gpu_fit.fit_rows_geometry(plan, card)):
-            assert fitted.shared_bytes <= card.shared_bytes and (fitted.slots >= 4 or card.tier < 80)
+        for fitted, least in ((geometry, 4), (gpu_fit.fit_rows_geometry(plan, card), 2)):
+            assert fitted.shared_bytes <= card.shared_bytes and (fitted.slots >= least or card.tier < 80)
         assert 0.9 * card.multiprocessors <= geometry.blocks <= card.multiprocessors
 
 

@@ -114,6 +114,8 @@ template <class T> T atomicAdd(T* p, T v) { const T old = *p; *p += v; return ol
 
 inline u8* shared_memory() { return this_block->shared; }
 inline void check_shared_memory() {}
+inline void fence_copies() {}
+inline int kept(int value) { return value; }
 inline void release_next_kernel() {}
 inline void await_last_kernel() {}
 inline u64 nanoseconds() { static u64 now; return now += 10; }
