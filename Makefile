@@ -7,7 +7,7 @@ KERNEL_SOURCES := $(wildcard cuda/*) $(addprefix bonsai_run/,gpu_abi.py gpu_buil
 override PROMPT := $(value PROMPT)
 export PROMPT MODEL
 
-.PHONY: setup run test test-gpu test-trained sanitize bench lint kernels wheel oracle oracle-drafts demo
+.PHONY: setup run test test-gpu test-trained sanitize bench bench-jobs lint kernels wheel oracle oracle-drafts demo
 
 setup: .venv/installed
 
@@ -46,6 +46,9 @@ sanitize: setup
 bench: setup $(if $(MODEL),,$(RANDOM_27B))
 	@test -n "$$MODEL" || echo "The weights are random, in the 27B's shape. MODEL=file.gguf measures a real file." >&2
 	@$(BIN)/python -m bonsai_run bench -m "$${MODEL:-$(RANDOM_27B)}" -p 0 -n 128
+
+bench-jobs: setup $(if $(MODEL),,$(RANDOM_27B))
+	@$(BIN)/python -m tests.bench_jobs "$${MODEL:-$(RANDOM_27B)}"
 
 $(RANDOM_27B): | setup
 	@echo "Writing a 7.2 GB model to $@." >&2

@@ -1,22 +1,21 @@
 """The process: turns failures into one message and an exit status."""
 
 import os
+import signal
 import sys
 from contextlib import suppress
 
 from bonsai_run.cli_output import Console
 from bonsai_run.errors import BonsaiError, UsageError
+from bonsai_run.system import fill_closed_streams
 
-_TAKE_TEXT = ("-p", "--prompt", "-sys", "--system-prompt", "-r", "--stop")
+
+class Terminated(KeyboardInterrupt):
+    """Another signal than Ctrl-C's, which is cleaned up after in the same way."""
 
 
-def _complete_flash_attention(arguments: list[str]) -> list[str]:
-    """llama.cpp's -fa comes with a value or without."""
-    completed = []
-    for before, argument, after in zip(["", *arguments], arguments, [*arguments[1:], "-"], strict=False):
-        bare = argument in ("-fa", "--flash-attn") and after.startswith("-") and before not in _TAKE_TEXT
-        completed += [argument, "on"] if bare else [argument]
-    return completed
+def _terminate(number: int, _frame: object) -> None:
+    raise Terminated(number)
 
 
 def run(arguments: list[str]) -> int:
@@ -25,19 +24,23 @@ def run(arguments: list[str]) -> int:
         from typer.main import get_command
 
         from bonsai_run.cli import app
+        from bonsai_run.cli_arguments import review
 
         # Typer's own main loop would turn a closed pipe into a failure and draw boxes around messages.
-        command = get_command(app)
-        with command.make_context("bonsai-run", _complete_flash_attention(arguments)) as context:
+        command, warnings = get_command(app), list[str]()
+        with command.make_context("bonsai-run", review(command, arguments, warnings.append), obj=warnings) as context:
             command.invoke(context)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         console.end_line()
-        return 130
+        return 128 + (interrupt.args[0] if isinstance(interrupt, Terminated) else signal.SIGINT)
     except BrokenPipeError:
         return 0
     except BonsaiError as error:
         console.error(str(error))
         return 2 if isinstance(error, UsageError) else 1
+    except OSError as error:  # such as a full disk under --help
+        console.error(f"{error.filename or 'input or output'}: {error.strerror}")
+        return 1
     except MemoryError:
         console.error("the machine ran out of memory; lower -c, or use a smaller model")
         return 1
@@ -53,6 +56,10 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     # The CPU engine has threads of its own, and starting BLAS's would slow every run.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    fill_closed_streams()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` has its way
+            signal.signal(number, _terminate)
     status = run(sys.argv[1:])
     with suppress(OSError, AttributeError):
         sys.stdout.flush()

@@ -1,7 +1,7 @@
 """The commands. Heavy modules are imported inside them, so that `--help` is instant."""
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,13 +13,14 @@ from bonsai_run.cli_options import (
     DeviceOptions,
     DraftOptions,
     Format,
+    JobOptions,
     LengthOptions,
     ModelOptions,
     OutputOptions,
     PromptOptions,
     Quiet,
     SamplingOptions,
-    Switch,
+    ShapeOptions,
     Temperature,
     hidden,
     option,
@@ -29,7 +30,6 @@ from bonsai_run.cli_output import Console
 from bonsai_run.errors import BonsaiError, UsageError
 
 if TYPE_CHECKING:
-    from bonsai_run.generate import Request
     from bonsai_run.model import Model
 
 EXAMPLES = """Examples:
@@ -40,29 +40,55 @@ bonsai-run -hf prism-ml/Bonsai-8B-gguf:Q1_0 -p "Name three trees"
 
 git diff | bonsai-run -m model.gguf -p "Write a commit message" -f -
 
+bonsai-run -m model.gguf -p "Is this spam?" -f mail.txt --choice yes --choice no
+
 bonsai-run -m model.gguf --batch prompts.jsonl > answers.jsonl"""
-_NO_DRAFTS = DraftOptions()
+_NO_DRAFTS, _ONE_JOB = DraftOptions(), JobOptions()
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
 
 
-def _open(
-    console: Console, model: ModelOptions, device: DeviceOptions, drafts: DraftOptions = _NO_DRAFTS, context: int = 0
-) -> "Model":
-    if model.file and model.repo:
-        raise UsageError("give either -m or -hf, not both")
-    if device.mega and device.graph:
-        raise UsageError("give either --mega or --graph, not both")
-    path: str | Path | None = model.file or os.environ.get("BONSAI_MODEL_PATH")
-    if model.repo:
-        from bonsai_run.file_hub import download
+def _console(ctx: typer.Context, quiet: bool = False, verbose: bool = False) -> Console:
+    console = Console(quiet, verbose)
+    for warning in ctx.obj or ():  # about the command line itself
+        console.warn(warning)
+    return console
 
-        path = download(model.repo, console.live)
-    if not path:
-        raise UsageError("give a model: -m FILE, -hf REPO, or -m demo to try things out (see --help)")
-    system.warm_up(name := "cpu" if device.gpu_layers == "0" else device.name)
+
+def _device_name(device: DeviceOptions) -> str:
+    return "cpu" if device.gpu_layers == "0" else device.name
+
+
+def _check_model(model: ModelOptions, device: DeviceOptions, drafts: DraftOptions) -> None:
+    """Then it starts on the GPU's context, which takes as long as the imports."""
+    for holds, rule in (
+        (model.lora is None, "--lora is not supported; use a model that has the LoRA adapter merged in"),
+        (not (model.files and model.repo), "give either -m or -hf, not both"),
+        (not (drafts.file and drafts.repo), "give either -md or -hfd, not both"),
+        (not (device.mega and device.graph), "give either --mega or --graph, not both"),
+        (model.repo or not model.hub_file, "-hff names a file in a repository; add -hf REPO"),
+        (
+            any(model.files or ()) or model.repo or os.environ.get("BONSAI_MODEL_PATH"),
+            "give a model: -m FILE, -hf REPO, or -m demo to try things out (see --help)",
+        ),
+    ):
+        if not holds:
+            raise UsageError(rule)
+    system.warm_up(_device_name(device))
+
+
+def _open(
+    console: Console,
+    model: ModelOptions,
+    device: DeviceOptions,
+    drafts: DraftOptions = _NO_DRAFTS,
+    context: int = 0,
+    job: JobOptions = _ONE_JOB,
+) -> "Model":
+    _check_model(model, device, drafts)
+    from bonsai_run.kv import parse_types
     from bonsai_run.model import Model
     from bonsai_run.speculate import Speculation
 
@@ -71,44 +97,48 @@ def _open(
         console.progress(what, share)
 
     ngram = (drafts.ngram_match, drafts.ngram_min, drafts.ngram_max, drafts.lookup_cache)
+    speculation = Speculation(drafts.types.split(","), drafts.file or drafts.repo, drafts.most, *ngram)
+    parse_types(model.key_type, model.value_type)  # before any download
+    *others, path = model.files or [os.environ.get("BONSAI_MODEL_PATH", "")]
+    if others:
+        console.warn(f"-m is given {len(others) + 1} times, and only the last counts")
+    if model.repo or drafts.repo:
+        from bonsai_run.file_hub import download
+
+        path = str(download(model.repo, console.live, model.hub_file)) if model.repo else path
+        if drafts.repo:
+            speculation = replace(speculation, draft_model=download(drafts.repo, console.live, is_drafter=True))
     return Model(
         path,
-        device=name,
+        device=_device_name(device),
         engine="mega" if device.mega else "graph" if device.graph else None,
         context=context,
         cache_type_k=model.key_type,
         cache_type_v=model.value_type,
-        speculation=Speculation(drafts.types.split(","), drafts.file, drafts.most, *ngram),
+        speculation=speculation,
+        prompt_cache=job.cache,
+        prompt_cache_read_only=job.read_only,
         warn=console.warn,
         progress=progress,
     )
 
 
-def _request(model: "Model", prompt: PromptOptions, length: LengthOptions, sampling: SamplingOptions) -> "Request":
-    """For a batch, its prompt has no text yet."""
-    from bonsai_run.chat import Chat, as_prompt
-    from bonsai_run.generate import Request
-
-    chat = Chat(
-        system=prompt.system and cli_input.from_argument(prompt.system),
-        template=None if prompt.template is None else cli_input.read_text(prompt.template),
-        reasoning={Switch.on: True, Switch.off: False}.get(length.reasoning),
-        reasoning_effort=length.effort,
-    )
-    draws = model.sampling(**asdict(sampling) | {"seed": None if sampling.seed == -1 else sampling.seed})
-    source: str | list[int] = ""
-    if prompt.ids is not None:
-        source = cli_input.parse_numbers(prompt.ids, "--ids")
-    elif prompt.batch is None:
-        source = cli_input.read_prompt(prompt.text, prompt.file, prompt.raw)
-    return Request(
-        prompt=as_prompt(chat, source, prompt.raw),
-        max_tokens=length.count,
-        sampling=draws,
-        stop=tuple(map(cli_input.from_argument, length.stop or ())),
-        ignore_eos=length.ignore_eos,
-        reasoning_budget=None if length.budget == -1 else length.budget,
-    )
+def _check_run(prompt: PromptOptions, job: JobOptions, length: LengthOptions, output: OutputOptions) -> None:
+    has_text = prompt.text is not None or prompt.files is not None
+    for holds, rule in (
+        (
+            has_text + (prompt.ids is not None) + (job.batch is not None) < 2,
+            "give the prompt in one way: -p and -f, or --ids, or --batch",
+        ),
+        (job.batch is None or output.logits is None, "--logits-out holds one sequence, so it does not go with --batch"),
+        (job.parallel is None or job.parallel > 0 or job.parallel == -1, "-np must be 1 or more"),
+        (job.cache is not None or not job.read_only, "--prompt-cache-ro needs --prompt-cache FILE"),
+        (length.context >= 0, "-c must be 0 or more"),
+    ):
+        if not holds:
+            raise UsageError(rule)
+    if output.logits is not None:
+        cli_output.check_logits_name(output.logits)
 
 
 @app.callback(invoke_without_command=True, epilog=EXAMPLES)
@@ -118,7 +148,9 @@ def run(
     model: ModelOptions,
     device: DeviceOptions,
     prompt: PromptOptions,
+    job: JobOptions,
     length: LengthOptions,
+    shape: ShapeOptions,
     sampling: SamplingOptions,
     drafts: DraftOptions,
     output: OutputOptions,
@@ -130,25 +162,32 @@ def run(
         return
     if output.version:
         return cli_output.write(f"bonsai-run {__version__}\n")
-    if (prompt.text is not None or prompt.file is not None) + (prompt.ids is not None) + (prompt.batch is not None) > 1:
-        raise UsageError("give the prompt in one way: -p and -f, or --ids, or --batch")
-    if prompt.batch is not None and output.logits:
-        raise UsageError("--logits-out holds one sequence, so it does not go with --batch")
-    console = Console(output.quiet, output.verbose)
-    with _open(console, model, device, drafts, length.context) as loaded:
-        from bonsai_run import cli_answer
+    _check_run(prompt, job, length, output)
+    _check_model(model, device, drafts)
+    from bonsai_run import cli_answer, cli_request
 
-        request = _request(loaded, prompt, length, sampling)
-        if prompt.batch is not None:
-            return cli_answer.answer_batch(loaded, prompt.batch, request, console)
-        if prompt.text is not None and prompt.file is None and system.data_waits_on_stdin():
-            console.warn("-p alone does not read stdin; add `-f -` to append it to the prompt")
+    console = _console(ctx, output.quiet or (output.log_disable and not output.verbose), output.verbose)
+    inputs, draws = cli_request.files_read(prompt, shape, job.batch), cli_request.sampling_choices(sampling)
+    outputs = {"--logits-out": output.logits, "--lookup-cache": drafts.lookup_cache, "--prompt-cache": job.cache}
+    cli_request.check_files(inputs, [(option, name) for option, name in outputs.items() if name], console.warn)
+    request = cli_request.read_request(prompt, length, shape, inputs, console.warn)
+    if shape.logprobs is not None and not output.as_json and job.batch is None:
+        console.warn("--logprobs shows only with --json")
+    if output.logits and job.cache:
+        console.warn("--logits-out needs the whole prompt read, so --prompt-cache is ignored")
+    lines = None if job.batch is None else cli_input.BatchLines(job.batch)
+    with _open(console, model, device, drafts, length.context, job) as loaded:
+        request = replace(request, sampling=loaded.sampling(**draws))
+        if lines:
+            batch = cli_answer.BatchRun(loaded, lines, request, draws["seed"] is not None, console)
+            return batch.run(None if job.parallel == -1 else job.parallel)
         cli_answer.answer_one(loaded, request, output.as_json, output.logits, console)
 
 
 @app.command()
 @with_groups
 def bench(
+    ctx: typer.Context,
     model: ModelOptions,
     device: DeviceOptions,
     drafts: DraftOptions,
@@ -164,22 +203,26 @@ def bench(
 ) -> None:
     """Measure prompt and decode speed, as llama-bench does."""
     prompt_sizes, count_sizes = cli_input.parse_numbers(prompts, "-p"), cli_input.parse_numbers(counts, "-n")
-    depth_sizes, drafting = cli_input.parse_numbers(depths, "-d"), drafts.types != "none" or drafts.file is not None
+    depth_sizes, drafting = (
+        cli_input.parse_numbers(depths, "-d"),
+        bool(set(drafts.types.split(",")) - {"none"} or drafts.file or drafts.repo),
+    )
     if not any(count_sizes if timeline or drafting else prompt_sizes + count_sizes):
         raise UsageError("there is nothing to measure; give -p or -n above 0")
     if not all(widths := cli_input.parse_numbers(parallel, "-npl")):
         raise UsageError("-npl takes counts from 1")
     if drafts.lookup_cache is not None:
         raise UsageError("bench would fill the --lookup-cache with random tokens; drop it")
-    console = Console(quiet)
-    with _open(console, model, device, drafts) as loaded:
-        from bonsai_run import cli_bench
+    console, rows, files = _console(ctx, quiet), [], model.files or [""]
+    for file in files:
+        with _open(console, replace(model, files=[file] if file else None), device, drafts) as loaded:
+            from bonsai_run import cli_bench
 
-        tests = cli_bench.Tests(
-            prompt_sizes, count_sizes, depth_sizes, repetitions, loaded.sampling(temperature=temperature), tuple(widths)
-        )
-        measure = cli_bench.measure_drafting if drafting else cli_bench.measure
-        rows = cli_bench.measure_timeline(loaded, tests) if timeline else list(measure(loaded, tests))
+            sampling = loaded.sampling(temperature=temperature)
+            tests = cli_bench.Tests(prompt_sizes, count_sizes, depth_sizes, repetitions, sampling, tuple(widths))
+            measure = cli_bench.measure_drafting if drafting else cli_bench.measure
+            label = {"model_filename": file} if files[1:] else {}
+            rows += [label | row for row in (cli_bench.measure_timeline if timeline else measure)(loaded, tests)]
     console.end_line()
     if form == Format.json:
         cli_output.write_json(rows, indent=2)
@@ -192,15 +235,16 @@ def bench(
 @app.command()
 @with_groups
 def check(
+    ctx: typer.Context,
     model: ModelOptions,
     device: DeviceOptions,
     quiet: Quiet = False,
     _all_layers: Annotated[bool, hidden("--all-layers")] = True,
 ) -> None:
     """Compare this GPU with the NumPy reference on your own file, layer by layer."""
-    if device.name == "cpu" or device.gpu_layers == "0":
+    if system.gpu_index(_device_name(device)) is None:
         raise UsageError("check compares a GPU with the CPU, so --device must be cuda or cuda:N")
-    console = Console(quiet)
+    console = _console(ctx, quiet)
     with _open(console, model, replace(device, name=device.name.replace("auto", "cuda"))) as loaded:
         from bonsai_run import cli_quality
 
@@ -220,6 +264,7 @@ def check(
 @app.command()
 @with_groups
 def perplexity(
+    ctx: typer.Context,
     model: ModelOptions,
     device: DeviceOptions,
     file: Annotated[str, option(None, "-f --file", "The text to score; `-` is stdin.", "FILE")],
@@ -228,7 +273,7 @@ def perplexity(
     quiet: Quiet = False,
 ) -> None:
     """Score a text, as llama-perplexity does. Lower is better."""
-    console = Console(quiet)
+    console = _console(ctx, quiet)
     with _open(console, model, device, context=context) as loaded:
         from bonsai_run import cli_quality
 
@@ -241,12 +286,13 @@ def perplexity(
 @app.command()
 @with_groups
 def info(
+    ctx: typer.Context,
     model: ModelOptions,
     context: Annotated[int, option(None, "-c --ctx-size", "For the VRAM figure; 0: 4096.", min=0)] = 0,
     as_json: Annotated[bool, option(OUTPUT, "--json", "One object.")] = False,
 ) -> None:
     """Describe a file and the VRAM that it needs. Needs no GPU."""
-    with _open(Console(), model, DeviceOptions("cpu"), context=context) as loaded:
+    with _open(_console(ctx), model, DeviceOptions("cpu"), context=context) as loaded:
         from bonsai_run.cli_info import describe, for_reading
 
         facts = describe(loaded.checkpoint, loaded.kv, context or min(4096, loaded.checkpoint.config.context))

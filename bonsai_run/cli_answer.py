@@ -1,51 +1,53 @@
 """The main command's work: one prompt or a batch, printed as text or JSON."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
 from typing import Any
 
 from bonsai_run import cli_input, cli_output
-from bonsai_run.chat import Chat, as_prompt
 from bonsai_run.cli_output import Console
-from bonsai_run.errors import BonsaiError, UsageError
-from bonsai_run.generate import Generation, Request
+from bonsai_run.errors import BonsaiError
+from bonsai_run.generate import Generation
 from bonsai_run.gpu_fit import gigabytes
 from bonsai_run.model import Model
+from bonsai_run.request import Request, random_seed
 from bonsai_run.system import check_reader
-
-_NO_ANSWER = (
-    "thinking used every token and left no answer; raise -n or -c, or use --reasoning off or --reasoning-budget"
-)
-
-
-def _start(model: Model, request: Request, console: Console) -> Generation:
-    def on_reasoning(text: str) -> None:
-        check_reader()
-        console.thinking(text)
-
-    return model.answer(replace(request, on_reasoning=on_reasoning))
 
 
 def _pieces(generation: Generation, console: Console) -> Iterator[str]:
-    for piece in generation:
-        check_reader()
-        console.end_line()
-        yield piece
+    """Its error waits, so that what there is gets printed."""
+    try:
+        for piece in generation:
+            check_reader()
+            console.end_line()
+            yield piece
+    except BonsaiError:
+        if generation.stop_reason is None:
+            raise
     console.end_line()
 
 
-def _left_no_answer(generation: Generation) -> bool:
-    thought = generation.thinking or generation.reasoning
-    return bool(generation.tokens and thought and not generation.text and generation.stop_reason != "stop")
+def _settings(model: Model, request: Request, loaded: float) -> str:
+    file, sampling = model.checkpoint, request.sampling
+    rotation = f"Hadamard rotation in blocks of {file.rotation.block}" if file.rotation.block else "no rotation"
+    draws = [f"{name.replace('_', '-')} {value}" for name, value in asdict(sampling).items()]
+    draws = (
+        draws
+        if sampling.temperature
+        else ["greedy", *[draw for draw in draws if "penalty" in draw and sampling.penalty_window]]
+    )
+    where = model.gpu.name if model.gpu else "the CPU"
+    return f"{file.path} ({file.pack.name}, {rotation}) on {where}, ready in {loaded:.2f} s; {', '.join(draws)}"
 
 
 def _statistics(model: Model, generation: Generation, loaded: float) -> str:
     t = generation.timings
     parts = [
-        f"prompt {t['prompt_n']} tokens at {t['prompt_per_second']:.0f} tok/s",
+        f"prompt {t['prompt_n'] - t['cache_n']} tokens at {t['prompt_per_second']:.0f} tok/s",
+        *[f"{t['cache_n']} more from the cache"] * bool(t["cache_n"]),
         f"decode {t['predicted_n']} at {t['predicted_per_second']:.1f} tok/s",
         f"first token after {loaded + t['prompt_ms'] / 1000:.2f} s",
     ]
@@ -56,58 +58,114 @@ def _statistics(model: Model, generation: Generation, loaded: float) -> str:
     return ", ".join(parts)
 
 
-def answer_one(model: Model, request: Request, as_json: bool, logits: Path | None, console: Console) -> None:
+def _write_text(generation: Generation, console: Console) -> None:
+    is_open = cli_output.write_answer(_pieces(generation, console), generation.request.is_constrained)
+    calls = generation.message["tool_calls"]
+    cli_output.write("\n" * (is_open or not (calls or generation.text.strip("\n"))))
+    for call in calls:
+        cli_output.write_json(call)
+
+
+def answer_one(model: Model, request: Request, as_json: bool, logits: str | None, console: Console) -> None:
+    def on_reasoning(text: str) -> None:
+        check_reader()
+        console.thinking(text)
+
     with ExitStack() as stack:
         if logits:
-            if logits.exists() and logits.samefile(model.checkpoint.path):
-                raise UsageError("--logits-out would overwrite the model; name an .npy file")
             sink = stack.enter_context(cli_output.logits_file(logits, model.checkpoint.config.vocabulary))
             request = replace(request, on_logits=sink)
-        generation = _start(model, request, console)
+        generation = model.answer(replace(request, on_reasoning=on_reasoning), is_last=True)
         loaded = time.monotonic() - console.started
         if console.verbose:
-            where = model.gpu.name if model.gpu else "the CPU"
-            console.say(f"{model.checkpoint.path} on {where}, ready in {loaded:.2f} s; {request.sampling}")
+            console.say(_settings(model, request, loaded))
         if as_json:
-            list(_pieces(generation, console))
+            deque(_pieces(generation, console), 0)
             cli_output.write_json(generation.as_json())
         else:
-            cli_output.write_answer(_pieces(generation, console))
-    if _left_no_answer(generation):
-        raise BonsaiError(_NO_ANSWER)
-    if generation.stop_reason == "length" and generation.tokens:
+            _write_text(generation, console)
+    if generation.error:
+        raise BonsaiError(generation.error)
+    if generation.stop_reason == "length" and generation.tokens and not request.is_constrained:
         console.warn(f"the answer was cut at {len(generation.tokens)} tokens; raise -n or -c for more")
     if console.live or console.verbose:
         console.say(_statistics(model, generation, loaded))
 
 
-def _answer_line(model: Model, item: dict[str, Any], shared: Request, console: Console) -> dict[str, Any]:
-    prompt, system = item.get("prompt"), item.get("system")
-    if not isinstance(prompt, str) or not isinstance(system, str | None):
-        raise BonsaiError('"prompt" must be a string, and "system" too if it is there')
-    chat = shared.prompt if isinstance(shared.prompt, Chat) else Chat()
-    source = as_prompt(chat if system is None else replace(chat, system=system), prompt, raw=chat is not shared.prompt)
-    generation = _start(model, replace(shared, prompt=source), console)
-    list(_pieces(generation, console))
-    return generation.as_json() | ({"error": _NO_ANSWER} if _left_no_answer(generation) else {})
+class BatchRun:
+    """Without `has_seed`, each line draws its own."""
 
+    def __init__(
+        self, model: Model, lines: cli_input.BatchLines, shared: Request, has_seed: bool, console: Console
+    ) -> None:
+        self._model, self._lines, self._shared, self._has_seed, self._console = model, lines, shared, has_seed, console
+        self._labels: dict[Generation, tuple[int, dict[str, Any]]] = {}  # the number and id of each line under way
+        self._done = self._failed = self._cut = self._tokens = 0
+        self._started = time.monotonic()
 
-def answer_batch(model: Model, file: str, shared: Request, console: Console) -> None:
-    model.engine(1)  # what would fail every line fails once, here
-    lines = failures = cut = 0
-    for number, line in cli_input.batch_lines(file):
-        result: dict[str, Any] = {}
+    def _next(self, wait: bool) -> Generation | None:
+        if not (taken := self._lines.take(wait)):
+            return None
+        (number, line), label = taken, dict[str, Any]()
+
+        def request() -> Request:
+            item = cli_input.parse_batch_line(line, self._console.warn)
+            label.update({"id": item["id"]} if "id" in item else {})
+            if not isinstance(item.get("prompt"), str | None):
+                raise BonsaiError('"prompt" must be a string')
+            if not self._has_seed and item.get("seed") is None:
+                item["seed"] = random_seed()
+            return self._shared.with_line(item, self._console.warn)
+
+        self._labels[generation := self._model.prepare_or_fail(request)] = number, label
+        return generation
+
+    def _write(self, generation: Generation) -> None:
+        number, label = self._labels[generation]
+        self._console.end_line()
+        cli_output.write_json(label | generation.as_json() | ({"line": number} if generation.error else {}))
+        del self._labels[generation]
+        self._done, self._failed = self._done + 1, self._failed + bool(generation.error)
+        self._cut += (
+            generation.stop_reason == "length" and bool(generation.tokens) and not generation.request.is_constrained
+        )
+        self._tokens += len(generation.tokens)
+
+    def _rate(self) -> str:
+        seconds = time.monotonic() - self._started
+        return f"{self._done} lines done, {self._done / seconds:.1f} lines/s, {self._tokens / seconds:.0f} tok/s"
+
+    def _on_step(self) -> None:
+        check_reader()
+        self._console.status(self._rate())
+
+    def _keep_finished(self) -> None:
+        """Lines that are not finished get an error, so that those behind them keep their places."""
+        rest = list(self._labels)
+        while rest and rest[-1].stop_reason is None:
+            rest.pop()
+        for generation in rest:
+            if not generation.is_over:
+                generation.fail("the run was interrupted")
+            self._write(generation)
+
+    def run(self, parallel: int | None) -> None:
+        batch, console = self._model.batch(self._next, self._shared, parallel, self._on_step), self._console
+        self._started = time.monotonic()
+        if console.verbose:
+            console.say(_settings(self._model, self._shared, self._started - console.started))
         try:
-            item = cli_input.parse_batch_line(line)
-            result |= {"id": item["id"]} if "id" in item else {}
-            result |= _answer_line(model, item, shared, console)
-        except BonsaiError as error:
-            result["error"] = str(error)
-        if "error" in result:
-            result["line"] = number
-        cli_output.write_json(result)
-        lines, failures, cut = lines + 1, failures + ("error" in result), cut + (result.get("stop_reason") == "length")
-    if cut:
-        console.warn(f"{cut} of {lines} answers were cut; raise -n or -c for more")
-    if failures:
-        raise BonsaiError(f'{failures} of {lines} lines failed; see "error" in their output')
+            for generation in batch:
+                self._write(generation)
+        except KeyboardInterrupt:
+            with suppress(BonsaiError, BrokenPipeError):
+                self._keep_finished()
+            raise
+        if console.live or console.verbose:
+            console.say(self._rate())
+        if not self._done:
+            console.warn("the batch has no lines")
+        if self._cut:
+            console.warn(f"{self._cut} of {self._done} answers were cut; raise -n or -c for more")
+        if self._failed:
+            raise BonsaiError(f'{self._failed} of {self._done} lines failed; see "error" in their output')

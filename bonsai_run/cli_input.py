@@ -1,21 +1,37 @@
-"""Prompts as people bring them: arguments, files, pipes and batches."""
+"""Input as people bring it: arguments, files, pipes and batches."""
 
 import io
 import json
-import sys
+import os
+import queue
+import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
-from bonsai_run.errors import MAX_CHARACTERS, NOT_TEXT, BonsaiError, UsageError, check_text
+from bonsai_run.errors import MAX_CHARACTERS, BonsaiError, UsageError, Warn, check_text, parse_json
+
+_MAX_SKIPPED = 16 * MAX_CHARACTERS  # of a batch's line that is too long; past this it is taken to be endless
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+_LIKE = 'write one object a line, like {"prompt": "Hello"}'
+_IS_ARRAY = "is a JSON array; `jq -c '.[]'` turns it into one object a line"
+Line = tuple[int, str]  # with its number
 
 
-def from_argument(text: str) -> str:
+def from_argument(text: str, escapes: bool = False) -> str:
     """An argument that the locale could not decode is taken as UTF-8."""
+
+    def unescape(match: re.Match[str]) -> str:
+        return (
+            bytes.fromhex(match[2]).decode(errors="surrogateescape") if match[2] else _ESCAPES.get(match[1], match[1])
+        )
+
+    text = re.sub(r"""\\([nrt'"\\]|x([0-9a-fA-F]{2}))""", unescape, text) if escapes else text
     return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
-def _describe(name: str) -> str:
+def describe(name: str) -> str:
     return "stdin" if name == "-" else name
 
 
@@ -27,29 +43,26 @@ def _open_text(name: str, newline: str | None) -> Iterator[TextIO]:
             with io.TextIOWrapper(file, encoding, "surrogateescape", newline) as text:
                 yield text
     except UnicodeError as error:
-        raise BonsaiError(f"{_describe(name)} {NOT_TEXT}") from error
+        raise BonsaiError(f"{describe(name)} holds bytes that are not text; save it as UTF-8 text") from error
     except OSError as error:
-        raise BonsaiError(f"cannot read {_describe(name)}: {error.strerror}; check the path") from error
+        raise BonsaiError(f"cannot read {describe(name)}: {error.strerror}; check the path") from error
+
+
+def read_whole(name: str, newline: str | None = None) -> str:
+    """A file, or stdin for `-`."""
+    with _open_text(name, newline) as file:
+        return check_text(file.read(MAX_CHARACTERS + 1), describe(name))
 
 
 def read_text(name: str, raw: bool = False) -> str:
-    """A file, or stdin for `-`. Unless `raw`, line ends become \\n and those at the end go."""
-    with _open_text(name, "" if raw else None) as file:
-        text = check_text(file.read(MAX_CHARACTERS + 1), _describe(name))
-    return text if raw else text.rstrip("\n")
+    """Unless `raw`, line ends become \\n and those at the end go."""
+    return read_whole(name, "") if raw else read_whole(name).rstrip("\n")
 
 
-def read_prompt(prompt: str | None, file: str | None, raw: bool) -> str:
-    if prompt is None and file is None:
-        if sys.stdin is None or sys.stdin.isatty():
-            raise UsageError('give a prompt: -p "text", -f FILE, or a pipe')
-        file = "-"
-    parts = [] if prompt is None else [from_argument(prompt)]
-    if file is not None:
-        parts.append(read_text(file, raw))
-        if not (parts[-1] if raw else parts[-1].strip()):
-            raise UsageError(f'{_describe(file)} is empty; give a prompt: -p "text", -f FILE, or a pipe')
-    return "\n\n".join(parts)
+def read_json(name: str, warn: Warn) -> Any:
+    if not (text := read_whole(name)).strip():
+        raise BonsaiError(f"{describe(name)} is empty, where JSON is expected")
+    return parse_json(text, describe(name), warn)
 
 
 def parse_numbers(text: str, option: str) -> list[int]:
@@ -59,25 +72,63 @@ def parse_numbers(text: str, option: str) -> list[int]:
     raise UsageError(f"{option} takes whole numbers from 0, separated by commas, not {text[:40]!r}")
 
 
-def batch_lines(name: str) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number, as soon as it arrives. One over the limit is cut just past it."""
+def _lines(name: str) -> Iterator[Line]:
+    """Those that are not blank. One over the limit is cut just past it."""
     with _open_text(name, None) as file:
+        is_first = True
         for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
-            rest = line
+            rest, skipped = line, 0
             while len(rest) > MAX_CHARACTERS and not rest.endswith("\n"):
+                if (skipped := skipped + len(rest)) > _MAX_SKIPPED:
+                    raise BonsaiError(
+                        f"line {number} of {describe(name)} is far over the limit of {MAX_CHARACTERS:,} characters"
+                    )
                 rest = file.readline(MAX_CHARACTERS + 1)
-            if line.strip():
-                yield number, line.removeprefix("\ufeff")  # files joined by `cat` keep their BOMs
+            if not (text := line.removeprefix("\ufeff").strip()):  # files joined by `cat` keep their BOMs
+                continue
+            if is_first and text[0] == "[" and text[-1] != "]":
+                raise BonsaiError(f"{describe(name)} {_IS_ARRAY}")
+            if is_first and text == "{":
+                raise BonsaiError(f"{describe(name)} spreads its objects over lines; `jq -c .` puts each on one")
+            is_first = False
+            yield number, line.removeprefix("\ufeff")
 
 
-def parse_batch_line(line: str) -> dict[str, Any]:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not JSON")
+class BatchLines:
+    """A thread reads a pipe, so that answers never wait for the next line to arrive."""
 
+    def __init__(self, name: str) -> None:
+        self._lines, self._is_file = _lines(name), os.path.isfile(0 if name == "-" else name)
+        self._arrived: queue.Queue[Line | Exception] = queue.Queue(16)
+        if name != "-" and not os.path.exists(name):
+            next(self._lines)  # which says so, before the model loads
+        if not self._is_file:
+            threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self) -> None:
+        try:
+            while True:
+                self._arrived.put(next(self._lines))
+        except Exception as error:
+            self._arrived.put(error)
+
+    def take(self, wait: bool) -> Line | None:
+        """Raises StopIteration after the last."""
+        if self._is_file:
+            return next(self._lines)
+        with suppress(queue.Empty):
+            if isinstance(line := self._arrived.get(wait), Exception):
+                raise line
+            return line
+        return None
+
+
+def parse_batch_line(line: str, warn: Warn) -> dict[str, Any]:
+    check_text(line, "the line")
     try:
-        item = json.loads(check_text(line, "the line"), parse_constant=refuse)
-    except (ValueError, RecursionError) as error:
-        raise BonsaiError(f'not JSON ({error}); write one object a line, like {{"prompt": "Hello"}}') from error
+        item = parse_json(line, "the line", warn)
+    except BonsaiError as error:
+        raise BonsaiError(f"not JSON ({error.__cause__}); {_LIKE}") from error
     if not isinstance(item, dict):
-        raise BonsaiError('not a JSON object; write one a line, like {"prompt": "Hello"}')
+        raise BonsaiError(f"the line {_IS_ARRAY}" if isinstance(item, list) else f"not a JSON object; {_LIKE}")
     return item

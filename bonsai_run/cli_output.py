@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,11 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bonsai_run import system
-from bonsai_run.errors import BonsaiError
+from bonsai_run.errors import BonsaiError, UsageError
 
 if TYPE_CHECKING:
     from bonsai_run.file_packs import Floats
 
+_MAX_WARNINGS = 100
+_UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")  # a terminal obeys some, and some end lines for some readers
 _CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
@@ -30,24 +33,23 @@ def write(text: str) -> None:
 
 
 def write_json(value: Any, indent: int | None = None) -> None:
-    text = json.dumps(value, ensure_ascii=False, indent=indent)
-    # Some readers of JSON Lines would take these for line ends.
-    write(text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}) + "\n")
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, indent=indent)
+    write(_UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
 
 
-def write_answer(pieces: Iterable[str]) -> None:
-    """Streams text so that it ends in exactly one newline."""
-    held, started = "", False
+def write_answer(pieces: Iterable[str], is_exact: bool = False) -> bool:
+    """Streams text, and returns whether it has yet to end in a newline. Unless exact, none of its own is last."""
+    held, last, is_terminal = "", "\n", os.isatty(1)
     try:
         for piece in pieces:
-            body = (held + piece).rstrip("\n")
-            held = (held + piece)[len(body) :]
-            started |= bool(body)
+            text = held + (piece.translate(_CONTROLS) if is_terminal else piece)
+            body = text if is_exact else text.rstrip("\n")
+            held, last = text[len(body) :], body[-1:] or last
             write(body)
     except (BonsaiError, KeyboardInterrupt):
-        write("\n" * started)
+        write("\n" * (last != "\n"))
         raise
-    write("\n")
+    return last != "\n"
 
 
 def write_table(rows: list[dict[str, Any]]) -> None:
@@ -93,14 +95,17 @@ class Console:
         self.say(f"bonsai-run: {message}".translate(_CONTROLS))
 
     def warn(self, message: str) -> None:
-        if not self.quiet and message not in self._warned:
+        if not self.quiet and message not in self._warned and len(self._warned) <= _MAX_WARNINGS:
             self._warned.add(message)
-            self.error(f"warning: {message}")
+            self.error(f"warning: {message if len(self._warned) <= _MAX_WARNINGS else 'further warnings are left out'}")
 
-    def progress(self, what: str, share: float) -> None:
+    def status(self, text: str) -> None:
         if self.live and time.monotonic() >= self._next_progress:
             Console._open_line, self._next_progress = "progress", time.monotonic() + 0.1
-            self._emit(f"\r\x1b[K{what}: {share:.0%}")
+            self._emit(f"\r\x1b[K{text}")
+
+    def progress(self, what: str, share: float) -> None:
+        self.status(f"{what}: {share:.0%}")
 
     def thinking(self, text: str) -> None:
         if self.live and text:
@@ -111,14 +116,23 @@ class Console:
             Console._open_line = "" if text.endswith("\n") else "thinking"
 
 
+def check_logits_name(name: str) -> None:
+    try:
+        if not name or (os.path.exists(name) and not os.path.isfile(name)):
+            raise BonsaiError(f"cannot write {name!r}: it is not a plain file; name an .npy file")
+        with suppress(FileNotFoundError), open(name, "rb") as file:
+            if file.read(6) not in (b"", b"\x93NUMPY"):
+                raise UsageError(f"--logits-out would overwrite {name}, which is no .npy file; name another")
+    except OSError as error:
+        raise BonsaiError(f"cannot write {name[:200]}: {error.strerror}") from error
+
+
 @contextmanager
-def logits_file(path: Path, vocabulary: int) -> Iterator[Callable[["Floats"], None]]:
-    """Streams rows into an .npy file, which replaces `path` only once it is whole."""
+def logits_file(name: str, vocabulary: int) -> Iterator[Callable[["Floats"], None]]:
+    """Streams rows into an .npy file, which takes the name only once it is whole."""
     from numpy.lib.format import write_array_header_1_0
 
-    rows = 0
-    if path.exists() and not path.is_file():
-        raise BonsaiError(f"cannot write {path}: it is not a plain file; name an .npy file")
+    rows, path = 0, Path(os.path.realpath(name))
 
     def write_header() -> None:  # NumPy pads it, so the first axis can grow in place
         file.seek(0)

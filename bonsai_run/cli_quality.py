@@ -1,6 +1,7 @@
 """`check` and `perplexity`: how good an engine's logits are."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -171,5 +172,7 @@ def perplexity(model: Model, text: str, window: int, chunks: int | None) -> Iter
         with closing(engine.open(window)) as sequence:
             engine.read(sequence, chunk[:half])
             engine.read(sequence, chunk[half:-1], score)
-        value = math.exp(np.mean(losses))
+        if (mean := float(np.mean(losses))) > math.log(sys.float_info.max):
+            raise BonsaiError(f"the mean loss of {mean:.0f} is beyond any perplexity; the model is probably damaged")
+        value = math.exp(mean)
         yield (index + 1) / count, value, value * float(np.std(losses)) / math.sqrt(max(1, len(losses) - 1))

@@ -2,13 +2,17 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from bonsai_run.engine import NO_TOKEN, Draw, Engine, LogitsSink, Pick, Progress, Row, Sequence, Ticket, ignore
 from bonsai_run.errors import NotFiniteError
 from bonsai_run.file_packs import Floats
+from bonsai_run.sampling import Mask
 from bonsai_run.speculate import Drafts
 
 
@@ -36,9 +40,12 @@ class Job:
         self.must_read = not decodes
         self.room = room  # picks that may still be made
         self.picks: deque[Pick] = deque()
+        self.picked = 0  # that the owner has taken
         self.tickets = 0  # that are out with rows of this job's
         self.awaits_pick = False  # that the device will not pass on to a queued row by itself
         self.started_at = self.first_pick_at = 0.0
+        self.mask: Callable[[list[int], list[int]], Mask] | None = None  # of what follows the history and some drafts
+        self.pauses: dict[int, Callable[[], None]] = {}  # what to do when reading has reached each of these lengths
 
     @property
     def is_busy(self) -> bool:
@@ -60,13 +67,34 @@ class Job:
             return True
         return not self.awaits_pick and not (spare and self.drafts and self.drafts.is_ready(self.history))
 
-    def rows(self, spare: int, jobs: int) -> list[Row]:
+    def read(self, engine: Engine) -> None:
+        start, end = len(self.sequence.tokens), len(self.history)
+        self.must_read, self.awaits_pick, self.started_at = False, False, self.started_at or time.perf_counter()
+
+        def report(first: int, last: int, what: str, share: float) -> None:
+            self.progress(what, (first - start + share * (last - first)) / (end - start))
+
+        for first, last in pairwise((start, *self.pauses, end)):
+            engine.read(self.sequence, self.history[first:last], self.on_logits, partial(report, first, last))
+            self.pauses.pop(last, ignore)()
+
+    def row(self, token: int | None, drafts: list[int], settle: Callable[[], None]) -> Row:
+        """`drafts` end with this row's own token. `settle` collects the steps before it."""
+
+        def mask() -> Mask:
+            settle()
+            assert self.mask
+            return self.mask(self.history, drafts)
+
+        return Row(self.sequence, token, self.draw, mask if self.mask else None)
+
+    def rows(self, spare: int, jobs: int, settle: Callable[[], None]) -> list[Row]:
         if self.tickets:
-            return [Row(self.sequence, None, self.draw)]
+            return [self.row(None, [], settle)]
         limit = min(spare, self.room - 1)
         draft = self.drafts.draft(self.history, limit, self.room - 1, jobs) if self.drafts and limit else []
         self.awaits_pick = bool(draft)
-        return [Row(self.sequence, token, self.draw) for token in (self.history[-1], *draft)]
+        return [self.row(token, draft[:index], settle) for index, token in enumerate((self.history[-1], *draft))]
 
     def accept(self, results: list[Pick | None]) -> None:
         self.tickets -= 1
@@ -83,14 +111,14 @@ class Job:
         if self.drafts and len(results) > 1 and picks:
             self.drafts.record(self.history, len(results) - 1, len(picks))
 
-    def next_token(self) -> int:
+    def next_pick(self) -> Pick:
         """The oldest pick that the owner has not seen. Its logits go to `on_logits`."""
-        pick = self.picks.popleft()
+        pick, self.picked = self.picks.popleft(), self.picked + 1
         if pick.token == NO_TOKEN:
             raise NotFiniteError
         if self.on_logits and pick.logits is not None:
             self.on_logits(pick.logits[None])
-        return pick.token
+        return pick
 
 
 class Decoder:
@@ -103,7 +131,8 @@ class Decoder:
         # A place that falls free is wasted in every step that is already queued.
         depth = self.engine.depth if len(jobs) == 1 else min(2, self.engine.depth)
         while len(self._queue) < depth and (self._read(jobs) or self._submit(jobs)):
-            pass
+            if any(job.picks for job in jobs):  # a mask has waited for them
+                return
         if self._queue:
             self._collect()
 
@@ -114,12 +143,13 @@ class Decoder:
     def _read(self, jobs: list[Job]) -> bool:
         if not (job := next((job for job in jobs if job.must_read and not job.tickets), None)):
             return False
-        job.must_read, job.started_at = False, job.started_at or time.perf_counter()
-        self.engine.read(job.sequence, job.history[len(job.sequence.tokens) :], job.on_logits, job.progress)
-        job.awaits_pick = False
-        self._enqueue(
-            self.engine.pick(Row(job.sequence, None, job.draw)), [(job, 1)]
-        )  # with no room too: it times the prompt
+        try:
+            job.read(self.engine)
+        except NotFiniteError:
+            self._enqueue(lambda: [Pick(NO_TOKEN)], [(job, 1)])
+            job.room, job.awaits_pick = 1, True
+        else:  # with no room too: it times the prompt
+            self._enqueue(self.engine.pick(job.row(None, [], self.drain)), [(job, 1)])
         return True
 
     def _submit(self, jobs: list[Job]) -> bool:
@@ -132,7 +162,7 @@ class Decoder:
         rows: list[Row] = []
         shares = []
         for index, job in enumerate(wanting):
-            own = job.rows(-(-spare // (len(wanting) - index)), len(wanting))
+            own = job.rows(-(-spare // (len(wanting) - index)), len(wanting), self.drain)
             spare -= len(own) - 1
             rows += own
             shares.append((job, len(own)))
@@ -158,7 +188,7 @@ def run(engine: Engine, *jobs: Job) -> list[list[int]]:
     while any(job.is_busy for job in jobs):
         decoder.step(list(jobs))
         for job, own in zip(jobs, tokens, strict=True):
-            own += [job.next_token() for _ in range(len(job.picks))]
+            own += [job.next_pick().token for _ in range(len(job.picks))]
     return tokens
 
 

@@ -8,13 +8,13 @@ import hashlib
 import os
 import struct
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from bonsai_run.draft_ngram import EMPTY, MAX_FILL, NgramTable
+from bonsai_run.errors import Warn
 from bonsai_run.system import replacing
 
 MAGIC, VERSION = b"BONSAI-NGRAM", 1
@@ -28,7 +28,7 @@ class _UnusableError(Exception):
 class LookupCache:
     """Fills a table from a file. A file that is not this model's is left as it is."""
 
-    def __init__(self, path: Path, table: NgramTable, vocabulary: list[bytes], warn: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, table: NgramTable, vocabulary: list[bytes], warn: Warn) -> None:
         self.path = Path(os.path.realpath(path))
         self._table, self._warn, self._tokens = table, warn, len(vocabulary)
         self._digest = hashlib.sha256(b"\n".join(vocabulary)).digest()

@@ -1,9 +1,16 @@
-"""Failures that a user can act on. Each message names the cause and the remedy."""
+"""Failures that a user can act on, and the checks of text and JSON. A message names the cause and the remedy."""
 
-from contextlib import suppress
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any
 
 MAX_CHARACTERS = 4 << 20  # 16 for each token of the largest context
-NOT_TEXT = "holds bytes that are not text; save it as UTF-8 text"
+MAX_NESTING = 48  # of JSON
+Warn = Callable[[str], None]
+Json = dict[str, Any]
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # bytes that did not decode have become surrogates
 
 
 class BonsaiError(Exception):
@@ -32,7 +39,54 @@ class NotFiniteError(BonsaiError):
 def check_text(text: str, what: str) -> str:
     if len(text) > MAX_CHARACTERS:
         raise BonsaiError(f"{what} is over the limit of {MAX_CHARACTERS:,} characters; split it")
-    with suppress(UnicodeEncodeError):  # bytes that did not decode have become surrogates
-        if b"\0" not in text.encode():
-            return text
-    raise BonsaiError(f"{what} {NOT_TEXT}")
+    if odd := _NOT_TEXT.search(text):
+        line = text.count("\n", 0, odd.start()) + 1
+        remedy = "save it as UTF-8 text" if odd[0] == "\0" else "convert it, as with `iconv -f latin1 -t utf-8`"
+        raise BonsaiError(f"{what} holds bytes that are not text in line {line}; {remedy}")
+    return text
+
+
+def check_json(value: Any, what: str, most: int = MAX_CHARACTERS) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        inner = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list | tuple)
+        )
+        if len(level := [item for items in inner for item in items]) > most:
+            break
+    if level:
+        raise BonsaiError(f"{what} is over the limit of {MAX_NESTING} levels of nesting, or far too large")
+    try:
+        size = len(json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")))
+    except (TypeError, ValueError) as error:
+        raise BonsaiError(f"{what} must be plain JSON values ({error})") from error
+    if size > most:
+        raise BonsaiError(f"{what} is over the limit of {most:,} characters")
+
+
+def parse_json(text: str, what: str, warn: Warn) -> Any:
+    """Only what can be written back as JSON."""
+
+    def number(digits: str) -> float:
+        if not math.isfinite(value := float(digits)):
+            raise ValueError(f"{digits[:20]} is no finite number")
+        return value
+
+    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                warn(f"{what} has the key {json.dumps(key[:40])} twice; the last one counts")
+            result[key] = value
+        return result
+
+    try:
+        return json.loads(text, parse_float=number, parse_constant=number, object_pairs_hook=as_object)
+    except (ValueError, RecursionError) as error:
+        remedy = "; `jq -s` joins several values into a list" if "Extra data" in str(error) else ""
+        raise BonsaiError(f"{what} is not JSON ({error}){remedy}") from error
+
+
+def missing_extra(feature: str, extra: str) -> BonsaiError:
+    ways = f'`pip install ".[{extra}]"` or `uv tool install --reinstall ".[{extra}]"`'
+    return BonsaiError(f"{feature} needs the `{extra}` extra: in the checkout, run {ways}")

@@ -1,4 +1,4 @@
-"""`-hf REPO[:PACK]`: finds the model in a Hugging Face repository and downloads it once."""
+"""`-hf REPO[:TAG]`: finds a model or drafter in a Hugging Face repository and downloads it once."""
 
 import logging
 import re
@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from bonsai_run.errors import BonsaiError, UsageError
+from bonsai_run.errors import BonsaiError, UsageError, missing_extra
 
-_NOT_A_MODEL = re.compile(r"mmproj|dspark|dflash|[-.]b?f(16|32)\.gguf$", re.IGNORECASE)
-_PACK = re.compile(r"[-.]((?:PT|P)?Q[0-9]_[^.]*)\.gguf$", re.IGNORECASE)
+_DRAFTER = re.compile("dspark|dflash", re.IGNORECASE)
+_UNPACKED = re.compile(r"[-.]b?f(16|32)\.gguf$", re.IGNORECASE)
+_PACK = re.compile(r"[-.]((?:PT|[PTI])?Q[0-9]_[^./]*)\.gguf$", re.IGNORECASE)
 
 
 def _label(file: str) -> str:
@@ -17,47 +18,65 @@ def _label(file: str) -> str:
     return match[1] if (match := _PACK.search(file)) else file
 
 
-def choose_file(repo: str, files: Iterable[str], pack: str) -> str:
-    models = sorted(file for file in files if file.lower().endswith(".gguf") and not _NOT_A_MODEL.search(file))
-    matches = [file for file in models if pack.lower() in ("", file.lower(), _label(file).lower())]
+def _candidates(files: Iterable[str], is_drafter: bool) -> list[str]:
+    files = sorted(file for file in files if file.lower().endswith(".gguf") and "mmproj" not in file.lower())
+    of_kind = [file for file in files if bool(_DRAFTER.search(file)) == is_drafter]
+    return of_kind or files * is_drafter  # a drafter's own repository may name its files in any way
+
+
+def _exact(files: list[str], tag: str) -> list[str]:
+    return [
+        file for file in files if tag.lower() in (file.lower(), file.lower().rpartition("/")[2], _label(file).lower())
+    ]
+
+
+def choose_file(repo: str, files: Iterable[str], tag: str, is_drafter: bool = False) -> str:
+    """The file with that name or pack, or else the one whose name holds the whole tag."""
+    files, option = _candidates(files, is_drafter), "-hfd" if is_drafter else "-hf"
+    usual = [file for file in files if not _UNPACKED.search(file)] or files
+    whole = re.compile(rf"(?<![^-./]){re.escape(tag)}[-.]", re.IGNORECASE)
+    matches = _exact(files, tag) or [file for file in files if whole.search(file)] if tag else usual
     if len(matches) == 1:
         return matches[0]
-    if not models:
+    if not files:
         raise BonsaiError(f"{repo} holds no GGUF model that can be run; Bonsai's repositories end in -gguf")
-    labels = [_label(file) for file in models]
-    choices = [label if labels.count(label) == 1 else file for file, label in zip(models, labels, strict=True)]
-    problem = "holds several models" if matches else f"has no {pack} file"
-    raise BonsaiError(f"{repo} {problem}; choose with -hf {repo}:PACK from {', '.join(choices)}")
+    labels = [_label(file) for file in usual]
+    choices = [label if labels.count(label) == 1 else file for file, label in zip(usual, labels, strict=True)]
+    problem = "holds several models" if matches else f"has no {tag} file"
+    raise BonsaiError(f"{repo} {problem}; choose with {option} {repo}:TAG from {', '.join(choices)}")
 
 
-def download(name: str, show_progress: bool) -> Path:
-    repo, _, pack = name.partition(":")
+def download(name: str, show_progress: bool, file_name: str | None = None, is_drafter: bool = False) -> Path:
+    repo, _, tag = name.partition(":")
+    tag = file_name or tag
     if not re.fullmatch(r"[\w.-]+/[\w.-]+", repo):
-        raise UsageError(f"-hf takes OWNER/REPO or OWNER/REPO:PACK, not {name!r}")
+        raise UsageError(f"-hf and -hfd take OWNER/REPO or OWNER/REPO:TAG, not {name!r}")
     try:
         import huggingface_hub as hub
         from huggingface_hub.utils.tqdm import disable_progress_bars
     except ImportError as error:
-        raise BonsaiError('-hf needs the `hub` extra: run `pip install ".[hub]"` in the checkout') from error
+        raise missing_extra("-hf", "hub") from error
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     if not show_progress:
         disable_progress_bars()
 
     cached: Path | None = None
     folder = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-    files = {file.name: file for file in sorted(folder.glob("*/*.gguf"), key=lambda file: file.lstat().st_mtime)}
+    found = sorted(folder.glob("*/**/*.gguf"), key=lambda file: file.lstat().st_mtime)
+    files = {"/".join(file.relative_to(folder).parts[1:]): file for file in found if file.exists()}
     with suppress(BonsaiError):
-        cached = files[choose_file(repo, files, pack)]
-    if cached and cached.exists() and (pack or hub.constants.HF_HUB_OFFLINE):  # else only the hub knows the choices
+        cached = files[choose_file(repo, files, tag, is_drafter)]
+    # Short of an exact match, only the hub knows whether another file fits better.
+    if cached and (_exact(_candidates(files, is_drafter), tag) or hub.constants.HF_HUB_OFFLINE):
         return cached
     try:
-        return Path(hub.hf_hub_download(repo, choose_file(repo, hub.list_repo_files(repo), pack)))
+        return Path(hub.hf_hub_download(repo, choose_file(repo, hub.list_repo_files(repo), tag, is_drafter)))
     except BonsaiError:
         raise
     except hub.errors.RepositoryNotFoundError as error:
         raise BonsaiError(f"cannot find {repo} on the hub; check the name, or set HF_TOKEN if it is private") from error
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        if cached and cached.exists():
+        if cached:
             return cached
         cause = (str(error) or type(error).__name__).splitlines()[0]
         raise BonsaiError(f"cannot download from {repo} ({cause}); check the network and disk, or use -m") from error

@@ -1,92 +1,92 @@
-"""Turns a job's tokens into an answer: thinking, stop rules and whole characters."""
+"""One answer as it is generated: it steers its job, and says how that went."""
 
-import codecs
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from bonsai_run.chat import CLOSE_THINKING, END_THINK, THINK, Chat, Prompt
+from bonsai_run.chat import CLOSE_THINKING, Prompt
 from bonsai_run.decode import Job
-from bonsai_run.engine import LogitsSink, ignore
-from bonsai_run.errors import BonsaiError, UsageError
-from bonsai_run.sampling import GREEDY, Sampling
+from bonsai_run.engine import Draw, Pick
+from bonsai_run.errors import BonsaiError, Json, NotFiniteError, Warn
+from bonsai_run.generate_text import ReplyText
+from bonsai_run.request import Request
 from bonsai_run.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from bonsai_run.constraint import Guide
 
-@dataclass(frozen=True)
-class Request:
-    """All that one answer depends on. `docs/python.md` describes the options."""
-
-    prompt: Chat | str | list[int]  # text alone goes in with no template
-    max_tokens: int | None = None
-    sampling: Sampling = GREEDY
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    reasoning_budget: int | None = None
-    on_reasoning: Callable[[str], None] = ignore
-    on_logits: LogitsSink | None = None
-
-    def __post_init__(self) -> None:
-        if not all(self.stop) or (self.max_tokens or 0) < -1 or (self.reasoning_budget or 0) < 0:
-            raise UsageError("--stop needs some text, -n must be -1 or more, and --reasoning-budget 0 or more")
-
-
-class StopFilter:
-    """Passes text on, holding back whatever may turn out to begin a stop text."""
-
-    def __init__(self, stops: tuple[str, ...]) -> None:
-        self.stops, self.held, self.stopped = stops, "", False
-
-    def feed(self, text: str, final: bool = False) -> str:
-        text = self.held + text
-        if found := [at for stop in self.stops if (at := text.find(stop)) >= 0]:
-            self.held, self.stopped = "", True
-            return text[: min(found)]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self.stops))
-        keep = len(text) if final else next(starts, len(text))
-        self.held = text[keep:]
-        return text[:keep]
+DEFAULT_TOKENS = 8192
+RESCUE_TOKENS = 1024  # more for the answer, if thinking has used those
+CUT_OFF = "this generation was cut off by a newer one, a failure or close(); start it again"
+_TRY_SAMPLING = "--temp auto, because greedy thinking can loop or end empty"
 
 
 class Generation:
-    """Iterate over it for the answer's text, piece by piece. Its attributes fill in as it goes.
-
-    `step` lets the job make progress, and `count` is the most tokens that it may have.
-    """
+    """Iterate over it for the answer's text, piece by piece. Its attributes fill in as it goes."""
 
     def __init__(
-        self, request: Request, prompt: Prompt, tokenizer: Tokenizer, job: Job, count: int, step: Callable[[], None]
+        self, request: Request, prompt: Prompt, tokenizer: Tokenizer, warn: Warn, guide: "Guide | None" = None
     ) -> None:
-        self.prompt_tokens = prompt.tokens
+        self.request, self.prompt, self.guide, self.prompt_tokens = request, prompt, guide, prompt.tokens
         self.tokens: list[int] = []
         self.text = self.reasoning = ""
         self.stop_reason: str | None = None  # "eos", "stop" or "length" once it has ended
-        self.thinking = prompt.starts_thinking
+        self.error: str | None = None  # why there is no answer, or none that fits
         self.timings: dict[str, float] = {}
-        self._request, self._prompt, self._tokenizer, self._count = request, prompt, tokenizer, count
-        self._running: tuple[Job, Callable[[], None]] | None = job, step  # dropped at the end, and the engine with it
-        self._may_think, self._thoughts = prompt.is_chat, 0
-        self._utf8, self._stops = codecs.getincrementaldecoder("utf-8")("replace"), StopFilter(request.stop)
-        self._pieces: deque[str] = deque()
-        self._steer(job)
+        self.logprobs: list[Json] | None = None if request.logprobs is None else []
+        self.draw = Draw(
+            request.sampling, () if request.ignore_eos else tuple(tokenizer.stops), logprobs=request.logprobs
+        )
+        self._tokenizer, self._warn, self._reply = tokenizer, warn, ReplyText(request, prompt, tokenizer, warn)
+        self._count = {None: DEFAULT_TOKENS, -1: 1 << 30}.get(request.max_tokens, request.max_tokens or 0)
+        self._closing = tokenizer.encode(CLOSE_THINKING)
+        self._spare = (len(self._closing) + RESCUE_TOKENS) * (request.max_tokens is None and prompt.may_think)
+        self._running: tuple[Job, Callable[[], None]] | None = None  # dropped at the end, and the engine with it
+        self._cached, self._raises = 0, False
+
+    @property
+    def least_context(self) -> int:
+        return len(self.prompt_tokens) + bool(self._count)
+
+    @property
+    def most_tokens(self) -> int:
+        return self._count + self._spare
+
+    @property
+    def may_resume(self) -> bool:
+        return self.request.on_logits is None  # which gets every position's
+
+    @property
+    def is_over(self) -> bool:
+        return self.stop_reason is not None or self.error is not None
+
+    @property
+    def message(self) -> Json:
+        """The assistant's turn, ready to append to the messages."""
+        reply = self._reply
+        return {
+            "role": "assistant",
+            "content": reply.answer,
+            "reasoning_content": reply.reasoning,
+            "tool_calls": reply.tool_calls,
+        }
 
     def __iter__(self) -> Iterator[str]:
         return self
 
     def __next__(self) -> str:
-        while not self._pieces and self._running:
+        while not self._reply.pieces and self._running:
             try:
                 self._running[1]()
                 self.take_picks()
             except BaseException:
                 self.close()
                 raise
-        if self._pieces:
-            return self._pieces.popleft()
-        if self.stop_reason is None:
-            raise BonsaiError("this generation was cut off by a newer one, a failure or close(); start it again")
+        if self._reply.pieces:
+            return self._reply.pieces.popleft()
+        if self._raises or self.stop_reason is None:
+            raise BonsaiError(self.error or CUT_OFF)
         raise StopIteration
 
     def read(self) -> str:
@@ -97,81 +97,137 @@ class Generation:
     def close(self) -> None:
         if self._running:
             self._running[0].end()
-            self._running = None
+        self._running = self.guide = None
         if self.stop_reason is None:
-            self._pieces.clear()
+            self._reply.pieces.clear()
+
+    def fail(self, message: str) -> None:
+        self.error, self._raises = message, True
+        self.close()
 
     def as_json(self) -> dict[str, Any]:
-        keys = ("text", "reasoning", "prompt_tokens", "tokens", "stop_reason", "timings")
-        return {key: getattr(self, key) for key in keys}
+        if self.stop_reason is None:
+            return {"error": self.error}
+        keys = ("text", "reasoning", "prompt_tokens", "tokens", "stop_reason", "timings", "message")
+        sampling = self.request.sampling
+        others = {
+            "seed": sampling.seed if sampling.temperature else None,
+            "logprobs": self.logprobs,
+            "error": self.error,
+        }
+        return {key: getattr(self, key) for key in keys} | {
+            key: value for key, value in others.items() if value is not None
+        }
+
+    def start(self, job: Job, room: int, step: Callable[[], None]) -> None:
+        """`step` lets the job make progress, and the context has `room` for that many tokens."""
+        self._count = min(self._count, room)
+        self._spare = min(self._spare, room - self._count)
+        self._running, self._cached = (job, step), len(job.sequence.tokens)
+        self._steer(job)
 
     def take_picks(self) -> None:
         """Handles what its job has picked since the last call."""
         assert self._running
         job, reason = self._running[0], None
-        while job.picks and not reason:
-            reason = self._take(job.next_token())
+        try:
+            while job.picks and not reason:
+                reason = self._take(job, job.next_pick())
+        except NotFiniteError as error:
+            return self.fail(str(error))
         if not reason:
             self._steer(job)
         if reason or not job.is_busy:
             self._finish(job, reason or "length")
+        self.text, self.reasoning = self._reply.shown, "" if self.request.inline_reasoning else self._reply.reasoning
+
+    def _append(self, pick: Pick) -> None:
+        self.tokens.append(pick.token)
+        if self.logprobs is not None:
+            own, *likeliest = (
+                {"id": token, "token": self._tokenizer.name(token), "logprob": min(value, 0.0)}
+                for token, value in pick.logprobs
+            )
+            self.logprobs.append(own | {"top_logprobs": likeliest[: self.request.logprobs]})
+
+    def _close_thinking(self, job: Job) -> None:
+        forced = self._closing[: self._count - len(self.tokens)]
+        for token in forced:
+            self._append(Pick(token, logprobs=((token, 0.0),) * 2))
+            self._reply.take(token)
+        if len(self.tokens) < self._count:
+            job.force(forced)
 
     def _steer(self, job: Job) -> None:
-        """The job must not run past the point where the budget closes the thinking: a sequence cannot rewind."""
-        budget = self._request.reasoning_budget
-        if budget is not None and self.thinking and self._thoughts >= budget:
-            forced = self._tokenizer.encode(CLOSE_THINKING)[: self._count - len(self.tokens)]
-            for token in forced:
-                self._take(token)
-            if len(self.tokens) < self._count:
-                job.force(forced)
+        """The job must not run past a point where the thinking is closed: a sequence cannot rewind."""
+        budget, reply = self.request.reasoning_budget, self._reply
+        if reply.is_thinking and len(self.tokens) == self._count and self._spare > len(self._closing):
+            self._warn(f"thinking used all {self._count} tokens, so it was closed; {self._remedy('-n')}")
+            self._count, self._spare = self._count + self._spare, 0
+            self._close_thinking(job)
+        elif reply.is_thinking and budget is not None and reply.thoughts >= budget:
+            self._close_thinking(job)
         job.room = self._count - len(self.tokens)
-        if budget is not None and self._may_think:
-            job.room = min(job.room, max(1, budget - self._thoughts))
+        if budget is not None and reply.may_think:
+            job.room = min(job.room, max(1, budget - reply.thoughts))
 
-    def _take(self, token: int) -> str | None:
+    def _take(self, job: Job, pick: Pick) -> str | None:
         """Returns the reason to stop, if it gives one."""
-        special = self._tokenizer.special
-        self.tokens.append(token)
-        if token in self._tokenizer.stops and not self._request.ignore_eos:
-            return "eos"
-        if self._may_think and token in (special.get(THINK), special.get(END_THINK)):
-            self._route(self._utf8.decode(b"", True))
-            self.thinking = self._may_think = token == special.get(THINK)
+        ends = pick.token in self.draw.halts
+        if ends and self._reply.is_thinking and len(self.tokens) + len(self._closing) < self._count:
+            self._warn("the model ended its turn while thinking, so the thinking was closed for it to answer")
+            job.history.pop()
+            self._close_thinking(job)
             return None
-        self._thoughts += self.thinking
-        self._emit(self._tokenizer.piece(token))
-        return "stop" if self._stops.stopped else None
+        self._append(pick)
+        if not ends:
+            self._reply.take(pick.token)
+        return "eos" if ends else "stop" if self._reply.is_stopped else None
 
-    def _route(self, text: str) -> str:
-        """Keeps thinking for itself and returns answer text."""
-        if self.thinking:
-            text = text if self.reasoning else text.lstrip()
-            self.reasoning += text
-            self._request.on_reasoning(text)
-            return ""
-        if self._prompt.is_chat and not self.text and not self._stops.held:
-            text = text.lstrip("\n")
-        self._may_think &= not text.strip()
-        return text
+    def _remedy(self, option: str) -> str:
+        remedy = f"raise {option}, or use --reasoning off or --reasoning-budget"
+        return remedy if self.request.sampling.temperature else f"{remedy}, or try {_TRY_SAMPLING}"
 
-    def _emit(self, data: bytes, final: bool = False) -> None:
-        if text := self._stops.feed(self._route(self._utf8.decode(data, final)), final):
-            self.text += text
-            self._pieces.append(text)
+    def _judge(self, job: Job) -> None:
+        """Sets the error, if a script could not use this answer."""
+        reply = self._reply
+        has_answer = bool(reply.answer.strip() or reply.tool_calls)
+        limit = "-n" if len(self.tokens) == (self.request.max_tokens or DEFAULT_TOKENS) else "-c"
+        if self.stop_reason == "length" and not has_answer and self.tokens and (reply.is_thinking or reply.reasoning):
+            self.error = f"thinking used every token and left no answer; {self._remedy(limit)}"
+        elif self.guide and not reply.is_thinking:
+            is_whole = self.stop_reason == "eos" or (
+                self.stop_reason == "length" and self.guide.is_complete(job.history)
+            )
+            cause = "--stop" if self.stop_reason == "stop" else limit
+            self.error = self.guide.matcher.failure or (
+                None if is_whole else f"{cause} cut the answer short, so it does not fit"
+            )
+        elif self.guide or (self.prompt.is_chat and self.tokens and not has_answer):
+            if self.stop_reason == "stop":
+                return self._warn("the answer is empty, because it begins with a --stop text")
+            advice = "" if self.request.sampling.temperature else f"; try {_TRY_SAMPLING}"
+            ended = self.stop_reason == "eos"
+            self.error = (
+                f"the model ended its turn without an answer{advice}"
+                if ended
+                else f"{limit} left no room for an answer"
+            )
+        self._raises = bool(self.error and self.guide)
 
     def _finish(self, job: Job, reason: str) -> None:
-        if not self._stops.stopped:
-            self._emit(b"", final=True)
-        self.stop_reason, self.reasoning = "stop" if self._stops.stopped else reason, self.reasoning.rstrip()
+        self._reply.finish()
+        self.stop_reason = "stop" if self._reply.is_stopped else reason
+        self._judge(job)
         now = time.perf_counter()
         first = job.first_pick_at or now
         prompt_seconds, decode_seconds = first - job.started_at, now - first
-        decoded = max(0, len(self.tokens) - 1)  # the first token comes with the prompt
+        decoded = max(0, job.picked - 1)  # the first pick comes with the prompt, and forced tokens are read
         self.timings = {
             "prompt_n": len(self.prompt_tokens),
+            "cache_n": self._cached,
             "prompt_ms": 1000 * prompt_seconds,
-            "prompt_per_second": len(self.prompt_tokens) / prompt_seconds,
+            "prompt_per_second": (len(self.prompt_tokens) - self._cached) / prompt_seconds,
             "predicted_n": len(self.tokens),
             "predicted_ms": 1000 * decode_seconds * bool(decoded),
             "predicted_per_second": decoded / decode_seconds if decoded else 0.0,

@@ -4,35 +4,43 @@ import os
 import warnings
 from collections import abc
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from bonsai_run.chat import Chat, as_prompt, encode_prompt
-from bonsai_run.decode import Decoder, Job
-from bonsai_run.engine import Draw, Engine, LogitsSink, Progress, Sequence, ignore
-from bonsai_run.errors import BonsaiError, NoGpuError, UsageError
+from bonsai_run import __version__
+from bonsai_run.chat import Prompt, encode_prompt
+from bonsai_run.decode import Decoder
+from bonsai_run.engine import Engine, LogitsSink, Progress, ignore
+from bonsai_run.errors import BonsaiError, Json, NoGpuError, UsageError, Warn
 from bonsai_run.file_checkpoint import open_checkpoint
-from bonsai_run.generate import Generation, Request
+from bonsai_run.file_packs import Pack
+from bonsai_run.generate import Generation
 from bonsai_run.gpu_engine import GpuEngine
+from bonsai_run.gpu_fit import fit_rows_geometry
 from bonsai_run.gpu_plan import Plan, Taps
 from bonsai_run.kv import parse_types
 from bonsai_run.reference_engine import CpuEngine
+from bonsai_run.request import KEYWORDS, Request, random_seed
+from bonsai_run.reuse import SequencePool
 from bonsai_run.sampling import GREEDY, Sampling
+from bonsai_run.schedule import Batch, Scheduler, Source
 from bonsai_run.speculate import Drafters, Speculation
 from bonsai_run.system import gpu_index
 from bonsai_run.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from bonsai_run.gpu_driver import Device
+    from bonsai_run.reuse_file import PromptCache
 
 DEMO = Path(__file__).parent / "demo.gguf"
-DEFAULT_TOKENS = 8192
+_AUTO_TEMPERATURE = 0.7
 EngineName = Literal["mega", "graph"]
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
-    return DEMO if os.fspath(path) == "demo" and not os.path.isfile("demo") else Path(path)
+    return DEMO if os.fspath(path) == "demo" and not os.path.isfile("demo") else Path(path).expanduser()
 
 
 def open_device(index: int) -> "Device":
@@ -54,12 +62,16 @@ class Model:
         cache_type_k: str = "f16",
         cache_type_v: str = "f16",
         speculation: Speculation | None = None,
-        warn: Callable[[str], None] = warnings.warn,
+        prompt_cache: str | os.PathLike[str] | None = None,
+        prompt_cache_read_only: bool = False,
+        warn: Warn = warnings.warn,
         progress: Progress = ignore,
     ) -> None:
         self._index, self._may_use_cpu = gpu_index(device), device == "auto"
-        if engine not in (None, "mega", "graph") or context < 0:
-            raise UsageError("the engine must be mega or graph, and the context 0 or more")
+        if engine not in (None, "mega", "graph"):
+            raise UsageError("the engine must be mega or graph")
+        if context < 0:
+            raise UsageError("-c (context) must be 0 or more")
         self.kv = parse_types(cache_type_k, cache_type_v)
         self.checkpoint = open_checkpoint(locate(path))
         if context > (limit := self.checkpoint.config.context):
@@ -71,9 +83,9 @@ class Model:
         self.drafters = Drafters(self._speculation, self._drafter, self.checkpoint, warn)
         self._engine_name, self._context, self._warn, self._progress = engine, context, warn, progress
         self._limit = context or limit
-        self._decoder: Decoder | None = None
-        self._sequence: Sequence | None = None
-        self._generation: Generation | None = None
+        self._cache_path, self._may_write_cache = prompt_cache, not prompt_cache_read_only
+        self._cache: PromptCache | None = None
+        self._scheduler: Scheduler | None = None
         self._closed = False
 
     @cached_property
@@ -83,92 +95,148 @@ class Model:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind and issubclass(kind, KeyboardInterrupt):
+            self._cache = None  # writing it may take seconds
         self.close()
 
     def close(self) -> None:
-        """Gives the GPU's memory back, and writes the lookup cache."""
-        gpu, self._closed = self.gpu, True
-        for resource in (self._generation, self._decoder and self._decoder.engine, gpu, self.drafters):
-            if resource:
-                resource.close()
-        self._generation = self._decoder = self._sequence = None
+        """Writes the caches, and gives the GPU's memory back."""
+        scheduler, cache, gpu = self._scheduler, self._cache, self.gpu
+        self._scheduler, self._cache, self._closed = None, None, True
+        with ExitStack() as stack:
+            for resource in (self.drafters, gpu, scheduler and scheduler.decoder.engine, scheduler):
+                if resource:
+                    stack.callback(resource.close)
+            if scheduler and cache and scheduler.pool.slots:
+                cache.store(scheduler.pool.slots[-1])
 
     @property
     def gpu(self) -> "Device | None":
         """The card that holds the weights, if one does."""
-        engine = self._decoder and self._decoder.engine
+        engine = self._scheduler and self._scheduler.decoder.engine
         return engine.device if isinstance(engine, GpuEngine) else None
 
     def sampling(self, **choices: Any) -> Sampling:
         """Settings from `choices`; for those that are None, the file's advice or else the default."""
         advice: dict[str, Any] = {}
-        for key, kind, most in (("top_k", int, 1 << 30), ("top_p", float, 1), ("min_p", float, 1)):
+        for key, kind, most in (
+            ("top_k", int, 1 << 30),
+            ("top_p", float, 1),
+            ("min_p", float, 1),
+            ("temp", float, 100),
+        ):
             value = self.checkpoint.metadata.get(f"general.sampling.{key}")
             if isinstance(value, kind) and 0 <= value <= most:  # odd advice must not stop a run
                 advice[key] = value
-        layers = ({"seed": int.from_bytes(os.urandom(4))}, advice, choices)
+        temperature = advice.pop("temp", _AUTO_TEMPERATURE)
+        choices |= {"temperature": temperature} if choices.get("temperature") == "auto" else {}
+        layers = ({"seed": random_seed()}, advice, choices)
         return Sampling(**{key: value for layer in layers for key, value in layer.items() if value is not None})
 
-    def open_engine(self, least: int, taps: Taps | None = None, timed: bool = False) -> Engine:
-        """A new engine for the caller to close, with room for `least` tokens."""
+    def open_engine(self, least: int, taps: Taps | None = None, timed: bool = False, forces: bool = False) -> Engine:
+        """A new engine for the caller to close, with room for `least` tokens. A constraint `forces` drafts."""
+        if not isinstance(kind := self.checkpoint.pack, Pack):
+            self._warn(f"this is no low-bit file: its weights are {kind.name}, so it is slower and needs more memory")
         if self._index is None:
             return CpuEngine(self.checkpoint, self.kv, self._drafter)
         try:
-            plan = Plan(self.checkpoint, self.kv, self._speculation.is_on, self._drafter, taps)
-            device = open_device(self._index)
+            plan_with = partial(Plan, self.checkpoint, self.kv, drafter=self._drafter, taps=taps)
+            plan, device = plan_with(self._speculation.is_on), open_device(self._index)
+            if forces and device.cooperative and fit_rows_geometry(plan, device.card):
+                plan = plan_with(True)
             mega = self._engine_name == "mega" or (device.cooperative and self._engine_name is None)
             return GpuEngine(device, plan, mega, least, self._progress, timed)
         except NoGpuError as error:
             if not self._may_use_cpu:
-                raise NoGpuError(f"{error}, or pass --device cpu") from error
+                raise NoGpuError(f"{error}{'' if taps else ', or pass --device cpu'}") from error
             self._warn(f"running on the CPU, which is slow: {error}")
             return CpuEngine(self.checkpoint, self.kv, self._drafter)
 
-    def _start(self, least: int) -> Decoder:
+    def _open_cache(self, engine: Engine) -> "PromptCache | None":
+        if self._cache_path is None:
+            return None
+        from bonsai_run.reuse_file import PromptCache
+
+        drafter = self._drafter and self._drafter.file and (self._drafter.kind, self._drafter.file.status.st_size)
+        settings = f"{__version__}; {engine.arithmetic}; {self.kv.keys.name} {self.kv.values.name}; {drafter}"
+        path = Path(self._cache_path).expanduser()
+        return PromptCache(path, self.checkpoint.container.file, settings, self._may_write_cache, self._warn)
+
+    def _idle_scheduler(self, least: int, forces: bool = False) -> Scheduler:
         if self._closed:
             raise BonsaiError("the model has been closed; load it again")
         if least > self._limit:
             raise BonsaiError(f"this needs {least} tokens of context but there are {self._limit}; ask for less")
-        if self._generation:
-            self._generation.close()
-        self._decoder = self._decoder or Decoder(self.open_engine(self._context or least))
-        self._decoder.drain()
-        if self._sequence:
-            self._sequence.close()
-        return self._decoder
+        if not self._scheduler:
+            engine = self.open_engine(self._context or least, forces=forces)
+            self._cache = self._open_cache(engine)
+            pool = SequencePool(engine, self._cache)
+            self._scheduler = Scheduler(Decoder(engine), pool, self.drafters, self._context, self._limit)
+        self._scheduler.reset()
+        return self._scheduler
 
     def engine(self, least: int) -> Engine:
         """Its own engine, idle, with room for `least` tokens."""
-        engine = self._start(least).engine
-        engine.fit(least, least)
-        return engine
+        scheduler = self._idle_scheduler(least)
+        scheduler.pool.clear()
+        scheduler.decoder.engine.fit(least, least)
+        return scheduler.decoder.engine
 
-    def answer(self, request: Request) -> Generation:
-        """Starts a new sequence, and ends the one before."""
-        tokenizer = self.tokenizer  # built before the upload, whose threads it would hold up
-        prompt, most = encode_prompt(request.prompt, tokenizer, self._warn), self.checkpoint.config.context
-        length, count = (
-            len(prompt.tokens),
-            {None: DEFAULT_TOKENS, -1: most}.get(request.max_tokens, request.max_tokens or 0),
-        )
-        if (least := length + bool(count)) > self._limit:
-            remedy = "raise -c or shorten it" if self._limit < most else "shorten it"
-            room = " and the answer must fit too" * bool(count)
+    def prepare(self, request: Request) -> Generation:
+        """A generation that has yet to start. This refuses all that it can without the weights."""
+        tokenizer, guide = self.tokenizer, None  # built before the upload, whose threads it would hold up
+        prompt = encode_prompt(request, tokenizer, self._limit, self._warn)
+        if request.reasoning_budget is not None and not prompt.is_chat:
+            self._warn("--raw and --ids set no thinking apart, so --reasoning-budget is ignored")
+        if request.is_constrained:
+            from bonsai_run.constraint import open_guide
+
+            guide = open_guide(request, prompt, tokenizer, self._warn)
+        generation = Generation(request, prompt, tokenizer, self._warn, guide)
+        if generation.least_context > self._limit:
+            length, most = len(prompt.tokens), self.checkpoint.config.context
+            remedy = "raise -c or shorten it" if generation.least_context <= most else "shorten it"
+            room = " and the answer must fit too" * (length == self._limit)
             raise BonsaiError(f"the prompt has {length} tokens but the context holds {self._limit}{room}; {remedy}")
-        decoder = self._start(least)
-        context = decoder.engine.fit(self._context or least, self._context or min(length + count, most))
-        self._sequence = sequence = decoder.engine.open(context)
-        draw = Draw(request.sampling, () if request.ignore_eos else tuple(tokenizer.stops))
-        drafts = self.drafters.for_sequence(decoder.engine, sequence)
-        job = Job(sequence, prompt.tokens, 0, draw, drafts=drafts, on_logits=request.on_logits, progress=self._progress)
-        count = min(count, context - length)
-        self._generation = Generation(request, prompt, tokenizer, job, count, partial(decoder.step, [job]))
-        return self._generation
+        return generation
+
+    def prepare_or_fail(self, make: Callable[[], Request]) -> Generation:
+        """For a batch, where a bad request fails alone."""
+        try:
+            return self.prepare(make())
+        except BonsaiError as error:
+            generation = Generation(Request(), Prompt([]), self.tokenizer, self._warn)
+            generation.fail(str(error))
+            return generation
+
+    def answer(self, request: Request, is_last: bool = False) -> Generation:
+        """Starts a generation, and ends those before. After the last one nothing is kept, but for the file."""
+        generation, keeps = (
+            self.prepare(request),
+            not is_last or (self._cache_path is not None and self._may_write_cache),
+        )
+        self._idle_scheduler(generation.least_context, request.is_constrained).start(
+            generation, [], keeps, self._progress
+        )
+        return generation
+
+    def batch(
+        self, source: Source, shared: Request, parallel: int | None, on_step: Callable[[], None] = ignore
+    ) -> Batch:
+        """What would fail every line fails once, here."""
+        if parallel is not None and parallel < 1:
+            raise UsageError("-np (parallel) must be 1 or more")
+        if shared.is_constrained:
+            from bonsai_run.constraint import compile_grammar
+
+            compile_grammar(shared, self._warn)
+        _ = self.tokenizer
+        return Batch(self._idle_scheduler(1, shared.is_constrained), source, parallel, on_step)
 
     def generate(
         self,
-        prompt: str | abc.Sequence[int],
+        prompt: str | abc.Sequence[int] | abc.Sequence[Json],
         *,
         system: str | None = None,
         raw: bool = False,
@@ -180,16 +248,32 @@ class Model:
         reasoning: bool | None = None,
         reasoning_effort: str | None = None,
         reasoning_budget: int | None = None,
+        documents: abc.Sequence[str] = (),
+        tools: abc.Sequence[Json] = (),
+        template_kwargs: Json | None = None,
+        json_schema: Json | str | bool | None = None,
+        grammar: str | None = None,
+        choices: abc.Sequence[str] | None = None,
+        logprobs: int | None = None,
         on_reasoning: Callable[[str], None] = ignore,
         on_logits: LogitsSink | None = None,
     ) -> Generation:
-        """Starts a new sequence from text or token ids. `docs/python.md` describes the options."""
-        chat = Chat("", system, template, reasoning, reasoning_effort)
-        source = as_prompt(chat, prompt if isinstance(prompt, str) else [int(token) for token in prompt], raw)
-        stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        return self.answer(
-            Request(source, max_tokens, sampling, stops, ignore_eos, reasoning_budget, on_reasoning, on_logits)
-        )
+        """Answers text, token ids or messages. `docs/python.md` describes the options."""
+        return self.answer(Request(**{name: value for name, value in locals().items() if name != "self"}))
+
+    def generate_many(
+        self, requests: abc.Iterable[Any], *, parallel: int | None = None, **options: Any
+    ) -> abc.Iterator[Generation]:
+        """Yields finished generations in order. A request is a prompt, or a dict with one and options of its own."""
+        if isinstance(requests, str | bytes | abc.Mapping) or options.keys() - KEYWORDS:
+            raise UsageError("generate_many takes a list of requests, and the keywords of generate")
+        shared, items = Request(**options), iter(requests)
+
+        def source(_wait: bool) -> Generation:
+            line = item if isinstance(item := next(items), dict) else {"prompt": item}
+            return self.prepare_or_fail(partial(shared.with_line, line, self._warn, KEYWORDS))
+
+        return iter(self.batch(source, shared, parallel))
 
 
 load = Model

@@ -2,14 +2,13 @@
 
 import os
 from collections import abc
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from bonsai_run.draft_ngram import NgramTable
 from bonsai_run.engine import Engine, Sequence
-from bonsai_run.errors import BonsaiError, UsageError
+from bonsai_run.errors import BonsaiError, UsageError, Warn
 from bonsai_run.file_checkpoint import Checkpoint
 from bonsai_run.file_drafter import DFLASH, DSPARK, MTP, DraftModel, open_drafter
 
@@ -34,6 +33,7 @@ class Speculation:
     lookup_cache: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "types", (self.types,) if isinstance(self.types, str) else self.types)
         known, models = ("none", NGRAM, MTP, DFLASH, DSPARK), set(self.types) & {MTP, DFLASH, DSPARK}
         for holds, rule in (
             (set(self.types) <= set(known), f"--spec-type takes a comma list of {', '.join(known)}"),
@@ -58,7 +58,7 @@ class Speculation:
     def open_drafter(self, target: Checkpoint) -> DraftModel | None:
         if self.draft_model is None:
             return open_drafter(target, None) if MTP in self.types else None
-        model = open_drafter(target, Path(self.draft_model))
+        model = open_drafter(target, Path(self.draft_model).expanduser())
         if set(self.types) & ({MTP, DFLASH, DSPARK} - {model.kind}):
             raise BonsaiError(f"{self.draft_model} is a {model.kind} drafter; say so in --spec-type, or leave that out")
         return model
@@ -204,9 +204,7 @@ class Drafts:
 class Drafters:
     """What a model's sequences draft with."""
 
-    def __init__(
-        self, options: Speculation, model: DraftModel | None, target: Checkpoint, warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, options: Speculation, model: DraftModel | None, target: Checkpoint, warn: Warn) -> None:
         self.options, self._file = options, None
         self.most = min(options.draft_n_max, model.max_drafts) if model else 0  # tokens from the model drafter
         self.table = NgramTable(options.ngram_n_match) if options.uses_ngram else None
@@ -214,13 +212,17 @@ class Drafters:
             from bonsai_run.draft_lookup import LookupCache
 
             vocabulary = target.metadata.need("tokenizer.ggml.tokens", list)
-            self._file = LookupCache(Path(options.lookup_cache), self.table, vocabulary, warn)
+            self._file = LookupCache(Path(options.lookup_cache).expanduser(), self.table, vocabulary, warn)
 
     def ngram(self) -> list[Drafter]:
         return [NgramDrafter(self.table, self.options.ngram_n_min, self.options.ngram_n_max)] if self.table else []
 
-    def for_sequence(self, engine: Engine, sequence: Sequence) -> Drafts | None:
-        drafters = self.ngram() + ([ModelDrafter(engine, sequence, self.most)] if self.most else [])
+    def for_sequence(self, engine: Engine, sequence: Sequence, first: Drafter | None = None) -> Drafts | None:
+        drafters = (
+            ([first] if first else [])
+            + self.ngram()
+            + ([ModelDrafter(engine, sequence, self.most)] if self.most else [])
+        )
         return Drafts(*drafters) if drafters else None
 
     def close(self) -> None:

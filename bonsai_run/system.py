@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from bonsai_run.errors import BonsaiError, UsageError
@@ -47,7 +48,7 @@ def replacing(path: Path, exclusive: bool = False) -> Iterator[Path]:
     up no files.
     """
     with ExitStack() as stack:
-        partial = path.with_name(f".{path.name}.part" if exclusive else f"{path.name}.{os.getpid()}.part")
+        partial = path.with_name(f".{path.name[:50]}.part" if exclusive else f"{path.name[:50]}.{os.getpid()}.part")
         if exclusive:
             stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
             fcntl.flock(folder, fcntl.LOCK_EX)
@@ -65,13 +66,23 @@ def _poll(descriptor: int, wanted: int) -> int:
     return sum(events for _, events in poll.poll(0))
 
 
-def data_waits_on_stdin() -> bool:
+def stdin_may_hold_data() -> bool:
+    """Now or later; it never waits."""
     with suppress(OSError):
         status = os.fstat(0)
         if stat.S_ISREG(status.st_mode):
             return status.st_size > os.lseek(0, 0, os.SEEK_CUR)
-        return stat.S_ISFIFO(status.st_mode) and bool(_poll(0, select.POLLIN) & select.POLLIN)
+        return stat.S_ISFIFO(status.st_mode) and _poll(0, select.POLLIN) != select.POLLHUP
     return False
+
+
+def fill_closed_streams() -> None:
+    """A file must not get a closed stream's number. What takes the number fails as the stream would have."""
+    for number in range(3):
+        try:
+            os.fstat(number)
+        except OSError:
+            os.open(os.devnull, os.O_RDONLY if number else os.O_WRONLY)
 
 
 def check_reader() -> None:
@@ -90,11 +101,12 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 def gpu_index(device: str) -> int | None:
     """None for the CPU."""
-    if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", device)):
+    if not (match := re.fullmatch(r"auto|cpu|none|(?:cuda|CUDA)(?::?([0-9]{1,4}))?", device)):
         raise UsageError(f"--device must be auto, cuda, cuda:N or cpu, not {device!r}")
-    return None if device == "cpu" else int(match[1] or 0)
+    return None if device in ("cpu", "none") else int(match[1] or 0)
 
 
+@cache
 def warm_up(device: str) -> None:
     """Creates the GPU's context while Python imports and parses; the process keeps it until it ends.
 

@@ -81,6 +81,17 @@ def on_device(device, monkeypatch):
     return "cuda" if device else "cpu"
 
 
+@pytest.fixture
+def says(monkeypatch):
+    """Makes the CPU's next picks those of a text."""
+
+    def script(model, text):
+        tokens = iter(model.tokenizer.encode(text))
+        monkeypatch.setattr("bonsai_run.reference_engine.draw_token", lambda *_: next(tokens))
+
+    return script
+
+
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("mega", "graph"))])
 def demo(request):
     """Options that run the demo on each engine."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from bonsai_run import file_packs as packs
 from bonsai_run.cli_synth import SHAPES, RandomModel, Shape
+from bonsai_run.file_writer import write_gguf
 
 
 def cut(name, layers, vocabulary=301, block=None, gate_type=None, **changes):
@@ -18,18 +19,18 @@ def cut(name, layers, vocabulary=301, block=None, gate_type=None, **changes):
     return Shape(config, block or shape.rotation_block, gate_type or shape.gate_type)
 
 
-# For each of ggml's types that tests use: its id, where a block has fp16 factors, and a weight's size without them.
+# For each of ggml's types that tests use: its id, a block's fp16 factors by place, and a weight's size with those.
 GGML_TYPES = {
-    "Q4_0": (2, [0], 4.6),
-    "Q4_1": (3, [0, 2], 9),
-    "Q5_0": (6, [0], 9),
-    "Q8_0": (8, [0], 74),
-    "Q2_K": (10, [80, 82], 14),
-    "Q3_K": (11, [108], 45),
-    "Q4_K": (12, [0, 2], 300),
-    "Q5_K": (13, [0, 2], 650),
-    "Q6_K": (14, [208], 1400),
-    "IQ4_XS": (23, [0], 1200),
+    "Q4_0": (2, {0: 1}, 4.6),
+    "Q4_1": (3, {0: 1, 2: -7.5}, 4.6),
+    "Q5_0": (6, {0: 1}, 9),
+    "Q8_0": (8, {0: 1}, 74),
+    "Q2_K": (10, {80: 1, 82: 1.5}, 14),
+    "Q3_K": (11, {108: 1}, 45),
+    "Q4_K": (12, {0: 1, 2: 7.5}, 260),
+    "Q5_K": (13, {0: 1, 2: 15.5}, 530),
+    "Q6_K": (14, {208: 1}, 1400),
+    "IQ4_XS": (23, {0: 1}, 1200),
 }
 KINDS = {name: packs.type_of(entry[0]) for name, entry in GGML_TYPES.items()} | {k.name: k for k in packs.ON_GPU}
 
@@ -46,7 +47,7 @@ def random_blocks(kind, shape, random, deviation):
         )
     _, places, size = GGML_TYPES[kind.name]
     blocks = np.frombuffer(bytearray(random.bytes(kind.size(width * rows))), "<f2").reshape(-1, kind.block_bytes // 2)
-    blocks[:, [place // 2 for place in places]] = deviation / size
+    blocks[:, [place // 2 for place in places]] = np.array([*places.values()]) * deviation / size
     return blocks
 
 
@@ -114,7 +115,9 @@ CASES = {
             _UNTIED, packs.Q2_0, Q5_K="attn_k.w", Q3_K="0.ffn_up", Q8_0="attn_gate", IQ4_XS="ssm_out", Q4_0="ssm_beta"
         )
     ),
-    "mixed-rotated": Case(retyped(SMALL_ROTATED, packs.Q2_0, Q4_K="embd", Q5_0="ffn_down", TQ1_0="ffn_gate")),
+    "mixed-rotated": Case(
+        retyped(cut("2-27B", 2, block=256, **_ROTATED), packs.Q2_0, Q4_K="embd", Q5_0="ffn_down", TQ1_0="ffn_gate")
+    ),
     "floats": Case(retyped(SMALL_QWEN3, packs.Q2_0, F16="embd|attn_(.|output).w|ffn_(gate|up)", BF16="ffn_down")),
     **{
         kind.name: Case(RandomModel(cut("4B", 2, hidden=256, feed_forward=768, heads=4, kv_heads=2), kind))
@@ -135,3 +138,23 @@ KEPT_LOGITS = 301  # of each compared position
 def relative_error(got, want):
     """NaN anywhere gives NaN, which fails every `<`."""
     return float(np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(np.asarray(want, np.float64)))
+
+
+def write_scripted(path, script, template=None):
+    """A model that says these tokens after a newline. None may come twice, unless to start a loop."""
+    shape = cut("8B", 1, vocabulary=384, hidden=384, feed_forward=128, heads=1, kv_heads=1)
+    model, size = RandomModel(shape, packs.PQ2_0), shape.config.vocabulary
+    names = model.metadata["tokenizer.ggml.tokens"]
+    tokens = [token for part in script for token in (part if isinstance(part, bytes) else [names.index(part)])]
+
+    def data(name):
+        dims, kind = model.table[name]
+        if kind is packs.F32:
+            return np.ones(dims[::-1], np.float32)
+        values = np.eye(size, dtype=np.int8) if name == "token_embd.weight" else np.zeros(dims[::-1], np.int8)
+        if name == "output.weight":
+            values[tokens, [ord("\n"), *tokens[:-1]]] = 1
+        return kind.encode(values.reshape(-1, kind.group), np.ones(values.size // kind.group, np.float16))
+
+    write_gguf(path, model.metadata | ({"tokenizer.chat_template": template} if template else {}), model.table, data)
+    return path

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import reference_engine
 from tests.conftest import devices
 from tests.models import CASES
 from tests.test_cli import ANSWER, QUESTION, THINKING
@@ -35,10 +34,9 @@ def test_sampling_follows_the_files_advice_where_it_makes_sense():
     assert (sampling.top_k, sampling.top_p, sampling.min_p) == (20, 0.5, 0.25)
 
 
-def test_thinking_that_the_model_opens_itself_is_kept_apart(monkeypatch):
+def test_thinking_that_the_model_opens_itself_is_kept_apart(says):
     demo = bonsai_run.load("demo", device="cpu")
-    script = iter(demo.tokenizer.encode("<think>\nhm\n</think>\n\nUse <think> tags.<|im_end|>"))
-    monkeypatch.setattr(reference_engine, "draw_token", lambda *_: next(script))
+    says(demo, "<think>\nhm\n</think>\n\nUse <think> tags.<|im_end|>")
     reply = demo.generate("Hello", template="{{ messages[0].content }}")
     assert ("".join(reply), reply.reasoning) == ("Use <think> tags.", "hm")
 

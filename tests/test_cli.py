@@ -173,7 +173,7 @@ def test_users_text_stays_text(tmp_path):
         (["--ids", "1,2,3,4,5", "-c", "4"], b"", 1, "prompt has 5 tokens but the context holds 4"),
         (["-p", "a", "-c", "99999"], b"", 1, "limit of 32768"),
         (["-p", "a", "--logits-out", "absent/logits.npy"], b"", 1, "cannot write"),
-        (["-p", "a", "-m", "absent.gguf"], b"", 1, "absent.gguf"),
+        (["-p", "a", "-md", "absent.gguf"], b"", 1, "absent.gguf"),
         (["-p", "a", "--device", "cuda:99"], b"", 1, "--device cpu"),
     ],
 )

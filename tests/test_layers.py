@@ -10,7 +10,11 @@ LAYERS = """
     __init__ __main__
     cli cli_*
     model
-    generate
+    schedule
+    reuse reuse_*
+    generate generate_*
+    constraint constraint_*
+    request
     decode
     speculate draft_*
     gpu_engine
@@ -23,7 +27,7 @@ LAYERS = """
     gpu_abi gpu_build
     reference reference_*
     engine
-    chat tokenizer sampling kv
+    chat chat_* tokenizer sampling kv
     file_drafter file_checkpoint
     file_*
     system errors

@@ -149,7 +149,7 @@ def test_limits_hold_in_the_middle_of_a_draft(limit, demo, tmp_path):
 
 def test_the_table_lasts_across_batch_lines_and_runs(demo, tmp_path):
     options = (*demo, "--lookup-cache", tmp_path / "cache", *SHORT_NGRAMS)
-    out, _ = cli(*options, "--batch", "-", stdin=(json.dumps({"prompt": QUESTION}) + "\n").encode() * 2)
+    out, _ = cli(*options, "-np", "1", "--batch", "-", stdin=(json.dumps({"prompt": QUESTION}) + "\n").encode() * 2)
     results = [*map(json.loads, out.splitlines()), as_json(*options, "-p", QUESTION)]
     accepted = [result["timings"]["draft_n_accepted"] / len(result["tokens"]) for result in results]
     assert all(result["text"] == ANSWER for result in results) and accepted[0] < 0.2 and min(accepted[1:]) > 0.7

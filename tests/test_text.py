@@ -11,7 +11,7 @@ from bonsai_run.chat import Chat
 from bonsai_run.errors import BonsaiError
 from bonsai_run.file_checkpoint import open_checkpoint
 from bonsai_run.file_container import Metadata
-from bonsai_run.generate import StopFilter
+from bonsai_run.generate_text import StopFilter
 from bonsai_run.model import DEMO
 from bonsai_run.tokenizer import Tokenizer
 from tests import oracle_tokens
