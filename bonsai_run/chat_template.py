@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterable, Iterator, Sized
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -20,13 +21,21 @@ from bonsai_run.errors import MAX_CHARACTERS, BonsaiError
 MAX_SOURCE = 1 << 18  # characters; published templates reach 17,000
 MAX_SECONDS = 5  # of processor time
 MAX_RENDERED = 4 * MAX_CHARACTERS
-_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+@dataclass
+class _Spent:
+    deadline: float
+    output: int = 0  # characters, counted again in each macro or block that they pass through
+
+
+_spent: ContextVar[_Spent] = ContextVar("spent")
 
 
 def _check(size: float = 0) -> None:
     if size > MAX_RENDERED:
         raise BonsaiError(f"the chat template swells past the limit of {MAX_RENDERED:,} characters; check it")
-    if time.thread_time() > _deadline.get():
+    if time.thread_time() > _spent.get().deadline:
         raise BonsaiError(f"the chat template runs past the limit of {MAX_SECONDS} seconds; check it for endless loops")
 
 
@@ -40,6 +49,14 @@ def _bounded(_: Context, value: Any) -> Any:
 def _bounded_argument(_: Context, value: Any) -> Any:
     _check(value if isinstance(value, int) else 0)  # it may be a width to pad to
     return value
+
+
+@pass_context
+def _bounded_output(_: Context, value: Any) -> str:
+    spent, text = _spent.get(), str(value)
+    spent.output += len(text)
+    _check(max(len(text), spent.output / 4))
+    return text
 
 
 @pass_context
@@ -57,19 +74,22 @@ class _Bounds(NodeTransformer):
     """Puts a check on each loop, and on each expression that can make something larger."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
-        is_block = isinstance(node, nodes.CallBlock | nodes.FilterBlock | nodes.AssignBlock)
-        for child in node.iter_child_nodes(only=("body",)) if is_block else ():
-            self.generic_visit(child)
-        node = node if is_block else super().generic_visit(node)
+        if isinstance(
+            node, nodes.CallBlock | nodes.FilterBlock | nodes.AssignBlock
+        ):  # their own call must stay as it is
+            node.body = [self.visit(child) for child in node.body]
+            return node
+        node = super().generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = _through("bounded_items", node.iter)
-        if isinstance(node, nodes.Call | nodes.Filter):
+        elif isinstance(node, nodes.Output):
+            node.nodes = [_through("bounded_output", part) for part in node.nodes]
+        elif isinstance(node, nodes.Call | nodes.Filter):
             node.args = [_through("bounded_argument", argument) for argument in node.args]
-        return (
-            _through("bounded", node)
-            if isinstance(node, nodes.Call | nodes.Filter | nodes.Concat | nodes.BinExpr)
-            else node
-        )
+            for keyword in node.kwargs:
+                keyword.value = _through("bounded_argument", keyword.value)
+        is_growing = isinstance(node, nodes.Call | nodes.Filter | nodes.Concat | nodes.BinExpr)
+        return _through("bounded", node) if is_growing else node
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -108,11 +128,9 @@ def _compile(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation], optimized=False
     )
     sandbox.filters |= {
-        "tojson": _to_json,
-        "bounded": _bounded,
-        "bounded_argument": _bounded_argument,
-        "bounded_items": _bounded_items,
+        check.__name__[1:]: check for check in (_bounded, _bounded_argument, _bounded_output, _bounded_items)
     }
+    sandbox.filters["tojson"] = _to_json
     helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     tree = _Bounds().visit(sandbox.parse(source)).set_environment(sandbox)
     return sandbox.from_string(tree, helpers)
@@ -121,17 +139,13 @@ def _compile(source: str) -> Template:
 def render_template(source: str, variables: dict[str, Any]) -> str:
     if len(source) > MAX_SOURCE:
         raise BonsaiError(f"the chat template is over the limit of {MAX_SOURCE:,} characters; check the file")
-    _deadline.set(time.thread_time() + MAX_SECONDS)
-    pieces, size = [], 0
+    _spent.set(_Spent(time.thread_time() + MAX_SECONDS))
     try:
-        for piece in _compile(source).generate(variables):
-            pieces.append(piece)
-            if (size := size + len(piece)) > MAX_RENDERED:
-                _check(size)
+        _check(len(text := _compile(source).render(variables)))
     except BonsaiError:
         raise
     except TemplateSyntaxError as error:
         raise BonsaiError(f"the chat template failed in line {error.lineno}: {error.message}") from error
     except Exception as error:  # a template is a program, and can raise anything
         raise BonsaiError(f"the chat template failed ({error}); try another with --chat-template-file") from error
-    return "".join(pieces)
+    return text

@@ -85,6 +85,11 @@ class Layout:
     def chunk_bytes(self) -> int:
         return self.code_bytes + 2 * TILE_ROWS * CHUNK_WIDTH // self.scale_width
 
+    @property
+    def shift_mask(self) -> int:
+        """Codes are masked in place, so those of group g come out shifted by g & this."""
+        return 8 - self.code_bits
+
     def holds(self, kind: file_packs.Pack | file_packs.Plain) -> bool:
         """Exactly or, in 8 bits, closely."""
         is_exact = isinstance(kind, file_packs.Pack) and kind.bits <= self.code_bits and kind.group >= self.scale_width
@@ -238,6 +243,7 @@ Phase = _struct(
     "int values",
     "int kind",
     "int layout",
+    "int shift_mask",
     "int chunk_bytes",
     "int slot_chunks",
     "int width",
@@ -282,6 +288,7 @@ Step = _struct(
     "int hidden",
     "int heads",
     "int kv_heads",
+    "int query_group",  # heads that share a KV head
     "int head_size",
     "int gated_queries",
     "int rope_size",
@@ -404,7 +411,7 @@ def header() -> str:
     lines += _constants({**Kind.__members__, **Transform.__members__, **kv.KvType.__members__})
     lines += _constants({f"GGML_{kind.name}": kind.type_id for kind in file_packs.ON_GPU})
     for index, layout in enumerate(LAYOUTS):
-        names = ("code_bits", "code_bytes", "scale_width", "chunk_bytes", "slot_chunks")
+        names = ("code_bits", "code_bytes", "scale_width", "shift_mask", "chunk_bytes", "slot_chunks")
         sizes = {"ID": index} | {name.upper(): getattr(layout, name) for name in names}
         lines += [f"struct {layout.name}Sizes {{", *_constants(sizes, "static "), "};"]
     lines.append("#define FOR_EACH_LAYOUT(DO) " + " ".join(f"DO({layout.name})" for layout in LAYOUTS))

@@ -14,7 +14,6 @@ PART_TOKENS = 3 * abi.PREFILL_TOKENS  # tokens times shares that a residual prod
 MATMUL_ROWS = 2 * abi.MATMUL_WARPS * abi.TILE_ROWS  # in a block
 ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES}  # what the rows of a step have in common
 _ADVICE_MARGIN = 16 << 20  # the next run may find a little less free
-_ROWS_SHARED_BYTES = 195 << 10  # more would take the L1 that its inputs and states come through
 _LEAST_ROWS_SLOTS = 2
 _ALIGNMENT = 256
 
@@ -72,7 +71,7 @@ def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
     in_ring = (matrix.layout for matrix in plan.products if matrix.layout.chunk_bytes <= abi.MAX_WINDOW_CHUNK_BYTES)
     layout = max(in_ring, key=lambda layout: layout.chunk_bytes, default=abi.LAYOUTS[0])
     slot_bytes = abi.COLUMN_WARPS * (2 * layout.chunk_bytes if card.tier >= 80 else abi.COLUMN_SUM_BYTES)
-    room = (min(card.shared_bytes, _ROWS_SHARED_BYTES) - ring_offset) // slot_bytes
+    room = (card.shared_bytes - ring_offset) // slot_bytes
     if room < _LEAST_ROWS_SLOTS:
         return None
     slots = min(room, abi.MAX_PAIR_SLOTS)

@@ -379,6 +379,7 @@ def encode(ops: list[Op], blocks: int, buffers: dict[str, Buffer]) -> list[Any]:
         if matrix := op.matrix:
             phase.weights, phase.layout = buffers[matrix.name].address, abi.LAYOUTS.index(matrix.layout)
             phase.chunk_bytes, phase.slot_chunks = matrix.layout.chunk_bytes, matrix.layout.slot_chunks
+            phase.shift_mask = matrix.layout.shift_mask
             phase.width, phase.rotation, phase.columns = matrix.width, matrix.rotation, matrix.columns
             phase.reciprocal, phase.unit_tiles = 65536 // matrix.columns + 1, matrix.tile_stride
             phase.round_tiles = min(abi.ROUND_CHUNKS // matrix.columns, abi.THREADS // abi.TILE_ROWS) // 2 * 2

@@ -115,7 +115,7 @@ class Prefill:
                 shared_bytes = with_totals
             else:
                 job.totals = job.mixer
-        kernel = "prefill.matmul_few" if width == abi.FEW_TOKENS else "prefill.matmul_many"
+        kernel = f"prefill.matmul_{'few' if width == abi.FEW_TOKENS else 'many'}_{op.matrix.layout.name}"
         blocks = min(_units(rows, tokens) * job.shares, resident)
         return Launch(kernel, blocks, 32 * (abi.MATMUL_WARPS + 1), shared_bytes, job)
 

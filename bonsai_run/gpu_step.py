@@ -17,6 +17,8 @@ from bonsai_run.gpu_memory import Buffers, Stream, carve
 from bonsai_run.gpu_plan import Op, Plan, encode
 from bonsai_run.sampling import Logprobs
 
+_STEP_BUFFERS = ("epoch", "residual", "scaled", "squares", "splits", "candidates", "quantised", "timeline", "arrivals")
+
 
 @lru_cache(4 * abi.STEP_ROWS)
 def encode_draw(draw: Draw, vocabulary: int) -> Any:
@@ -42,12 +44,8 @@ def shape_argument(c: Config, table: Buffer, rope_turns: Buffer) -> Any:
     """The part of a `gpu_abi.Step` that prompts and drafters need too."""
     step = abi.Step(table=table.address, rope_turns=rope_turns.address, hidden=c.hidden, eps=c.eps)
     step.heads, step.kv_heads, step.head_size, step.gated_queries = c.heads, c.kv_heads, c.head_size, c.gated_queries
-    step.rope_size, step.rope_gain, step.key_heads, step.value_heads = (
-        c.rope_size,
-        c.rope_gain,
-        c.key_heads,
-        c.value_heads,
-    )
+    step.rope_size, step.rope_gain, step.query_group = c.rope_size, c.rope_gain, c.heads // c.kv_heads
+    step.key_heads, step.value_heads = c.key_heads, c.value_heads
     return step
 
 
@@ -110,23 +108,9 @@ class Step:
         step.tap_stride, step.tap_positions = plan.sequence.tap_bytes // 4, plan.sequence.taps.positions
         step.phases, step.first, step.last = phases and phases.address, span.start, span.stop
         step.tokens, step.stride, step.max_splits = tokens, self.stride, g.max_splits
-        step.ring_offset, step.slots, step.slot_bytes, step.in_flight = (
-            g.ring_offset,
-            g.slots,
-            g.slot_bytes,
-            g.in_flight,
-        )
-        for name in (
-            "epoch",
-            "residual",
-            "scaled",
-            "squares",
-            "splits",
-            "candidates",
-            "quantised",
-            "timeline",
-            "arrivals",
-        ):
+        step.ring_offset, step.slots, step.slot_bytes = g.ring_offset, g.slots, g.slot_bytes
+        step.in_flight = g.in_flight
+        for name in _STEP_BUFFERS:
             setattr(step, name, buffers[name].address if name in buffers else None)
         return step
 

@@ -53,19 +53,35 @@ template <int N> DEVICE void await_head(const Now& now, int start, float (&x)[N]
     __syncwarp();
 }
 
+// A query or key, ready to use. Its words are on their way while the transform's constants are.
+template <int N> DEVICE void await_turned(const Now& now, int start, const float* norm, float (&x)[N]) {
+    u32 words[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+        words[i] = peek(now.input() + start + lane_id() * N + i);
+    const HeadTransform<N> transform(now.step(), norm, now.position());
+    u32 wrong = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+        wrong |= words[i] ^ now.tag(now.phase().input_tag);
+        x[i] = untagged(words[i]);
+    }
+    if (__ballot_sync(ALL_LANES, wrong & 1)) await_head(now, start, x);
+    now.mark(1);
+    transform.apply(now.step(), x);
+}
+
 template <int D> OP void attend_token(Now now, int kv_head) {
     constexpr int N = D / 32;
     AttentionScratch<D>& shared = *(AttentionScratch<D>*)scratch();
     const Step& step = now.step();
-    const int group = step.heads / step.kv_heads;
+    const int group = step.query_group;
     const int warp = warp_id();
     const int head = kv_head * group + warp;
     float x[N] = {};
     if (warp < group || warp == KEY_WARP) {
-        const HeadTransform<N> transform(step, now.phase().constants + (warp == KEY_WARP) * D, now.position());
-        await_head(now, warp == KEY_WARP ? key_start(step, kv_head) : head * query_stride(step), x);
-        now.mark(1);
-        transform.apply(step, x);
+        const int start = warp == KEY_WARP ? key_start(step, kv_head) : head * query_stride(step);
+        await_turned(now, start, now.phase().constants + (warp == KEY_WARP) * D, x);
     } else if (warp == VALUE_WARP) {
         await_head(now, value_start(step, kv_head), x);
         if (step.value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
@@ -96,7 +112,7 @@ struct Query {
     bool exists;
 
     DEVICE Query(const Now& run, int kv_head, int index) : now(run) {
-        const int group = run.step().heads / run.step().kv_heads;
+        const int group = run.step().query_group;
         exists = index < group * run.run();
 #ifdef SEVERAL_ROWS
         now = run.at(run.token + (exists ? index / group : 0));
@@ -120,13 +136,13 @@ template <int D> struct Split {
     int kv_head;
     int split;
     int first_query;
+    bool scores_keys;
     Scratch& shared = *(Scratch*)scratch();
     const Step& step = now.step();
     int g = lane_id() / 4;
     int q = lane_id() % 4;
     int warp = warp_id() % 8;
     int length = now.position() + now.run() - 1;
-    bool scores_keys = warp_id() >= 8;
     Cache cache = {step, now.phase(), now.row(), scores_keys, kv_head};
     uint4 data[8];
     float top[SLOT_HALVES];  // of slot g in each half
@@ -163,12 +179,7 @@ template <int D> struct Split {
         if (!scores_keys || SLOT_HALVES > 1) {
             const Query query = query_at(warp_id());
             float x[D / 32] = {};
-            if (query.exists) {
-                const HeadTransform<D / 32> transform(step, now.phase().constants, query.now.position());
-                await_head(query.now, query.head * query_stride(step), x);
-                now.mark(1);
-                transform.apply(step, x);
-            }
+            if (query.exists) await_turned(query.now, query.head * query_stride(step), now.phase().constants, x);
             store_halves(shared.queries[warp_id()], x);
         }
 #pragma unroll
@@ -322,11 +333,23 @@ template <int D> struct Split {
     }
 };
 
-template <int D> OP void attend_cache(Now now, int kv_head, int split, int first_query = 0) {
-    Split<D> own = {now, kv_head, split, first_query};
+enum class Role { SCORES, SUMS, EITHER };
+
+template <int D, Role ROLE> OP void attend_as(Now now, int kv_head, int split, int first_query) {
+    Split<D> own = {now, kv_head, split, first_query, ROLE == Role::EITHER ? warp_id() >= 8 : ROLE == Role::SCORES};
     own.start();
     own.scores_keys ? own.score_keys() : own.sum_values();
     own.finish();
+}
+
+// One function for both roles is less code to fetch, but several rows need the registers that two leave.
+template <int D> DEVICE void attend_cache(const Now& now, int kv_head, int split, int first_query = 0) {
+    if constexpr (SLOT_HALVES == 1)
+        attend_as<D, Role::EITHER>(now, kv_head, split, first_query);
+    else if (warp_id() >= 8)
+        attend_as<D, Role::SCORES>(now, kv_head, split, first_query);
+    else
+        attend_as<D, Role::SUMS>(now, kv_head, split, first_query);
 }
 
 template <int D> OP void attend(Now now) {

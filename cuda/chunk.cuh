@@ -3,7 +3,7 @@
 // A matrix is a list of 8-row tiles, a tile a list of chunks, a chunk 8 rows x 512 inputs. A layout offers
 //   repack        a warp writes a chunk, from a file's blocks
 //   weight_at     one weight, for the embedding
-//   code_shift    the power of two that a group's products come out multiplied by
+//   SHIFT_MASK    of a group's number: the power of two that its products come out multiplied by
 //   multiply_one  a chunk times one token
 //   multiply_many two chunks times STEP_ROWS tokens, rounding exactly as `multiply_one` does
 //   PromptReader  a tile as bf16 fragments
@@ -17,7 +17,7 @@ constexpr int ROUNDING_OFFSET_BITS = 0x4b400000;
 static_assert(TILE_ROWS == 8 && CHUNK_GROUPS == 8, "a warp's lanes and an mma's columns are laid out for these");
 
 // What faces a chunk: 512 int8 values, then for each group its scale and the sum that turns codes into
-// signed weights. Both allow for the group's `code_shift`.
+// signed weights. Both allow for that power of two.
 struct GroupScale {
     float scale;
     int offset;

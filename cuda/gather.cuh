@@ -81,8 +81,7 @@ template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const 
     now.mark(1);
 
     const int group = gatherer() / 8 % 8;
-    int shift;
-    with_layout(phase.layout, [&](auto layout) { shift = layout.code_shift(group); });
+    const int shift = group & phase.shift_mask;
     float gain = __uint_as_float((127 - shift) << 23) * (1.f / 127);
     auto store = [&](int i, Quantised quantised) {
         u8* target = activations() + (gatherer() / 64 + i * (THREADS / 64)) * ACTIVATION_BYTES;

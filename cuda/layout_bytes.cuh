@@ -7,7 +7,6 @@ struct EightBit : EightBitSizes {
     static_assert(2 * SCALE_WIDTH == GROUP, "two lanes of a row share a scale");
     static constexpr int ROW_SCALES = CHUNK_WIDTH / SCALE_WIDTH;
 
-    static DEVICE constexpr int code_shift(int) { return 0; }
     static DEVICE u32 many_offset(int) { return 0; }
     static DEVICE int code_offset(int row, int k) { return (k / GROUP * TILE_ROWS + row) * GROUP + k % GROUP; }
     static DEVICE int scale_offset(int row, int k) { return CODE_BYTES + 2 * (row * ROW_SCALES + k / SCALE_WIDTH); }

@@ -15,7 +15,7 @@ template <class Sizes> struct MaskedCodes : Sizes {
     static constexpr u32 CODE_MASK = EACH_BYTE * ((1 << CODE_BITS) - 1);
     static_assert(CODE_BITS <= 2 && SCALE_WIDTH <= 2 * GROUP, "a lane takes a pair of groups");
 
-    static DEVICE constexpr int code_shift(int group) { return ONE_BIT ? group : group & ~1; }
+    static DEVICE constexpr int code_shift(int group) { return group & Sizes::SHIFT_MASK; }
 
     // The byte that holds input k of a row.
     static DEVICE int code_offset(int row, int k) {
@@ -89,9 +89,6 @@ template <class Sizes> struct MaskedCodes : Sizes {
                 const uint4 x = ((const uint4*)activations)[group * 4 + q];
                 sums[pair] = dp4a_u8_s8(w.x, x.x, dp4a_u8_s8(w.y, x.y, dp4a_u8_s8(w.z, x.z, dp4a_u8_s8(w.w, x.w, 0))));
             }
-            auto trade = [&](int low, int high, int bit) {
-                return (q & bit ? high : low) + swap_lanes(q & bit ? low : high, bit);
-            };
             dots[odd] += (ONE_BIT ? 2 : 1) * trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2);
         }
 #endif

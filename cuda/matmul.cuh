@@ -179,7 +179,7 @@ template <int N, class Layout> DEVICE void multiply_units(const Prefill& job, St
     }
 }
 
-template <int N> DEVICE void matmul(const Prefill& job) {
+template <int N, class Layout> DEVICE void matmul(const Prefill& job) {
     StageRing& ring = *(StageRing*)shared_memory();
 #if TIER >= 80
     if (threadIdx.x < MATMUL_STAGES) {
@@ -202,5 +202,5 @@ template <int N> DEVICE void matmul(const Prefill& job) {
     }
 #endif
     if (warp_id() == MATMUL_WARPS) return;
-    with_layout(job.phase.layout, [&](auto layout) { multiply_units<N, decltype(layout)>(job, ring); });
+    multiply_units<N, Layout>(job, ring);
 }

@@ -38,7 +38,7 @@ template <class Layout> DEVICE void products(const Now& now, int first_tile, int
                         Layout::multiply_one(weights + (pair + i) * CHUNK, activations() + column * ACTIVATION_BYTES);
                     column = column + 1 == columns ? 0 : column + 1;
                 }
-                float sum = (q & 1 ? y[1] : y[0]) + swap_lanes(q & 1 ? y[0] : y[1], 1);
+                float sum = trade(y[0], y[1], 1);
                 sum += swap_lanes(sum, 2);
                 if (q < 2) partials()[(first + pair + q) * TILE_ROWS + lane_id() / 4] = sum;
             }

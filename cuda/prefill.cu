@@ -18,14 +18,15 @@ KERNEL(THREADS, 2) prepare(PARAMETER Prefill job) {
     await_last_kernel();
     prepare_token(job);
 }
-KERNEL(MATMUL_WARPS * 32 + 32, 1) matmul_many(PARAMETER Prefill job) {
-    await_last_kernel();
-    matmul<MATMUL_TOKENS>(job);
-}
-KERNEL(MATMUL_WARPS * 32 + 32, 1) matmul_few(PARAMETER Prefill job) {
-    await_last_kernel();
-    matmul<FEW_TOKENS>(job);
-}
+// A kernel for each layout, so that none takes registers from another.
+#define MATMUL(size, tokens, Layout)                                                                                   \
+    KERNEL(MATMUL_WARPS * 32 + 32, 1) matmul_##size##_##Layout(PARAMETER Prefill job) {                                \
+        await_last_kernel();                                                                                           \
+        matmul<tokens, Layout>(job);                                                                                   \
+    }
+#define MATMULS(Layout) MATMUL(many, MATMUL_TOKENS, Layout) MATMUL(few, FEW_TOKENS, Layout)
+FOR_EACH_LAYOUT(MATMULS)
+
 KERNEL(32 * SMALL_WARPS, 1) dense_gates(PARAMETER Prefill job) {
     await_last_kernel();
     prefill_gates(job);

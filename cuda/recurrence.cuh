@@ -129,17 +129,18 @@ DEVICE void prefill_recur(const Prefill& job) {
         gates = ((const float2*)(row(threadIdx.x % RECUR_RUN) + conv_width(step)))[head];
     };
     request(0);
-    float* output = job.parts + head * DELTA_SIZE + first_row + 2 * pair + part;
+    float* output = job.parts + head * DELTA_SIZE + first_row + 2 * pair + part % 2;
     for (int first = 0, side = 0; first < job.tokens; first += RECUR_RUN, side ^= 1) {
 #pragma unroll
         for (int i = 0; i < QK_LOADS; ++i)
             shared.qk[side][0][threadIdx.x + i * RECUR_THREADS] = qk[i];
         ((float4*)shared.values[side])[threadIdx.x] = values;
-        if (threadIdx.x < RECUR_RUN) shared.gates[side][threadIdx.x] = gates;
+        constexpr float2 NO_CHANGE = {1, 0};
+        if (threadIdx.x < RECUR_RUN)
+            shared.gates[side][threadIdx.x] = first + threadIdx.x < job.tokens ? gates : NO_CHANGE;
         __syncthreads();
         request(first + RECUR_RUN);
-#pragma unroll 2
-        for (int t = 0; t < min(RECUR_RUN, job.tokens - first); ++t) {
+        auto advance = [&](int t) {
             const float2 gate = shared.gates[side][t];
             const float2 value = shared.values[side][t][pair];
             float4 k[4];
@@ -160,12 +161,14 @@ DEVICE void prefill_recur(const Prefill& job) {
                     sq[r][i % 2] = dot(s[r][i], shared.qk[side][t][8 * i + part], sq[r][i % 2]);
                 }
             }
-            const float even = sq[0][0] + sq[0][1];
-            const float odd = sq[1][0] + sq[1][1];
-            float sum = (part & 1 ? odd : even) + swap_lanes(part & 1 ? even : odd, 2);
-            sum += swap_lanes(sum, 4);
-            sum += swap_lanes(sum, 8);
-            if (part < 2) output[(first + t) * step.value_heads * DELTA_SIZE] = sum;
+            return trade(sq[0][0] + sq[0][1], sq[1][0] + sq[1][1], 2);
+        };
+        // Four tokens' outputs are added up together, off the path from one state to the next.
+#pragma unroll 1
+        for (int t = 0; t < min(RECUR_RUN, job.tokens - first); t += 4) {
+            const float sums[4] = {advance(t), advance(t + 1), advance(t + 2), advance(t + 3)};
+            const float sum = trade(trade(sums[0], sums[1], 4), trade(sums[2], sums[3], 4), 8);
+            if (first + t + part / 2 < job.tokens) output[(first + t + part / 2) * step.value_heads * DELTA_SIZE] = sum;
         }
     }
 #pragma unroll

@@ -67,7 +67,7 @@ OP CacheJob cache_job(Now step_now, int job) {
 #pragma unroll 1
     for (int sequence = 0; sequence < header().rows.sequences; ++sequence) {
         const Now now = step_now.at(header().rows.firsts[sequence]);
-        const int parts = (now.row().run * step.heads / step.kv_heads + QUERY_SLOTS - 1) / QUERY_SLOTS;
+        const int parts = (now.row().run * step.query_group + QUERY_SLOTS - 1) / QUERY_SLOTS;
         const int jobs = parts * step.kv_heads * (active_splits(step, now.position() + now.row().run - 1) - 1);
         if (job < jobs)
             return {now, job / parts % step.kv_heads, 1 + job / parts / step.kv_heads, job % parts * QUERY_SLOTS};

@@ -30,6 +30,11 @@ DEVICE float dot(float4 a, float4 b, float sum = 0) {
 template <class T> DEVICE T swap_lanes(T v, int mask) { return __shfl_xor_sync(ALL_LANES, v, mask); }
 template <class T> DEVICE T from_lane(T v, int lane) { return __shfl_sync(ALL_LANES, v, lane); }
 
+// Two lanes that differ in `bit` add up two values: the lower lane gets the first sum, and the other the second.
+template <class T> DEVICE T trade(T first, T second, int bit) {
+    return (lane_id() & bit ? second : first) + swap_lanes(lane_id() & bit ? first : second, bit);
+}
+
 // Over each aligned run of N lanes; every lane gets the result.
 template <int N = 32, class T> DEVICE T lane_sum(T v) {
 #pragma unroll

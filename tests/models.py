@@ -3,12 +3,14 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from bonsai_run import file_packs as packs
 from bonsai_run.cli_synth import SHAPES, RandomModel, Shape
 from bonsai_run.file_writer import write_gguf
+from bonsai_run.tokenizer import USER_DEFINED
 
 
 def cut(name, layers, vocabulary=301, block=None, gate_type=None, **changes):
@@ -140,12 +142,20 @@ def relative_error(got, want):
     return float(np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(np.asarray(want, np.float64)))
 
 
-def write_scripted(path, script, template=None):
-    """A model that says these tokens after a newline. None may come twice, unless to start a loop."""
+def write_scripted(path, *chains, **keys):
+    """A model that follows each token of a chain with the next, whatever came before. A text that the vocabulary
+    lacks becomes a token."""
     shape = cut("8B", 1, vocabulary=384, hidden=384, feed_forward=128, heads=1, kv_heads=1)
     model, size = RandomModel(shape, packs.PQ2_0), shape.config.vocabulary
-    names = model.metadata["tokenizer.ggml.tokens"]
-    tokens = [token for part in script for token in (part if isinstance(part, bytes) else [names.index(part)])]
+    names, types, merges = (list(model.metadata[f"tokenizer.ggml.{key}"]) for key in ("tokens", "token_type", "merges"))
+
+    def token_of(text):
+        if len(text) > 1 and text not in names:
+            merges.pop()
+            names[256 + len(merges)], types[256 + len(merges)] = text, USER_DEFINED
+        return ord(text) if len(text) == 1 else names.index(text)
+
+    before, after = zip(*(pair for chain in chains for pair in pairwise(map(token_of, chain))), strict=True)
 
     def data(name):
         dims, kind = model.table[name]
@@ -153,8 +163,9 @@ def write_scripted(path, script, template=None):
             return np.ones(dims[::-1], np.float32)
         values = np.eye(size, dtype=np.int8) if name == "token_embd.weight" else np.zeros(dims[::-1], np.int8)
         if name == "output.weight":
-            values[tokens, [ord("\n"), *tokens[:-1]]] = 1
+            values[after, before] = 1
         return kind.encode(values.reshape(-1, kind.group), np.ones(values.size // kind.group, np.float16))
 
-    write_gguf(path, model.metadata | ({"tokenizer.chat_template": template} if template else {}), model.table, data)
+    vocabulary = {"tokenizer.ggml.tokens": names, "tokenizer.ggml.token_type": types, "tokenizer.ggml.merges": merges}
+    write_gguf(path, model.metadata | vocabulary | keys, model.table, data)
     return path

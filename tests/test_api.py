@@ -83,6 +83,42 @@ def test_the_file_that_was_opened_is_the_one_that_runs(device, on_device, tmp_pa
         logits(opened)
 
 
+@devices("emulator", "gpu")
+def test_once_loaded_the_file_no_longer_matters(device, on_device, tmp_path):
+    path, warnings = shutil.copy(bonsai_run.model.DEMO, tmp_path), []
+    options = dict(
+        speculation=bonsai_run.Speculation(["draft-mtp"]), prompt_cache=tmp_path / "cache", warn=warnings.append
+    )
+    with bonsai_run.load(path, device=on_device, **options) as model:
+        model.generate([1], max_tokens=0).read()
+        os.truncate(path, 0)
+        assert model.generate(QUESTION * 2, reasoning=False, choices=["A bonsai"]).read() == "A bonsai"
+    assert "not written" in warnings[0]
+
+
+def test_arguments_work_or_are_refused(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copy(bonsai_run.model.DEMO, tmp_path)
+    with bonsai_run.load("~/demo.gguf", device="cpu") as demo:
+        assert (
+            demo.generate(QUESTION, reasoning="off", max_tokens=0).prompt_tokens
+            == demo.generate(QUESTION, reasoning=False).prompt_tokens
+        )
+        assert demo.generate(QUESTION, stop=(text for text in ["tree"])).read() == "A bonsai is a "
+        assert demo.generate(QUESTION, on_logits=lambda rows: rows.fill(0)).read() == ANSWER
+        assert demo.generate(np.array([1, 2]), max_tokens=np.int64(0)).prompt_tokens == [1, 2]
+        for wrong in (
+            {"prompt": b"Hi"},
+            {"prompt": [1.5]},
+            {"reasoning": "no"},
+            {"stop": [1]},
+            {"max_tokens": "3"},
+            {"system": b"Hi"},
+        ):
+            with pytest.raises(bonsai_run.BonsaiError):
+                demo.generate(**{"prompt": "Hi"} | wrong)
+
+
 @pytest.mark.skipif(
     not os.environ.get("BONSAI_REAL_8B"), reason="set BONSAI_REAL_8B to the path of Bonsai-8B-Q1_0.gguf"
 )

@@ -197,3 +197,40 @@ def test_damaged_headers_load_or_are_refused_in_bounded_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 0 < loaded < 400 and peak < 50e6
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"general.type": "adapter"}, "LoRA"),
+        ({"split.count": 3}, "split GGUF"),
+        ({"qwen35.rope.scale_linear": 4.0}, "rope.scale_linear"),
+        ({"qwen35.rope.scaling.yarn_log_multiplier": 0.1}, "yarn_log_multiplier"),
+        ({"qwen35.attention.head_count_kv": [1, 3, 1]}, "head_count_kv"),
+        ({"qwen35.attention.head_count_kv": True}, "not of type int"),
+    ],
+)
+def test_refused_by_name(keys, cause, tmp_path):
+    assert cause in refusal(edited(tmp_path, keys=keys))
+
+
+def test_counts_by_layer_and_neutral_keys(tmp_path, checkpoint_of):
+    keys = {"qwen35.attention.head_count_kv": [0, 1, 0], "qwen35.rope.scale_linear": 1.0, "split.count": 0}
+    assert open_checkpoint(edited(tmp_path, keys=keys)).config == checkpoint_of("qwen35-PQ2_0").config
+
+
+@pytest.mark.parametrize("name", ["qwen35-PQ2_0", "qwen3-Q1_0", "mixed-tables", "floats"])
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9, 1])
+def test_unfinished_and_resumed_downloads(name, share, checkpoint_of, tmp_path):
+    whole = checkpoint_of(name).path.read_bytes()
+    part = whole[: int(share * len(whole)) - 1]
+    (tmp_path / "file").write_bytes(part + whole)
+    assert "damaged" in refusal(tmp_path / "file")
+    (tmp_path / "file").write_bytes(part.ljust(len(whole), b"\0"))
+    assert share == 1 or "damaged" in refusal(tmp_path / "file")
+
+
+def test_a_vocabulary_without_merges(checkpoint_of):
+    metadata = checkpoint_of("qwen3-Q1_0").metadata
+    with pytest.raises(BonsaiError, match="damaged"):
+        Tokenizer(type(metadata)(metadata | {"tokenizer.ggml.merges": []}), 301)

@@ -20,7 +20,7 @@ from bonsai_run.reference import Memory, Reference
 from bonsai_run.reference_drafter import ReferenceDrafter
 from tests.conftest import devices, engine_for
 from tests.drafters import DRAFTERS, PROMPTS, draft_count, open_pair, small
-from tests.models import CASES, cut, random_blocks, relative_error
+from tests.models import CASES, KINDS, cut, random_blocks, relative_error
 from tests.oracle_drafts import DATA
 from tests.test_checkpoint import edited
 
@@ -194,6 +194,64 @@ def test_weights_convert_as_gguf_decodes_them(kind, device, checkpoint_of):
 def test_drafter_that_does_not_fit(keys, tensors, cause, tmp_path, checkpoint_of):
     with pytest.raises(BonsaiError, match=cause):
         open_drafter(checkpoint_of("qwen35-PQ2_0"), edited(tmp_path, DRAFTERS["dflash-plain"], keys, tensors))
+
+
+def rewritten(drafter, path, change, extra=()):
+    """`change` gets a tensor's name, shape and type, and gives its new shape and type, or None to drop it.
+
+    `extra` has the shape, type and data of further tensors.
+    """
+    table = {name: entry for name, own in drafter.table.items() if (entry := change(name, *own))}
+    extra = dict(extra)
+
+    def data(name):
+        if name in extra:
+            return extra[name][2]
+        shape, kind = table[name]
+        return (
+            drafter.data(name)
+            if table[name] == drafter.table[name]
+            else random_blocks(kind, shape, np.random.default_rng(0), 0.05)
+        )
+
+    write_gguf(path, drafter.metadata, table | {name: entry[:2] for name, entry in extra.items()}, data)
+    return path
+
+
+@devices("emulator", "gpu")
+@pytest.mark.parametrize("name", ["dflash-rotated", "dspark-rotated"])
+def test_a_short_head_and_other_types(name, device, tmp_path):
+    drafter, tokens = DRAFTERS[name], np.arange(299, 0, -3, dtype="<i8")
+    head = random_blocks(KINDS["Q5_K"], (512, len(tokens)), np.random.default_rng(1), 0.1)
+
+    extra = {
+        OUTPUT: ((512, len(tokens)), KINDS["Q5_K"], head),
+        "d2t": ((len(tokens),), packs.Plain("I64", 27, 8), tokens),
+    }
+
+    def change(name, shape, kind):
+        if name == "markov_w2.weight":
+            return (shape[0], len(tokens)), packs.Q8_0
+        return shape, KINDS["Q2_K"] if "ffn_up" in name else KINDS["Q5_0"] if "attn_v" in name else kind
+
+    target = open_pair(drafter, tmp_path)[0]
+    model = open_drafter(target, rewritten(drafter, tmp_path / "short.gguf", change, extra))
+    with engine_for(device, target, verifies=True, drafter=model) as engine:
+        engine.read(sequence := engine.open(20), PROMPTS[0][:5])
+        drafts, reference = engine.draft(sequence, 7, 3), reference_after(target, model, PROMPTS[0][:5])
+        row = engine.stream.read(engine.rows.logits(0), np.float32)
+    reference.draft(5, 7, 3, forced=drafts)
+    want = reference.logits[0] if model.kind == DFLASH else reference.scores[0]
+    assert set(drafts) <= set(tokens) and relative_error(row[tokens], want[tokens]) < 0.05
+
+
+def test_an_mtp_block_in_a_file_of_its_own(tmp_path, checkpoint_of):
+    drafter, target = DRAFTERS["mtp-plain"], checkpoint_of("qwen35-PQ2_0")
+    path = rewritten(drafter, tmp_path / "block.gguf", lambda name, *own: own if name.startswith("blk.3.") else None)
+    drafts = reference_after(target, open_drafter(target, path), PROMPTS[0][:-1]).draft(
+        len(PROMPTS[0]) - 1, PROMPTS[0][-1], 3
+    )
+    assert drafts == json.loads(DATA.read_text())["mtp-plain"][0]
 
 
 def test_model_without_an_mtp_block(checkpoint_of):

@@ -122,6 +122,52 @@ def test_template_is_sandboxed(source):
         chat.render(source, Chat("a"))
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
+        "{% set n = namespace(s='ab') %}{% for _ in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% set n = namespace(s=1) %}{% for _ in range(60) %}{% set n.s %}{{ n.s }}{{ n.s }}{% endset %}{% endfor %}",
+        "{% set n = namespace(i=3) %}{% for _ in range(60) %}{% set n.i = n.i * n.i %}{% endfor %}",
+        "{% for _ in range(99999) %}{{ 'a' * 99999 }}{% endfor %}",
+        "{% set s %}{% for _ in range(99999) %}{{ 'a' * 99999 }}{% endfor %}{% endset %}",
+        "{{ 'ab ' * 10**7 }}",
+        "{{ 9**(9**9) }}",
+        "{{ 'a'|center(width=99999999999) }}",
+        "{{ 'a'.ljust(99999999999) }}",
+    ],
+)
+def test_a_template_that_loops_or_swells_is_refused(source, monkeypatch):
+    monkeypatch.setattr("bonsai_run.chat_template.MAX_SECONDS", 0.3)
+    with pytest.raises(BonsaiError, match="past the limit"):
+        chat.render(source, Chat("a"))
+
+
+def test_blocks_and_tags_of_templates():
+    source = "{% generation %}{% filter upper %}{{ messages[0].content }}{% endfilter %}{% endgeneration %}"
+    source += (
+        "{% set s | trim %} b {% endset %}{% macro m() %}{{ caller() }}{% endmacro %}{% call m() %}{{ s }}{% endcall %}"
+    )
+    assert chat.render(source, Chat("a")) == "Ab"
+    with pytest.raises(BonsaiError, match="line 3"):
+        chat.render("\n\n{% if %}", Chat("a"))
+
+
+def test_a_text_far_over_the_context_is_given_up_early(tokenizer, monkeypatch):
+    merged, merge = [], Tokenizer._merge
+    monkeypatch.setattr(Tokenizer, "_merge", lambda own, word: (merged.append(len(word)), merge(own, word))[1])
+    word = "".join(map(chr, np.random.default_rng(0).integers(97, 123, 2_000_000)))
+    with pytest.raises(BonsaiError, match="far more tokens"):
+        Tokenizer(open_checkpoint(DEMO).metadata, tokenizer.vocabulary).encode(word, most=20_000)
+    assert sum(merged) < 50_000
+
+
+def test_all_pieces_at_once(tokenizer):
+    special = set(tokenizer.special.values())
+    assert tokenizer.plain_pieces() == [tokenizer.piece(i) * (i not in special) for i in range(tokenizer.vocabulary)]
+
+
 @pytest.mark.parametrize("size", [1, 2, 5, 99])
 @pytest.mark.parametrize(("text", "shown"), [("a EN ENDING b", "a EN "), ("no EN", "no EN"), ("x\n\nEND", "x")])
 def test_stop_filter(text, shown, size):

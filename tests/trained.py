@@ -3,6 +3,7 @@
 Random weights have no outlier channels and attend evenly, so they hide errors. This gates every change of arithmetic.
 """
 
+import json
 from functools import cache
 from pathlib import Path
 
@@ -60,3 +61,14 @@ def test_it_answers_and_passes_check(device, on_device):
         answer = model.generate("What is the capital of France?", max_tokens=30).read()
     print(f"\n{answer!r}; {report.logits}; {report.worst}", end=" ")
     assert report.passed and "Paris" in answer
+
+
+@devices("gpu")
+def test_it_extracts_fields(device, on_device):
+    fields = {"name": {"type": "string"}, "city": {"type": "string"}, "age": {"type": "integer"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    with bonsai_run.load(trained_model.GGUF, device=on_device) as model:
+        text = "Maria is 34 years old and lives in Lisbon."
+        answer = model.generate("Extract the name, city and age as JSON.", documents=[text], json_schema=schema).read()
+    print(f"\n{answer}", end=" ")
+    assert json.loads(answer) == {"name": "Maria", "city": "Lisbon", "age": 34}

@@ -24,6 +24,8 @@ def _library(module, tier):
     files = {path.name: path.read_text() for path in sorted(SOURCES.iterdir())}
     files |= {"ptx.cuh": (Path(__file__).parent / "ptx.cuh").read_text(), "abi.cuh": abi.header()}
     kernels = re.findall(r"^KERNEL\(.*?\) (\w+)\(", files[f"{module}.cu"], re.MULTILINE)
+    if module == "prefill":  # a macro makes these
+        kernels += [f"matmul_{size}_{layout.name}" for size in ("few", "many") for layout in abi.LAYOUTS]
     files["main.cpp"] = files[f"{module}.cu"] + "".join(f"EXPORT({name})\n" for name in kernels)
     digest = hashlib.sha256(repr((files, tier)).encode()).hexdigest()[:16]
     library = SOURCES.parent / ".emulator_cache" / f"{module}-{digest}.so"
