@@ -29,7 +29,7 @@ def _content(content: Any, what: str) -> str:
 
 def function_of(item: Any, what: str) -> Json:
     """Of a tool or a call, with or without OpenAI's wrapper."""
-    function = item.get("function", item) if isinstance(item, dict) else None
+    function = item.get("function", item) if isinstance(item, dict) and item.get("type") in ("function", None) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise BonsaiError(f'{what} must be like {{"type": "function", "function": {{"name": ...}}}}')
     return function

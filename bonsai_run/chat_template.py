@@ -19,7 +19,7 @@ from jinja2.visitor import NodeTransformer
 from bonsai_run.errors import MAX_CHARACTERS, BonsaiError
 
 MAX_SOURCE = 1 << 18  # characters; published templates reach 17,000
-MAX_SECONDS = 5  # of processor time
+MAX_SECONDS = 3  # of processor time
 MAX_RENDERED = 4 * MAX_CHARACTERS
 
 

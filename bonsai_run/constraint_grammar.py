@@ -17,6 +17,7 @@ try:
 except ImportError as error:
     raise missing_extra("a schema or grammar", "schema") from error
 
+MAX_RULES = 1000  # a longer chain could overflow llguidance's stack
 _LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 
 
@@ -41,8 +42,10 @@ def from_schema(schema: Any, warn: Warn) -> str:
 
 
 def from_gbnf(text: str) -> str:
-    if len(check_text(text, "the grammar")) > MAX_CHARACTERS:
-        raise BonsaiError(f"the grammar is over the limit of {MAX_CHARACTERS:,} characters")
+    if len(check_text(text, "the grammar")) > MAX_CHARACTERS or text.count("::=") + text.count("(") > MAX_RULES:
+        raise BonsaiError(
+            f"the grammar is over the limit of {MAX_CHARACTERS:,} characters or {MAX_RULES:,} rules and groups"
+        )
     try:
         lark = gbnf_to_lark(text + "\n")
     except Exception as error:  # it raises several kinds, and Exception itself

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from bonsai_run.errors import BonsaiError, Json, Warn, check_json, parse_json
+from bonsai_run.errors import BonsaiError, Json, Warn, check_json, parse_json, whole
 
 MAX_CHARACTERS = 1 << 18
+MAX_PARTS = 3000
+MAX_REFERRED_LEVELS = 800  # a longer chain of references could overflow llguidance's stack
 _ANNOTATIONS = (
     "$schema",
     "$comment",
@@ -66,6 +68,7 @@ def _reduced(schema: Any, path: str) -> Json | bool:
         if (key != "const" and key not in _VALUES) or (key == "format" and value not in _FORMATS):
             named = f"format {value!r}" if key == "format" else f"keyword {key!r}"
             raise BonsaiError(f"the schema's {named} at {path} cannot be enforced; remove it")
+        value = whole(value) if key in _COUNTS else value
         if key != "const" and (type(value) not in _VALUES[key] or (key in _COUNTS and value < 0)):
             raise BonsaiError(f"the schema is invalid: {key!r} at {path} has the wrong kind of value")
         if key in _MAPS:
@@ -80,13 +83,22 @@ def _reduced(schema: Any, path: str) -> Json | bool:
     return result
 
 
-def _parts(schema: Any) -> Iterator[Json]:
+def _children(schema: Json) -> Iterator[Json]:
+    for key in schema.keys() & {*_MAPS, *_LISTS, *_SINGLES}:
+        value = schema[key]
+        items = value.values() if key in _MAPS else value if isinstance(value, list) else [value]
+        yield from (item for item in items if isinstance(item, dict))
+
+
+def _parts(schema: Json | bool) -> Iterator[Json]:
     if isinstance(schema, dict):
         yield schema
-        for key in schema.keys() & {*_MAPS, *_LISTS, *_SINGLES}:
-            value = schema[key]
-            for item in value.values() if key in _MAPS else value if isinstance(value, list) else [value]:
-                yield from _parts(item)
+        for child in _children(schema):
+            yield from _parts(child)
+
+
+def _levels(schema: Json | bool) -> int:
+    return 1 + max(map(_levels, _children(schema)), default=0) if isinstance(schema, dict) else 1
 
 
 def _target(root: Any, reference: str) -> Any:
@@ -122,6 +134,9 @@ def _check_references(root: Json | bool) -> None:
     left = {part["$ref"]: _target(root, part["$ref"]) for part in _parts(root) if "$ref" in part}
     if odd := [name for name, target in left.items() if id(target) not in known and not isinstance(target, bool)]:
         raise BonsaiError(f"the schema is invalid: its $ref {odd[0][:80]!r} points at no schema")
+    if len(known) > MAX_PARTS or sum(map(_levels, left.values())) > MAX_REFERRED_LEVELS:
+        limits = f"{MAX_PARTS:,} parts, or {MAX_REFERRED_LEVELS} levels in all that $refs point at"
+        raise BonsaiError(f"the schema is over the limit of {limits}")
     ending: set[str] = set()
     while found := {name for name, target in left.items() if name not in ending and _can_end(target, ending)}:
         ending |= found

@@ -87,6 +87,11 @@ def parse_json(text: str, what: str, warn: Warn) -> Any:
         raise BonsaiError(f"{what} is not JSON ({error}){remedy}") from error
 
 
+def whole(value: Any) -> Any:
+    """Tables export 3 as 3.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def missing_extra(feature: str, extra: str) -> BonsaiError:
     ways = f'`pip install ".[{extra}]"` or `uv tool install --reinstall ".[{extra}]"`'
     return BonsaiError(f"{feature} needs the `{extra}` extra: in the checkout, run {ways}")

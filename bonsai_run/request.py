@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from bonsai_run.chat import Chat
 from bonsai_run.engine import LogitsSink, ignore
-from bonsai_run.errors import Json, UsageError, Warn, check_text
+from bonsai_run.errors import Json, UsageError, Warn, check_text, whole
 from bonsai_run.sampling import GREEDY, MAX_LOGPROBS, Sampling
 
 _SWITCH = {"on": True, "off": False, "auto": None}
@@ -124,7 +124,7 @@ class Request(Chat):
 
     def with_line(self, line: Json, warn: Warn, known: Sequence[str] = _LINE_KEYS) -> Self:
         """With a line's own prompt and options. A null is as good as no key."""
-        given = {key: value for key, value in line.items() if value is not None and key != "id"}
+        given = {key: whole(value) for key, value in line.items() if value is not None and key != "id"}
         for key in given:
             if key not in known and key not in _LINE_SAMPLING:
                 warn(f"the key {json.dumps(str(key)[:40])} of a batch's line is ignored")

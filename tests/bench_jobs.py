@@ -1,4 +1,4 @@
-"""`make bench-jobs`: times three whole jobs from outside the process, from its start to its exit."""
+"""`make bench-jobs`: times whole jobs from outside the process, and what a constraint and logprobs cost."""
 
 import json
 import statistics
@@ -14,6 +14,13 @@ import numpy as np
 import bonsai_run
 
 RUNS = 3
+TEXT = {"type": "string", "minLength": 500, "maxLength": 9000}
+FIELDS = {
+    "name": {"type": "string", "maxLength": 30},
+    "quantity": {"type": "integer", "minimum": 0, "maximum": 999},
+    "in_stock": {"type": "boolean"},
+}
+RECORDS = {"type": "array", "minItems": 50, "items": {"type": "object", "properties": FIELDS, "required": list(FIELDS)}}
 
 
 def text_of(tokenizer, count, seed):
@@ -25,9 +32,10 @@ def text_of(tokenizer, count, seed):
 
 def run(model, *arguments):
     """The seconds that it took, and its answers."""
-    command = [sys.executable, "-m", "bonsai_run", "-m", model, "--reasoning", "off", "--ignore-eos", "--json", "-q"]
+    command = [sys.executable, "-m", "bonsai_run", "-m", model, "--reasoning", "off", "--json", "-q"]
     start = time.perf_counter()
-    done = subprocess.run([*command, *arguments], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=True)
+    done = subprocess.run([*command, *arguments], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    assert done.stdout, "the run failed"
     return time.perf_counter() - start, [json.loads(line) for line in done.stdout.splitlines()]
 
 
@@ -37,6 +45,16 @@ def report(name, runs):
     print(
         f"{name}: {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f}); {counts}", flush=True
     )
+
+
+def report_rate(name, model, *arguments):
+    """The start is all of a run that is not decoding."""
+    runs = [
+        run(model, "-p", "Hello", "--temp", "0.7", "-s", str(seed), "-n", "400", *arguments) for seed in range(RUNS)
+    ]
+    rate = statistics.median(answers[0]["timings"]["predicted_per_second"] for _, answers in runs)
+    start = statistics.median(seconds - answers[0]["timings"]["predicted_ms"] / 1000 for seconds, answers in runs)
+    print(f"{name}: {rate:.0f} tok/s, and {start:.2f} s to start", flush=True)
 
 
 def main(model, folder):
@@ -53,12 +71,35 @@ def main(model, folder):
         )
 
     batch = lines(32, 112 - overhead)
-    report("32 lines, 112 tokens in and 128 out", [run(model, "--batch", batch, "-n", "128") for _ in range(RUNS)])
-    shared = ("--batch", lines(16, 20), "-sysf", saved("system", text_of(tokenizer, 8000, 99)), "-n", "8")
+    report(
+        "32 lines, 112 tokens in and 128 out",
+        [run(model, "--batch", batch, "-n", "128", "--ignore-eos") for _ in range(RUNS)],
+    )
+    shared = (
+        "--batch",
+        lines(16, 20),
+        "-sysf",
+        saved("system", text_of(tokenizer, 8000, 99)),
+        "-n",
+        "8",
+        "--ignore-eos",
+    )
     report("16 lines that share 8,000 tokens, 8 out", [run(model, *shared) for _ in range(RUNS)])
-    cached = ("--doc", saved("doc", text_of(tokenizer, 32000, 98)), "--prompt-cache", folder / "cache", "-n", "8")
+    cached = (
+        "--doc",
+        saved("doc", text_of(tokenizer, 32000, 98)),
+        "--prompt-cache",
+        folder / "cache",
+        "-n",
+        "8",
+        "--ignore-eos",
+    )
     report("A first question on 32,000 tokens, 8 out", [run(model, *cached, "-p", text_of(tokenizer, 20, 0))])
     report("A second question", [run(model, *cached, "-p", text_of(tokenizer, 20, 1 + i)) for i in range(RUNS)])
+    report_rate("Sampling", model, "--ignore-eos")
+    report_rate("With --logprobs 20", model, "--ignore-eos", "--logprobs", "20")
+    report_rate("With a schema of one long string", model, "-j", json.dumps(TEXT))
+    report_rate("With a schema of short records", model, "-j", json.dumps(RECORDS))
 
 
 if __name__ == "__main__":

@@ -24,8 +24,6 @@ EOS, CLOSE = "<|im_end|>", "</think>"
 # Scripted models start to think after a tab, and to answer after a colon or the newline that closes the thinking.
 TEMPLATE = "{{ messages[0].content }}{{ '<think></think>:' if enable_thinking is false else '<think>\\t' }}"
 MARKED = {"tokenizer.chat_template": TEMPLATE}
-}{{ '<think></think>:' if enable_thinking is false else '<think>\\t' }}"
-}
 
 
 def shell(line, *arguments, status=0, cwd=None):

@@ -192,6 +192,7 @@ def test_an_answer_that_is_cut_short_fails(limit, cause):
         ([], "must be an object"),
         ("{'type': 'string'}", "not JSON"),
         ('{"items":' * 60 + "{}" + "}" * 60, "48 levels"),
+        ({"$defs": {str(i): record(a={"$ref": f"#/$defs/{(i + 1) % 999}"}) for i in range(999)}}, "800 levels"),
         ({"enum": ["x" * 99] * 3000}, "262,144 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
@@ -205,7 +206,13 @@ def test_a_schema_is_refused_by_name_before_the_weights(schema, cause):
 
 
 @pytest.mark.parametrize(
-    ("grammar", "cause"), [("start ::= 'a'", "not valid GBNF"), ("root ::= other", "'other'"), ("", "root")]
+    ("grammar", "cause"),
+    [
+        ("start ::= 'a'", "not valid GBNF"),
+        ("root ::= other", "'other'"),
+        ("", "root"),
+        ("root ::= " + '("a")' * 1000, "1,000 rules"),
+    ],
 )
 def test_a_bad_grammar_is_refused(grammar, cause):
     assert cause in cli("-m", "absent", "-p", "Hi", "--grammar", grammar, status=1)[1]

@@ -220,7 +220,15 @@ def batch(*arguments, lines, status=0):
 
 
 def test_lines_take_their_own_options(demo):
-    wild = {"prompt": "Hi", "temperature": 9, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": 12, "reasoning": False}
+    wild = {
+        "prompt": "Hi",
+        "temperature": 9,
+        "top_k": 0,
+        "top_p": 1,
+        "min_p": 0,
+        "max_tokens": 12.0,
+        "reasoning": False,
+    }
     lines = [
         wild,
         wild,
