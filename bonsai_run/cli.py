@@ -1,13 +1,13 @@
 """The commands. Heavy modules are imported inside them, so that `--help` is instant."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from bonsai_run import __version__, cli_input, cli_output, system
+from bonsai_run.cli_model import check_options, device_name, open_model
 from bonsai_run.cli_options import (
     OUTPUT,
     DeviceOptions,
@@ -29,9 +29,6 @@ from bonsai_run.cli_options import (
 from bonsai_run.cli_output import Console
 from bonsai_run.errors import BonsaiError, UsageError
 
-if TYPE_CHECKING:
-    from bonsai_run.model import Model
-
 EXAMPLES = """Examples:
 
 bonsai-run -m demo -p "Hello"
@@ -43,7 +40,7 @@ git diff | bonsai-run -m model.gguf -p "Write a commit message" -f -
 bonsai-run -m model.gguf -p "Is this spam?" -f mail.txt --choice yes --choice no
 
 bonsai-run -m model.gguf --batch prompts.jsonl > answers.jsonl"""
-_NO_DRAFTS, _ONE_JOB = DraftOptions(), JobOptions()
+
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -55,72 +52,6 @@ def _console(ctx: typer.Context, quiet: bool = False, verbose: bool = False) -> 
     for warning in ctx.obj or ():  # about the command line itself
         console.warn(warning)
     return console
-
-
-def _device_name(device: DeviceOptions) -> str:
-    return "cpu" if device.gpu_layers == "0" else device.name
-
-
-def _check_model(model: ModelOptions, device: DeviceOptions, drafts: DraftOptions) -> None:
-    """Then it starts on the GPU's context, which takes as long as the imports."""
-    for holds, rule in (
-        (model.lora is None, "--lora is not supported; use a model that has the LoRA adapter merged in"),
-        (not (model.files and model.repo), "give either -m or -hf, not both"),
-        (not (drafts.file and drafts.repo), "give either -md or -hfd, not both"),
-        (not (device.mega and device.graph), "give either --mega or --graph, not both"),
-        (model.repo or not model.hub_file, "-hff names a file in a repository; add -hf REPO"),
-        (
-            any(model.files or ()) or model.repo or os.environ.get("BONSAI_MODEL_PATH"),
-            "give a model: -m FILE, -hf REPO, or -m demo to try things out (see --help)",
-        ),
-    ):
-        if not holds:
-            raise UsageError(rule)
-    system.warm_up(_device_name(device))
-
-
-def _open(
-    console: Console,
-    model: ModelOptions,
-    device: DeviceOptions,
-    drafts: DraftOptions = _NO_DRAFTS,
-    context: int = 0,
-    job: JobOptions = _ONE_JOB,
-) -> "Model":
-    _check_model(model, device, drafts)
-    from bonsai_run.kv import parse_types
-    from bonsai_run.model import Model
-    from bonsai_run.speculate import Speculation
-
-    def progress(what: str, share: float) -> None:
-        system.check_reader()
-        console.progress(what, share)
-
-    ngram = (drafts.ngram_match, drafts.ngram_min, drafts.ngram_max, drafts.lookup_cache)
-    speculation = Speculation(drafts.types.split(","), drafts.file or drafts.repo, drafts.most, *ngram)
-    parse_types(model.key_type, model.value_type)  # before any download
-    *others, path = model.files or [os.environ.get("BONSAI_MODEL_PATH", "")]
-    if others:
-        console.warn(f"-m is given {len(others) + 1} times, and only the last counts")
-    if model.repo or drafts.repo:
-        from bonsai_run.file_hub import download
-
-        path = str(download(model.repo, console.live, model.hub_file)) if model.repo else path
-        if drafts.repo:
-            speculation = replace(speculation, draft_model=download(drafts.repo, console.live, is_drafter=True))
-    return Model(
-        path,
-        device=_device_name(device),
-        engine="mega" if device.mega else "graph" if device.graph else None,
-        context=context,
-        cache_type_k=model.key_type,
-        cache_type_v=model.value_type,
-        speculation=speculation,
-        prompt_cache=job.cache,
-        prompt_cache_read_only=job.read_only,
-        warn=console.warn,
-        progress=progress,
-    )
 
 
 def _check_run(prompt: PromptOptions, job: JobOptions, length: LengthOptions, output: OutputOptions) -> None:
@@ -163,7 +94,7 @@ def run(
     if output.version:
         return cli_output.write(f"bonsai-run {__version__}\n")
     _check_run(prompt, job, length, output)
-    _check_model(model, device, drafts)
+    check_options(model, device, drafts)
     from bonsai_run import cli_answer, cli_request
 
     console = _console(ctx, output.quiet or (output.log_disable and not output.verbose), output.verbose)
@@ -176,7 +107,7 @@ def run(
     if output.logits and job.cache:
         console.warn("--logits-out needs the whole prompt read, so --prompt-cache is ignored")
     lines = None if job.batch is None else cli_input.BatchLines(job.batch)
-    with _open(console, model, device, drafts, length.context, job) as loaded:
+    with open_model(console, model, device, drafts, length.context, job) as loaded:
         request = replace(request, sampling=loaded.sampling(**draws))
         if lines:
             batch = cli_answer.BatchRun(loaded, lines, request, draws["seed"] is not None, console)
@@ -215,7 +146,7 @@ def bench(
         raise UsageError("bench would fill the --lookup-cache with random tokens; drop it")
     console, rows, files = _console(ctx, quiet), [], model.files or [""]
     for file in files:
-        with _open(console, replace(model, files=[file] if file else None), device, drafts) as loaded:
+        with open_model(console, replace(model, files=[file] if file else None), device, drafts) as loaded:
             from bonsai_run import cli_bench
 
             sampling = loaded.sampling(temperature=temperature)
@@ -242,10 +173,10 @@ def check(
     _all_layers: Annotated[bool, hidden("--all-layers")] = True,
 ) -> None:
     """Compare this GPU with the NumPy reference on your own file, layer by layer."""
-    if system.gpu_index(_device_name(device)) is None:
+    if system.gpu_index(device_name(device)) is None:
         raise UsageError("check compares a GPU with the CPU, so --device must be cuda or cuda:N")
     console = _console(ctx, quiet)
-    with _open(console, model, replace(device, name=device.name.replace("auto", "cuda"))) as loaded:
+    with open_model(console, model, replace(device, name=device.name.replace("auto", "cuda"))) as loaded:
         from bonsai_run import cli_quality
 
         report = cli_quality.check(loaded, console.progress)
@@ -274,7 +205,7 @@ def perplexity(
 ) -> None:
     """Score a text, as llama-perplexity does. Lower is better."""
     console = _console(ctx, quiet)
-    with _open(console, model, device, context=context) as loaded:
+    with open_model(console, model, device, context=context) as loaded:
         from bonsai_run import cli_quality
 
         for share, value, error in cli_quality.perplexity(loaded, cli_input.read_text(file), context, chunks):
@@ -292,7 +223,7 @@ def info(
     as_json: Annotated[bool, option(OUTPUT, "--json", "One object.")] = False,
 ) -> None:
     """Describe a file and the VRAM that it needs. Needs no GPU."""
-    with _open(_console(ctx), model, DeviceOptions("cpu"), context=context) as loaded:
+    with open_model(_console(ctx), model, DeviceOptions("cpu"), context=context) as loaded:
         from bonsai_run.cli_info import describe, for_reading
 
         facts = describe(loaded.checkpoint, loaded.kv, context or min(4096, loaded.checkpoint.config.context))

@@ -3,7 +3,6 @@
 import os
 import re
 from collections import Counter
-from difflib import get_close_matches
 from typing import Any
 
 from bonsai_run.errors import UsageError, Warn
@@ -49,6 +48,8 @@ def review(command: Any, arguments: list[str], warn: Warn) -> list[str]:
             at += is_bare and not option.is_flag
             files[option.opts[0]] += str(option.metavar).startswith(("FILE", "REPO")) and not option.multiple
         else:
+            from difflib import get_close_matches
+
             similar = get_close_matches(
                 name, [known for known, option in options.items() if not option.hidden], 1, 0.75
             )

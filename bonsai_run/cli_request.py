@@ -135,7 +135,7 @@ def read_request(
         "ignore_eos": length.ignore_eos,
         "reasoning": length.reasoning.value,
         "reasoning_effort": length.effort,
-        "reasoning_budget": None if length.budget == -1 else length.budget,
+        "reasoning_budget": length.budget,
         "inline_reasoning": is_inline,
     }
     if Request(**options).is_constrained:  # before any wait for stdin

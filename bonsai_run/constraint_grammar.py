@@ -76,6 +76,7 @@ def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
 class GrammarMatcher:
     def __init__(self, grammar: str, tokenizer: Tokenizer) -> None:
         self._matcher = LLMatcher(_vocabulary(tokenizer), grammar, log_level=0, limits=_LIMITS)
+        self._words = -(-tokenizer.vocabulary // 32)  # llguidance may give one more
         self.mask()
         if self.failure:
             raise BonsaiError(self.failure)
@@ -88,7 +89,7 @@ class GrammarMatcher:
 
     def mask(self) -> Mask:
         """After a failure it allows only the stop token."""
-        return np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+        return np.frombuffer(self._matcher.compute_bitmask(), np.uint32, self._words)
 
     def forced(self) -> list[int]:
         return self._matcher.compute_ff_tokens()

@@ -44,6 +44,7 @@ class Generation:
         self._spare = (len(self._closing) + RESCUE_TOKENS) * (request.max_tokens is None and prompt.may_think)
         self._running: tuple[Job, Callable[[], None]] | None = None  # dropped at the end, and the engine with it
         self._cached, self._raises = 0, False
+        self._room = -1  # tokens, if the context is what limits them
 
     @property
     def least_context(self) -> int:
@@ -121,7 +122,7 @@ class Generation:
 
     def start(self, job: Job, room: int, step: Callable[[], None]) -> None:
         """`step` lets the job make progress, and the context has `room` for that many tokens."""
-        self._count = min(self._count, room)
+        self._count, self._room = min(self._count, room), room if room < self.most_tokens else -1
         self._spare = min(self._spare, room - self._count)
         self._running, self._cached = (job, step), len(job.sequence.tokens)
         self._steer(job)
@@ -192,7 +193,7 @@ class Generation:
         """Sets the error, if a script could not use this answer."""
         reply = self._reply
         has_answer = bool(reply.answer.strip() or reply.tool_calls)
-        limit = "-n" if len(self.tokens) == (self.request.max_tokens or DEFAULT_TOKENS) else "-c"
+        limit = "-c" if len(self.tokens) == self._room else "-n"
         if self.stop_reason == "length" and not has_answer and self.tokens and (reply.is_thinking or reply.reasoning):
             self.error = f"thinking used every token and left no answer; {self._remedy(limit)}"
         elif self.guide and not reply.is_thinking:

@@ -14,6 +14,7 @@ from bonsai_run.errors import Json, UsageError, Warn, check_text, whole
 from bonsai_run.sampling import GREEDY, MAX_LOGPROBS, Sampling
 
 _SWITCH = {"on": True, "off": False, "auto": None}
+_LISTS = {"stop": str, "documents": str, "messages": dict, "tools": dict}
 _NO_CONSTRAINT: Json = {"json_schema": None, "grammar": None, "choices": None}
 _LINE_SAMPLING = {
     "temperature": (int, float),
@@ -49,6 +50,11 @@ def _items(value: Any, kind: type, name: str) -> tuple[Any, ...]:
     return items
 
 
+def _is_count(value: Any, least: int, most: float = float("inf")) -> bool:
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    return value is None or (is_whole and least <= value <= most)
+
+
 def _split_prompt(prompt: Any) -> Json:
     if isinstance(prompt, str):
         return {}
@@ -77,16 +83,17 @@ class Request(Chat):
     on_reasoning: Callable[[str], None] = ignore
     on_logits: LogitsSink | None = None
 
+    def _tidied(self) -> Json:
+        """The one form of each option that may come in several."""
+        tidied: Json = {name: _items(getattr(self, name), kind, name) for name, kind in _LISTS.items()}
+        tidied["choices"] = None if self.choices is None else _items(self.choices, str, "choices")
+        tidied["template_kwargs"] = self.template_kwargs or {}
+        tidied["reasoning"] = _SWITCH.get(str(self.reasoning), self.reasoning)
+        tidied["reasoning_budget"] = None if self.reasoning_budget == -1 else self.reasoning_budget
+        return tidied | _split_prompt(self.prompt)
+
     def __post_init__(self) -> None:
-        lists = {"stop": str, "documents": str, "messages": dict, "tools": dict} | (
-            {} if self.choices is None else {"choices": str}
-        )
-        tidied = {name: _items(getattr(self, name), kind, name) for name, kind in lists.items()}
-        tidied_reasoning = (
-            _SWITCH.get(self.reasoning, self.reasoning) if isinstance(self.reasoning, str) else self.reasoning
-        )
-        vars(self).update(tidied, reasoning=tidied_reasoning, **{"template_kwargs": self.template_kwargs or {}})
-        vars(self).update(_split_prompt(self.prompt))
+        vars(self).update(self._tidied())  # it is frozen
         for name in ("system", "template", "reasoning_effort", "grammar"):
             if not isinstance(getattr(self, name), str | None):
                 raise UsageError(f"{name} must be text")
@@ -96,9 +103,9 @@ class Request(Chat):
         for holds, rule in (
             (self.reasoning in (True, False, None), "reasoning must be true or false"),
             (all(self.stop), "--stop needs some text"),
-            (self._is_count(self.max_tokens, -1), "-n (max_tokens) must be a whole number, -1 or more"),
-            (self._is_count(self.reasoning_budget, 0), "--reasoning-budget must be 0 or more, or -1 for none"),
-            (self._is_count(self.logprobs, 0, MAX_LOGPROBS), f"--logprobs must be from 0 to {MAX_LOGPROBS}"),
+            (_is_count(self.max_tokens, -1), "-n (max_tokens) must be a whole number, -1 or more"),
+            (_is_count(self.reasoning_budget, 0), "--reasoning-budget must be 0 or more, or -1 for none"),
+            (_is_count(self.logprobs, 0, MAX_LOGPROBS), f"--logprobs must be from 0 to {MAX_LOGPROBS}"),
             (isinstance(self.sampling, Sampling), "sampling must be a Sampling"),
             (isinstance(self.template_kwargs, Mapping), "--chat-template-kwargs must be a JSON object"),
             (self.choices is None or (self.choices and all(self.choices)), "--choice needs some text"),
@@ -107,12 +114,6 @@ class Request(Chat):
         ):
             if not holds:
                 raise UsageError(rule)
-
-    @staticmethod
-    def _is_count(value: Any, least: int, most: float = float("inf")) -> bool:
-        return value is None or (
-            isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most
-        )
 
     @property
     def _constraints(self) -> int:

@@ -122,6 +122,12 @@ struct Query {
     }
 };
 
+struct SplitJob {  // in one register
+    int kv_head : 10;
+    int split : 12;
+    int first_query : 10;
+};
+
 // One split of one KV head, for some of a run's queries. Half the warps score a tile's keys. The other half sum
 // its values, each 64 channels of 32 keys. Both go from VRAM straight into mma fragments.
 // Keys past a query's own position weigh exactly nothing, so it gets the same bits in a run as alone.
@@ -133,49 +139,49 @@ template <int D> struct Split {
     static constexpr int SLABS = D / 64;
 
     Now now;
-    int kv_head;
-    int split;
-    int first_query;
+    SplitJob job;
     bool scores_keys;
     Scratch& shared = *(Scratch*)scratch();
     const Step& step = now.step();
     int g = lane_id() / 4;
     int q = lane_id() % 4;
     int warp = warp_id() % 8;
-    int length = now.position() + now.run() - 1;
-    Cache cache = {step, now.phase(), now.row(), scores_keys, kv_head};
     uint4 data[8];
     float top[SLOT_HALVES];  // of slot g in each half
     float sums[SLOT_HALVES][4][4];  // for slots 2q and 2q + 1
     float totals[SLOT_HALVES][2];
 
-    DEVICE Query query_at(int slot) const { return {now, kv_head, (SLOT_HALVES > 1 ? first_query : 0) + slot}; }
+    // These two are worked out again at each use, because the loops have no registers for them.
+    DEVICE Cache cache_of(bool keys) const { return {step, now.phase(), now.row(), keys, job.kv_head}; }
+    DEVICE int length() const { return now.position() + now.run() - 1; }
+    DEVICE Query query_at(int slot) const { return {now, job.kv_head, (SLOT_HALVES > 1 ? job.first_query : 0) + slot}; }
 
     DEVICE void request(int first, bool keys) {
-        if (first >= length) return;
+        if (first >= length()) return;
+        const Cache cache = cache_of(keys);
         if (keys) {
             const int key = first + warp * 8 + g;
             cache.request(
                 data, key * ROW + q, [&](int i) { return i / (D / 32) * 64 * ROW + i % (D / 32) * 4; },
-                [&](int i) { return key + i / (D / 32) * 64 < length; });
+                [&](int i) { return key + i / (D / 32) * 64 < length(); });
         } else {
             const int key = first + warp / SLABS * 32 + 4 * q;
             cache.request(
                 data, key * ROW + warp % SLABS * 8 + g, [&](int i) { return (i / 4 * 16 + i % 4) * ROW; },
-                [&](int i) { return key + i / 4 * 16 + i % 4 < length; });
+                [&](int i) { return key + i / 4 * 16 + i % 4 < length(); });
         }
         // The tile after it waits in L2.
         const int next = first + step.max_splits * TILE;
         const int line = threadIdx.x % (THREADS / 2) * 128;
-        if (next + TILE <= length && line < TILE * ROW * cache.piece_bytes())
+        if (next + TILE <= length() && line < TILE * ROW * cache.piece_bytes())
             prefetch_line(cache.codes + u64(next) * ROW * cache.piece_bytes() + line);
-        if (next + TILE <= length && line < TILE_VALUES / 16 && cache.type != F16)
+        if (next + TILE <= length() && line < TILE_VALUES / 16 && cache.type != F16)
             prefetch_line((u8*)(cache.scales + next * (D / 32)) + line);
     }
 
     // The first tile is on its way before the queries exist.
     DEVICE void start() {
-        request((split - 1) * TILE, scores_keys);
+        request((job.split - 1) * TILE, scores_keys);
         if (!scores_keys || SLOT_HALVES > 1) {
             const Query query = query_at(warp_id());
             float x[D / 32] = {};
@@ -208,9 +214,9 @@ template <int D> struct Split {
 #pragma unroll
         for (int half = 0; half < SLOT_HALVES; ++half)
             ends[half] = query_at(8 * half + g).now.position();
-        for (int first = (split - 1) * TILE; first < length; first += step.max_splits * TILE) {
+        for (int first = (job.split - 1) * TILE; first < length(); first += step.max_splits * TILE) {
             float scores[RUNS][4] = {};
-            cache.widen(data);
+            cache_of(true).widen(data);
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 const int piece = i % (D / 32) * 4 + q;
@@ -249,7 +255,7 @@ template <int D> struct Split {
 
     DEVICE void sum_values() {
         clear_sums();
-        for (int first = (split - 1) * TILE; first < length; first += step.max_splits * TILE) {
+        for (int first = (job.split - 1) * TILE; first < length(); first += step.max_splits * TILE) {
             sync_consumers();
 #pragma unroll
             for (int half = 0; half < SLOT_HALVES; ++half) {
@@ -265,7 +271,7 @@ template <int D> struct Split {
                     }
                 }
             }
-            cache.widen(data);
+            cache_of(false).widen(data);
             sync_consumers();
 #pragma unroll
             for (int i = 0; i < 8; i += 4) {
@@ -326,7 +332,7 @@ template <int D> struct Split {
                     y += shared.sums[i][slot][pair].y;
                     total += shared.totals[i][slot];
                 }
-                post_split(query.now, split, query.head, pair, {__fdividef(x, total), __fdividef(y, total)},
+                post_split(query.now, job.split, query.head, pair, {__fdividef(x, total), __fdividef(y, total)},
                            shared.tops[slot] + __log2f(total));
             }
         }
@@ -335,21 +341,21 @@ template <int D> struct Split {
 
 enum class Role { SCORES, SUMS, EITHER };
 
-template <int D, Role ROLE> OP void attend_as(Now now, int kv_head, int split, int first_query) {
-    Split<D> own = {now, kv_head, split, first_query, ROLE == Role::EITHER ? warp_id() >= 8 : ROLE == Role::SCORES};
+template <int D, Role ROLE> OP void attend_as(Now now, SplitJob job) {
+    Split<D> own = {now, job, ROLE == Role::EITHER ? warp_id() >= 8 : ROLE == Role::SCORES};
     own.start();
     own.scores_keys ? own.score_keys() : own.sum_values();
     own.finish();
 }
 
 // One function for both roles is less code to fetch, but several rows need the registers that two leave.
-template <int D> DEVICE void attend_cache(const Now& now, int kv_head, int split, int first_query = 0) {
+template <int D> DEVICE void attend_cache(const Now& now, SplitJob job) {
     if constexpr (SLOT_HALVES == 1)
-        attend_as<D, Role::EITHER>(now, kv_head, split, first_query);
+        attend_as<D, Role::EITHER>(now, job);
     else if (warp_id() >= 8)
-        attend_as<D, Role::SCORES>(now, kv_head, split, first_query);
+        attend_as<D, Role::SCORES>(now, job);
     else
-        attend_as<D, Role::SUMS>(now, kv_head, split, first_query);
+        attend_as<D, Role::SUMS>(now, job);
 }
 
 template <int D> OP void attend(Now now) {
@@ -359,7 +365,7 @@ template <int D> OP void attend(Now now) {
         if (job < kv_heads)
             attend_token<D>(now, job);
         else
-            attend_cache<D>(now, job % kv_heads, job / kv_heads);
+            attend_cache<D>(now, {job % kv_heads, job / kv_heads, 0});
         sync_consumers();
     }
 }

@@ -56,9 +56,7 @@ OP void quantise_inputs(Now step_now) {
 
 struct CacheJob {
     Now now;  // of a run's first row
-    int kv_head;
-    int split;  // 0 past the last job
-    int first_query;
+    SplitJob part;  // its split is 0 past the last job
 };
 
 // The jobs that share a split's tiles run side by side, so VRAM is read once for all of a run.
@@ -70,7 +68,7 @@ OP CacheJob cache_job(Now step_now, int job) {
         const int parts = (now.row().run * step.query_group + QUERY_SLOTS - 1) / QUERY_SLOTS;
         const int jobs = parts * step.kv_heads * (active_splits(step, now.position() + now.row().run - 1) - 1);
         if (job < jobs)
-            return {now, job / parts % step.kv_heads, 1 + job / parts / step.kv_heads, job % parts * QUERY_SLOTS};
+            return {now, {job / parts % step.kv_heads, 1 + job / parts / step.kv_heads, job % parts * QUERY_SLOTS}};
         job -= jobs;
     }
     return {};
@@ -82,8 +80,8 @@ template <int D> DEVICE void attend_rows(Now step_now) {
     if (header().rows.sequences < step.tokens) sync_grid();  // drafts read each other's keys
     for (int index = blockIdx.x;; index += gridDim.x) {
         const CacheJob job = cache_job(step_now, index);
-        if (!job.split) return;
-        attend_cache<D>(job.now, job.kv_head, job.split, job.first_query);
+        if (!job.part.split) return;
+        attend_cache<D>(job.now, job.part);
         sync_consumers();
     }
 }

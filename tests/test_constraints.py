@@ -13,6 +13,7 @@ import pytest
 import bonsai_run
 from bonsai_run import Sampling, Speculation
 from tests.conftest import devices
+from tests.models import write_scripted
 from tests.test_cli import CPU, QUESTION, THINKING, as_json, cli
 from tests.test_jobs import batch, bits, cold
 
@@ -122,6 +123,13 @@ def test_bits_are_equal_alone_in_a_batch_and_with_drafts(device, on_device):
         assert list(map(bits, model.generate_many(lines))) == want
     with bonsai_run.load("demo", device=on_device) as model:
         assert bits(reply := model.generate(**lines[0])) == want[0] and reply.timings["draft_n_accepted"] > 2
+
+
+@devices("emulator", "gpu")
+def test_a_vocabulary_that_fills_its_last_word_of_the_mask(device, on_device, tmp_path):
+    with bonsai_run.load(write_scripted(tmp_path / "model.gguf", "ab"), device=on_device) as model:
+        assert model.tokenizer.vocabulary % 32 == 0
+        assert model.generate([1], json_schema={"const": 7}, max_tokens=1).read() == "7"
 
 
 def test_it_thinks_freely_first_and_keys_keep_their_order(demo):

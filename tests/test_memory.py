@@ -1,5 +1,6 @@
 """A short tour of every kernel, for `make sanitize` to watch."""
 
+import numpy as np
 import pytest
 
 from bonsai_run.decode import Job, run
@@ -12,16 +13,17 @@ from tests.drafters import DRAFTERS, open_pair
 
 
 @devices("gpu", "gpu-80-28", "gpu-70-28")
-@pytest.mark.parametrize("name", ["qwen3-Q1_0", "qwen35-Q2_0", "rotated-tied"])
+@pytest.mark.parametrize("name", ["qwen3-Q1_0", "mixed-inputs", "rotated-tied"])
 @pytest.mark.parametrize("cache", [("f16", "f16"), ("q4_0", "q8_0")], ids="-".join)
 def test_tour_to_the_end_of_the_context(name, cache, device, checkpoint_of):
     runs = []
     for mega in (True, False):
         with engine_for(device, checkpoint_of(name), mega, parse_types(*cache)) as engine:
-            draw = Draw(Sampling(temperature=1, repeat_penalty=1.1))
+            draw = Draw(Sampling(temperature=1, repeat_penalty=1.1), logprobs=20)
             jobs = [
                 Job(engine.open(length + 4), [*range(301 - length, 301)], 5, draw) for length in (123, 59)[: 1 + mega]
             ]
+            jobs[0].mask = lambda history, drafts: np.full(10, 0x55555555, np.uint32)
             runs.append(run(engine, *jobs)[0])
     assert runs[0] == runs[1] and len(runs[0]) == 5
 
