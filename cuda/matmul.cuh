@@ -31,13 +31,16 @@ template <int N> DEVICE void multiply_stage(float (&c)[N / 8][4], const uint4 (&
 #ifdef WARPGROUP_MMA
     warpgroup_mma<N>(c, a, stage);
 #else
-    const int g = lane_id() / 4;
-    const u32* row = (const u32*)(stage + g * STAGE_ROW_BYTES) + lane_id() % 4;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
+    for (int half = 0; half < 2; ++half)
 #pragma unroll
-        for (int n = 0; n < N / 8; ++n)
-            mma_bf16(c[n], a[i], row[n * 256 + (2 * i ^ g) * 4], row[n * 256 + ((2 * i + 1) ^ g) * 4]);
+        for (int n = 0; n < N / 8; ++n) {
+            const uint4 b = load_matrices([&](int token, int piece) {
+                return stage + token * STAGE_ROW_BYTES + ((4 * half + piece) ^ token) * 16 + n * 8 * STAGE_ROW_BYTES;
+            });
+            mma_bf16(c[n], a[2 * half], b.x, b.y);
+            mma_bf16(c[n], a[2 * half + 1], b.z, b.w);
+        }
 #endif
 }
 

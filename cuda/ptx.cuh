@@ -146,6 +146,15 @@ MMA(mma_s8_s8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 MMA(mma_f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 MMA(mma_bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 
+// Four matrices of 8 rows by 16 bytes in shared memory, as fragments: lane 4r + q gets word q of each one's row r.
+template <class Address> DEVICE uint4 load_matrices(Address address_of) {
+    uint4 v;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3},[%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(shared_address(address_of(threadIdx.x % 8, threadIdx.x % 32 / 8))));
+    return v;
+}
+
 // Bulk copies are not ordered after ordinary stores without this.
 DEVICE void fence_copies() {
 #if TIER >= 90

@@ -52,6 +52,11 @@ DEVICE u32 to_bf16_pair(float low, float high) {
     return __byte_perm(rounded(low), rounded(high), 0x7632);
 }
 
+template <class Address> DEVICE uint4 load_matrices(Address address_of) {
+    auto word = [&](int matrix) { return ((const u32*)address_of(threadIdx.x % 32 / 4, matrix))[threadIdx.x % 4]; };
+    return {word(0), word(1), word(2), word(3)};
+}
+
 template <class T, class Dot> DEVICE void mma_by_shuffles(T (&c)[4], uint4 a, u32 b0, u32 b1, Dot word_dot) {
     const int quad = lane_id() & ~3;
     const int column = lane_id() % 4 * 8;

@@ -146,6 +146,10 @@ template <class T, class Dot> void mma(T (&c)[4], uint4 a, u32 b0, u32 b1, Dot d
             c[2 + j] += dot(row.y, column.x) + dot(row.w, column.y);
         }
 }
+template <class Address> DEVICE uint4 load_matrices(Address address_of) {
+    auto word = [&](int matrix) { return ((const u32*)address_of(threadIdx.x % 32 / 4, matrix))[threadIdx.x % 4]; };
+    return {word(0), word(1), word(2), word(3)};
+}
 inline void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(x, y, 0); }); }
 inline void mma_s8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_s8_s8(x, y, 0); }); }
 inline void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
