@@ -336,6 +336,8 @@ Sample = _struct(
     "int stride",  # bytes between rows of logits
     "int vocabulary",
     "int ahead",  # of the row, for a drafter
+    "int blocks",  # of the step, if it left candidates
+    "const uint2* candidates",  # for each row, each block's best logit and its token
 )
 
 Prefill = _struct(

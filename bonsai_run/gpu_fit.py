@@ -12,9 +12,11 @@ from bonsai_run.gpu_plan import Plan
 SLACK_BYTES = 160 << 20  # upload buffers, kernels, graphs and the allocator's rounding
 PART_TOKENS = 3 * abi.PREFILL_TOKENS  # tokens times shares that a residual product may leave to be added up
 MATMUL_ROWS = 2 * abi.MATMUL_WARPS * abi.TILE_ROWS  # in a block
-ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES}  # what the rows of a step have in common
+# What the rows of a step have in common.
+ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES, "candidates": 8 * abi.STEP_ROWS * abi.THREADS}
 _ADVICE_MARGIN = 16 << 20  # the next run may find a little less free
 _LEAST_ROWS_SLOTS = 2
+_MOST_ROWS_SHARED_BYTES = 195 << 10  # more would halve an H100's L1, which slows attention
 _ALIGNMENT = 256
 
 
@@ -71,7 +73,7 @@ def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
     in_ring = (matrix.layout for matrix in plan.products if matrix.layout.chunk_bytes <= abi.MAX_WINDOW_CHUNK_BYTES)
     layout = max(in_ring, key=lambda layout: layout.chunk_bytes, default=abi.LAYOUTS[0])
     slot_bytes = abi.COLUMN_WARPS * (2 * layout.chunk_bytes if card.tier >= 80 else abi.COLUMN_SUM_BYTES)
-    room = (card.shared_bytes - ring_offset) // slot_bytes
+    room = (min(card.shared_bytes, _MOST_ROWS_SHARED_BYTES) - ring_offset) // slot_bytes
     if room < _LEAST_ROWS_SLOTS:
         return None
     slots = min(room, abi.MAX_PAIR_SLOTS)

@@ -49,10 +49,9 @@ def shape_argument(c: Config, table: Buffer, rope_turns: Buffer) -> Any:
     return step
 
 
-def sampler(
-    buffers: Buffers, vocabulary: int, logits: Buffer, rows: int = 1, stride: int = 0, ahead: int = 0
-) -> Launch:
-    job = abi.Sample(buffers["table"].address, logits.address, buffers["lists"].address, stride, vocabulary, ahead)
+def sampler(buffers: Buffers, vocabulary: int, logits: Buffer, rows: int = 1, **more: int) -> Launch:
+    """`more` sets other fields of a `gpu_abi.Sample`."""
+    job = abi.Sample(buffers["table"].address, logits.address, buffers["lists"].address, vocabulary=vocabulary, **more)
     return Launch("decode.sample", rows, abi.SAMPLE_THREADS, abi.SAMPLE_SHARED_BYTES, job)
 
 
@@ -160,7 +159,8 @@ class RowsStep(Step):
         super().__init__(stream, plan, geometry, buffers | own)
         self._kernel = "timeline_rows.run_rows" if "timeline" in buffers else "rows.run_rows"
         self._forward = self._launches(plan.ops[:-1], self.buffers)
-        self._sampler = cache(partial(sampler, buffers, plan.config.vocabulary, self.logits(), stride=self.stride))
+        layout = {"stride": self.stride, "blocks": geometry.blocks, "candidates": own["candidates"].address}
+        self._sampler = cache(partial(sampler, buffers, plan.config.vocabulary, self.logits(), **layout))
 
     def _launches(self, ops: list[Op], buffers: Buffers) -> dict[int, Launch]:
         """By their count of rows."""

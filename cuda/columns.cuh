@@ -28,6 +28,8 @@ DEVICE constexpr int column_stride(int chunk_bytes) {
 struct Windows {
     static constexpr int COPIES = 2;
     static constexpr bool WRITES_SLOTS = true;
+    // Whether to keep one copy fewer in flight: this product's input is still on its way, and would queue behind it.
+    static DEVICE bool holds_back(int phase) { return phase > *(volatile int*)&header().supplied_phase; }
     static DEVICE int key(const Phase& phase) { return phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) {
         return window_width(max(phase.columns, 1)) * (is_streamed(phase.chunk_bytes) ? 1 : -1);
@@ -137,6 +139,7 @@ template <class Layout> OP void multiply_window(Now now, int tile, int count, in
         shared.groups[own_column()][lane_id() % 4 * 2 + 1][lane_id() / 4] = {pair.z, Layout::many_offset(pair.w)};
     }
     if (column < COLUMN_WARPS) now.mark(2);
+    if (!threadIdx.x) *(volatile int*)&header().supplied_phase = now.index;
     const uint4 x[CHUNK_GROUPS] = {words[0], words[1], words[2], words[3], words[4], words[5], words[6], words[7]};
     const int first_slot = kept(now.step().ring_offset + own_column() * column_stride(CHUNK));
     const u32 lane = kept(lane_id());

@@ -16,6 +16,7 @@ struct Header {
     u32 barriers;
     int helper_phase;  // -1 sends the helper home
     float inverse_rms;
+    int supplied_phase;  // the last product of several rows whose input has arrived
 };
 static_assert(sizeof(Header) <= HEADER_BYTES, "the scratch area would overlap the header");
 

@@ -13,19 +13,35 @@ DEVICE Best best_of_block(Best best) {
     return best;
 }
 
-// The best of the logits that this block has just written.
-OP void post_candidate(Now now) {
+// The best of every STRIDE-th logit that this block has written.
+template <int STRIDE, int AT_ONCE> DEVICE Best best_written(const Now& now) {
     const Share share(now.phase());
-    const int first = share.first * TILE_ROWS;
     const int last = min(share.last * TILE_ROWS, now.phase().rows);
-    sync_consumers();
+    const float* logits = now.own((const float*)now.phase().output);
     Best best = {-infinity(), 0};
-#pragma unroll 4
-    for (int row = first + threadIdx.x; row < last; row += THREADS) {
-        const float logit = ((const float*)now.phase().output)[row];
-        best.take({fabsf(logit) < infinity() ? logit : infinity(), row});
+    for (int first = share.first * TILE_ROWS + threadIdx.x % STRIDE; first < last; first += AT_ONCE * STRIDE) {
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i) {
+            const int row = min(first + i * STRIDE, last - 1);
+            best.take({fabsf(logits[row]) < infinity() ? logits[row] : infinity(), row});
+        }
     }
-    best = best_of_block(best);
+    return best;
+}
+
+#ifdef SEVERAL_ROWS
+// A warp to a row. They spare a greedy row's sampler a pass over the logits.
+OP void post_candidates(Now step_now) {
+    sync_consumers();
+    if (warp_id() >= step_now.step().tokens) return;
+    Best best = best_written<32, 16>(step_now.at(warp_id()));
+    best.across_warp();
+    ((Best*)step_now.step().candidates)[warp_id() * gridDim.x + blockIdx.x] = best;
+}
+#else
+OP void post_candidate(Now now) {
+    sync_consumers();
+    const Best best = best_of_block(best_written<THREADS, 4>(now));
     if (!threadIdx.x)
         post(now.step().candidates + blockIdx.x, {__float_as_uint(best.value), u32(best.index), 0, now.serial()});
 }
@@ -46,3 +62,4 @@ OP void pick(Now now) {
     outbox.send(best, now.row().token == NO_TOKEN);
     *step.epoch = header().epoch + 1;
 }
+#endif

@@ -77,6 +77,7 @@ struct Piece {
 struct WholeRows {
     static constexpr int COPIES = 1;  // to a slot
     static constexpr bool WRITES_SLOTS = false;
+    static DEVICE bool holds_back(int) { return false; }
     static DEVICE int key(const Phase& phase) { return phase.round_tiles * phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) { return phase.slot_chunks; }
     template <class Copy> static DEVICE void cut(int bytes, int round, int piece, Copy copy) {
@@ -146,13 +147,14 @@ template <class Order> OP void feed_ring() {
                 Order::cut(bytes, key, piece, [&](const Piece(&pieces)[Order::COPIES]) {
                     barrier_wait(header().empty + next.slot, next.lap ^ 1);
                     barrier_wait(header().full + oldest.slot, oldest.lap);
+                    oldest.advance(1, slots);
+                    if (Order::holds_back(base + i)) barrier_wait(header().full + oldest.slot, oldest.lap);
                     if (Order::WRITES_SLOTS) fence_copies();
 #pragma unroll
                     for (int part = 0; part < Order::COPIES; ++part)
                         copy_async<true>(ring + next.slot * slot_bytes + part * (slot_bytes / 2),
                                          source + pieces[part].offset, pieces[part].size, header().full + next.slot);
                     next.advance(1, slots);
-                    oldest.advance(1, slots);
                 });
             }
         }

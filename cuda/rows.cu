@@ -8,6 +8,7 @@
 #include "columns.cuh"
 #include "deltanet.cuh"
 #include "embed.cuh"
+#include "pick.cuh"
 
 DEVICE void sync_grid() {
     sync_consumers();
@@ -113,7 +114,7 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepLaunch launch) {
     const Step& step = launch.step;
     check_shared_memory();
     open_columns(step);
-    if (!threadIdx.x) header().epoch = header().barriers = 0;
+    if (!threadIdx.x) header().epoch = header().barriers = header().supplied_phase = 0;
     fill_header(launch);
     __syncthreads();
     if (warp_id() == WARPS) return feed_ring<Windows>();
@@ -129,6 +130,7 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepLaunch launch) {
             quantise_inputs(now);
             multiply_tokens(now);
             now.mark(3);
+            if (kind == LOGITS) post_candidates(now);
         } else if (kind == DELTA) {
             for_each_head([&](int first, int head) {
                 const Now own = now.at(first);

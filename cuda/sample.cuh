@@ -47,7 +47,7 @@ struct Sampler {
     int position = outbox.row.position + job.ahead + 1;  // of the token to draw
     float* logits = (float*)((u8*)job.logits + u64(blockIdx.x) * job.stride);
     int* list = job.lists + 2 * blockIdx.x * job.vocabulary;
-    float* unpenalised = (float*)list + job.vocabulary;
+    float* unpenalised = s.penalty_window ? (float*)list + job.vocabulary : logits;
 
     DEVICE Best best_of_all(Best best) {
         best.across_warp();
@@ -68,6 +68,8 @@ struct Sampler {
     }
 
     static DEVICE u64 mass_of(float logit, float top) { return u64(fast_exp2(LOG2_E * (logit - top) + MASS_BITS)); }
+
+    DEVICE bool is_masked() const { return job.table->masked >> blockIdx.x & 1; }
 
     // The mask lies in the host's memory, so each word is read once.
     DEVICE void apply_mask() {
@@ -101,31 +103,48 @@ struct Sampler {
         });
     }
 
+    DEVICE void keep_unpenalised() {
+        const float* __restrict__ source = logits;
+        float* __restrict__ target = unpenalised;
+#pragma unroll 16
+        for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
+            target[i] = source[i];
+    }
+
+    // Its place in the list, from 1. Counting stops once that is past `most`.
+    DEVICE int rank_of(Best own, int most) {
+        int rank = 1;
+        for (int i = 0; i < shared.count && rank <= most; ++i)
+            rank += Best{logits[list[i]], list[i]}.beats(own);
+        return rank;
+    }
+
     // Reports the likeliest tokens, and returns the logarithm of the softmax's divisor.
     DEVICE float report_likeliest(Logprobs& report) {
         const float top = shortlist(max(s.logprobs, 1));
         u64 mass = 0;
 #pragma unroll 16
         for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
-            mass += mass_of(unpenalised[i] = logits[i], top);
+            mass += mass_of(logits[i], top);
+        if (s.penalty_window) keep_unpenalised();
         const float divisor = top + logf(float(sum_of_all(mass)) / (1ull << MASS_BITS));
-        Best last = {infinity(), 0};
-        for (int rank = 1; rank <= s.logprobs; ++rank) {
-            Best best = {-infinity(), NO_TOKEN};
-            for (int i = threadIdx.x; i < shared.count; i += SAMPLE_THREADS) {
-                const Best own = {logits[list[i]], list[i]};
-                if (own.value < last.value || (own.value == last.value && own.index > last.index)) best.take(own);
-            }
-            last = best_of_all(best);
-            if (threadIdx.x) continue;
-            report.tokens[rank] = last.index;
-            report.values[rank] = last.value - divisor;
+        for (int i = threadIdx.x; i < max(shared.count, s.logprobs); i += SAMPLE_THREADS) {
+            const Best own = i < shared.count ? Best{logits[list[i]], list[i]} : Best{-infinity(), NO_TOKEN};
+            const int rank = i < shared.count ? rank_of(own, s.logprobs) : i + 1;
+            if (rank > s.logprobs) continue;
+            report.tokens[rank] = own.index;
+            report.values[rank] = own.value - divisor;
         }
+        __syncthreads();  // what follows changes the list
         return divisor;
     }
 
     DEVICE Best greediest() {
         Best best = {-infinity(), 0};
+        if (job.blocks && !is_masked() && !s.penalty_window) {
+            if (threadIdx.x < job.blocks) best = ((const Best*)job.candidates)[blockIdx.x * job.blocks + threadIdx.x];
+            return best_of_all(best);
+        }
 #pragma unroll 16
         for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
             best.take({fabsf(logits[i]) < infinity() ? logits[i] : infinity(), i});
@@ -196,7 +215,7 @@ struct Sampler {
             if (!warp_id()) outbox.send({}, true);
             return;
         }
-        if (job.table->masked >> blockIdx.x & 1) apply_mask();
+        if (is_masked()) apply_mask();
         Logprobs* report = job.table->logprobs + blockIdx.x;
         const float divisor = s.has_logprobs ? report_likeliest(*report) : 0;
         if (s.penalty_window) penalise();

@@ -127,8 +127,11 @@ struct Cursor {
 struct Best {
     float value;
     int index;
-    DEVICE void take(Best other) {  // the lowest index wins a tie
-        if (other.value > value || (other.value == value && other.index < index)) *this = other;
+    DEVICE bool beats(Best other) const {  // the lowest index wins a tie
+        return value > other.value || (value == other.value && index < other.index);
+    }
+    DEVICE void take(Best other) {
+        if (other.beats(*this)) *this = other;
     }
     DEVICE void across_warp() {
 #pragma unroll
