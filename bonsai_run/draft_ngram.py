@@ -10,16 +10,21 @@ _LOW_FACTOR = _FACTOR & _MASK
 
 
 class NgramTable:
-    """Shared by all of a model's sequences. It keeps no keys: the last write to a slot wins."""
+    """Shared by all of a model's sequences. It keeps no keys: the last write to a slot wins.
+
+    A long text overwrites one slot in a hundred, each of which would end a good draft, so the loser is kept too.
+    """
 
     def __init__(self, match: int) -> None:
         self.match = match
         self.slots = np.full(1 << SLOT_BITS, EMPTY, np.int32)
+        self._losers = self.slots.copy()
         self._cells, self._oldest = self.slots.data, pow(_FACTOR, match, 1 << SLOT_BITS)
         self._room = 0  # insertions that cannot make it too full
 
     def clear(self) -> None:
         self.slots.fill(EMPTY)
+        self._losers.fill(EMPTY)
 
     def clear_if_full(self) -> None:
         if self._room <= 0:
@@ -33,7 +38,10 @@ class NgramTable:
         slots = np.zeros(count, np.int64)
         for start in range(self.match if count else 0):
             slots = (slots * _LOW_FACTOR + tokens[start : start + count]) & _MASK
-        self.slots[slots] = tokens[self.match :]
+        before, self.slots[slots] = self.slots[slots], tokens[self.match :]
+        for written in (before, tokens[self.match :]):
+            lost = (written != EMPTY) & (written != self.slots[slots])
+            self._losers[slots[lost]] = written[lost]
         self._room -= count
         return count
 
@@ -42,6 +50,9 @@ class NgramTable:
         for token in window:
             slot = (slot * _LOW_FACTOR + token) & _MASK
         while len(window) - self.match in range(most) and (token := self._cells[slot]) != EMPTY:
-            slot = (slot * _LOW_FACTOR + token - window[-self.match] * self._oldest) & _MASK
+            rest = slot * _LOW_FACTOR - window[-self.match] * self._oldest
+            if self._cells[(rest + token) & _MASK] == EMPTY and (loser := int(self._losers[slot])) != EMPTY:
+                token = token if self._cells[(rest + loser) & _MASK] == EMPTY else loser
+            slot = (rest + token) & _MASK
             window.append(token)
         return window[self.match :]

@@ -110,7 +110,7 @@ class NgramDrafter:
         if len(history) - self._table.match - self._inserted > _LAG or not self._inserted:
             self.finish(history)
         tokens = self._table.follow(history, self._most)
-        # A long text overwrites one slot in a hundred, and each of those ends a good draft early.
+        # A lookup cache keeps no overwritten slots, and each of those ends a good draft early.
         is_proven = len(history) < self._proven_at + self._most
         return tokens if len(tokens) >= self._least or is_proven else []
 

@@ -49,6 +49,15 @@ def test_a_long_draft_is_handed_out_to_its_end():
     assert length == 400
 
 
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_long_text_does_not_cut_drafts_short(at_once):
+    other = np.random.default_rng(1).integers(0, 250_000, 100_000).tolist()
+    table, alone = table_of(TEXT + other * at_once), table_of()
+    table.insert(other)
+    assert ((alone.slots != EMPTY) & (alone.slots != table.slots)).sum() > 3
+    assert table.follow(TEXT[:24], 376) == TEXT[24:]
+
+
 def test_five_poor_drafts_clear_the_table():
     drafter, history = taught(), []
     for attempt in range(6):
