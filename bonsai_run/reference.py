@@ -15,7 +15,7 @@ from bonsai_run.file_config import CONV_KERNEL, EMBEDDING, OUTPUT_NORM, Config, 
 from bonsai_run.file_packs import Floats
 from bonsai_run.kv import F16_KV, VALUE_ROTATION, KvTypes, rounded
 
-SLICE_WEIGHTS = 1 << 18  # dequantised at once by each thread: few enough to stay in its cache
+SLICE_WEIGHTS = 1 << 20  # dequantised at once by each thread: smaller slices starve BLAS and fight for the GIL
 ROWS_AT_ONCE = 64  # of products, attention scores and logits
 _THREADS = min(16, os.cpu_count() or 1)
 _POOL = ThreadPoolExecutor(_THREADS)
