@@ -13,7 +13,7 @@ setup: .venv/installed
 
 # Installing compiles the kernels.
 .venv/installed: pyproject.toml $(KERNEL_SOURCES)
-	@echo "Installing into .venv and compiling the kernels: about two minutes." >&2
+	@echo "Installing into .venv and compiling the kernels: about three minutes." >&2
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/pip install -q --disable-pip-version-check -e ".[dev]" >&2
 	@touch $@
