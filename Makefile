@@ -7,7 +7,7 @@ KERNEL_SOURCES := $(wildcard cuda/*) $(addprefix bonsai_run/,gpu_abi.py gpu_buil
 override PROMPT := $(value PROMPT)
 export PROMPT MODEL
 
-.PHONY: setup run test test-gpu test-trained sanitize bench bench-jobs lint kernels wheel oracle oracle-drafts demo
+.PHONY: setup run test test-gpu test-trained sanitize bench bench-jobs lint kernels wheel oracle oracle-drafts oracle-logits demo
 
 setup: .venv/installed
 
@@ -77,6 +77,10 @@ oracle: setup
 oracle-drafts: setup
 	$(BIN)/pip install -q llama-cpp-python==0.3.36
 	$(BIN)/python -m tests.oracle_drafts $(LLAMA_CPP)
+
+# Needs llama-perplexity on the PATH.
+oracle-logits: setup
+	$(BIN)/python -m tests.oracle_logits
 
 demo: setup
 	$(BIN)/pip install -q torch

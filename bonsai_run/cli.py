@@ -69,7 +69,7 @@ def _check_run(prompt: PromptOptions, job: JobOptions, length: LengthOptions, ou
         if not holds:
             raise UsageError(rule)
     if output.logits is not None:
-        cli_output.check_logits_name(output.logits)
+        cli_output.check_output("--logits-out", output.logits, ".npy", b"\x93NUMPY")
 
 
 @app.callback(invoke_without_command=True, epilog=EXAMPLES)
@@ -198,20 +198,34 @@ def perplexity(
     ctx: typer.Context,
     model: ModelOptions,
     device: DeviceOptions,
-    file: Annotated[str, option(None, "-f --file", "The text to score; `-` is stdin.", "FILE")],
-    context: Annotated[int, option(None, "-c --ctx-size", "Tokens in a window.", min=4)] = 512,
+    file: Annotated[str | None, option(None, "-f --file", "The text to score; `-` is stdin.", "FILE")] = None,
+    context: Annotated[int | None, option(None, "-c --ctx-size", "Tokens in a window; default: 512.", min=4)] = None,
     chunks: Annotated[int | None, option(None, "--chunks", "At most this many windows.", min=1)] = None,
+    base: Annotated[str | None, option(None, "--kl-divergence-base", "A logits file to write.", "FILE")] = None,
+    compares: Annotated[bool, option(None, "--kl-divergence", "Compare with that file instead.")] = False,
     quiet: Quiet = False,
 ) -> None:
     """Score a text, as llama-perplexity does. Lower is better."""
-    console = _console(ctx, quiet)
-    with open_model(console, model, device, context=context) as loaded:
-        from bonsai_run import cli_quality
+    if (base if compares else file) is None:
+        raise UsageError("give a text with -f FILE, or --kl-divergence with --kl-divergence-base FILE")
+    from bonsai_run import cli_perplexity, cli_request, file_logits
 
-        for share, value, error in cli_quality.perplexity(loaded, cli_input.read_text(file), context, chunks):
-            console.progress(estimate := f"PPL = {value:.4f} +/- {error:.5f}", share)
+    console, window = _console(ctx, quiet), context or 512
+    if known := compares and file_logits.LogitsFile(Path(str(base))):
+        window = known.windows.shape[1]
+        if file is not None or context not in (None, window):
+            console.warn(f"the logits file has its own text and windows of {window}, so -f and -c are ignored")
+    elif base is not None:
+        cli_request.check_files([("-f", str(file))], [("--kl-divergence-base", base)], console.warn)
+        cli_output.check_output("--kl-divergence-base", base, "logits", file_logits.MAGIC)
+    with open_model(console, model, device, context=window) as loaded:
+        if known:
+            report = cli_perplexity.compare(loaded, known, chunks, console.progress)
+        else:
+            text = cli_input.read_text(str(file))
+            report = cli_perplexity.measure(loaded, text, window, chunks, base, console.progress)
     console.end_line()
-    cli_output.write(f"Final estimate: {estimate}\n")
+    cli_output.write(report)
 
 
 @app.command()

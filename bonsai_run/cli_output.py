@@ -116,15 +116,26 @@ class Console:
             Console._open_line = "" if text.endswith("\n") else "thinking"
 
 
-def check_logits_name(name: str) -> None:
+def check_output(option: str, name: str, kind: str, magic: bytes) -> None:
+    """An option replaces only a file of its own kind, which starts with `magic`."""
     try:
         if not name or (os.path.exists(name) and not os.path.isfile(name)):
-            raise BonsaiError(f"cannot write {name!r}: it is not a plain file; name an .npy file")
+            raise BonsaiError(f"cannot write {name!r}: it is not a plain file; name another")
         with suppress(FileNotFoundError), open(name, "rb") as file:
-            if file.read(6) not in (b"", b"\x93NUMPY"):
-                raise UsageError(f"--logits-out would overwrite {name}, which is no .npy file; name another")
+            if file.read(len(magic)) not in (b"", magic):
+                raise UsageError(f"{option} would overwrite {name}, which is no {kind} file; name another")
     except OSError as error:
         raise BonsaiError(f"cannot write {name[:200]}: {error.strerror}") from error
+
+
+@contextmanager
+def reporting_writes(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BonsaiError(f"cannot write {path}: {error.strerror}") from error
 
 
 @contextmanager
@@ -143,12 +154,7 @@ def logits_file(name: str, vocabulary: int) -> Iterator[Callable[["Floats"], Non
         file.write(logits.tobytes())
         rows += len(logits)
 
-    try:
-        with system.replacing(path) as partial, open(partial, "wb") as file:
-            write_header()
-            yield append
-            write_header()
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise BonsaiError(f"cannot write {path}: {error.strerror}") from error
+    with reporting_writes(path), system.replacing(path) as partial, open(partial, "wb") as file:
+        write_header()
+        yield append
+        write_header()

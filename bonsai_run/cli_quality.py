@@ -1,8 +1,6 @@
-"""`check` and `perplexity`: how good an engine's logits are."""
+"""`check`: how close the GPU is to the reference, in its logits and in each layer."""
 
-import math
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +9,7 @@ import numpy as np
 
 from bonsai_run.decode import Job, run
 from bonsai_run.engine import Progress, ignore
-from bonsai_run.errors import BonsaiError, NotFiniteError
+from bonsai_run.errors import NotFiniteError
 from bonsai_run.file_packs import Floats
 from bonsai_run.gpu_engine import GpuEngine
 from bonsai_run.gpu_plan import Taps
@@ -150,29 +148,3 @@ def check(model: Model, progress: Progress = ignore) -> Report:
     report = _follow(model, tokens, logits, taps, progress)
     picks = [PartError("the pick", path, float(not well)) for path, well in zip(PATHS, picks_well, strict=True)]
     return Report(report.logits, report.parts + picks)
-
-
-def perplexity(model: Model, text: str, window: int, chunks: int | None) -> Iterator[tuple[float, float, float]]:
-    """After each window: the share done, the perplexity and its standard error.
-
-    As in llama-perplexity, windows do not overlap, and only the second half of each is scored.
-    """
-    tokens = model.tokenizer.encode(model.tokenizer.shield(text))
-    if not (count := min(len(tokens) // window, chunks or len(tokens))):
-        raise BonsaiError(f"the text has {len(tokens)} tokens, fewer than one window of {window}; lower -c")
-    losses: list[float] = []
-    for index in range(count):
-        chunk, half = tokens[index * window : (index + 1) * window], window // 2
-        targets = iter(chunk[half + 1 :])
-
-        def score(logits: Floats, targets: Iterator[int] = targets) -> None:
-            losses.extend(-log_softmax(row)[next(targets)] for row in logits)
-
-        engine = model.engine(window)
-        with closing(engine.open(window)) as sequence:
-            engine.read(sequence, chunk[:half])
-            engine.read(sequence, chunk[half:-1], score)
-        if (mean := float(np.mean(losses))) > math.log(sys.float_info.max):
-            raise BonsaiError(f"the mean loss of {mean:.0f} is beyond any perplexity; the model is probably damaged")
-        value = math.exp(mean)
-        yield (index + 1) / count, value, value * float(np.std(losses)) / math.sqrt(max(1, len(losses) - 1))

@@ -28,6 +28,8 @@ def _in_one_line(message: str) -> str:
 @lru_cache(16)
 def _checked(grammar: str, what: str) -> str:
     _, problems = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
+    if problems and "coerce_one_of" in problems[0]:  # an option that users cannot set
+        raise BonsaiError("the schema cannot be enforced: the options of a oneOf may overlap; use anyOf")
     if problems:
         raise BonsaiError(f"the {what} cannot be enforced: {_in_one_line(problems[0])}")
     return grammar

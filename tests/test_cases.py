@@ -182,11 +182,11 @@ def test_other_commands(tmp_path):
 
 
 def test_perplexity_past_any_float(monkeypatch):
-    from bonsai_run import cli_quality
+    from bonsai_run import cli_perplexity
 
-    monkeypatch.setattr(cli_quality, "log_softmax", lambda row: np.full_like(row, -1e4))
+    monkeypatch.setattr(cli_perplexity, "log_softmax", lambda row: np.full_like(row, -1e4))
     with pytest.raises(bonsai_run.BonsaiError, match="mean loss"):
-        list(cli_quality.perplexity(bonsai_run.load("demo", device="cpu"), QUESTION * 4, 8, 1))
+        cli_perplexity.measure(bonsai_run.load("demo", device="cpu"), QUESTION * 4, 8, 1, None, print)
 
 
 def test_output_is_always_json():

@@ -188,7 +188,7 @@ def test_an_answer_that_is_cut_short_fails(limit, cause):
         ({"x-guidance": {"lenient": True}}, "x-guidance"),
         ({"type": "strng"}, "strng"),
         ({"type": "string", "pattern": "(?=a)b"}, "look-"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf may overlap"),
         ({"required": "a"}, "'required' at #"),
         ({"properties": {"a": "string"}}, "#/properties/a must be an object"),
         ({"$ref": "other.json"}, "points outside"),

@@ -1,0 +1,82 @@
+"""`perplexity`: scores a text as llama-perplexity does, and writes or compares with that program's logits file."""
+
+import math
+import os
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from bonsai_run import file_logits
+from bonsai_run.cli_output import reporting_writes
+from bonsai_run.cli_quality import log_softmax
+from bonsai_run.engine import Progress, ignore
+from bonsai_run.errors import BonsaiError
+from bonsai_run.file_logits import LogitsFile, scored
+from bonsai_run.file_packs import Floats
+from bonsai_run.model import Model
+
+
+def _standard_error(values: list[float]) -> float:
+    return float(np.std(values)) / math.sqrt(max(1, len(values) - 1))
+
+
+def _estimate(losses: list[float]) -> str:
+    if (mean := float(np.mean(losses))) > math.log(sys.float_info.max):
+        raise BonsaiError(f"the mean loss of {mean:.0f} is beyond any perplexity; the model is probably damaged")
+    return f"PPL = {math.exp(mean):.4f} +/- {math.exp(mean) * _standard_error(losses):.5f}"
+
+
+def _score(model: Model, windows: np.ndarray, take: Callable[[np.ndarray], None], progress: Progress) -> str:
+    """Returns the report's first line. `take` gets each scored position's log-probabilities."""
+    losses, positions = list[float](), scored(windows.shape[1])
+    targets = iter(windows[:, positions.start + 1 :].flat)
+
+    def on_logits(logits: Floats) -> None:
+        for logprobs in map(log_softmax, logits):
+            losses.append(-logprobs[next(targets)])
+            take(logprobs)
+
+    engine = model.engine(windows.shape[1])
+    for done, window in enumerate(windows, 1):
+        with closing(engine.open(len(window))) as sequence:
+            engine.read(sequence, window[: positions.start].tolist())
+            engine.read(sequence, window[positions].tolist(), on_logits)
+        progress(_estimate(losses), done / len(windows))
+    return f"Final estimate: {_estimate(losses)}\n"
+
+
+def measure(model: Model, text: str, window: int, chunks: int | None, base: str | None, progress: Progress) -> str:
+    """Windows do not overlap. `base` names a logits file to write."""
+    tokens = model.tokenizer.encode(model.tokenizer.shield(text))
+    if not (count := min(len(tokens) // window, chunks or len(tokens))):
+        raise BonsaiError(f"the text has {len(tokens)} tokens, fewer than one window of {window}; lower -c")
+    windows = np.reshape(tokens[: count * window], (count, window))
+    if base is None:
+        return _score(model, windows, ignore, progress)
+    path = Path(os.path.realpath(base))
+    with reporting_writes(path), file_logits.writing(path, windows, model.checkpoint.config.vocabulary) as append:
+        return _score(model, windows, append, progress)
+
+
+def compare(model: Model, base: LogitsFile, chunks: int | None, progress: Progress) -> str:
+    """On the file's own tokens."""
+    if base.vocabulary != (vocabulary := model.checkpoint.config.vocabulary):
+        raise BonsaiError(f"the logits file is for {base.vocabulary} tokens, but this model has {vocabulary}")
+    windows, losses, divergences, agreements = base.windows[:chunks], list[float](), list[float](), list[bool]()
+    targets = windows[:, scored(windows.shape[1]).start + 1 :].ravel()
+
+    def take(own: np.ndarray) -> None:
+        theirs = base.logprobs(index := len(losses))
+        losses.append(-theirs[targets[index]])
+        divergences.append((np.exp(theirs) * (theirs - own))[theirs > -file_logits.RANGE].sum())
+        agreements.append(own.argmax() == theirs.argmax())
+
+    return _score(model, windows, take, progress) + (
+        f"Base: {_estimate(losses)}\n"
+        f"Mean KL divergence: {np.mean(divergences):.6f} +/- {_standard_error(divergences):.6f}\n"
+        f"Largest KL divergence: {max(divergences):.6f}\n"
+        f"Top-1 agreement: {np.mean(agreements):.1%} of {len(agreements)} positions\n"
+    )

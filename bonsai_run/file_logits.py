@@ -1,0 +1,81 @@
+"""llama-perplexity's logits file: a text's windows of tokens, then the log-probabilities at each scored position."""
+
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from bonsai_run.errors import BonsaiError
+from bonsai_run.system import OpenFile, replacing
+
+MAGIC = b"_logits_"
+RANGE = 16  # nats below the likeliest token, past which the file tells none apart
+_HEADER = struct.Struct("<8siii")  # tokens in a window, the vocabulary, windows
+_MOST_TOKENS = 1 << 24
+_LEVELS = 65535
+
+
+def scored(window: int) -> range:
+    """The positions of a window whose logits count."""
+    return range(window // 2, window - 1)
+
+
+def _row_type(vocabulary: int) -> np.dtype:
+    return np.dtype([("step", "<f4"), ("lowest", "<f4"), ("levels", "<u2", (vocabulary + vocabulary % 2,))])
+
+
+@contextmanager
+def writing(path: Path, windows: np.ndarray, vocabulary: int) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields what takes each position's log-probabilities. The file takes the name only once it is whole."""
+    row = np.zeros((), _row_type(vocabulary))
+
+    def append(logprobs: np.ndarray) -> None:
+        lowest = max(logprobs.min(), logprobs.max() - RANGE)
+        row["step"], row["lowest"] = (step := (logprobs.max() - lowest) / _LEVELS), lowest
+        row["levels"][:vocabulary] = np.rint(np.maximum(logprobs - lowest, 0) / (step or 1))
+        file.write(row.tobytes())
+
+    with replacing(path) as partial, open(partial, "wb") as file:
+        file.write(_HEADER.pack(MAGIC, windows.shape[1], vocabulary, len(windows)) + windows.astype("<i4").tobytes())
+        yield append
+
+
+class LogitsFile:
+    """It trusts none of the file's counts."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise BonsaiError(f"{path} is no file; write it first, by a run without --kl-divergence")
+        self._file = file = OpenFile(path)
+        file.read_into(0, memoryview(header := bytearray(min(file.status.st_size, _HEADER.size))))
+        magic, window, self.vocabulary, count = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+        if magic != MAGIC:
+            raise BonsaiError(f"{path} is no logits file; write one by a run without --kl-divergence")
+        if not scored(window) or count < 1 or not 0 < self.vocabulary <= _MOST_TOKENS:
+            raise self._damaged()
+        if count * window > _MOST_TOKENS:
+            raise BonsaiError(f"{path} is over the limit of {_MOST_TOKENS:,} tokens; write it with fewer --chunks")
+        self._row, self._start = _row_type(self.vocabulary), _HEADER.size + 4 * count * window
+        if file.status.st_size != self._start + count * len(scored(window)) * self._row.itemsize:
+            raise self._damaged()
+        self.windows = np.empty((count, window), "<i4")
+        file.read_into(_HEADER.size, self.windows.data)
+        if not 0 <= self.windows.min() <= self.windows.max() < self.vocabulary:
+            raise self._damaged()
+
+    def _damaged(self) -> BonsaiError:
+        return BonsaiError(f"the logits file {self._file.path} is unfinished or damaged; write it again")
+
+    def logprobs(self, index: int) -> np.ndarray:
+        """At that scored position, counted over all windows."""
+        data = bytearray(self._row.itemsize)
+        self._file.read_into(self._start + index * len(data), memoryview(data))
+        (row,) = np.frombuffer(data, self._row)
+        with np.errstate(all="ignore"):
+            logprobs: np.ndarray = float(row["step"]) * row["levels"][: self.vocabulary] + float(row["lowest"])
+            # Each token that was out of range adds a little to the sum.
+            if not 0.99 < np.exp(logprobs).sum() < 1.01 + self.vocabulary * np.exp(-RANGE):
+                raise self._damaged()
+        return logprobs
