@@ -208,6 +208,7 @@ def perplexity(
     """Score a text, as llama-perplexity does. Lower is better."""
     if (base if compares else file) is None:
         raise UsageError("give a text with -f FILE, or --kl-divergence with --kl-divergence-base FILE")
+    check_options(model, device, DraftOptions())
     from bonsai_run import cli_perplexity, cli_request, file_logits
 
     console, window = _console(ctx, quiet), context or 512

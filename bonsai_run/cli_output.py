@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from bonsai_run import system
 from bonsai_run.errors import BonsaiError, UsageError
@@ -129,9 +129,12 @@ def check_output(option: str, name: str, kind: str, magic: bytes) -> None:
 
 
 @contextmanager
-def reporting_writes(path: Path) -> Iterator[None]:
+def output_file(name: str) -> Iterator[BinaryIO]:
+    """It takes the name only once it is whole."""
+    path = Path(os.path.realpath(name))
     try:
-        yield
+        with system.replacing(path) as partial, open(partial, "wb") as file:
+            yield file
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -140,10 +143,10 @@ def reporting_writes(path: Path) -> Iterator[None]:
 
 @contextmanager
 def logits_file(name: str, vocabulary: int) -> Iterator[Callable[["Floats"], None]]:
-    """Streams rows into an .npy file, which takes the name only once it is whole."""
+    """Streams rows into an .npy file."""
     from numpy.lib.format import write_array_header_1_0
 
-    rows, path = 0, Path(os.path.realpath(name))
+    rows = 0
 
     def write_header() -> None:  # NumPy pads it, so the first axis can grow in place
         file.seek(0)
@@ -154,7 +157,7 @@ def logits_file(name: str, vocabulary: int) -> Iterator[Callable[["Floats"], Non
         file.write(logits.tobytes())
         rows += len(logits)
 
-    with reporting_writes(path), system.replacing(path) as partial, open(partial, "wb") as file:
+    with output_file(name) as file:
         write_header()
         yield append
         write_header()

@@ -1,16 +1,14 @@
 """`perplexity`: scores a text as llama-perplexity does, and writes or compares with that program's logits file."""
 
 import math
-import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 
 from bonsai_run import file_logits
-from bonsai_run.cli_output import reporting_writes
+from bonsai_run.cli_output import output_file
 from bonsai_run.cli_quality import log_softmax
 from bonsai_run.engine import Progress, ignore
 from bonsai_run.errors import BonsaiError
@@ -56,9 +54,8 @@ def measure(model: Model, text: str, window: int, chunks: int | None, base: str 
     windows = np.reshape(tokens[: count * window], (count, window))
     if base is None:
         return _score(model, windows, ignore, progress)
-    path = Path(os.path.realpath(base))
-    with reporting_writes(path), file_logits.writing(path, windows, model.checkpoint.config.vocabulary) as append:
-        return _score(model, windows, append, progress)
+    with output_file(base) as file:
+        return _score(model, windows, file_logits.start(file, windows, model.checkpoint.config.vocabulary), progress)
 
 
 def compare(model: Model, base: LogitsFile, chunks: int | None, progress: Progress) -> str:

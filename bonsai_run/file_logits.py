@@ -1,14 +1,14 @@
 """llama-perplexity's logits file: a text's windows of tokens, then the log-probabilities at each scored position."""
 
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from bonsai_run.errors import BonsaiError
-from bonsai_run.system import OpenFile, replacing
+from bonsai_run.system import OpenFile
 
 MAGIC = b"_logits_"
 RANGE = 16  # nats below the likeliest token, past which the file tells none apart
@@ -26,9 +26,8 @@ def _row_type(vocabulary: int) -> np.dtype:
     return np.dtype([("step", "<f4"), ("lowest", "<f4"), ("levels", "<u2", (vocabulary + vocabulary % 2,))])
 
 
-@contextmanager
-def writing(path: Path, windows: np.ndarray, vocabulary: int) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yields what takes each position's log-probabilities. The file takes the name only once it is whole."""
+def start(file: BinaryIO, windows: np.ndarray, vocabulary: int) -> Callable[[np.ndarray], None]:
+    """Writes the tokens, and returns what takes each position's log-probabilities."""
     row = np.zeros((), _row_type(vocabulary))
 
     def append(logprobs: np.ndarray) -> None:
@@ -37,9 +36,8 @@ def writing(path: Path, windows: np.ndarray, vocabulary: int) -> Iterator[Callab
         row["levels"][:vocabulary] = np.rint(np.maximum(logprobs - lowest, 0) / (step or 1))
         file.write(row.tobytes())
 
-    with replacing(path) as partial, open(partial, "wb") as file:
-        file.write(_HEADER.pack(MAGIC, windows.shape[1], vocabulary, len(windows)) + windows.astype("<i4").tobytes())
-        yield append
+    file.write(_HEADER.pack(MAGIC, windows.shape[1], vocabulary, len(windows)) + windows.astype("<i4").tobytes())
+    return append
 
 
 class LogitsFile:

@@ -51,7 +51,8 @@ def test_it_writes_what_llama_cpp_does(perplexity, tmp_path):
 
 
 def test_tokens_out_of_range_share_the_lowest_level(tmp_path):
-    with file_logits.writing(tmp_path / "logits", np.zeros((2, 4), int), 4) as append:
+    with open(tmp_path / "logits", "wb") as output:
+        append = file_logits.start(output, np.zeros((2, 4), int), 4)
         append(np.array([-90.0, 0, -15, -17]))
         append(np.log(np.full(4, 0.25)))
     file = LogitsFile(tmp_path / "logits")
