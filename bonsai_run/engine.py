@@ -140,6 +140,7 @@ class Engine(Protocol):
     width: int  # rows in a step
     depth: int  # tickets that may be out
     verifies: bool  # whether rows may be drafts
+    grain: int  # a prompt gives the same bits however it is cut, if each cut is at a multiple of this
 
     @property
     def arithmetic(self) -> str:

@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import IntEnum
 from typing import Any
 
@@ -37,7 +37,7 @@ MAX_QUERY_GROUP = 8
 DELTA_SIZE = 128
 NO_TAP = -1
 MARKS = 5  # timeline entries per phase
-SAMPLE_THREADS, SAMPLE_SHARED_BYTES = 1024, 5120
+SAMPLE_THREADS, SAMPLE_SHARED_BYTES = 1024, 9216
 
 # A step of several rows
 COLUMN_WARPS = 12  # a chunk of both tiles in a ring slot to each
@@ -51,14 +51,15 @@ DELTA_LOG_BYTES = 4 * (5 * DELTA_SIZE + 4)
 
 # Prompts
 PREFILL_TOKENS = 512  # that go through the model together
-PREPARE_SHARED_BYTES = 17 << 10
-MATMUL_WARPS = 12  # two tiles each
-MATMUL_STAGES, MATMUL_HEADER_BYTES, STAGE_ROW_BYTES = 6, 1024, 128
-MATMUL_TOKENS, FEW_TOKENS = 128, 32  # that a block multiplies at once
+PREPARE_THREADS, PREPARE_HEADER_BYTES = 256, 64
+MATMUL_HEADER_BYTES = 1024
+FEW_TOKENS = 32  # that a block multiplies at once in a short prompt
 SMALL_WARPS = 4  # in a block of the kernels whose warps work alone
-CONV_RUN = 8  # tokens that a warp convolves
-RECUR_ROWS, RECUR_SHARED_BYTES = 32, 37 << 10  # rows of the state in a block
-FLASH_ROWS, FLASH_SHARED_BYTES = 128, 35 << 10  # pairs of token and head in a block
+FLASH_THREADS = 256
+GATE_TOKENS = 32  # in a block
+DELTA_SPAN = 16  # tokens that the delta rule takes at once
+SPAN_WARPS, SPAN_SHARED_BYTES = 5, 10 << 10
+RECUR_ROWS, RECUR_SHARED_BYTES = 64, 24 << 10  # rows of the state in a block
 
 # Drafters
 CONVERT_THREADS = 256
@@ -76,10 +77,16 @@ class Layout:
     scale_width: int  # inputs that share a scale
     slot_chunks: int  # that one copy brings into the ring
     in_flight: int  # such copies at once: enough to keep up, few enough to let hand-offs by
+    base3: bool = False  # 26 bytes for 32 bytes of codes, none of which may be 3
 
     @property
     def code_bytes(self) -> int:
-        return TILE_ROWS * CHUNK_WIDTH * self.code_bits // 8
+        return TILE_ROWS * CHUNK_WIDTH * self.code_bits // 8 // 32 * (26 if self.base3 else 32)
+
+    @property
+    def folds(self) -> bool:
+        """Whether int8 has room for its codes times a rounded scale."""
+        return self.code_bits < 8
 
     @property
     def chunk_bytes(self) -> int:
@@ -96,12 +103,46 @@ class Layout:
         return is_exact or self.code_bits == 8
 
 
-LAYOUTS = (  # smallest first
+LAYOUTS = BINARY, TERNARY, TERNARY_G64, EIGHT_BIT, COMPACT = (  # a matrix gets the first that holds it
     Layout("Binary", code_bits=1, scale_width=128, slot_chunks=16, in_flight=2),
     Layout("Ternary", code_bits=2, scale_width=128, slot_chunks=8, in_flight=3),
     Layout("TernaryG64", code_bits=2, scale_width=64, slot_chunks=8, in_flight=3),
     Layout("EightBit", code_bits=8, scale_width=32, slot_chunks=2, in_flight=3),
+    Layout("Compact", code_bits=2, scale_width=128, slot_chunks=8, in_flight=3, base3=True),
 )
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a tier cuts up a prompt's products and attention."""
+
+    matmul_warps: int = 8  # that compute
+    warp_tiles: int = 4
+    matmul_tokens: int = 64  # that a block multiplies at once
+    matmul_stages: int = 2  # of inputs, in shared memory
+    stage_token_bytes: int = 144
+    flash_rows: int = 64  # pairs of token and head in a block
+    flash_keys: int = 32
+
+    @property
+    def matmul_rows(self) -> int:
+        return self.matmul_warps * self.warp_tiles * TILE_ROWS
+
+    def stage_bytes(self, tokens: int) -> int:
+        return MATMUL_HEADER_BYTES + self.matmul_stages * tokens * self.stage_token_bytes
+
+    def flash_bytes(self, head_size: int) -> int:
+        return 2 * head_size * (self.flash_rows + 2 * self.flash_keys)
+
+
+TILINGS = {
+    90: Tiling(
+        12, warp_tiles=2, matmul_tokens=128, matmul_stages=6, stage_token_bytes=128, flash_rows=128, flash_keys=64
+    ),
+    80: Tiling(flash_rows=128),
+    75: Tiling(),
+    70: Tiling(),
+}
 
 
 class Kind(IntEnum):
@@ -135,6 +176,10 @@ class Card:
     tier: int
     multiprocessors: int
     shared_bytes: int  # that one block may have
+
+    @property
+    def tiling(self) -> Tiling:
+        return TILINGS[self.tier]
 
 
 @dataclass(frozen=True)
@@ -337,7 +382,7 @@ Sample = _struct(
     "int vocabulary",
     "int ahead",  # of the row, for a drafter
     "int blocks",  # of the step, if it left candidates
-    "const uint2* candidates",  # for each row, each block's best logit and its token
+    "const uint4* candidates",  # for each row and block: see pick.cuh
 )
 
 Prefill = _struct(
@@ -349,6 +394,8 @@ Prefill = _struct(
     "float* parts",  # a residual product's result by share of the inputs, or a mixer's output
     "float* mixer",  # what a mixer prepares for itself
     "u8* tiles",  # a product's input: see matmul.cuh
+    "float* token_scales",  # that a product's results still owe
+    "float* row_steps",  # of a folded product, or null
     "float4* totals",  # of segments, or null if shared memory has room for them
     "int first",  # token
     "int tokens",
@@ -417,6 +464,10 @@ def header() -> str:
         sizes = {"ID": index} | {name.upper(): getattr(layout, name) for name in names}
         lines += [f"struct {layout.name}Sizes {{", *_constants(sizes, "static "), "};"]
     lines.append("#define FOR_EACH_LAYOUT(DO) " + " ".join(f"DO({layout.name})" for layout in LAYOUTS))
+    folding = (layout for layout in LAYOUTS if layout.folds)
+    lines.append("#define FOR_EACH_FOLDING_LAYOUT(DO) " + " ".join(f"DO({layout.name})" for layout in folding))
+    for tier, tiling in TILINGS.items():
+        lines += [f"#if TIER == {tier}", *_constants({k.upper(): v for k, v in asdict(tiling).items()}), "#endif"]
     for struct, members in _DECLARATIONS.items():
         lines.append(f"struct {struct.__name__} {{ {'; '.join(members)}; }};")
         lines.append(f'static_assert(sizeof({struct.__name__}) == {ctypes.sizeof(struct)}, "gpu_abi.py disagrees");')

@@ -12,9 +12,9 @@ SOURCES = Path(__file__).parent.parent / "cuda"
 DIRECTORY = Path(__file__).parent / "ptx"
 MODULES = ("decode", "prefill", "rows", "draft")
 PTX_ONLY = ("timeline", "timeline_rows")  # too rarely used to be worth cubins
-TIERS = (90, 80, 70)  # see cuda/ptx.cuh
+TIERS = (90, 80, 75, 70)  # see cuda/ptx.cuh
 # A cubin spares the seconds that the driver needs to compile PTX, and it loads on any CUDA 12 driver.
-CUBINS = {90: 90, 80: 80, 120: 80, 70: 70, 75: 70}  # architecture: tier
+CUBINS = {90: 90, 80: 80, 100: 80, 120: 80, 75: 75, 70: 70}  # architecture: tier
 
 
 class Target(NamedTuple):

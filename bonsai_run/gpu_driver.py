@@ -109,7 +109,7 @@ class Device:
         multiprocessors = min(whole.multiprocessors, limits.multiprocessors)
         self.card = Card(self._target.tier, multiprocessors, min(whole.shared_bytes, limits.shared_bytes))
         self.cooperative = bool(attribute("COOPERATIVE_LAUNCH"))
-        self._can_overlap = self.card.tier >= 90 and version >= 12030
+        self._can_overlap = self._target.architecture >= 90 and version >= 12030
         self._context = _call("cuDevicePrimaryCtxRetain", self._device)
         self._modules: dict[str, Handle] = {}
         self._kernels: dict[str, Handle] = {}

@@ -16,7 +16,7 @@ from bonsai_run.file_packs import Floats
 from bonsai_run.gpu_drafter import GpuDrafter, Target
 from bonsai_run.gpu_memory import Stream
 from bonsai_run.gpu_plan import Plan
-from bonsai_run.gpu_prefill import Prefill
+from bonsai_run.gpu_prefill import Prefill, measuring_launches
 from bonsai_run.gpu_sequence import GpuSequence
 from bonsai_run.gpu_step import Mailbox, OneRowStep, RowsStep, encode_draw, make_table, sampler, write_table
 from bonsai_run.gpu_weights import upload_model
@@ -48,16 +48,19 @@ class GpuEngine:
             raise NoGpuError(
                 f"this card's {device.card.shared_bytes // 1024} KB of shared memory are too few for speculation"
             )
+        self.grain = abi.DELTA_SPAN if plan.sequence.recurrent_bytes else 1
         self.stream = stream = Stream(device)
         self.close = weakref.finalize(self, stream.close)
         self.close.atexit = False
         try:
             self.fit(least, least)
-            sizes = gpu_fit.step_sizes(plan, geometry) | gpu_fit.prefill_sizes(plan) | {"table": sizeof(abi.Table)}
+            sizes = gpu_fit.step_sizes(plan, geometry) | gpu_fit.prefill_sizes(plan, device.card)
+            sizes["table"] = sizeof(abi.Table)
             sizes |= {"timeline": 8 * abi.MARKS * device.card.multiprocessors * len(plan.ops)} if timed else {}
             self.buffers = buffers = stream.allocate_zeroed(sizes)
             stream.write(buffers["rope_turns"], plan.config.rope_turns())
             buffers |= upload_model(stream, plan, geometry, progress)
+            stream.launch(*measuring_launches(plan, buffers))
             self._mailboxes = cycle([Mailbox(stream) for _ in range(self.depth)])
             self.one_row = OneRowStep(stream, plan, geometry, buffers, mega)
             shape = (plan, device.card, self.one_row.argument(), self.one_row.phases, buffers)

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from bonsai_run import gpu_abi as abi
 from bonsai_run.errors import NoGpuError, OutOfMemoryError
 from bonsai_run.gpu_abi import Card, ceil_div
-from bonsai_run.gpu_plan import Plan
+from bonsai_run.gpu_plan import Matrix, Plan
 
 SLACK_BYTES = 160 << 20  # upload buffers, kernels, graphs and the allocator's rounding
 PART_TOKENS = 3 * abi.PREFILL_TOKENS  # tokens times shares that a residual product may leave to be added up
-MATMUL_ROWS = 2 * abi.MATMUL_WARPS * abi.TILE_ROWS  # in a block
 # What the rows of a step have in common.
-ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES, "candidates": 8 * abi.STEP_ROWS * abi.THREADS}
+ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES, "candidates": 16 * abi.STEP_ROWS * abi.THREADS}
 _ADVICE_MARGIN = 16 << 20  # the next run may find a little less free
 _LEAST_ROWS_SLOTS = 2
 _MOST_ROWS_SHARED_BYTES = 195 << 10  # more would halve an H100's L1, which slows attention
@@ -22,6 +21,7 @@ _ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class Geometry:
+    card: Card
     blocks: int
     ring_offset: int
     slots: int
@@ -53,18 +53,19 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
     ring_offset = _ring_offset(
         plan,
         *(abi.PARTIAL_BYTES + matrix.columns * abi.ACTIVATION_BYTES for matrix in plan.products),
-        *(2 * (abi.MAX_HIDDEN if m.width <= abi.MAX_HIDDEN else abi.MAX_WIDTH) for m in plan.products if m.rotation),
+        *(2 * matrix.columns * abi.CHUNK_WIDTH for matrix in plan.products if matrix.rotation),
     )
     slot_bytes = max(layout.slot_chunks * layout.chunk_bytes for layout in layouts)
     room = (card.shared_bytes - ring_offset) // slot_bytes
-    if room < (abi.TEAMS if card.tier >= 80 else 0):
+    for_prompts = max(card.tiling.flash_bytes(config.head_size), card.tiling.stage_bytes(card.tiling.matmul_tokens))
+    if room < (abi.TEAMS if card.tier >= 80 else 0) or for_prompts > card.shared_bytes:
         raise NoGpuError(f"this card's {card.shared_bytes // 1024} KB of shared memory are too few for this model")
     slots = min(room, abi.MAX_SLOTS) if card.tier >= 80 else 0
     # A team must never wait on a slot whose last copy, for another team, may still be under way.
     in_flight = max(layout.in_flight for layout in layouts)
     if slots < in_flight + abi.TEAMS:
         slots -= slots % abi.TEAMS
-    return Geometry(blocks, ring_offset, slots, slot_bytes, in_flight, max(1, blocks // config.kv_heads - 1))
+    return Geometry(card, blocks, ring_offset, slots, slot_bytes, in_flight, max(1, blocks // config.kv_heads - 1))
 
 
 def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
@@ -121,22 +122,29 @@ def step_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
     }
 
 
-def prefill_sizes(plan: Plan) -> dict[str, int]:
+def folded_matrices(plan: Plan, card: Card) -> list[Matrix]:
+    """Those that read a prompt in int8 with one scale a row: see `cuda/product_warpgroup.cuh`."""
+    return [matrix for matrix in plan.products if card.tier >= 90 and matrix.rotation and matrix.layout.folds]
+
+
+def prefill_sizes(plan: Plan, card: Card) -> dict[str, int]:
     """Scratch for reading a prompt, whatever its length."""
     c, tokens, widest = plan.config, abi.PREFILL_TOKENS, max(matrix.columns for matrix in plan.products)
     mixed, projected = max(c.inner, c.heads * c.head_size), max(plan.handoffs.get(name, 0) for name in ("qkv", "qkvz"))
+    tiling = card.tiling
     return {
         "residuals": 4 * tokens * c.hidden,
         "wide": max(tokens * max(projected, 4 * c.feed_forward), abi.FEW_TOKENS * plan.handoffs["logits"]),
         "parts": 4 * max(tokens * mixed, PART_TOKENS * c.hidden),
-        "mixer": 4 * tokens * max(c.conv_width + 2 * c.value_heads + 2, mixed, c.hidden + MATMUL_ROWS),
-        "tiles": 2 * tokens * widest * abi.CHUNK_WIDTH,
-    }
+        "mixer": tokens * max(2 * c.conv_width + 128 * c.value_heads, 2 * mixed, 4 * (c.hidden + tiling.matmul_rows)),
+        "tiles": tokens * widest * tiling.stage_token_bytes * (8 if card.tier >= 90 else 4),
+        "token_scales": 4 * tokens,
+    } | {f"steps {matrix.name}": 4 * matrix.tiles * abi.TILE_ROWS for matrix in folded_matrices(plan, card)}
 
 
 def fixed_bytes(plan: Plan, geometry: Geometry) -> int:
     """All that an engine holds without a sequence."""
-    groups = [weight_sizes(plan, geometry), step_sizes(plan, geometry), prefill_sizes(plan)]
+    groups = [weight_sizes(plan, geometry), step_sizes(plan, geometry), prefill_sizes(plan, geometry.card)]
     groups += [plan.drafter.sizes()] if plan.drafter else []
     phases = 3 * sizeof(abi.Phase) * len(plan.ops) + sizeof(abi.Table)  # for both kinds of step, and replays
     return phases + sum(lay_out(sizes)[1] for sizes in groups)

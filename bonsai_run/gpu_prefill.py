@@ -8,36 +8,42 @@ from typing import Any
 
 from bonsai_run import gpu_abi as abi
 from bonsai_run.gpu_abi import Buffer, Card, Kind, Launch, ceil_div
-from bonsai_run.gpu_fit import MATMUL_ROWS, PART_TOKENS
+from bonsai_run.gpu_fit import PART_TOKENS
 from bonsai_run.gpu_plan import Op, Plan
 
-
-def _block_tokens(tokens: int) -> int:
-    return abi.FEW_TOKENS if tokens <= 2 * abi.FEW_TOKENS else abi.MATMUL_TOKENS
+_SCRATCH = ("residuals", "wide", "parts", "mixer", "tiles", "token_scales")
 
 
-def _units(rows: int, tokens: int) -> int:
-    return ceil_div(rows, MATMUL_ROWS) * ceil_div(tokens, _block_tokens(tokens))
+def _block_tokens(tokens: int, card: Card) -> int:
+    return abi.FEW_TOKENS if 2 * tokens <= card.tiling.matmul_tokens else card.tiling.matmul_tokens
 
 
-def _best_sharing(rows: int, columns: int, segments: int, tokens: int, resident: int) -> tuple[float, int]:
+def _units(rows: int, tokens: int, card: Card) -> int:
+    return ceil_div(rows, card.tiling.matmul_rows) * ceil_div(tokens, _block_tokens(tokens, card))
+
+
+def _best_sharing(rows: int, columns: int, segments: int, tokens: int, card: Card) -> tuple[float, int]:
     """The cost and the shares of the cheaper way: a block to each segment, or a block to all of them.
 
     The cost counts chunks: a unit's start and end are worth about one, and adding up a share a little.
     """
-    units, adding = _units(rows, tokens), segments * 0.6 * tokens / abi.PREFILL_TOKENS
+    units, adding, resident = (
+        _units(rows, tokens, card),
+        segments * 0.6 * tokens / abi.PREFILL_TOKENS,
+        card.multiprocessors,
+    )
     together = ceil_div(units, resident) * (columns + 0.5 + 0.2 * segments), 1
     apart = ceil_div(units * segments, resident) * (ceil_div(columns, segments) + 0.7) + adding, segments
     return min(together, apart) if tokens * segments <= PART_TOKENS else together
 
 
 @cache
-def choose_segments(rows: int, columns: int, resident: int) -> int:
+def choose_segments(rows: int, columns: int, card: Card) -> int:
     """Into how many parts to cut a product's inputs, so that both short and long prompts fill the card."""
 
     def cost(segments: int) -> float:
         lengths = (abi.FEW_TOKENS, abi.PREFILL_TOKENS, abi.PREFILL_TOKENS)
-        return math.prod(_best_sharing(rows, columns, segments, tokens, resident)[0] for tokens in lengths)
+        return math.prod(_best_sharing(rows, columns, segments, tokens, card)[0] for tokens in lengths)
 
     return min(range(1, min(columns, 8) + 1), key=cost)
 
@@ -52,14 +58,23 @@ def embed_launch(job: Any) -> Launch:
 
 def attention_launches(job: Any, card: Card) -> list[Launch]:
     """Appends the tokens' heads to the cache, then attends, with blocks small enough to fill the card."""
-    step = job.step
+    step, tiling = job.step, card.tiling
     rows, most_blocks = job.tokens * step.heads // step.kv_heads, max(1, card.multiprocessors // step.kv_heads)
-    job.block_rows = min(abi.FLASH_ROWS, 16 * ceil_div(rows, 16 * most_blocks))
+    job.block_rows = min(tiling.flash_rows, 16 * ceil_div(rows, 16 * most_blocks))
     blocks = step.kv_heads * ceil_div(rows, job.block_rows)
     return [
         _by_warps("append", job.tokens * (step.heads + 2 * step.kv_heads), job),
-        Launch(f"prefill.flash_{step.head_size}", blocks, 2 * abi.FLASH_ROWS, abi.FLASH_SHARED_BYTES, job),
+        Launch(f"prefill.flash_{step.head_size}", blocks, abi.FLASH_THREADS, tiling.flash_bytes(step.head_size), job),
     ]
+
+
+def measuring_launches(plan: Plan, buffers: dict[str, Buffer]) -> Iterator[Launch]:
+    """They find the steps of the folded matrices' rows, once the weights are up."""
+    for matrix in plan.products:
+        if steps := buffers.get(f"steps {matrix.name}"):
+            phase = abi.Phase(buffers[matrix.name].address, rows=matrix.tiles * abi.TILE_ROWS, columns=matrix.columns)
+            job = abi.Prefill(phase=phase, row_steps=steps.address)
+            yield _by_warps(f"measure_rows_{matrix.layout.name}", matrix.tiles, job)
 
 
 class Prefill:
@@ -69,10 +84,8 @@ class Prefill:
         self, plan: Plan, card: Card, step: Any, phases: list[Any], buffers: dict[str, Buffer], tokens: int
     ) -> None:
         self._plan, self._card, self._tokens, self._phases = plan, card, tokens, phases
-        self._step, self._scratch = (
-            step,
-            [buffers[name].address for name in ("residuals", "wide", "parts", "mixer", "tiles")],
-        )
+        self._step, self._buffers = step, buffers
+        self._scratch = [buffers[name].address for name in _SCRATCH]
         self._shares, self._stride = 0, 0
         self._head = len(plan.ops) - 2
         self.body = [replace(launch, early=i > 0) for i in range(self._head) for launch in self._launches(i)]
@@ -88,6 +101,8 @@ class Prefill:
     def _argument(self, index: int) -> Any:
         job = abi.Prefill(self._step, self._phases[index], *self._scratch)
         job.tokens, job.stride, job.shares = self._tokens, self._stride, self._shares
+        if (matrix := self._plan.ops[index].matrix) and (steps := self._buffers.get(f"steps {matrix.name}")):
+            job.row_steps = steps.address
         return job
 
     def _prepare(self, index: int, first: int, count: int) -> Launch:
@@ -97,27 +112,28 @@ class Prefill:
         job.first, job.source = first, Kind.RESIDUAL if before.kind == Kind.EMBED else before.kind
         job.keep_normed = ops[index + 1].kind == Kind.GATES
         job.phase.gain, job.phase.regroup, job.phase.tap = before.gain, before.regroup, before.tap
-        return Launch("prefill.prepare", count, abi.THREADS, abi.PREPARE_SHARED_BYTES, job)
+        shared_bytes = abi.PREPARE_HEADER_BYTES + 2 * job.phase.columns * abi.CHUNK_WIDTH
+        return Launch("prefill.prepare", count, abi.PREPARE_THREADS, shared_bytes, job)
 
     def _matmul(self, index: int, tokens: int) -> Launch:
-        op, width, resident = self._plan.ops[index], _block_tokens(tokens), self._card.multiprocessors
+        op, card, tiling = self._plan.ops[index], self._card, self._card.tiling
         assert op.matrix
-        job, rows = self._argument(index), op.matrix.tiles * abi.TILE_ROWS
+        job, rows, width = self._argument(index), op.matrix.tiles * abi.TILE_ROWS, _block_tokens(tokens, card)
         job.tokens, job.segments, job.shares, job.phase.rows = tokens, 1, 1, rows
         if op.kind == Kind.RESIDUAL:
-            job.segments = choose_segments(rows, op.matrix.columns, resident)
-            job.shares = self._shares = _best_sharing(rows, op.matrix.columns, job.segments, tokens, resident)[1]
-        ring_bytes = abi.MATMUL_STAGES * width * abi.STAGE_ROW_BYTES
-        shared_bytes = abi.MATMUL_HEADER_BYTES + ring_bytes if self._card.tier >= 80 else 0
+            job.segments = choose_segments(rows, op.matrix.columns, card)
+            job.shares = self._shares = _best_sharing(rows, op.matrix.columns, job.segments, tokens, card)[1]
+        shared_bytes = tiling.stage_bytes(width)
         if job.segments > job.shares:
-            with_totals = shared_bytes + 4 * width * MATMUL_ROWS
-            if shared_bytes and with_totals <= self._card.shared_bytes:
+            with_totals = shared_bytes + 4 * width * tiling.matmul_rows
+            if with_totals <= card.shared_bytes:
                 shared_bytes = with_totals
             else:
                 job.totals = job.mixer
-        kernel = f"prefill.matmul_{'few' if width == abi.FEW_TOKENS else 'many'}_{op.matrix.layout.name}"
-        blocks = min(_units(rows, tokens) * job.shares, resident)
-        return Launch(kernel, blocks, 32 * (abi.MATMUL_WARPS + 1), shared_bytes, job)
+        kind = ("few" if width == abi.FEW_TOKENS else "many") + "_folded" * bool(job.row_steps)
+        blocks = min(_units(rows, tokens, card) * job.shares, card.multiprocessors)
+        threads = 32 * (tiling.matmul_warps + (card.tier >= 90))  # there one more warp copies
+        return Launch(f"prefill.matmul_{kind}_{op.matrix.layout.name}", blocks, threads, shared_bytes, job)
 
     def _launches(self, index: int) -> Iterator[Launch]:
         op: Op = self._plan.ops[index]
@@ -129,10 +145,12 @@ class Prefill:
             self._stride = c.feed_forward if op.kind == Kind.SWIGLU else self._plan.handoffs[op.output] // 4
             yield self._matmul(index, tokens)
         elif op.kind == Kind.GATES:
-            yield _by_warps("dense_gates", ceil_div(tokens, 8) * ceil_div(c.value_heads, 4), self._argument(index))
+            blocks = ceil_div(tokens, abi.GATE_TOKENS) * ceil_div(2 * c.value_heads, 16)
+            yield Launch("prefill.dense_gates", blocks, abi.THREADS, 4 * abi.WARPS * abi.THREADS, self._argument(index))
         elif op.kind == Kind.DELTA:
-            job = self._argument(index)
-            yield _by_warps("conv", ceil_div(tokens, abi.CONV_RUN) * c.conv_width // abi.DELTA_SIZE, job)
-            yield Launch("prefill.recur", c.inner // abi.RECUR_ROWS, 4 * abi.RECUR_ROWS, abi.RECUR_SHARED_BYTES, job)
+            job, blocks = self._argument(index), ceil_div(tokens, abi.DELTA_SPAN) * c.key_heads
+            warps = min(abi.SPAN_WARPS, 2 + c.value_heads // c.key_heads)
+            yield Launch("prefill.spans", blocks, 32 * warps, abi.SPAN_SHARED_BYTES, job)
+            yield Launch("prefill.recur", c.inner // abi.RECUR_ROWS, 2 * abi.RECUR_ROWS, abi.RECUR_SHARED_BYTES, job)
         elif op.kind == Kind.ATTEND:
             yield from attention_launches(self._argument(index), self._card)

@@ -52,7 +52,7 @@ def shape_argument(c: Config, table: Buffer, rope_turns: Buffer) -> Any:
 def sampler(buffers: Buffers, vocabulary: int, logits: Buffer, rows: int = 1, **more: int) -> Launch:
     """`more` sets other fields of a `gpu_abi.Sample`."""
     job = abi.Sample(buffers["table"].address, logits.address, buffers["lists"].address, vocabulary=vocabulary, **more)
-    return Launch("decode.sample", rows, abi.SAMPLE_THREADS, abi.SAMPLE_SHARED_BYTES, job)
+    return Launch("decode.sample", rows, abi.SAMPLE_THREADS, abi.SAMPLE_SHARED_BYTES, job, early=True)
 
 
 class Mailbox:
@@ -89,6 +89,8 @@ class Step:
 
     def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers) -> None:
         self.stream, self.plan, self.geometry, self.buffers = stream, plan, geometry, buffers
+        layout = {"stride": self.stride, "blocks": geometry.blocks, "candidates": buffers["candidates"].address}
+        self._sampler = cache(partial(sampler, buffers, plan.config.vocabulary, self.logits(), **layout))
 
     def logits(self, row: int = 0) -> Buffer:
         return Buffer(self.buffers["logits"].address + row * self.stride, 4 * self.plan.config.vocabulary)
@@ -122,7 +124,6 @@ class OneRowStep(Step):
         self._mega, self._kernel = mega, "timeline.run_phases" if "timeline" in buffers else "decode.run_phases"
         self.phases = encode(plan.ops, geometry.blocks, buffers)
         self._phases = self._upload(self.phases)
-        self._sampler = sampler(buffers, plan.config.vocabulary, self.logits())
 
     def launch(self, span: range) -> Launch:
         """Of these phases."""
@@ -146,7 +147,7 @@ class OneRowStep(Step):
 
     def draw(self, rows: list[Row]) -> None:
         if rows[0].mask or not rows[0].draw.is_argmax:  # which the last phase picks
-            self.stream.launch(self._sampler)
+            self.stream.launch(self._sampler(1))
 
 
 class RowsStep(Step):
@@ -159,8 +160,6 @@ class RowsStep(Step):
         super().__init__(stream, plan, geometry, buffers | own)
         self._kernel = "timeline_rows.run_rows" if "timeline" in buffers else "rows.run_rows"
         self._forward = self._launches(plan.ops[:-1], self.buffers)
-        layout = {"stride": self.stride, "blocks": geometry.blocks, "candidates": own["candidates"].address}
-        self._sampler = cache(partial(sampler, buffers, plan.config.vocabulary, self.logits(), **layout))
 
     def _launches(self, ops: list[Op], buffers: Buffers) -> dict[int, Launch]:
         """By their count of rows."""

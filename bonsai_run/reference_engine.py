@@ -133,7 +133,7 @@ def _draw(row: Row, logits: Floats, history: list[int]) -> Pick:
 class CpuEngine:
     """It runs a step's rows one by one, which gains nothing: together they would round differently."""
 
-    name, width, depth, verifies = "cpu", STEP_ROWS, 1, True
+    name, width, depth, verifies, grain = "cpu", STEP_ROWS, 1, True, 1
 
     def __init__(self, checkpoint: Checkpoint, kv: KvTypes = F16_KV, drafter: DraftModel | None = None) -> None:
         self._reference, self._drafter = Reference(checkpoint, kv), drafter

@@ -118,10 +118,10 @@ class SequencePool:
         return [shared_length(prompt[:-1], other) for other in known]
 
 
-def choose_cuts(ends: Iterable[int], start: int, length: int) -> list[int]:
+def choose_cuts(ends: Iterable[int], start: int, length: int, grain: int) -> list[int]:
     """Those of the ends that are worth a snapshot, for a prompt that is read from `start`."""
     cuts = [start]
-    for end in sorted(ends):
+    for end in sorted(end - end % grain for end in ends):
         if cuts[-1] + LEAST_GAIN <= end < length:
             cuts.append(end)
     return cuts[1:]

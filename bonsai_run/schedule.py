@@ -75,7 +75,7 @@ class Scheduler:
         pending = generation.prompt_tokens[len(sequence.tokens) :]
         job = Job(sequence, pending, 0, generation.draw, drafts=drafts, on_logits=request.on_logits, progress=progress)
         job.mask = guide.mask if guide else None
-        job.pauses = dict.fromkeys(choose_cuts(ends, len(sequence.tokens), length), slot.keep)
+        job.pauses = dict.fromkeys(choose_cuts(ends, len(sequence.tokens), length, engine.grain), slot.keep)
         self.running.append(_Running(generation, job, slot))
         generation.start(job, context - length, partial(self.decoder.step, [job]))
 

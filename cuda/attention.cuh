@@ -370,54 +370,67 @@ template <int D> OP void attend(Now now) {
     }
 }
 
-// A thread to an output; whole warps call it.
-OP void merge_output(Now now, int output) {
-    constexpr int AT_ONCE = 4;
+constexpr int MERGE_WIDTH = 16;  // outputs that a warp joins
+
+// Four lanes share out the splits of a pair of outputs, so that one round of loads is enough for 32 splits.
+DEVICE void merge_outputs(const Now& now, int first_output) {
+    constexpr int LANES = 4;
+    constexpr int AT_ONCE = 8;
     const Step& step = now.step();
     const Phase& phase = now.phase();
-    const int width = step.heads * step.head_size;
-    const int count = active_splits(now.step(), now.position());
+    const int pairs = step.heads * step.head_size / 2;
+    const int output = first_output + lane_id() % MERGE_WIDTH;
+    const int count = active_splits(step, now.position());
+    const uint4* own = now.own(step.splits) + first_output / 2 + lane_id() / LANES;
     float gain = phase.gain ? fetch(phase.gain + output) : 1;
     if (step.gated_queries) gain *= sigmoid(await_float(now.input() + gate_of(step, output), now.tag(phase.input_tag)));
     float top = -infinity();
-    float sum = 0;
+    float2 sums = {};
     float total = 0;
-    for (int first = 0; first < count; first += AT_ONCE) {
+    for (int base = 0; base < count; base += LANES * AT_ONCE) {
+        const int first = base + lane_id() % LANES;
         uint4 packets[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i)
+            packets[i] = {0, 0, __float_as_uint(-infinity()), now.serial() + (first + i * LANES < count)};
         for (Patience patience;; patience.spend()) {
             u32 wrong = 0;
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; ++i) {
-                packets[i] = {0, 0, __float_as_uint(-infinity()), now.serial()};
-                if (first + i < count) packets[i] = peek(now.own(step.splits) + ((first + i) * width + output) / 2);
-            }
-#pragma unroll
             for (int i = 0; i < AT_ONCE; ++i)
-                wrong |= packets[i].w ^ now.serial();
+                if (packets[i].w != now.serial()) packets[i] = peek(own + (first + i * LANES) * pairs);
+#pragma unroll
+            for (const uint4& packet : packets)
+                wrong |= packet.w ^ now.serial();
             if (!wrong) break;
         }
-        float new_top = top;
+        const float old = top;
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i)
-            new_top = fmaxf(new_top, __uint_as_float(packets[i].z));
-        const float fade = fast_exp2(top - new_top);
-        top = new_top;
-        sum *= fade;
+        for (const uint4& packet : packets)
+            top = fmaxf(top, __uint_as_float(packet.z));
+        top = lane_max<LANES>(top);
+        const float fade = fast_exp2(old - top);
+        sums = {sums.x * fade, sums.y * fade};
         total *= fade;
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i) {
-            const float weight = fast_exp2(__uint_as_float(packets[i].z) - top);
-            sum += weight * __uint_as_float(output % 2 ? packets[i].y : packets[i].x);
+        for (const uint4& packet : packets) {
+            const float weight = fast_exp2(__uint_as_float(packet.z) - top);
+            sums = {fmaf(weight, __uint_as_float(packet.x), sums.x), fmaf(weight, __uint_as_float(packet.y), sums.y)};
             total += weight;
         }
     }
     now.mark(1);
-    post_packet(now.own((uint4*)phase.output), output, __fdividef(sum, total) * gain, now.tag(phase.output_tag), true);
+    const float half = trade(sums.x, sums.y, 1);
+    const float result = __fdividef(half + swap_lanes(half, 2), lane_sum<LANES>(total));
+    const float value = from_lane(result, lane_id() % MERGE_WIDTH / 2 * LANES + lane_id() % 2);
+    post_packet(now.own((uint4*)phase.output), output, value * gain, now.tag(phase.output_tag),
+                lane_id() < MERGE_WIDTH);
 }
 
-// 128 outputs to a block, in the blocks that are the last to get a split.
-DEVICE void merge(const Now& now) {
-    const int first = (blockIdx.x + threadIdx.x / 128 * gridDim.x) * 128 + threadIdx.x % 128;
-    for (int output = first; output < now.step().heads * now.step().head_size; output += THREADS * gridDim.x)
-        merge_output(now, output);
+// The first blocks are the last to get a split. Each takes a few warps' worth.
+OP void merge(Now now) {
+    constexpr int TOGETHER = 8;
+    const int first = ((blockIdx.x + warp_id() / TOGETHER * gridDim.x) * TOGETHER + warp_id() % TOGETHER) * MERGE_WIDTH;
+    for (int output = first; output < now.step().heads * now.step().head_size;
+         output += WARPS * MERGE_WIDTH * gridDim.x)
+        merge_outputs(now, output);
 }

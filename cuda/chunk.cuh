@@ -6,11 +6,13 @@
 //   SHIFT_MASK    of a group's number: the power of two that its products come out multiplied by
 //   multiply_one  a chunk times one token
 //   multiply_many two chunks times STEP_ROWS tokens, rounding exactly as `multiply_one` does
-//   PromptReader  a tile as bf16 fragments
+//   PromptReader  a tile for `matmul.cuh`: `request` a chunk, `open` it, and `advance` to each pair of groups. Of
+//                 a group, lane 4r + q gets row r's `scale`, and its weights 16q + 4i..+3 as `bytes` or `bf16`
 #pragma once
 #include "blocks.cuh"
 
 constexpr int CHUNK_GROUPS = CHUNK_WIDTH / GROUP;
+constexpr int CHUNK_PAIRS = CHUNK_GROUPS / 2;
 // Floats this large step by one, so adding it rounds a small number into the low bits.
 constexpr int ROUNDING_OFFSET = 3 << 22;
 constexpr int ROUNDING_OFFSET_BITS = 0x4b400000;
@@ -23,6 +25,19 @@ struct GroupScale {
     int offset;
 };
 static_assert(CHUNK_WIDTH + CHUNK_GROUPS * sizeof(GroupScale) == ACTIVATION_BYTES, "gpu_abi.py disagrees");
+
+// Four values times a factor, rounded to int8.
+DEVICE u32 to_bytes(const float* x, float factor) {
+    auto byte = [&](int i) { return __float_as_uint(fmaf(x[i], factor, float(ROUNDING_OFFSET))); };
+    return __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40), 0x5410);
+}
+DEVICE float largest_of(const float (&x)[8]) {
+    float top = 1e-30f;  // so that it can divide
+#pragma unroll
+    for (float value : x)
+        top = max_or_nan(top, fabsf(value));
+    return top;
+}
 
 DEVICE float sum_quarters(const float (&p)[4]) { return (p[0] + p[1]) + (p[2] + p[3]); }  // as four lanes do
 DEVICE uint4 masked(uint4 v, u32 mask) { return {v.x & mask, v.y & mask, v.z & mask, v.w & mask}; }

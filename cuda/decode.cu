@@ -54,7 +54,10 @@ KERNEL(THREADS, 1) set_table(PARAMETER SetTable job) {
     if (threadIdx.x < sizeof(Table) / 4) ((u32*)job.table)[threadIdx.x] = ((const u32*)&job.value)[threadIdx.x];
 }
 
-KERNEL(SAMPLE_THREADS, 1) sample(PARAMETER Sample s) { draw(s); }
+KERNEL(SAMPLE_THREADS, 1) sample(PARAMETER Sample s) {
+    await_last_kernel();
+    draw(s);
+}
 
 KERNEL(32 * REPACK_WARPS, 1) repack(PARAMETER Repack job) { repack_chunk(job, blockIdx.x * REPACK_WARPS + warp_id()); }
 

@@ -1,5 +1,6 @@
 // Causal attention for a prompt's tokens. `mixer` holds its queries in fp16; results go to `parts`, before the gate.
 #pragma once
+#include "halves.cuh"
 #include "kv.cuh"
 
 // A warp to each head of each token: queries are prepared, keys and values go into the cache.
@@ -32,151 +33,135 @@ template <int D> DEVICE void append_heads(const Prefill& job) {
         Cache(step, job.phase, own, !is_value, past_queries % step.kv_heads).store(position, x);
 }
 
-// 32 keys, widened. Keys are ordered so that lane q ends up with the scores of keys 8q..8q+7. Values are
-// transposed: row e D/8 + p holds channel 8p + e.
-template <int D> struct FlashScratch {
-    uint4 keys[32][D / 8 + 4];
-    uint2 values[D][8];
-    Row row;
+constexpr int KEY_TILES = FLASH_KEYS / TILE_SIZE;
+
+// FLASH_KEYS keys or values on their way from the cache to shared memory, where they are fp16 whatever its type.
+template <int D> struct CacheTile {
+    static constexpr int ROW = D / 8;
+    static constexpr int KEYS_AT_ONCE = FLASH_THREADS / ROW;
+    uint4 pieces[FLASH_KEYS / KEYS_AT_ONCE];
+
+    // `kept` stops a pointer for each cache and type from being held through the loop.
+    DEVICE void request(const Cache& cache, int first, int length) {
+        const int left = length - first - threadIdx.x / ROW;
+        cache.request(
+            pieces, kept(first * ROW + threadIdx.x), [](int i) { return i * FLASH_THREADS; },
+            [&](int i) { return i * KEYS_AT_ONCE < left; });
+    }
+    DEVICE void store(const Cache& cache, Halves target) {
+        cache.widen(pieces);
+#pragma unroll
+        for (int i = 0; i < FLASH_KEYS / KEYS_AT_ONCE; ++i)
+            *(uint4*)target.piece(i * KEYS_AT_ONCE | threadIdx.x / ROW % KEYS_AT_ONCE, threadIdx.x % ROW) = pieces[i];
+        fence_copies();
+    }
 };
-static_assert(sizeof(FlashScratch<256>) <= FLASH_SHARED_BYTES, "gpu_abi.py disagrees");
 
-// A block takes up to FLASH_ROWS pairs of token and query head that share a KV head, 16 to a warp.
-template <int D> DEVICE void flash(const Prefill& job) {
-    constexpr int ROW = D / 8;
-    FlashScratch<D>& shared = *(FlashScratch<D>*)shared_memory();
-    const Step& step = job.step;
-    // In shared memory, since the loop has no registers for it.
-    const Row& own = shared.row;
-    if (!threadIdx.x) shared.row = step.table->rows.all[0];
-    __syncthreads();
-    const int group = step.heads / step.kv_heads;
-    const int rows = job.tokens * group;
-    const int kv_head = blockIdx.x % step.kv_heads;
-    const int block_row = (gridDim.x - 1 - blockIdx.x) / step.kv_heads * job.block_rows;  // longest first
-    const int start = own.position + job.offset;
-    const int end_row = min(block_row + job.block_rows, rows);
-    const int length = start + (job.window ? job.tokens : (end_row - 1) / group + 1);
-    const int g = lane_id() / 4;
-    const int q = lane_id() % 4;
-    auto row_of = [&](int half) { return block_row + warp_id() * 16 + half * 8 + g; };
-    auto head_of = [&](int half) {
-        const int row = min(row_of(half), rows - 1);
-        return (row / group * step.heads + kv_head * group + row % group) * D;
-    };
-    uint4 queries[2][D / 32];
-    uint4 staged[4];
-#pragma unroll
-    for (int i = 0; i < 2 * D / 32; ++i)
-        queries[i % 2][i / 2] = ((const uint4*)((const u16*)job.mixer + head_of(i % 2)))[i / 2 * 4 + q];
-
-    // With a window, the tokens are a drafter's block, and all see each other.
-    const int first_key = job.window ? max(0, start - job.window) : 0;
-    const bool has_rows = block_row + warp_id() * 16 < end_row;  // the other warps only stage
-
-    // Thread 32w + 4g + q stages piece 4w + q of keys 4g..4g+3.
-    const int piece = warp_id() * 4 + q;
-    auto request = [&](bool is_keys, int first) {
-        const int key = first + 4 * g;
-        const int count = piece < ROW ? length - key : 0;
-        const Cache cache(step, job.phase, own, is_keys, kv_head);
-        cache.request(staged, key * ROW + piece, [&](int i) { return i * ROW; }, [&](int i) { return i < count; });
-        // One block for each KV head brings later tiles into L2 for all.
-        if (blockIdx.x < step.kv_heads && first + 288 <= length && threadIdx.x * 4 < ROW * cache.piece_bytes())
-            prefetch_line(cache.codes + u64(first + 256) * ROW * cache.piece_bytes() + threadIdx.x * 128);
-    };
-    auto stage_keys = [&] {
-        Cache(step, job.phase, own, true, kv_head).widen(staged);
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-            if (piece < ROW) shared.keys[(g % 2 * 2 + i / 2) * 8 + g / 2 * 2 + i % 2][piece] = staged[i];
-    };
-    request(true, first_key);
-    stage_keys();
-    request(false, first_key);
-    __syncthreads();
-
-    float sums[ROW][4] = {};
+// The running softmax of a lane's two rows.
+template <int D> struct Softmax {
     float top[2] = {-infinity(), -infinity()};
     float total[2] = {};
-    const int own_key[2] = {start + min(row_of(0), rows - 1) / group, start + min(row_of(1), rows - 1) / group};
-    const int behind = job.window ? job.window : 1 << 30;
-    const int ahead = job.window ? job.tokens : 0;
-    for (int first = first_key; first < length; first += 32) {
-        float scores[4][4] = {};
-#pragma unroll
-        for (int i = 0; i < D / 32 && has_rows; ++i)
-#pragma unroll
-            for (int n = 0; n < 4; ++n) {
-                const uint4 key = shared.keys[n * 8 + g][4 * i + q];
-                const uint4 upper = queries[0][i];
-                const uint4 lower = queries[1][i];
-                mma_f16(scores[n], {upper.x, lower.x, upper.y, lower.y}, key.x, key.y);
-                mma_f16(scores[n], {upper.z, lower.z, upper.w, lower.w}, key.z, key.w);
-            }
-        Cache(step, job.phase, own, false, kv_head).widen(staged);
-#pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-            const uint2 low = interleave(staged[0], staged[1], pair);
-            const uint2 high = interleave(staged[2], staged[3], pair);
-            if (piece < ROW) {
-                shared.values[2 * pair * ROW + piece][g] = {low.x, high.x};
-                shared.values[(2 * pair + 1) * ROW + piece][g] = {low.y, high.y};
-            }
-        }
-        request(true, first + 32);
 
-        u32 weights[2][4];
+    // Turns scores into weights, and fades the earlier sums to match.
+    DEVICE void weigh(Tile (&scores)[KEY_TILES], Left (&weights)[KEY_TILES], Tile (&sums)[D / TILE_SIZE]) {
+        const float scale = LOG2_E * rsqrtf(D);
+        float highest[2] = {-infinity(), -infinity()};
         float fade[2];
-        const bool is_inside = !job.window && first + 32 <= start;
+#pragma unroll
+        for (Tile& tile : scores)
+            for_each_value(tile, [&](float score, int half, int) { highest[half] = fmaxf(highest[half], score); });
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            float score[8];
-            float new_top = top[half];
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                const int key = first + 8 * q + i;
-                const bool visible =
-                    is_inside || (key < length && key <= own_key[half] + ahead && own_key[half] - key < behind);
-                score[i] = visible ? scores[i / 2][2 * half + i % 2] * (LOG2_E * rsqrtf(D)) : -infinity();
-                new_top = fmaxf(new_top, score[i]);
-            }
-            new_top = lane_max<4>(new_top);
-            fade[half] = fast_exp2(top[half] - new_top);
-            top[half] = new_top;
+            const float old = top[half];
+            top[half] = fmaxf(old, max_of_row(highest[half]) * scale);
+            fade[half] = fast_exp2(old - top[half]);
             total[half] *= fade[half];
-#pragma unroll
-            for (float& value : score)
-                total[half] += value = fast_exp2(value - new_top);
-#pragma unroll
-            for (int i = 0; i < 4; ++i)
-                weights[half][i] = to_half_pair(score[2 * i], score[2 * i + 1]);
         }
-        if (__ballot_sync(ALL_LANES, fade[0] != 1 || fade[1] != 1)) {  // rare once the maxima have settled
 #pragma unroll
-            for (int i = 0; i < 4 * ROW; ++i)
-                sums[i / 4][i % 4] *= fade[i % 4 / 2];
+        for (int n = 0; n < KEY_TILES; ++n) {
+            for_each_value(scores[n], [&](float& score, int half, int) {
+                score = fast_exp2(fmaf(score, scale, -top[half]));
+                total[half] += score;
+            });
+            weights[n] = Left::of(scores[n]);
         }
+        if (!__ballot_sync(ALL_LANES, fade[0] != 1 || fade[1] != 1)) return;  // usual once the maxima have settled
+#pragma unroll
+        for (Tile& tile : sums)
+            for_each_value(tile, [&](float& sum, int half, int) { sum *= fade[half]; });
+    }
+};
+
+// A block takes up to FLASH_ROWS pairs of token and query head that share a KV head, 16 to a warp. Tiles of keys
+// start at fixed positions and hidden keys weigh exactly nothing, so a token's bits do not depend on its batch.
+template <int D> DEVICE void flash(const Prefill& job) {
+    constexpr int ROW = D / 8;
+    const Halves queries = {shared_memory(), FLASH_ROWS};
+    const Halves keys = {queries.start + FLASH_ROWS * D * sizeof(u16), FLASH_KEYS};
+    const Halves values = {keys.start + FLASH_KEYS * D * sizeof(u16), FLASH_KEYS};
+    const Step& step = job.step;
+    const Row& own = step.table->rows.all[0];
+    const int group = step.query_group;
+    const int kv_head = blockIdx.x % step.kv_heads;
+    const int block_row = (gridDim.x - 1 - blockIdx.x) / step.kv_heads * job.block_rows;  // longest first
+    const int end_row = min(block_row + job.block_rows, job.tokens * group);
+    const int start = own.position + job.offset;
+    // With a window, the tokens are a drafter's block, and all see each other.
+    const int length = start + (job.window ? job.tokens : (end_row - 1) / group + 1);
+    const int first_key = job.window ? max(0, start - job.window) : 0;
+    const bool has_rows = TIER >= 90 || block_row + warp_id() * TILE_SIZE < end_row;  // the other warps only stage
+    auto row_of = [&](int half) { return block_row + warp_id() * TILE_SIZE + 8 * half + tile_row(); };
+    auto head_of = [&](int row) { return (row / group * step.heads + kv_head * group + row % group) * D; };
+
+    const Cache key_cache(step, job.phase, own, true, kv_head);
+    const Cache value_cache(step, job.phase, own, false, kv_head);
+    CacheTile<D> staged;
+    staged.request(key_cache, first_key, length);
+#pragma unroll 8
+    for (int row = threadIdx.x / ROW; row < FLASH_ROWS; row += FLASH_THREADS / ROW) {
+        const u16* query = (const u16*)job.mixer + head_of(min(block_row + row, end_row - 1));
+        *(uint4*)queries.piece(row, threadIdx.x % ROW) = __ldg((const uint4*)query + threadIdx.x % ROW);
+    }
+    staged.store(key_cache, keys);
+    staged.request(value_cache, first_key, length);
+    __syncthreads();
+
+    Tile sums[D / TILE_SIZE] = {};
+    Softmax<D> softmax;
+    for (int first = first_key; first < length; first += FLASH_KEYS) {
+        Tile scores[KEY_TILES] = {};
+        Left weights[KEY_TILES];
+        if (has_rows) start_dots<D>(scores, queries, keys);
+        staged.store(value_cache, values);
+        staged.request(key_cache, first + FLASH_KEYS, length);
+        await_sums(scores);
+        if (has_rows && (job.window || first + FLASH_KEYS > start)) {
+            const int positions[2] = {start + min(row_of(0), end_row - 1) / group,
+                                      start + min(row_of(1), end_row - 1) / group};
+#pragma unroll
+            for (int n = 0; n < KEY_TILES; ++n)
+                for_each_value(scores[n], [&](float& score, int half, int column) {
+                    const int key = first + n * TILE_SIZE + column;
+                    const int behind = positions[half] - key;
+                    if (job.window ? key >= length || behind >= job.window : behind < 0) score = -infinity();
+                });
+        }
+        if (has_rows) softmax.weigh(scores, weights, sums);
         __syncthreads();
 
-#pragma unroll
-        for (int n = 0; n < ROW && has_rows; ++n) {
-            const uint4 value = ((const uint4*)shared.values[n * 8 + g])[q];
-            mma_f16(sums[n], {weights[0][0], weights[1][0], weights[0][1], weights[1][1]}, value.x, value.y);
-            mma_f16(sums[n], {weights[0][2], weights[1][2], weights[0][3], weights[1][3]}, value.z, value.w);
-        }
-        stage_keys();
-        request(false, first + 32);
+        if (has_rows) start_mix(sums, weights, values);
+        staged.store(key_cache, keys);
+        staged.request(value_cache, first + FLASH_KEYS, length);
+        await_sums(sums);
         __syncthreads();
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const float scale = __fdividef(1, lane_sum<4>(total[half]));
-        float4* out = (float4*)(job.parts + head_of(half)) + 4 * q;
+        const float scale = __fdividef(1, sum_of_row(softmax.total[half]));
+        if (row_of(half) >= end_row) continue;
+        float* out = job.parts + head_of(row_of(half)) + tile_column();
 #pragma unroll
-        for (int i = 0; i < ROW / 2; ++i) {  // four channels of piece 8 (i / 4) + 2q + i / 2 % 2
-            auto sum = [&](int e) { return sums[(i % 2 * 4 + e) * (ROW / 8) + i / 4][2 * half + i / 2 % 2] * scale; };
-            if (row_of(half) < end_row) out[i / 4 * 16 + i % 4] = {sum(0), sum(1), sum(2), sum(3)};
-        }
+        for (int n = 0; n < D / 8; ++n)
+            *(float2*)(out + 8 * n) = {sums[n / 2][n % 2][2 * half] * scale, sums[n / 2][n % 2][2 * half + 1] * scale};
     }
 }

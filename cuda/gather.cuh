@@ -16,20 +16,9 @@ struct Quantised {
 };
 
 DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
-    float top = 1e-30f;
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-        top = max_or_nan(top, fabsf(x[i]));
-    top = lane_max<8>(top);
+    const float top = lane_max<8>(largest_of(x));
     const float inverse = __fdividef(127, top);
-    auto byte = [&](int i) {
-        return __float_as_uint(fmaf(x[i], inverse, float(ROUNDING_OFFSET)));
-    };  // rounds into the low byte
-    auto word = [&](int i) {
-        return __byte_perm(__byte_perm(byte(i), byte(i + 1), 0x40), __byte_perm(byte(i + 2), byte(i + 3), 0x40),
-                           0x5410);
-    };
-    const uint2 values = {word(0), word(4)};
+    const uint2 values = {to_bytes(x, inverse), to_bytes(x + 4, inverse)};
     const int sum = lane_sum<8>(dp4a_u8_s8(EACH_BYTE, values.x, dp4a_u8_s8(EACH_BYTE, values.y, 0)));
     return {values, {top * gain, -sum * (1 << shift)}};
 }
@@ -41,7 +30,7 @@ struct Slice {
     int columns;
 };
 
-// For at most N packets a thread. Rotating stages them in 2 N SLICE_WIDTH bytes of scratch.
+// For at most N packets a thread. Rotating stages them in scratch.
 template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const Slice& slice) {
     const Phase& phase = now.phase();
     const uint4* input = slice.packets + gatherer();
@@ -93,9 +82,9 @@ template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const 
         uint4* staged = (uint4*)scratch() + gatherer();
 #pragma unroll
         for (int i = 0; i < N; ++i)
-            staged[i * THREADS] = packets[i];
+            if (i * THREADS < warp_count) staged[i * THREADS] = packets[i];
         sync_consumers();
-        hadamard(staged, gatherer() / 32, rotation, x);
+        hadamard(staged, warp_count, gatherer() / 32, rotation, x);
         gain *= rsqrtf(rotation);
         sync_consumers();  // the results overwrite the staged packets
     } else {

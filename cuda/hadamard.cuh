@@ -4,8 +4,8 @@
 
 // A warp's 256 outputs, for each of N packets a thread, of an unnormalised Hadamard transform of `block`
 // bf16 values. Two products with the 16 x 16 matrix transform 256 values and leave each in its lane;
-// the rest is a signed sum of siblings.
-template <int N> DEVICE void hadamard(const uint4* packets, int warp, int block, float (&x)[N][8]) {
+// the rest is a signed sum of siblings. Packets from `count` on are not read, and their outputs mean nothing.
+template <int N> DEVICE void hadamard(const uint4* packets, int count, int warp, int block, float (&x)[N][8]) {
     constexpr u32 NEGATE = 0x80008000;
     const int row = lane_id() / 4;
     const int siblings = block / 256;
@@ -17,7 +17,8 @@ template <int N> DEVICE void hadamard(const uint4* packets, int warp, int block,
         const u32 h = ones ^ (__popc(sibling & own) & 1 ? NEGATE : 0);
 #pragma unroll
         for (int n = 0; n < N; ++n) {
-            const uint4 packet = packets[n * THREADS + (sibling - own) * 32];
+            if (n == N - 1 && n * THREADS >= count) break;
+            const uint4 packet = packets[(n * THREADS < count ? n * THREADS : 0) + (sibling - own) * 32];
             mma_bf16(half_way[n][0], {h, h, h, h ^ NEGATE}, packet.x, packet.y);
             mma_bf16(half_way[n][1], {h, h, h, h ^ NEGATE}, packet.z, packet.w);
         }

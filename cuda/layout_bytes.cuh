@@ -91,37 +91,35 @@ struct EightBit : EightBitSizes {
         return {totals[0].x, totals[0].y, totals[1].x, totals[1].y};
     }
 
-    // It loads a stage ahead. A stage has half of a lane's inputs in each of two groups.
+    // A chunk would take too many registers, so it loads a pair of groups at a time.
     struct PromptReader {
-        const u8* tile;
-        u32 stage;  // of the tile
-        u32 next_stage;
-        uint2 codes[2];
-        u32 scales[2];
+        const u8* next;
+        const u8* chunk;
+        uint4 codes[2];
+        uint2 scales;
 
-        DEVICE void load(u32 at) {
-            const u8* chunk = tile + at / 8 * CHUNK_BYTES;
+        DEVICE void load(int pair) {
 #pragma unroll
-            for (int odd = 0; odd < 2; ++odd) {
-                const int k = (at % 4 * 2 + odd) * GROUP + lane_id() % 4 * 16 + at / 4 % 2 * 8;
-                codes[odd] = fetch((const uint2*)(chunk + code_offset(lane_id() / 4, k)));
-                scales[odd] = fetch((const u16*)(chunk + scale_offset(lane_id() / 4, k)));
-            }
+            for (int odd = 0; odd < 2; ++odd)
+                codes[odd] = fetch((const uint4*)(chunk + code_offset(0, (2 * pair + odd) * GROUP)) + lane_id());
+            scales = fetch((const uint2*)(chunk + scale_offset(lane_id() / 4, 2 * pair * GROUP)));
         }
-        DEVICE void start(u32 half) { load(next_stage = 4 * half); }
-        DEVICE void advance(u32 next_half) {
-            stage = next_stage;
-            next_stage = 4 * next_half;
+        DEVICE void request(const u8* wanted) { next = wanted; }
+        DEVICE void open() {
+            chunk = next;
+            load(0);
         }
-        DEVICE void unpack(u32 (&pairs)[4][2]) {
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const u32 word = i / 2 ? codes[i % 2].y : codes[i % 2].x;
-                auto weight = [&](int byte) { return from_half(scales[i % 2]) * (signed char)(word >> 8 * byte); };
-                pairs[i][0] = to_bf16_pair(weight(0), weight(1));
-                pairs[i][1] = to_bf16_pair(weight(2), weight(3));
-            }
-            load(++stage % 4 ? stage : next_stage);
+        DEVICE void advance(int pair) {
+            if (pair < CHUNK_PAIRS) load(pair);
+        }
+
+        DEVICE float scale(int odd, int run) const { return from_half((odd ? scales.y : scales.x) >> 16 * run); }
+        DEVICE u32 bytes(int odd, int i) const { return odd ? word_of(codes[1], i) : word_of(codes[0], i); }
+        DEVICE uint2 bf16(int odd, int i) const {
+            auto weight = [&](int at) {
+                return scale(odd, lane_id() / 2 % 2) * (signed char)(bytes(odd, i) >> 8 * at);
+            };
+            return {to_bf16_pair(weight(0), weight(1)), to_bf16_pair(weight(2), weight(3))};
         }
     };
 };

@@ -2,46 +2,49 @@
 // groups of row r. The codes in one byte belong to different groups. Masked in place, a code comes out of the
 // product times a power of two, and that factor folds into its group's scale for free.
 #pragma once
-#include "chunk.cuh"
+#include "layout_words.cuh"
 
-template <class Sizes> struct MaskedCodes : Sizes {
-    using Sizes::CHUNK_BYTES;
-    using Sizes::CODE_BITS;
-    using Sizes::CODE_BYTES;
-    using Sizes::SCALE_WIDTH;
+// `Storage` says how a lane's words lie in a chunk. One-bit codes fill only the first four.
+template <class Storage> struct MaskedCodes : Storage {
+    using Storage::CODE_BITS;
+    using Storage::CODE_BYTES;
+    using Storage::SCALE_WIDTH;
     static constexpr bool ONE_BIT = CODE_BITS == 1;
     static constexpr bool SCALE_PER_GROUP = SCALE_WIDTH == GROUP;
     static constexpr int ROW_SCALES = CHUNK_WIDTH / SCALE_WIDTH;
     static constexpr u32 CODE_MASK = EACH_BYTE * ((1 << CODE_BITS) - 1);
     static_assert(CODE_BITS <= 2 && SCALE_WIDTH <= 2 * GROUP, "a lane takes a pair of groups");
 
-    static DEVICE constexpr int code_shift(int group) { return group & Sizes::SHIFT_MASK; }
+    static DEVICE constexpr int code_shift(int group) { return group & Storage::SHIFT_MASK; }
 
-    // The byte that holds input k of a row.
-    static DEVICE int code_offset(int row, int k) {
-        const int lane = row * 4 + k % GROUP / 16;
-        const int word = k % 16 / 4;
-        if (ONE_BIT) return lane * 16 + word * 4 + k % 4;
-        return word / 2 * 512 + lane * 16 + (word % 2 * 2 + k / GROUP % 2) * 4 + k % 4;
+    static DEVICE LaneWords words_of(const u8* chunk, u32 lane) {
+        return Storage::expand(Storage::load(chunk, lane, [](auto* p) { return *p; }));
     }
 
     // `row` is lane / 4's. It gives the two-bit codes of four inputs, one to a byte, and an input's scale.
     template <class SourceRow> static DEVICE void repack(u8* chunk, const SourceRow& row) {
         const int r = lane_id() / 4;
         const int q = lane_id() % 4;
-        for (int start = 0; start < CODE_BITS; ++start)  // that many words share out the groups
-            for (int k = 16 * q; k < 16 * q + 16; k += 4) {
-                u32 word = 0;
-                for (int group = start; group < CHUNK_GROUPS; group += CODE_BITS)
-                    word |= row.codes(group * GROUP + k) >> ONE_BIT << code_shift(group);
-                *(u32*)(chunk + code_offset(r, start * GROUP + k)) = word;
-            }
+        u32 words[4 * CODE_BITS] = {};
+#pragma unroll 1
+        for (int i = 0; i < 4 * CODE_BITS; ++i) {  // neighbouring words share out the groups
+            u32 word = 0;
+            for (int group = i % CODE_BITS; group < CHUNK_GROUPS; group += CODE_BITS)
+                word |= row.codes(group * GROUP + 16 * q + i / CODE_BITS * 4) >> ONE_BIT << code_shift(group);
+#pragma unroll
+            for (int j = 0; j < 4 * CODE_BITS; ++j)
+                words[j] = i == j ? word : words[j];
+        }
+        Storage::store(chunk, lane_id(), words);
         for (int i = q; i < ROW_SCALES; i += 4)
             ((u16*)(chunk + CODE_BYTES))[r * ROW_SCALES + i] = row.scale(i * SCALE_WIDTH);
     }
 
     static DEVICE float weight_at(const u8* chunk, int row, int k) {
-        const int code = chunk[code_offset(row, k)] >> code_shift(k / GROUP);
+        const LaneWords words = words_of(chunk, row * 4 + k % GROUP / 16);
+        const int index = k % 16 / 4 * CODE_BITS + k / GROUP % CODE_BITS;
+        const int code =
+            word_of(index < 4 ? words.first : words.second, index % 4) >> (k % 4 * 8 + code_shift(k / GROUP));
         const u16 scale = ((const u16*)(chunk + CODE_BYTES))[row * ROW_SCALES + k / SCALE_WIDTH];
         return from_half(scale) * (ONE_BIT ? (code & 1) * 2 - 1 : (code & 3) - 1);
     }
@@ -50,8 +53,7 @@ template <class Sizes> struct MaskedCodes : Sizes {
     static DEVICE void group_dots(const u8* chunk, const u8* activations, int (&dots)[2]) {
         const int lane = lane_id();
         const int q = lane % 4;
-        const uint4 first = ((const uint4*)chunk)[lane];
-        const uint4 second = ONE_BIT ? first : ((const uint4*)chunk)[32 + lane];
+        const auto [first, second] = words_of(chunk, lane);
 #if TIER >= 80
         // The mma's rows are the 8 rows of an even group and of an odd one; its columns are the 8 groups.
         const uint4 x = ((const uint4*)activations)[lane];
@@ -129,8 +131,9 @@ template <class Sizes> struct MaskedCodes : Sizes {
         uint4 scales[2];
 #pragma unroll
         for (int tile = 0; tile < 2; ++tile) {
-            words[tile][0] = ((const uint4*)chunks[tile])[lane];
-            words[tile][1] = ((const uint4*)chunks[tile])[lane + (ONE_BIT ? 0 : 32)];
+            const LaneWords own = words_of(chunks[tile], lane);
+            words[tile][0] = own.first;
+            words[tile][1] = own.second;
             if (SCALE_PER_GROUP)
                 scales[tile] = ((const uint4*)(chunks[tile] + CODE_BYTES))[lane / 4];
             else
@@ -167,58 +170,59 @@ template <class Sizes> struct MaskedCodes : Sizes {
         return {sum_quarters(parts[0]), sum_quarters(parts[1]), sum_quarters(parts[2]), sum_quarters(parts[3])};
     }
 
-    // A lane's codes for four stages of `matmul.cuh`, half a chunk, come in one load.
     struct PromptReader {
-        const u8* tile;
-        uint4 words;
-        uint4 scales;
-        uint4 next_words;
+        typename Storage::Stored next;
         uint4 next_scales;
+        LaneWords words;
+        uint4 scales;
 
-        DEVICE void start(u32 half) {
-            const u8* chunk = tile + half / 2 * CHUNK_BYTES;
-            if (ONE_BIT)
-                (uint2&)next_words = fetch((const uint2*)chunk + 2 * lane_id() + half % 2);
-            else
-                next_words = fetch((const uint4*)chunk + half % 2 * 32 + lane_id());
+        DEVICE void request(const u8* chunk) {
+            next = Storage::load(chunk, lane_id(), [](auto* p) { return fetch(p); });
             if (SCALE_PER_GROUP)
                 next_scales = fetch((const uint4*)(chunk + CODE_BYTES) + lane_id() / 4);
             else
                 (uint2&)next_scales = fetch((const uint2*)(chunk + CODE_BYTES) + lane_id() / 4);
         }
-
-        DEVICE void advance(u32 next_half) {
-            words = ONE_BIT ? uint4{next_words.x, next_words.x >> 1, next_words.y, next_words.y >> 1} : next_words;
+        DEVICE void open() {
+            words = Storage::expand(next);
             scales = next_scales;
-            start(next_half);
         }
-
-        // A byte permute looks two codes up in a table of the four weights that they can stand for.
-        DEVICE void unpack(u32 (&pairs)[4][2]) {
-            constexpr u32 BOTH_NIBBLES = 0x22;  // code c selects bytes 2c and 2c + 1
-            constexpr u32 HIGH_BYTES = 0x10 * EACH_BYTE;
-            u32 table[2][2];
-#pragma unroll
-            for (int odd = 0; odd < 2; ++odd) {
-                const float d = from_half(odd && SCALE_PER_GROUP ? scales.x >> 16 : scales.x);
-                table[odd][0] = to_bf16_pair(-d, ONE_BIT ? d : 0);
-                table[odd][1] = to_bf16_pair(d, 2 * d);
-            }
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const u32 selector = (word_of(words, i) & CODE_MASK) * BOTH_NIBBLES + HIGH_BYTES;
-                pairs[i][0] = permute(table[i % 2][0], table[i % 2][1], selector);
-                pairs[i][1] = permute(table[i % 2][0], table[i % 2][1], selector >> 16);
-            }
-            words = {words.x >> 2, words.y >> 2, words.z >> 2, words.w >> 2};
+        DEVICE void advance(int) {
+            auto shifted = [](uint4 v) { return uint4{v.x >> 2, v.y >> 2, v.z >> 2, v.w >> 2}; };
+            words = {shifted(words.first), shifted(words.second)};
             if (SCALE_PER_GROUP)
                 scales = {scales.y, scales.z, scales.w, 0};
             else
                 scales = {__byte_perm(scales.x, scales.y, 0x5432), scales.y >> 16, 0, 0};
         }
+
+        DEVICE u32 codes(int odd, int i) const {
+            if (ONE_BIT) return word_of(words.first, i) >> odd & CODE_MASK;
+            const uint4 both = i < 2 ? words.first : words.second;
+            return (odd ? word_of(both, i % 2 * 2 + 1) : word_of(both, i % 2 * 2)) & CODE_MASK;
+        }
+        DEVICE float scale(int odd, int = 0) const {
+            return from_half(odd && SCALE_PER_GROUP ? scales.x >> 16 : scales.x);
+        }
+        // Each byte stays within 0..255 until the last step, so none carries into the next.
+        DEVICE u32 bytes(int odd, int i, int multiple = 1) const {
+            return (codes(odd, i) * (multiple << ONE_BIT) + (128 - multiple) * EACH_BYTE) ^ 128 * EACH_BYTE;
+        }
+        DEVICE bool has_fourth_code(int odd, int i) const { return codes(odd, i) & codes(odd, i) >> 1; }
+        // A byte permute looks two codes up in a table of the four weights that they can stand for.
+        DEVICE uint2 bf16(int odd, int i) const {
+            constexpr u32 BOTH_NIBBLES = 0x22;  // code c selects bytes 2c and 2c + 1
+            constexpr u32 HIGH_BYTES = 0x10 * EACH_BYTE;
+            const float d = scale(odd);
+            const u32 low = to_bf16_pair(-d, ONE_BIT ? d : 0);
+            const u32 high = to_bf16_pair(d, 2 * d);
+            const u32 selector = codes(odd, i) * BOTH_NIBBLES + HIGH_BYTES;
+            return {permute(low, high, selector), permute(low, high, selector >> 16)};
+        }
     };
 };
 
-struct Binary : MaskedCodes<BinarySizes> {};
-struct Ternary : MaskedCodes<TernarySizes> {};
-struct TernaryG64 : MaskedCodes<TernaryG64Sizes> {};
+struct Binary : MaskedCodes<PlainWords<BinarySizes>> {};
+struct Ternary : MaskedCodes<PlainWords<TernarySizes>> {};
+struct TernaryG64 : MaskedCodes<PlainWords<TernaryG64Sizes>> {};
+struct Compact : MaskedCodes<Base3Words> {};

@@ -29,21 +29,27 @@ template <int STRIDE, int AT_ONCE> DEVICE Best best_written(const Now& now) {
     return best;
 }
 
+// What `sample.cuh` reads too: a block's best logit, its token, and the block's first token.
+DEVICE void post_best(const Now& now, Best best) {
+    const u32 first = Share(now.phase()).first * TILE_ROWS;
+    post(now.step().candidates + now.token * gridDim.x + blockIdx.x,
+         {__float_as_uint(best.value), u32(best.index), first, now.serial()});
+}
+
 #ifdef SEVERAL_ROWS
-// A warp to a row. They spare a greedy row's sampler a pass over the logits.
+// A warp to a row.
 OP void post_candidates(Now step_now) {
     sync_consumers();
     if (warp_id() >= step_now.step().tokens) return;
     Best best = best_written<32, 16>(step_now.at(warp_id()));
     best.across_warp();
-    ((Best*)step_now.step().candidates)[warp_id() * gridDim.x + blockIdx.x] = best;
+    if (!lane_id()) post_best(step_now.at(warp_id()), best);
 }
 #else
 OP void post_candidate(Now now) {
     sync_consumers();
     const Best best = best_of_block(best_written<THREADS, 4>(now));
-    if (!threadIdx.x)
-        post(now.step().candidates + blockIdx.x, {__float_as_uint(best.value), u32(best.index), 0, now.serial()});
+    if (!threadIdx.x) post_best(now, best);
 }
 
 OP void pick(Now now) {

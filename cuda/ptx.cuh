@@ -1,6 +1,9 @@
-// Every line of inline assembly, named. TIER is 90 (bulk copies), 80 (cp.async, mma) or 70 (neither).
+// All inline assembly, named, but for that of tensor cores in `ptx_mma.cuh`.
+// TIER is 90 (wgmma), 80 (mma, asynchronous copies), 75 (Turing's smaller mma) or 70 (Volta's).
 #pragma once
 #include "abi.cuh"
+
+#define BULK_COPIES (__CUDA_ARCH__ >= 900)  // Blackwell has them too, though it is on tier 80
 
 #define DEVICE __device__ __forceinline__
 // Inlined ops have their index arithmetic hoisted out of the phase loop, and spilled.
@@ -10,7 +13,7 @@
 
 constexpr u32 MAX_TRIES = 1 << 24;  // turns a wait that can never end into a launch error after some seconds
 
-constexpr int COPY_LANES = TIER >= 90 ? 1 : 32;  // one lane drives bulk copies, and a whole warp cp.async
+constexpr int COPY_LANES = BULK_COPIES ? 1 : 32;  // one lane drives bulk copies, and a whole warp cp.async
 
 // Hopper derives the start of shared memory from a special register at every use; a constant spares that.
 extern __shared__ __align__(128) u8 dynamic_shared[];
@@ -134,30 +137,15 @@ DEVICE u32 to_bf16_pair(float low, float high) {
     return pair;
 }
 
-// c += a b for a 16-row a and an 8-column b, in PTX's fragment order.
-#define MMA(name, type, constraint, shape)                                                                             \
-    DEVICE void name(type(&c)[4], uint4 a, u32 b0, u32 b1) {                                                           \
-        asm("mma.sync.aligned." shape " {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"                            \
-            : constraint(c[0]), constraint(c[1]), constraint(c[2]), constraint(c[3])                                   \
-            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                                               \
-    }
-MMA(mma_u8_s8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
-MMA(mma_s8_s8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
-MMA(mma_f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
-MMA(mma_bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
-
-// Four matrices of 8 rows by 16 bytes in shared memory, as fragments: lane 4r + q gets word q of each one's row r.
-template <class Address> DEVICE uint4 load_matrices(Address address_of) {
-    uint4 v;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3},[%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "r"(shared_address(address_of(threadIdx.x % 8, threadIdx.x % 32 / 8))));
-    return v;
+DEVICE u32 to_half_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0,%1,%2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
 }
 
-// Bulk copies are not ordered after ordinary stores without this.
+// Bulk copies and wgmma are not ordered after ordinary stores without this.
 DEVICE void fence_copies() {
-#if TIER >= 90
+#if BULK_COPIES
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
@@ -168,7 +156,7 @@ DEVICE void barrier_init(u64* barrier, int count) {
 DEVICE void barrier_arrive(u64* barrier) {
     asm volatile("{.reg .b64 t; mbarrier.arrive.shared.b64 t,[%0];}" ::"r"(shared_address(barrier)) : "memory");
 }
-#if TIER >= 90
+#if BULK_COPIES
 #define BARRIER_TRY "mbarrier.try_wait.parity.shared.b64 p,[%0],%1; @p bra DONE;"
 #else
 #define BARRIER_TRY "mbarrier.test_wait.parity.shared.b64 p,[%0],%1; @p bra DONE; nanosleep.u32 32;"
@@ -183,7 +171,7 @@ DEVICE void barrier_wait(u64* barrier, int parity) {
 
 DEVICE bool is_copying_lane() {
     u32 elected = 1;
-#if TIER >= 90
+#if BULK_COPIES
     asm volatile("{.reg .pred p; elect.sync _|p,0xffffffff; selp.u32 %0,1,0,p;}" : "=r"(elected));
 #endif
     return elected;
@@ -191,25 +179,24 @@ DEVICE bool is_copying_lane() {
 
 // `barrier`, set up for COPY_LANES arrivals, passes when the bytes are there.
 template <bool READ_ONCE> DEVICE void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
+    const u32 to = shared_address(target);
+    const u32 done = shared_address(barrier);
+#if BULK_COPIES
     u64 policy;
     if (READ_ONCE)
         asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     else
         asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    const u32 to = shared_address(target);
-    const u32 done = shared_address(barrier);
-#if TIER >= 90
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _,[%0],%1;" ::"r"(done), "r"(bytes) : "memory");
+    // With a cluster's space as the target, sm_120 would make a system call.
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;" ::"r"(
-            to),
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;" ::"r"(to),
         "l"(source), "r"(bytes), "r"(done), "l"(policy)
         : "memory");
 #else
+    // No cache hint: some assemblers turn that into an illegal instruction.
     for (int at = threadIdx.x % 32 * 16; at < bytes; at += 512)
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0],[%1],16,%2;" ::"r"(to + at), "l"(source + at),
-                     "l"(policy)
-                     : "memory");
+        asm volatile("cp.async.cg.shared.global [%0],[%1],16;" ::"r"(to + at), "l"(source + at) : "memory");
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(done) : "memory");
 #endif
 }
@@ -220,7 +207,7 @@ DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // The copying lanes ask for a range in L2.
 DEVICE void prefetch(const void* source, int bytes) {
-#if TIER >= 90
+#if BULK_COPIES
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0],%1,%2;" ::"l"(source), "r"(bytes), "l"(policy));
@@ -244,49 +231,16 @@ DEVICE void barrier_wait(u64* barrier, int parity) {
 }
 #endif
 
-#if TIER >= 90
-// Four warps add to c their 64 rows of a times N columns in shared memory: 64 inputs of 128 swizzled bytes each.
-#define WARPGROUP_MMA
-#define FOUR(c, i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define SIXTEEN(c, i) FOUR(c, i), FOUR(c, i + 1), FOUR(c, i + 2), FOUR(c, i + 3)
-template <int N> DEVICE void warpgroup_mma(float (&c)[N / 8][4], const uint4 (&a)[4], const u8* columns) {
-    constexpr u64 LAYOUT = 1ull << 62 | 64ull << 32;  // the swizzle, and 1024 bytes for 8 columns
-    const u32 start = 1 << 16 | shared_address(columns) >> 4;
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        if constexpr (N == 32) {
-            asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
-                         "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15},"
-                         "{%16,%17,%18,%19},%20,1,1,1,0;"
-                         : SIXTEEN(c, 0)
-                         : "r"(a[i].x), "r"(a[i].y), "r"(a[i].z), "r"(a[i].w), "l"(LAYOUT | (start + 2 * i)));
-        } else {
-            asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
-                         "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
-                         "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%"
-                         "39,%40,%41,%42,%43,"
-                         "%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63},{%64,%65,%"
-                         "66,%67},%68,1,1,1,0;"
-                         : SIXTEEN(c, 0), SIXTEEN(c, 4), SIXTEEN(c, 8), SIXTEEN(c, 12)
-                         : "r"(a[i].x), "r"(a[i].y), "r"(a[i].z), "r"(a[i].w), "l"(LAYOUT | (start + 2 * i)));
-        }
-    }
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-    for (int i = 0; i < N / 8; ++i)
-        asm volatile("" : FOUR(c, i)::"memory");
-}
-#endif
-
-// On Hopper the next kernel may start early. It must then wait before it touches what the last one does.
+// From Hopper on, the next kernel may start early. It must then wait before it touches what the last one does.
 DEVICE void release_next_kernel() {
-#if TIER >= 90
+#if BULK_COPIES
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 DEVICE void await_last_kernel() {
-#if TIER >= 90
+#if BULK_COPIES
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+#include "ptx_mma.cuh"

@@ -2,6 +2,7 @@
 // ring in shared memory, running ahead through the hand-offs. Tier 70 has no ring and reads VRAM directly.
 #pragma once
 #include "handoff.cuh"
+#include "kv.cuh"
 #include "layouts.cuh"
 
 constexpr int TEAM_WARPS = WARPS / TEAMS;
@@ -77,6 +78,7 @@ struct Piece {
 struct WholeRows {
     static constexpr int COPIES = 1;  // to a slot
     static constexpr bool WRITES_SLOTS = false;
+    static constexpr bool PREFETCHES_CACHE = true;
     static DEVICE bool holds_back(int) { return false; }
     static DEVICE int key(const Phase& phase) { return phase.round_tiles * phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) { return phase.slot_chunks; }
@@ -96,11 +98,29 @@ DEVICE void open_ring(const Step& step) {
     }
 }
 
+// Asks for the first tiles that `attention.cuh` will give this block, in a step of one row.
+OP void prefetch_cache(const Phase& phase) {
+    constexpr int TILES = 3;
+    const Step& step = header().step;
+    const Row& row = header().rows.all[0];
+    const int split = first_job() / step.kv_heads;
+    const int tile = TILE_VALUES / step.head_size;
+    const int stride = step.max_splits * tile;
+    if (!split || split > step.max_splits) return;
+    for (int first = (split - 1) * tile; first < min(row.position, TILES * stride); first += stride)
+        for (int is_keys = 1; is_keys >= 0; --is_keys) {
+            const Cache cache(step, phase, row, is_keys, first_job() % step.kv_heads);
+            const int key_bytes = step.head_size / 8 * cache.piece_bytes();
+            prefetch(cache.codes + first * key_bytes, min(tile, row.position - first) * key_bytes);
+        }
+}
+
 // Few copies are in flight at once, because every hand-off queues behind them. The inner loop must stay
 // short: it has 370 ns for a slot on an H100, and shares its scheduler with four busy warps.
 template <class Order> OP void feed_ring() {
     constexpr int PREFETCH = 0;  // for a key: the op loads these bytes itself, and finds them in L2
     constexpr int PREFETCH_STATES = -1;
+    constexpr int PREFETCH_CACHE = -2;
     const Step& step = header().step;
     const int slots = step.slots;
     const int slot_bytes = step.slot_bytes;
@@ -123,9 +143,10 @@ template <class Order> OP void feed_ring() {
             my_bytes = HEAD_STATE_BYTES;
             my_start = (const u8*)u64(mine.state);
             my_key = PREFETCH_STATES;
-        } else if (mine.kind == ATTEND && !blockIdx.x) {
+        } else if (mine.kind == ATTEND) {
             my_bytes = 2 * sizeof(float) * step.head_size;
             my_start = (const u8*)mine.constants;
+            my_key = PREFETCH_CACHE;
         } else if (mine.kind == GATES && blockIdx.x < step.value_heads) {
             my_bytes = 2 * sizeof(float) * step.hidden;
             my_start = (const u8*)mine.constants + blockIdx.x * my_bytes;
@@ -139,6 +160,9 @@ template <class Order> OP void feed_ring() {
             if (!bytes || !is_copying_lane()) continue;
             if (key == PREFETCH) {
                 prefetch(source, bytes);
+            } else if (key == PREFETCH_CACHE) {
+                if (!blockIdx.x) prefetch(source, bytes);
+                if (Order::PREFETCHES_CACHE) prefetch_cache(step.phases[base + i]);
             } else if (key == PREFETCH_STATES) {
                 for_each_head([&](int first, int head) {
                     prefetch(header().rows.all[first].state + u64(source) + head * HEAD_STATE_BYTES, bytes);

@@ -94,9 +94,9 @@ OP void run_per_token(Now step_now) {
         for_each_job(step_now, step.value_heads, [&](Now now, int head) { gates(now, head, false); });
     } else if (phase.kind == MERGE) {
         const int outputs = step.heads * step.head_size;
-        for_each_job(step_now, (outputs + THREADS - 1) / THREADS, [&](Now now, int part) {
-            if (part * THREADS + threadIdx.x < outputs) merge_output(now, part * THREADS + threadIdx.x);
-        });
+        const int warps = outputs / MERGE_WIDTH;
+        for (int job = first_job() * WARPS + warp_id(); job < step.tokens * warps; job += gridDim.x * WARPS)
+            merge_outputs(step_now.at(job / warps), job % warps * MERGE_WIDTH);
     } else if (phase.input) {  // a drafter's residuals, on their way to the head
         for_each_job(step_now, 1, [&](Now now, int) {
             const float* residual = (const float*)phase.input + now.token * step.hidden;

@@ -7,15 +7,14 @@
 struct SampleScratch {
     u64 sums[32];
     Best bests[32];
-    int slices[SAMPLE_THREADS];
+    int2 slices[SAMPLE_THREADS];  // the first token of each, and its end
+    int longest;  // the first is
     int slice_count;
     int count;
-    u32 floor;
 };
 
 static_assert(sizeof(SampleScratch) <= SAMPLE_SHARED_BYTES && SAMPLE_THREADS == 32 * 32, "gpu_abi.py disagrees");
 
-constexpr int SHORT_LIST = 128;  // that one warp filters alone
 constexpr float MASKED = -3e38f;  // below any logit, yet finite
 constexpr int MASS_BITS = 40;  // of the best token's probability, as an integer
 
@@ -31,12 +30,18 @@ DEVICE float gumbel(u64 seed, int position, int token) {
     return -logf(-logf((u32((x ^ x >> 31) >> 41) + .5f) * (1.f / (1 << 23))));
 }
 
-// The highest key that `enough` accepts; it must accept every lower one too.
-template <class Test> DEVICE u32 highest_key(Test enough) {
+// The highest key of that many bits that `enough` accepts; it must accept every lower one too.
+template <int BITS = 32, class Test> DEVICE u32 highest_key(Test enough) {
     u32 key = 0;
-    for (u32 bit = 1u << 31; bit; bit /= 2)
-        if (enough(key | bit)) key |= bit;
+#pragma unroll 1
+    for (int bit = 31; bit >= 32 - BITS; --bit)
+        if (enough(key | 1u << bit)) key |= 1u << bit;
     return key;
+}
+
+// The k-th highest of the threads' values, or a little less.
+template <int BITS> DEVICE u32 kth_key(float own, int k) {
+    return highest_key<BITS>([&](u32 key) { return __syncthreads_count(order_key(own) >= key) >= k; });
 }
 
 struct Sampler {
@@ -121,7 +126,7 @@ struct Sampler {
 
     // Reports the likeliest tokens, and returns the logarithm of the softmax's divisor.
     DEVICE float report_likeliest(Logprobs& report) {
-        const float top = shortlist(max(s.logprobs, 1));
+        const float top = shortlist(max(s.logprobs, 1), !is_masked());
         u64 mass = 0;
 #pragma unroll 16
         for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
@@ -139,75 +144,114 @@ struct Sampler {
         return divisor;
     }
 
-    DEVICE Best greediest() {
+    DEVICE bool is_unchanged() const { return !is_masked() && !s.penalty_window; }
+    DEVICE uint4 candidate(int block) const { return job.candidates[blockIdx.x * job.blocks + block]; }
+
+    // The best of this thread's slice of the logits: a block's share of the head, or every SAMPLE_THREADS-th.
+    DEVICE Best best_of_slice(bool by_blocks) const {
         Best best = {-infinity(), 0};
-        if (job.blocks && !is_masked() && !s.penalty_window) {
-            if (threadIdx.x < job.blocks) best = ((const Best*)job.candidates)[blockIdx.x * job.blocks + threadIdx.x];
-            return best_of_all(best);
+        if (by_blocks) {
+            if (threadIdx.x >= job.blocks) return best;
+            const uint4 own = candidate(threadIdx.x);
+            return {__uint_as_float(own.x), int(own.y)};
         }
 #pragma unroll 16
         for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
             best.take({fabsf(logits[i]) < infinity() ? logits[i] : infinity(), i});
-        return best_of_all(best);
+        return best;
     }
 
-    // Lists a superset of the top k and returns the best logit. The k-th best of the threads' own maxima
+    DEVICE Best greediest() { return best_of_all(best_of_slice(job.blocks && is_unchanged())); }
+
+    // Warps take turns at the slices, with all of a turn's loads in flight.
+    DEVICE void list_from(u32 floor, int stride) {
+        constexpr int AT_ONCE = 32;
+        const int longest = shared.longest;
+        const int turns = (longest + AT_ONCE * 32 * stride - 1) / (AT_ONCE * 32 * stride);
+        for (int turn = warp_id(); turn < shared.slice_count * turns; turn += SAMPLE_THREADS / 32) {
+            const int2 slice = shared.slices[turn / turns];
+            const int first = slice.x + (turn % turns * AT_ONCE * 32 + lane_id()) * stride;
+            u32 listed = 0;
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i)
+                listed |= u32(order_key(logits[min(first + 32 * i * stride, slice.y - 1)]) >= floor) << i;
+            for (; listed; listed &= listed - 1)
+                if (const int token = first + 32 * __popc(~listed & (listed - 1)) * stride; token < slice.y)
+                    list[atomicAdd(&shared.count, 1)] = token;
+        }
+    }
+
+    // Lists a superset of the top k and returns the best logit. The k-th best of the slices' maxima
     // is a floor, and only the slices that reach it are read again.
-    DEVICE float shortlist(int top_k) {
-        if (!threadIdx.x) shared.slice_count = shared.count = 0;
-        float top = -infinity();
-#pragma unroll 16
-        for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
-            top = fmaxf(top, fabsf(logits[i]) < infinity() ? logits[i] : infinity());
-        const u32 floor =
-            max(order_key(MASKED) + 1,
-                highest_key([&](u32 key) { return __syncthreads_count(order_key(top) >= key) >= top_k; }));
-        if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = threadIdx.x;
-        top = best_of_all({top, 0}).value;
-        const int length = (job.vocabulary + SAMPLE_THREADS - 1) / SAMPLE_THREADS;
-#pragma unroll 4
-        for (int i = threadIdx.x; i < shared.slice_count * length; i += SAMPLE_THREADS) {
-            const int token = shared.slices[i / length] + i % length * SAMPLE_THREADS;
-            if (token < job.vocabulary && order_key(logits[token]) >= floor) list[atomicAdd(&shared.count, 1)] = token;
+    DEVICE float shortlist(int top_k, bool is_fresh) {
+        const bool by_blocks = is_fresh && 2 * top_k <= job.blocks;
+        const float top = best_of_slice(by_blocks).value;
+        int2 slice = {int(threadIdx.x), job.vocabulary};
+        if (by_blocks && threadIdx.x < job.blocks)
+            slice = {int(candidate(threadIdx.x).z),
+                     threadIdx.x + 1 < job.blocks ? int(candidate(threadIdx.x + 1).z) : job.vocabulary};
+        if (!threadIdx.x) {
+            shared.slice_count = shared.count = 0;
+            shared.longest = slice.y;
         }
+        const u32 floor = max(order_key(MASKED) + 1, kth_key<16>(top, top_k));
+        if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = slice;
+        const float highest = best_of_all({top, 0}).value;
+        list_from(floor, by_blocks ? 1 : SAMPLE_THREADS);
         __syncthreads();
-        return top;
+        return highest;
     }
 
-    // Sums are integers, so the list's order does not matter. A short list stays within each warp.
-    template <class Measure> DEVICE u64 total_from(u32 key, Measure measure) {
-        const bool is_short = shared.count <= SHORT_LIST;
-        u64 sum = 0;
-        for (int i = is_short ? lane_id() : threadIdx.x; i < shared.count; i += is_short ? 32 : SAMPLE_THREADS) {
-            const float logit = logits[list[i]];
-            if (order_key(logit) >= key) sum += measure(logit);
-        }
-        return is_short ? lane_sum(sum) : sum_of_all(sum);
-    }
-
-    // Picks the best of logit + bonus(token) among those that the filters leave.
-    template <class Bonus> DEVICE Best filtered_best(Bonus bonus) {
-        const float top = shortlist(s.top_k);
-        u32 floor = 0;
-        if (shared.count > SHORT_LIST || !warp_id()) {
-            if (shared.count > s.top_k)
-                floor = highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
-            auto mass = [&](float logit) { return mass_of(logit, top); };
-            if (s.top_p < 1) {
-                const u64 needed = u64(float(total_from(floor, mass)) * s.top_p) + 1;
-                floor = max(floor, highest_key([&](u32 key) { return total_from(key, mass) >= needed; }));
+    // Calls `take(token, logit)` for those that reach the floor. Without top-k there is no list.
+    template <class Take> DEVICE void for_each_from(u32 floor, Take take) const {
+        constexpr int AT_ONCE = 8;
+        const bool is_listed = s.top_k < job.vocabulary;
+        const int count = is_listed ? shared.count : job.vocabulary;
+        for (int first = threadIdx.x; first < count; first += AT_ONCE * SAMPLE_THREADS) {
+            Best own[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i) {
+                const int at = min(first + i * SAMPLE_THREADS, count - 1);
+                own[i].index = is_listed ? list[at] : at;
+                own[i].value = logits[own[i].index];
             }
-            floor = min(max(floor, order_key(top + logf(s.min_p))), order_key(top));
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i)
+                if (first + i * SAMPLE_THREADS < count && order_key(own[i].value) >= floor)
+                    take(own[i].index, own[i].value);
         }
-        if (!threadIdx.x) shared.floor = floor;
-        __syncthreads();
-        Best best = {-infinity(), 0};
-        for (int i = threadIdx.x; i < shared.count; i += SAMPLE_THREADS) {
-            const int token = list[i];
-            const float logit = logits[token];
-            if (order_key(logit) >= shared.floor) best.take({logit - top + bonus(token), token});
+    }
+
+    // Sums are integers, so the list's order does not matter.
+    template <class Measure> DEVICE u64 total_from(u32 floor, Measure measure) {
+        u64 sum = 0;
+        for_each_from(floor, [&](int, float logit) { sum += measure(logit); });
+        return sum_of_all(sum);
+    }
+
+    DEVICE u32 top_k_floor() {
+        if (s.top_k >= job.vocabulary || shared.count <= s.top_k) return order_key(MASKED) + 1;
+        if (shared.count <= SAMPLE_THREADS)
+            return kth_key<32>(threadIdx.x < shared.count ? logits[list[threadIdx.x]] : -infinity(), s.top_k);
+        return highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
+    }
+
+    // Picks the best of logit + bonus(token) among those that the filters leave. Top-p needs no search: a winner
+    // that falls outside it takes all below it along, and the rest compete again.
+    template <class Bonus> DEVICE Best filtered_best(Bonus bonus) {
+        const float top = s.top_k < job.vocabulary ? shortlist(s.top_k, is_unchanged()) : greediest().value;
+        if (top == infinity()) return {top, 0};
+        auto mass = [&](float logit) { return mass_of(logit, top); };
+        u32 floor = top_k_floor();
+        const u64 needed = s.top_p < 1 ? u64(float(total_from(floor, mass)) * s.top_p) + 1 : 0;
+        floor = min(max(floor, order_key(top + logf(s.min_p))), order_key(top));
+        for (;;) {
+            Best best = {-infinity(), 0};
+            for_each_from(floor, [&](int token, float logit) { best.take({logit - top + bonus(token), token}); });
+            best = best_of_all(best);
+            floor = order_key(logits[best.index]) + 1;
+            if (!needed || best.value == -infinity() || total_from(floor, mass) < needed) return {top, best.index};
         }
-        return {top, best_of_all(best).index};
     }
 
     template <class Bonus> DEVICE void run(Bonus bonus) {

@@ -1,4 +1,4 @@
-// Small maths, warp reductions, and stand-ins for the instructions that tier 70 lacks.
+// Small maths, warp reductions, and stand-ins for the instructions that older tiers lack.
 #pragma once
 #include "ptx.cuh"
 
@@ -7,11 +7,12 @@ constexpr float LOG2_E = 1.4426950409f;
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
+// The compiler can tell that this one is the same in all lanes, and so uses the warp's shared registers.
+DEVICE int uniform_warp() { return __shfl_sync(ALL_LANES, warp_id(), 0); }
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE u32 word_of(uint4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
-DEVICE u32 to_half_pair(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
 DEVICE float fetch(const float* p) { return __uint_as_float(fetch((const u32*)p)); }
 DEVICE float4 fetch(const float4* p) {
     const uint4 v = fetch((const uint4*)p);
@@ -46,16 +47,14 @@ template <int N = 32, class T> DEVICE T lane_sum(T v) {
 #if TIER < 80
 DEVICE void copy_word(u32* target, const u32* source) { *target = *source; }
 DEVICE void finish_copies() {}
+DEVICE void fence_copies() {}
 DEVICE float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
 DEVICE u32 to_bf16_pair(float low, float high) {
     auto rounded = [](float x) { return x != x ? 0x7fc00000 : __float_as_uint(x) + 0x8000; };
     return __byte_perm(rounded(low), rounded(high), 0x7632);
 }
 
-template <class Address> DEVICE uint4 load_matrices(Address address_of) {
-    auto word = [&](int matrix) { return ((const u32*)address_of(threadIdx.x % 32 / 4, matrix))[threadIdx.x % 4]; };
-    return {word(0), word(1), word(2), word(3)};
-}
+DEVICE u32 to_half_pair(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
 
 template <class T, class Dot> DEVICE void mma_by_shuffles(T (&c)[4], uint4 a, u32 b0, u32 b1, Dot word_dot) {
     const int quad = lane_id() & ~3;
@@ -73,6 +72,7 @@ template <class T, class Dot> DEVICE void mma_by_shuffles(T (&c)[4], uint4 a, u3
         }
     }
 }
+#if TIER < 75
 DEVICE void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) {
     mma_by_shuffles(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(x, y, 0); });
 }
@@ -84,6 +84,7 @@ DEVICE void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
         return fmaf(from_half(x), from_half(y), from_half(x >> 16) * from_half(y >> 16));
     });
 }
+#endif
 DEVICE void mma_bf16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
     mma_by_shuffles(c, a, b0, b1,
                     [](u32 x, u32 y) { return fmaf(low_bf16(x), low_bf16(y), high_bf16(x) * high_bf16(y)); });
@@ -103,6 +104,25 @@ template <int LANES> DEVICE void prefetch_lines(const u8* start, int bytes) {
     for (int at = lane_id() % LANES * LINE; at < bytes + LINE / 2; at += LANES * LINE)
         prefetch_line(start + at);
 }
+
+// 16-byte pieces on their way to shared memory, in a thread's registers while it computes.
+template <int PIECES, int BLOCK> struct Staged {
+    uint4 own[(PIECES + BLOCK - 1) / BLOCK];
+
+    // `source(first)` is where the block's pieces from `first` on lie.
+    template <class Source> DEVICE void request(Source source) {
+#pragma unroll
+        for (int first = 0; first < PIECES; first += BLOCK)
+            if (first + BLOCK <= PIECES || first + threadIdx.x < PIECES)
+                own[first / BLOCK] = fetch((const uint4*)source(first) + threadIdx.x);
+    }
+    DEVICE void store(void* target) const {
+#pragma unroll
+        for (int first = 0; first < PIECES; first += BLOCK)
+            if (first + BLOCK <= PIECES || first + threadIdx.x < PIECES)
+                ((uint4*)target)[first + threadIdx.x] = own[first / BLOCK];
+    }
+};
 
 struct Patience {
     u32 tries = 0;

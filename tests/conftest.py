@@ -21,10 +21,12 @@ GPUS = {
     "gpu": None,
     "gpu-80-28": Card(80, 28, 101376),
     "gpu-80-84": Card(80, 84, 101376),
+    "gpu-75-68": Card(75, 68, 65536),
     "gpu-70-28": Card(70, 28, 65536),
     "gpu-70-84": Card(70, 84, 65536),
 }
 EMULATORS = {"emulator": Card(80, 3, 101376), "emulator-70": Card(70, 2, 65536)}
+_PROMPT_EMULATORS = {"emulator-90": Card(90, 3, 232448), "emulator-75": Card(75, 2, 65536)}  # for tests that name them
 
 
 def devices(*names):
@@ -37,11 +39,11 @@ def devices(*names):
 def _open(name):
     from bonsai_run.gpu_driver import Device
 
-    return emulator.EmulatedDevice(EMULATORS[name]) if name in EMULATORS else Device(0, GPUS[name])
+    return Device(0, GPUS[name]) if name in GPUS else emulator.EmulatedDevice((EMULATORS | _PROMPT_EMULATORS)[name])
 
 
 def open_or_skip(name):
-    if name in EMULATORS and not emulator.available():
+    if name not in GPUS and not emulator.available():
         pytest.skip("the emulator needs g++")
     try:
         return _open(name)

@@ -77,7 +77,8 @@ def most_open(monkeypatch):
 def test_lines_share_steps_and_beginnings_emulated(name, kv, device, on_device, checkpoint_of, most_open):
     lines = lines_of([[*TOKENS[:17], 1], [*TOKENS[:17], 2, 3], [9], TOKENS[:18]], [5, 2, 4, 1])
     timings = check_batch(checkpoint_of(name).path, on_device, lines, cache_type_k=kv, cache_type_v=kv)
-    assert [own["cache_n"] for own in timings] == [0, 17, 0, 17] and most_open[0] > 1
+    shared = 16 if device and name == "rotated-tied" else 17  # whole spans of a delta net's
+    assert [own["cache_n"] for own in timings] == [0, shared, 0, shared] and most_open[0] > 1
 
 
 @devices(*GPUS)
@@ -87,7 +88,8 @@ def test_lines_share_steps_and_beginnings(name, kv, device, on_device, checkpoin
     prompts = [[i, *TOKENS[: edge - 1], *[j] * (1 + 40 * j)] for i, edge in enumerate(edges) for j in range(2)]
     lines = lines_of(prompts, [(40, 1, 25, 60, 7)[i % 5] for i in range(len(prompts) - 1)] + [120])
     timings = check_batch(checkpoint_of(name).path, on_device, lines, cache_type_k=kv, cache_type_v=kv)
-    assert [own["cache_n"] for own in timings[1::2]] == edges and most_open[0] == 8
+    grain = 1 if name == "long-qwen3" else 16
+    assert [own["cache_n"] for own in timings[1::2]] == [edge - edge % grain for edge in edges] and most_open[0] == 8
 
 
 @devices("cpu", "gpu", "gpu-80-28")

@@ -19,6 +19,10 @@ from tests.models import cut, relative_error, retyped
 EXACT = 2e-4  # an int8 value may round the other way
 BF16 = 4e-3  # a hand-off packet's rounding
 BATCHED = 6e-3  # up to five roundings to bf16, of 2e-3 each: weights, inputs, and three in a rotation
+# A prompt's product in int8. Rounding errs by 0.29 steps; a group's largest value is near 2.6 times its rms, and
+# about twice that after a gate. With one scale a token it is up to 4.5 times, and folded weights err by 3e-3 more.
+BYTES = 1.5e-2
+SPANS = 1e-3  # up to five roundings to fp16, of 2e-4 each, on the way into the state
 ROTATED = 1.2e-2  # int8 rounding, which the expected value cannot mimic after a rotation in bf16
 
 
@@ -140,10 +144,11 @@ class Inspector:
             )
         assert relative_error(self.packets(op.output, len(want)), want) < BF16
 
-    def check_state(self, layer):
+    def check_state(self, layer, most=1e-4):
         want = self.memory.layers[layer][0].ravel()
         got = self.stream.read(self.sequence.state.part(self.mixers[layer].state), np.float32, want.size)
-        assert relative_error(got, want) < 1e-4
+        assert relative_error(got, want) < most
+        want[:] = got  # the next check starts afresh
 
     def signs(self, name):
         rotation = self.plan.rotation
@@ -182,6 +187,8 @@ class Inspector:
             for launch in launches:
                 self.stream.launch(launch)
                 if launch.kernel.startswith("prefill.matmul"):
+                    is_bf16 = engine.device.card.tier >= 90 and not launch.argument.row_steps
+                    self.most = BATCHED if is_bf16 else BYTES
                     return launch.argument
 
         def check_inputs(layer, norm, *parts):
@@ -193,7 +200,7 @@ class Inspector:
 
         def check_output(layer, part, source):
             got = rows("parts", c.hidden, next_product().shares)
-            assert relative_error(got, reference.project(source, tensor_name(layer, part))) < BATCHED, part
+            assert relative_error(got, reference.project(source, tensor_name(layer, part))) < self.most, part
             return x + got
 
         x = reference.embed(tokens)
@@ -205,17 +212,17 @@ class Inspector:
                 wide = rows("wide", gates.argument.stride)
             starts = np.cumsum([0] + [-(-part.shape[1] // 8) * 8 for part in want])
             got = [wide[:, start:][:, : part.shape[1]] for start, part in zip(starts, want, strict=False)]
-            assert all(relative_error(*pair) < BATCHED for pair in zip(got, want, strict=True))
+            assert all(relative_error(*pair) < self.most for pair in zip(got, want, strict=True))
             if recurrent:
                 x = check_output(layer, "ssm_out", reference.delta_net(self.memory, layer, *got))
-                self.check_state(layer)
+                self.check_state(layer, SPANS)
             else:
                 x = check_output(layer, "attn_output", reference.attention(self.memory, self.position, layer, *got))
             gated, (gate, up) = check_inputs(layer, c.second_norm, "ffn_gate", "ffn_up")
-            assert relative_error(gated, ref.silu(gate) * up) < 1.5 * BATCHED  # two products
+            assert relative_error(gated, ref.silu(gate) * up) < 1.5 * self.most  # two products
             x = check_output(layer, "ffn_down", gated)
         next_product()
-        assert relative_error(self.read("wide", np.float32, c.vocabulary), reference.head(x[-1:])[0]) < BATCHED
+        assert relative_error(self.read("wide", np.float32, c.vocabulary), reference.head(x[-1:])[0]) < self.most
         self.position += count
 
 
@@ -273,7 +280,13 @@ def test_ragged_sizes_emulated(name, device, tmp_path):
     inspect(device, MODELS[name], tmp_path, [(0, 17)])
 
 
-@devices("emulator", "emulator-70")
+@devices("emulator-90")
+@pytest.mark.parametrize("name", ["Q1_0", "Q2_0", "bytes", "rotated-512", "rotated-1024"])
+def test_hoppers_products_emulated(name, device, tmp_path):
+    inspect(device, MODELS[name], tmp_path, [(0, 5)])
+
+
+@devices("emulator", "emulator-90", "emulator-75", "emulator-70")
 def test_wide_batch_emulated(device, tmp_path):
     inspect(device, ATTENTION[256], tmp_path, [(0, 66)])
 

@@ -57,7 +57,7 @@ def test_the_kernels_resume_from_it(device, on_device, checkpoint_of, tmp_path):
         return ask(cache, [*TOKENS[:17], last], checkpoint_of("qwen35-Q1_0").path, on_device, ())
 
     run(tmp_path / "cache", 1)
-    assert run(tmp_path / "cache", 2) == (run(None, 2)[0], 17, "")
+    assert run(tmp_path / "cache", 2) == (run(None, 2)[0], 16, "")
 
 
 def test_another_document_replaces_it_unless_it_is_read_only(cache):

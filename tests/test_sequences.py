@@ -143,20 +143,20 @@ def check_cuts(engine, length, cuts):
         return last
 
     whole = logits()
-    assert [bounds for bounds in cuts if logits(*bounds) != whole] == []
+    assert [bounds for bounds in cuts if logits(*(cut - cut % engine.grain for cut in bounds)) != whole] == []
 
 
 @devices("cpu", "emulator")
 @pytest.mark.parametrize(("name", "kv"), [("rotated-tied", "q8_0"), ("qwen3-Q1_0", "f16")])
-def test_a_prompt_may_be_cut_anywhere_emulated(name, kv, device, checkpoint_of):
+def test_a_prompt_may_be_cut_along_the_grain_emulated(name, kv, device, checkpoint_of):
     with engine_for(device, checkpoint_of(name), kv=parse_types(kv, kv)) as engine:
-        check_cuts(engine, *((35, [(1, 34)]) if device else (200, [(1,), (63, 64, 65), (130,), (199,)])))
+        check_cuts(engine, *((35, [(17, 34)]) if device else (200, [(1,), (63, 64, 65), (130,), (199,)])))
 
 
-@devices("gpu", "gpu-80-84", "gpu-70-28")
+@devices("gpu", "gpu-80-84", "gpu-75-68", "gpu-70-28")
 @pytest.mark.parametrize("name", ["long-qwen3", "long-qwen35", "rotated-tied", "width-2-27B", "width-8B"])
 @pytest.mark.parametrize("kv", ["f16", "q8_0", "q4_0"])
-def test_a_prompt_may_be_cut_anywhere(kv, name, device, checkpoint_of):
+def test_a_prompt_may_be_cut_along_the_grain(kv, name, device, checkpoint_of):
     edges = [(edge + side,) for edge in (2, 16, 32, 64, 128, 512, 1024, 1098) for side in (-1, 0, 1)]
     with engine_for(device, checkpoint_of(name), kv=parse_types(kv, kv)) as engine:
         check_cuts(engine, 1100, [*edges, (3, 70, 71, 400, 1090)])

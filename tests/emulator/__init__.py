@@ -22,10 +22,13 @@ _ONE_AT_A_TIME = threading.Lock()
 @cache
 def _library(module, tier):
     files = {path.name: path.read_text() for path in sorted(SOURCES.iterdir())}
-    files |= {"ptx.cuh": (Path(__file__).parent / "ptx.cuh").read_text(), "abi.cuh": abi.header()}
+    files |= {path.name: path.read_text() for path in sorted(Path(__file__).parent.glob("*.cuh"))}
+    files["abi.cuh"] = abi.header()
     kernels = re.findall(r"^KERNEL\(.*?\) (\w+)\(", files[f"{module}.cu"], re.MULTILINE)
-    if module == "prefill":  # a macro makes these
+    if module == "prefill":  # macros make these
+        folding = ("matmul_few_folded", "matmul_many_folded", "measure_rows") * (tier >= 90)
         kernels += [f"matmul_{size}_{layout.name}" for size in ("few", "many") for layout in abi.LAYOUTS]
+        kernels += [f"{kind}_{layout.name}" for kind in folding for layout in abi.LAYOUTS if layout.folds]
     files["main.cpp"] = files[f"{module}.cu"] + "".join(f"EXPORT({name})\n" for name in kernels)
     digest = hashlib.sha256(repr((files, tier)).encode()).hexdigest()[:16]
     library = SOURCES.parent / ".emulator_cache" / f"{module}-{digest}.so"
@@ -59,7 +62,8 @@ class EmulatedDevice:
 
     def kernel(self, qualified_name):
         module, name = qualified_name.split(".")
-        return getattr(_library(module, self.card.tier), f"launch_{name}")
+        tier = self.card.tier if module == "prefill" else min(self.card.tier, 80)  # only its assembly differs
+        return getattr(_library(module, tier), f"launch_{name}")
 
     def memory(self):
         return self.vram - sum(array.size for array in self.allocations.values()), self.vram

@@ -21,6 +21,7 @@
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(8) int2 { int x, y; };
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 #include "abi.cuh"
@@ -114,7 +115,7 @@ template <class T> T atomicAdd(T* p, T v) { const T old = *p; *p += v; return ol
 
 inline u8* shared_memory() { return this_block->shared; }
 inline void check_shared_memory() {}
-inline void fence_copies() {}
+
 inline int kept(int value) { return value; }
 inline void release_next_kernel() {}
 inline void await_last_kernel() {}
@@ -124,6 +125,7 @@ inline void count_arrival(u32* counter) { ++*counter; }
 inline u32 arrivals(const u32* counter) { return peek(counter); }
 template <class T> void post(T* p, T v) { *p = v; }
 template <class T> T __ldcs(const T* p) { return *p; }
+template <class T> T __ldg(const T* p) { return *p; }
 template <class T> void __stcs(T* p, T v) { *p = v; }
 inline u32 fetch(const u16* p) { return *p; }
 inline u32 fetch(const u32* p) { return *p; }
@@ -137,29 +139,11 @@ inline u32 to_bf16_pair(float low, float high) {
     auto rounded = [](float x) { return x != x ? 0x7fff : (cast<u32>(x) + 0x7fff + (cast<u32>(x) >> 16 & 1)) >> 16; };
     return rounded(low) | rounded(high) << 16;
 }
-template <class T, class Dot> void mma(T (&c)[4], uint4 a, u32 b0, u32 b1, Dot dot) {
-    auto& lanes = exchange(a, {b0, b1, 0, 0});
-    for (u32 j = 0, lane = threadIdx.x % 32; j < 2; ++j)
-        for (int k = 0; k < 4; ++k) {
-            const uint4 row = lanes[lane / 4 * 4 + k][0], column = lanes[(lane % 4 * 2 + j) * 4 + k][1];
-            c[j] += dot(row.x, column.x) + dot(row.z, column.y);
-            c[2 + j] += dot(row.y, column.x) + dot(row.w, column.y);
-        }
-}
-template <class Address> DEVICE uint4 load_matrices(Address address_of) {
-    auto word = [&](int matrix) { return ((const u32*)address_of(threadIdx.x % 32 / 4, matrix))[threadIdx.x % 4]; };
-    return {word(0), word(1), word(2), word(3)};
-}
-inline void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(x, y, 0); }); }
-inline void mma_s8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_s8_s8(x, y, 0); }); }
-inline void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
-    mma(c, a, b0, b1, [](u32 x, u32 y) { return from_half(x) * from_half(y) + from_half(x >> 16) * from_half(y >> 16); });
-}
-inline void mma_bf16(float (&c)[4], uint4 a, u32 b0, u32 b1) {
-    mma(c, a, b0, b1, [](u32 x, u32 y) { return cast<float>(x << 16) * cast<float>(y << 16) + cast<float>(x & ~0xffff) * cast<float>(y & ~0xffff); });
-}
-
+inline u32 to_half_pair(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
+inline void fence_copies() {}
 #endif
+#include "ptx_mma.cuh"
+
 struct Barrier { u32 round; u16 count, arrived; };
 constexpr int COPY_LANES = 1;
 inline bool is_copying_lane() { return threadIdx.x % 32 == 0; }

@@ -1,0 +1,76 @@
+// Stands in for cuda/ptx_mma.cuh, from the fragment layouts in NVIDIA's PTX manual.
+#pragma once
+
+inline float dot_f16(u32 x, u32 y) { return from_half(x) * from_half(y) + from_half(x >> 16) * from_half(y >> 16); }
+inline float dot_bf16(u32 x, u32 y) { return cast<float>(x << 16) * cast<float>(y << 16) + cast<float>(x & ~0xffff) * cast<float>(y & ~0xffff); }
+inline int dot_s8(u32 x, u32 y) { return dp4a_s8_s8(x, y, 0); }
+
+#if TIER >= 75
+template <class T, class Dot> void mma(T (&c)[4], uint4 a, u32 b0, u32 b1, Dot dot) {
+    auto& lanes = exchange(a, {b0, b1, 0, 0});
+    for (u32 j = 0, lane = threadIdx.x % 32; j < 2; ++j)
+        for (int k = 0; k < 4; ++k) {
+            const uint4 row = lanes[lane / 4 * 4 + k][0], column = lanes[(lane % 4 * 2 + j) * 4 + k][1];
+            c[j] += dot(row.x, column.x) + dot(row.z, column.y);
+            c[2 + j] += dot(row.y, column.x) + dot(row.w, column.y);
+        }
+}
+inline void mma_u8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dp4a_u8_s8(x, y, 0); }); }
+inline void mma_s8_s8(int (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dot_s8(x, y); }); }
+inline void mma_f16(float (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dot_f16(x, y); }); }
+
+template <bool TRANSPOSED> uint4 load_matrices(const u8* row) {
+    auto& lanes = exchange(*(const uint4*)row);
+    const u32 r = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+    auto at = [&](int matrix, int i, int j) { return u32(((const u16*)lanes[8 * matrix + (TRANSPOSED ? j : i)])[TRANSPOSED ? i : j]); };
+    auto word = [&](int matrix) { return at(matrix, r, 2 * q) | at(matrix, r, 2 * q + 1) << 16; };
+    return {word(0), word(1), word(2), word(3)};
+}
+#else
+template <bool B_BY_ROWS> void mma_quad_pairs(float (&c)[2][4], uint2 a, uint2 b) {
+    auto& lanes = exchange({a.x, a.y, b.x, b.y});
+    const u32 lane = threadIdx.x % 32;
+    auto half = [&](int member, int i) { return from_half(((const u16*)lanes[(lane & 12) + member % 4 + member / 4 * 16])[i]); };
+    for (int i = 0; i < 8; ++i) {
+        const int row = (lane & 1) + (i & 2) + lane / 16 * 4, column = (i & 5) + (lane & 2);
+        for (int k = 0; k < 4; ++k)
+            c[i / 4][i % 4] += half(row, k) * (B_BY_ROWS ? half(k + column / 4 * 4, 4 + column % 4) : half(column, 4 + k));
+    }
+}
+#endif
+
+#if TIER >= 80
+inline void mma_bf16(float (&c)[4], uint4 a, u32 b0, u32 b1) { mma(c, a, b0, b1, [](u32 x, u32 y) { return dot_bf16(x, y); }); }
+#endif
+
+#if TIER >= 90
+inline u32 described(const u8* operand) { return (operand - shared_memory()) / 16; }
+inline void warpgroup_begin() {}
+inline void warpgroup_commit() {}
+template <class T> void pin(T&) {}
+template <class T> void warpgroup_await(T&) { __syncwarp(); }
+template <class T> T swizzled(u32 operand, u32 row, u32 index) {
+    const u32 address = 16 * operand + 128 * row + sizeof(T) * index;
+    return *(const T*)(shared_memory() + (address ^ (address >> 3 & 0x70)));
+}
+template <class T, class B, class Dot> void warp_product(T (*c)[4], int columns, uint4 a, B word_of_column, Dot dot) {
+    auto& lanes = exchange(a);
+    for (u32 i = 0, lane = threadIdx.x % 32; i < columns / 4; ++i)
+        for (int k = 0, column = i / 2 * 8 + lane % 4 * 2 + i % 2; k < 4; ++k) {
+            const uint4 row = lanes[lane / 4 * 4 + k][0];
+            const u32 low = word_of_column(column, k), high = word_of_column(column, 4 + k);
+            c[i / 2][i % 2] += dot(row.x, low) + dot(row.z, high);
+            c[i / 2][2 + i % 2] += dot(row.y, low) + dot(row.w, high);
+        }
+}
+inline auto by_columns(u32 b) { return [=](int column, int k) { return swizzled<u32>(b, column, k); }; }
+template <int N> void warpgroup_mma(float (&c)[N][4], uint4 a, u32 b) { warp_product(c, 8 * N, a, by_columns(b), dot_bf16); }
+template <int N> void warpgroup_mma(int (&c)[N][4], uint4 a, u32 b) { warp_product(c, 8 * N, a, by_columns(b), dot_s8); }
+inline void warpgroup_dots(float (*c)[2][4], u32 a, u32 b) {
+    auto word = [&](int i) { return swizzled<u32>(a, threadIdx.x / 32 % 4 * 16 + i % 2 * 8 + threadIdx.x % 32 / 4, i / 2 * 4 + threadIdx.x % 4); };
+    warp_product(c[0], 64, {word(0), word(1), word(2), word(3)}, by_columns(b), dot_f16);
+}
+inline void warpgroup_mix(float (*c)[2][4], uint4 a, u32 b) {
+    warp_product(c[0], 64, a, [&](int column, int k) { return swizzled<u16>(b, 2 * k, column) | u32(swizzled<u16>(b, 2 * k + 1, column)) << 16; }, dot_f16);
+}
+#endif
