@@ -157,7 +157,6 @@ class Kind(IntEnum):
     ATTEND = 6
     MERGE = 7
     PICK = 8
-    GATES = 9
 
 
 class Transform(IntEnum):
@@ -279,7 +278,7 @@ Phase = _struct(
     "const void* input",
     "void* output",
     "const float* gain",  # multiplies each output: the next norm's weights and rotation signs
-    "const float* constants",  # EMBED: signs; DELTA: conv kernel, ssm_a, dt bias; ATTEND: norms; GATES: rows
+    "const float* constants",  # EMBED: signs; DELTA: conv kernel, ssm_a, dt bias; ATTEND: norms; PROJECT: gates
     "void* log",  # DELTA: what verifying leaves for the replay
     "int state",  # DELTA: where in a row's state; so are the next two
     "int history",  # the conv's last inputs
@@ -329,6 +328,7 @@ Step = _struct(
     "int slots",
     "int slot_bytes",
     "int in_flight",
+    "int in_flight_ahead",  # of a product whose input has yet to arrive
     "int max_splits",
     "int hidden",
     "int heads",
@@ -403,7 +403,7 @@ Prefill = _struct(
     "int segments",  # of a product's inputs, whose sums are added up in order
     "int shares",  # in `parts`: one for each segment, or one for all
     "int source",  # the Kind whose result is being prepared
-    "int keep_normed",  # for GATES, in `mixer`
+    "int keep_normed",  # for dense gates, in `mixer`
     "int block_rows",  # of flash attention
     "int window",  # of a drafter's attention, or 0
     "int offset",  # of the tokens from the row's position

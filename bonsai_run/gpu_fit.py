@@ -27,6 +27,7 @@ class Geometry:
     slots: int
     slot_bytes: int
     in_flight: int
+    in_flight_ahead: int
     max_splits: int
 
     @property
@@ -50,9 +51,10 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
     # A few blocks fewer cost nothing if the largest share of the residual's rows stays the same.
     even = ceil_div(config.hidden // abi.TILE_ROWS, ceil_div(config.hidden // abi.TILE_ROWS, blocks))
     blocks = even if even >= 0.95 * blocks else blocks
+    gate_sums = 4 * abi.WARPS * max(1, ceil_div(2 * config.value_heads, blocks))
     ring_offset = _ring_offset(
         plan,
-        *(abi.PARTIAL_BYTES + matrix.columns * abi.ACTIVATION_BYTES for matrix in plan.products),
+        *(abi.PARTIAL_BYTES + matrix.columns * abi.ACTIVATION_BYTES + gate_sums for matrix in plan.products),
         *(2 * matrix.columns * abi.CHUNK_WIDTH for matrix in plan.products if matrix.rotation),
     )
     slot_bytes = max(layout.slot_chunks * layout.chunk_bytes for layout in layouts)
@@ -62,10 +64,11 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
         raise NoGpuError(f"this card's {card.shared_bytes // 1024} KB of shared memory are too few for this model")
     slots = min(room, abi.MAX_SLOTS) if card.tier >= 80 else 0
     # A team must never wait on a slot whose last copy, for another team, may still be under way.
-    in_flight = max(layout.in_flight for layout in layouts)
+    ahead = max(layout.in_flight for layout in layouts)
+    in_flight = max(ahead, min(2 * ahead, slots - abi.TEAMS))
     if slots < in_flight + abi.TEAMS:
         slots -= slots % abi.TEAMS
-    return Geometry(card, blocks, ring_offset, slots, slot_bytes, in_flight, max(1, blocks // config.kv_heads - 1))
+    return Geometry(card, blocks, ring_offset, slots, slot_bytes, in_flight, ahead, max(1, blocks // config.kv_heads - 1))
 
 
 def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
@@ -78,13 +81,15 @@ def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
     if room < _LEAST_ROWS_SLOTS:
         return None
     slots = min(room, abi.MAX_PAIR_SLOTS)
+    in_flight = min(slots, 3 if layout.code_bits == 1 else 2)
     return replace(
         fit_geometry(plan, card),
         blocks=_most_blocks(plan, card),
         ring_offset=ring_offset,
         slots=slots,
         slot_bytes=slot_bytes,
-        in_flight=min(slots, 3 if layout.code_bits == 1 else 2),
+        in_flight=in_flight,
+        in_flight_ahead=in_flight - 1,
     )
 
 
@@ -114,7 +119,8 @@ def step_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
     c = plan.config
     return token_sizes(plan, geometry) | {
         "epoch": 4,
-        "candidates": 16 * geometry.blocks,
+        "candidates": 16 * abi.THREADS,
+        
         "lists": 2 * 4 * c.vocabulary * abi.STEP_ROWS,
         "rope_turns": 4 * c.rope_size,
         "rows": abi.STEP_ROWS * lay_out(token_sizes(plan, geometry))[1] + lay_out(ROWS_SIZES)[1],

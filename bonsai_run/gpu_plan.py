@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+
 from typing import Any
 
 import numpy as np
@@ -327,7 +328,7 @@ class Plan:
         self.handoffs["qkvz"] = 4 * (c.conv_width + c.inner + 2 * ceil_div(c.value_heads, 8) * 8)
         if not packed:
             rows = self._vector(alpha, 2 * c.value_heads * c.hidden, dense_gates)
-            self.ops.append(Op(Kind.GATES, "delta gates", input="qkvz", constants=rows))
+            self.ops[-1] = replace(self.ops[-1], constants=rows)
         if log := f"log {layer}" * self.verifies:
             self.logs[log] = c.value_heads * abi.STEP_ROWS * abi.DELTA_LOG_BYTES
         rule = Op(
@@ -338,6 +339,7 @@ class Plan:
             gain=self._gain(output, tensor_name(layer, "ssm_norm")),
             constants=self._joined(layer, "ssm_conv1d", "ssm_a", "ssm_dt.bias"),
             log=log,
+            
             state=self.sequence.add_recurrent(4 * c.inner * c.state_size),
             history=self.sequence.add_recurrent(4 * CONV_KERNEL * 3 * c.inner),
             regroup=self.rotation.regroup and output in self.rotation.names,

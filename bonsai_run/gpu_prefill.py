@@ -110,7 +110,7 @@ class Prefill:
         ops, before = self._plan.ops, self._phases[index - 1]
         job = self._argument(index)
         job.first, job.source = first, Kind.RESIDUAL if before.kind == Kind.EMBED else before.kind
-        job.keep_normed = ops[index + 1].kind == Kind.GATES
+        job.keep_normed = bool(ops[index].constants)
         job.phase.gain, job.phase.regroup, job.phase.tap = before.gain, before.regroup, before.tap
         shared_bytes = abi.PREPARE_HEADER_BYTES + 2 * job.phase.columns * abi.CHUNK_WIDTH
         return Launch("prefill.prepare", count, abi.PREPARE_THREADS, shared_bytes, job)
@@ -144,9 +144,9 @@ class Prefill:
             yield self._prepare(index, 0, tokens)
             self._stride = c.feed_forward if op.kind == Kind.SWIGLU else self._plan.handoffs[op.output] // 4
             yield self._matmul(index, tokens)
-        elif op.kind == Kind.GATES:
-            blocks = ceil_div(tokens, abi.GATE_TOKENS) * ceil_div(2 * c.value_heads, 16)
-            yield Launch("prefill.dense_gates", blocks, abi.THREADS, 4 * abi.WARPS * abi.THREADS, self._argument(index))
+            if op.constants:
+                blocks, job = ceil_div(tokens, abi.GATE_TOKENS) * ceil_div(2 * c.value_heads, 16), self._argument(index)
+                yield Launch("prefill.dense_gates", blocks, abi.THREADS, 4 * abi.WARPS * abi.THREADS, job)
         elif op.kind == Kind.DELTA:
             job, blocks = self._argument(index), ceil_div(tokens, abi.DELTA_SPAN) * c.key_heads
             warps = min(abi.SPAN_WARPS, 2 + c.value_heads // c.key_heads)

@@ -15,8 +15,9 @@ from bonsai_run.gpu_abi import Buffer, Kind, Launch
 from bonsai_run.gpu_fit import ROWS_SIZES, Geometry, lay_out, token_sizes
 from bonsai_run.gpu_memory import Buffers, Stream, carve
 from bonsai_run.gpu_plan import Op, Plan, encode
-from bonsai_run.sampling import Logprobs
+from bonsai_run.sampling import Logprobs, Sampling
 
+_LIGHT_THREADS = 256
 _STEP_BUFFERS = ("epoch", "residual", "scaled", "squares", "splits", "candidates", "quantised", "timeline", "arrivals")
 
 
@@ -49,10 +50,10 @@ def shape_argument(c: Config, table: Buffer, rope_turns: Buffer) -> Any:
     return step
 
 
-def sampler(buffers: Buffers, vocabulary: int, logits: Buffer, rows: int = 1, **more: int) -> Launch:
+def sampler(buffers: Buffers, vocabulary: int, logits: Buffer, rows: int = 1, threads: int = abi.SAMPLE_THREADS, **more: int) -> Launch:
     """`more` sets other fields of a `gpu_abi.Sample`."""
     job = abi.Sample(buffers["table"].address, logits.address, buffers["lists"].address, vocabulary=vocabulary, **more)
-    return Launch("decode.sample", rows, abi.SAMPLE_THREADS, abi.SAMPLE_SHARED_BYTES, job, early=True)
+    return Launch("decode.sample", rows, threads, abi.SAMPLE_SHARED_BYTES, job, early=True)
 
 
 class Mailbox:
@@ -95,6 +96,17 @@ class Step:
     def logits(self, row: int = 0) -> Buffer:
         return Buffer(self.buffers["logits"].address + row * self.stride, 4 * self.plan.config.vocabulary)
 
+    def _sample(self, rows: list[Row]) -> None:
+        """A smaller block is quicker when the head's candidates spare it a pass over the logits."""
+        blocks, vocabulary = self.geometry.blocks, self.plan.config.vocabulary
+
+        def is_light(row: Row, sampling: Sampling) -> bool:
+            is_plain = not row.mask and row.draw.logprobs is None and not sampling.penalty_window
+            return is_plain and 2 * sampling.kept(vocabulary) <= blocks <= _LIGHT_THREADS
+
+        are_light = all(is_light(row, row.draw.sampling) for row in rows)
+        self.stream.launch(self._sampler(len(rows), _LIGHT_THREADS if are_light else abi.SAMPLE_THREADS))
+
     def _launch_with(self, launch: Launch, table: Any) -> None:
         launch.argument.table, launch.argument.brings_table = table, True
         self.stream.launch(launch)
@@ -110,7 +122,7 @@ class Step:
         step.phases, step.first, step.last = phases and phases.address, span.start, span.stop
         step.tokens, step.stride, step.max_splits = tokens, self.stride, g.max_splits
         step.ring_offset, step.slots, step.slot_bytes = g.ring_offset, g.slots, g.slot_bytes
-        step.in_flight = g.in_flight
+        step.in_flight, step.in_flight_ahead = g.in_flight, g.in_flight_ahead
         for name in _STEP_BUFFERS:
             setattr(step, name, buffers[name].address if name in buffers else None)
         return step
@@ -147,7 +159,7 @@ class OneRowStep(Step):
 
     def draw(self, rows: list[Row]) -> None:
         if rows[0].mask or not rows[0].draw.is_argmax:  # which the last phase picks
-            self.stream.launch(self._sampler(1))
+            self._sample(rows)
 
 
 class RowsStep(Step):
@@ -174,7 +186,7 @@ class RowsStep(Step):
         self._launch_with(self._forward[rows], table)
 
     def draw(self, rows: list[Row]) -> None:
-        self.stream.launch(self._sampler(len(rows)))
+        self._sample(rows)
 
     @cached_property
     def _replay(self) -> list[Launch]:

@@ -371,16 +371,16 @@ template <int D> OP void attend(Now now) {
 }
 
 constexpr int MERGE_WIDTH = 16;  // outputs that a warp joins
+constexpr int MERGE_LANES = 4;
 
 // Four lanes share out the splits of a pair of outputs, so that one round of loads is enough for 32 splits.
-DEVICE void merge_outputs(const Now& now, int first_output) {
-    constexpr int LANES = 4;
-    constexpr int AT_ONCE = 8;
+template <int AT_ONCE> DEVICE void merge_by(const Now& now, int first_output, int count) {
+    constexpr int LANES = MERGE_LANES;
     const Step& step = now.step();
     const Phase& phase = now.phase();
     const int pairs = step.heads * step.head_size / 2;
     const int output = first_output + lane_id() % MERGE_WIDTH;
-    const int count = active_splits(step, now.position());
+    const u32 serial = now.serial();
     const uint4* own = now.own(step.splits) + first_output / 2 + lane_id() / LANES;
     float gain = phase.gain ? fetch(phase.gain + output) : 1;
     if (step.gated_queries) gain *= sigmoid(await_float(now.input() + gate_of(step, output), now.tag(phase.input_tag)));
@@ -392,15 +392,15 @@ DEVICE void merge_outputs(const Now& now, int first_output) {
         uint4 packets[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            packets[i] = {0, 0, __float_as_uint(-infinity()), now.serial() + (first + i * LANES < count)};
+            packets[i] = {0, 0, __float_as_uint(-infinity()), serial + (first + i * LANES < count)};
         for (Patience patience;; patience.spend()) {
             u32 wrong = 0;
 #pragma unroll
             for (int i = 0; i < AT_ONCE; ++i)
-                if (packets[i].w != now.serial()) packets[i] = peek(own + (first + i * LANES) * pairs);
+                if (packets[i].w != serial) packets[i] = peek(own + (first + i * LANES) * pairs);
 #pragma unroll
             for (const uint4& packet : packets)
-                wrong |= packet.w ^ now.serial();
+                wrong |= packet.w ^ serial;
             if (!wrong) break;
         }
         const float old = top;
@@ -424,6 +424,11 @@ DEVICE void merge_outputs(const Now& now, int first_output) {
     const float value = from_lane(result, lane_id() % MERGE_WIDTH / 2 * LANES + lane_id() % 2);
     post_packet(now.own((uint4*)phase.output), output, value * gain, now.tag(phase.output_tag),
                 lane_id() < MERGE_WIDTH);
+}
+
+DEVICE void merge_outputs(const Now& now, int first_output) {
+    const int count = active_splits(now.step(), now.position());
+    count <= MERGE_LANES ? merge_by<1>(now, first_output, count) : merge_by<8>(now, first_output, count);
 }
 
 // The first blocks are the last to get a split. Each takes a few warps' worth.

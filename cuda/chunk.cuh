@@ -7,7 +7,7 @@
 //   multiply_one  a chunk times one token
 //   multiply_many two chunks times STEP_ROWS tokens, rounding exactly as `multiply_one` does
 //   PromptReader  a tile for `matmul.cuh`: `request` a chunk, `open` it, and `advance` to each pair of groups. Of
-//                 a group, lane 4r + q gets row r's `scale`, and its weights 16q + 4i..+3 as `bytes` or `bf16`
+//                 a group, lane 4r + q gets row r's `scale`, and its weights 16q + 4i..+3 `in_place` or in `bf16`
 #pragma once
 #include "blocks.cuh"
 
@@ -38,6 +38,21 @@ DEVICE float largest_of(const float (&x)[8]) {
         top = max_or_nan(top, fabsf(value));
     return top;
 }
+
+struct Quantised {
+    uint2 values;
+    GroupScale group;
+};
+
+// Eight lanes take a group, whose codes will come out shifted. Its scale is multiplied by `gain`.
+DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
+    const float top = lane_max<8>(largest_of(x));
+    const float inverse = __fdividef(127, top);
+    const uint2 values = {to_bytes(x, inverse), to_bytes(x + 4, inverse)};
+    const int sum = lane_sum<8>(dp4a_u8_s8(EACH_BYTE, values.x, dp4a_u8_s8(EACH_BYTE, values.y, 0)));
+    return {values, {top * gain, -sum * (1 << shift)}};
+}
+DEVICE float unshifting_gain(int shift) { return __uint_as_float((127 - shift) << 23) * (1.f / 127); }
 
 DEVICE float sum_quarters(const float (&p)[4]) { return (p[0] + p[1]) + (p[2] + p[3]); }  // as four lanes do
 DEVICE uint4 masked(uint4 v, u32 mask) { return {v.x & mask, v.y & mask, v.z & mask, v.w & mask}; }

@@ -29,8 +29,7 @@ struct Windows {
     static constexpr int COPIES = 2;
     static constexpr bool WRITES_SLOTS = true;
     static constexpr bool PREFETCHES_CACHE = false;
-    // Whether to keep one copy fewer in flight: this product's input is still on its way, and would queue behind it.
-    static DEVICE bool holds_back(int phase) { return phase > *(volatile int*)&header().supplied_phase; }
+    
     static DEVICE int key(const Phase& phase) { return phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) {
         return window_width(max(phase.columns, 1)) * (is_streamed(phase.chunk_bytes) ? 1 : -1);

@@ -32,9 +32,6 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepLaunch launch) {
             for_each_head([&](int, int head) { delta_head<1>(now, head); });
         else if (kind == ATTEND)
             step.head_size == 256 ? attend<256>(now) : attend<128>(now);
-        else if (kind == GATES)
-            for (int head = blockIdx.x; head < step.value_heads; head += gridDim.x)
-                gates(now, head, now.index > step.first);
         else if (kind == MERGE)
             merge(now);
         else if (kind == EMBED)

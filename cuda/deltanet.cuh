@@ -57,48 +57,6 @@ DEVICE float4 updated(float4 state, float decay, float change, float4 key) {
             fmaf(change, key.z, decay * state.z), fmaf(change, key.w, decay * state.w)};
 }
 
-// Alpha and beta where they are not rows of the packed product: they read the norm's output unrotated.
-// The first blocks do this while the last ones load their states. `constants` is [head][alpha, beta][input].
-OP void gates(Now now, int head, bool follows_product) {
-    const Step& step = now.step();
-    const Phase& phase = now.phase();
-    float (*sums)[WARPS] = (float (*)[WARPS])scratch();
-    float4 weights[2][4] = {};
-    uint4 packets[2] = {};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        const int at = threadIdx.x + i * THREADS;
-        if (at >= step.hidden / 8) continue;
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-            weights[i][j] = fetch((const float4*)(phase.constants + (2 * head + j / 2) * step.hidden) + 2 * at + j % 2);
-        packets[i] = peek(now.own(step.scaled) + at);  // this block has just seen it arrive
-    }
-    float sum[2] = {};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        float x[8];
-        packets[i].x &= ~1;
-        unpack(packets[i], x);
-#pragma unroll
-        for (int j = 0; j < 2; ++j)
-            sum[j] +=
-                dot(weights[i][2 * j], {x[0], x[1], x[2], x[3]}, dot(weights[i][2 * j + 1], {x[4], x[5], x[6], x[7]}));
-    }
-    now.mark(1);
-    sums[0][warp_id()] = lane_sum(sum[0]);
-    sums[1][warp_id()] = lane_sum(sum[1]);
-    sync_consumers();
-    if (!warp_id()) {
-        const float total = lane_sum<WARPS>(sums[lane_id() / WARPS][lane_id() % WARPS]);
-        const float scale = follows_product ? header().inverse_rms : await_inverse_rms(now);
-        if (lane_id() % WARPS == 0)
-            post_float((u32*)now.input() + gate_index(step, head, lane_id() / WARPS), total * scale,
-                       now.tag(phase.input_tag));
-    }
-    sync_consumers();
-}
-
 DEVICE float4* state_of(const Row& row, const Phase& phase, int head) {
     return (float4*)(row.state + phase.state) + (head * DELTA_SIZE + row_pair() * 2) * (DELTA_SIZE / 4) + row_part();
 }

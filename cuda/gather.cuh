@@ -10,19 +10,6 @@ DEVICE u8* activations() { return scratch() + PARTIAL_BYTES; }
 // The warps count from the end, so that those with an extra packet are not those that own rows.
 DEVICE u32 gatherer() { return threadIdx.x ^ (THREADS - 32); }
 
-struct Quantised {
-    uint2 values;
-    GroupScale group;
-};
-
-DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
-    const float top = lane_max<8>(largest_of(x));
-    const float inverse = __fdividef(127, top);
-    const uint2 values = {to_bytes(x, inverse), to_bytes(x + 4, inverse)};
-    const int sum = lane_sum<8>(dp4a_u8_s8(EACH_BYTE, values.x, dp4a_u8_s8(EACH_BYTE, values.y, 0)));
-    return {values, {top * gain, -sum * (1 << shift)}};
-}
-
 // Part of a product's input.
 struct Slice {
     const uint4* packets;
@@ -30,8 +17,13 @@ struct Slice {
     int columns;
 };
 
-// For at most N packets a thread. Rotating stages them in scratch.
-template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const Slice& slice) {
+struct Ignore {
+    template <class T> DEVICE void operator()(const T&) const {}
+};
+
+// For at most N packets a thread. Rotating stages them in scratch. `take` sees them first.
+template <int N, bool ROTATED, class Take = Ignore>
+DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
     const Phase& phase = now.phase();
     const uint4* input = slice.packets + gatherer();
     const int count = slice.width / 8 - gatherer();
@@ -68,10 +60,11 @@ template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const 
     for (int i = 0; i < N; ++i)
         packets[i].x &= ~1;
     now.mark(1);
+    take(packets);
 
     const int group = gatherer() / 8 % 8;
     const int shift = group & phase.shift_mask;
-    float gain = __uint_as_float((127 - shift) << 23) * (1.f / 127);
+    float gain = unshifting_gain(shift);
     auto store = [&](int i, Quantised quantised) {
         u8* target = activations() + (gatherer() / 64 + i * (THREADS / 64)) * ACTIVATION_BYTES;
         ((uint2*)target)[gatherer() % 64] = quantised.values;
@@ -102,13 +95,4 @@ template <int N, bool ROTATED> DEVICE void gather_packets(const Now& now, const 
         if (i * THREADS < warp_count) store(i, results[i]);
 }
 
-template <int N, bool ROTATED> OP void gather_input(Now now) {
-    gather_packets<N, ROTATED>(now, {(const uint4*)now.input(), now.phase().width, now.phase().columns});
-}
 
-template <bool ROTATED> DEVICE void gather(const Now& now) {
-    if (now.phase().width <= MAX_HIDDEN)
-        gather_input<MAX_HIDDEN / SLICE_WIDTH, ROTATED>(now);
-    else
-        gather_input<MAX_WIDTH / SLICE_WIDTH, ROTATED>(now);
-}

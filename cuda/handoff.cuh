@@ -16,7 +16,7 @@ struct Header {
     u32 barriers;
     int helper_phase;  // -1 sends the helper home
     float inverse_rms;
-    int supplied_phase;  // the last product of several rows whose input has arrived
+    int supplied_phase;  // the last product whose input has arrived
 };
 static_assert(sizeof(Header) <= HEADER_BYTES, "the scratch area would overlap the header");
 
@@ -39,6 +39,7 @@ DEVICE void fill_header(const StepLaunch& launch) {
     if (launch.brings_table && !blockIdx.x && threadIdx.x < sizeof(Table) / 4)
         ((u32*)step.table)[threadIdx.x] = table[threadIdx.x];
     if (threadIdx.x == THREADS / 2) header().step = step;
+    if (!threadIdx.x) header().supplied_phase = -1;
     finish_copies();
 }
 

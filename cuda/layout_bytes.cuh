@@ -114,10 +114,10 @@ struct EightBit : EightBitSizes {
         }
 
         DEVICE float scale(int odd, int run) const { return from_half((odd ? scales.y : scales.x) >> 16 * run); }
-        DEVICE u32 bytes(int odd, int i) const { return odd ? word_of(codes[1], i) : word_of(codes[0], i); }
+        DEVICE u32 in_place(int odd, int i) const { return word_of(codes[odd], i); }
         DEVICE uint2 bf16(int odd, int i) const {
             auto weight = [&](int at) {
-                return scale(odd, lane_id() / 2 % 2) * (signed char)(bytes(odd, i) >> 8 * at);
+                return scale(odd, lane_id() / 2 % 2) * (signed char)(in_place(odd, i) >> 8 * at);
             };
             return {to_bf16_pair(weight(0), weight(1)), to_bf16_pair(weight(2), weight(3))};
         }

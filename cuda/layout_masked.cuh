@@ -175,6 +175,7 @@ template <class Storage> struct MaskedCodes : Storage {
         uint4 next_scales;
         LaneWords words;
         uint4 scales;
+        int pair;
 
         DEVICE void request(const u8* chunk) {
             next = Storage::load(chunk, lane_id(), [](auto* p) { return fetch(p); });
@@ -186,26 +187,26 @@ template <class Storage> struct MaskedCodes : Storage {
         DEVICE void open() {
             words = Storage::expand(next);
             scales = next_scales;
+            pair = 0;
         }
-        DEVICE void advance(int) {
-            auto shifted = [](uint4 v) { return uint4{v.x >> 2, v.y >> 2, v.z >> 2, v.w >> 2}; };
-            words = {shifted(words.first), shifted(words.second)};
+        DEVICE void advance(int next_pair) {
+            pair = next_pair;
             if (SCALE_PER_GROUP)
                 scales = {scales.y, scales.z, scales.w, 0};
             else
                 scales = {__byte_perm(scales.x, scales.y, 0x5432), scales.y >> 16, 0, 0};
         }
 
-        DEVICE u32 codes(int odd, int i) const {
-            if (ONE_BIT) return word_of(words.first, i) >> odd & CODE_MASK;
-            const uint4 both = i < 2 ? words.first : words.second;
-            return (odd ? word_of(both, i % 2 * 2 + 1) : word_of(both, i % 2 * 2)) & CODE_MASK;
+        DEVICE u32 word(int odd, int i) const {
+            return ONE_BIT ? word_of(words.first, i) : word_of(i < 2 ? words.first : words.second, i % 2 * 2 + odd);
         }
+        DEVICE u32 codes(int odd, int i) const { return word(odd, i) >> code_shift(2 * pair + odd) & CODE_MASK; }
+        DEVICE u32 in_place(int odd, int i) const { return word(odd, i) & CODE_MASK << code_shift(2 * pair + odd); }
         DEVICE float scale(int odd, int = 0) const {
             return from_half(odd && SCALE_PER_GROUP ? scales.x >> 16 : scales.x);
         }
         // Each byte stays within 0..255 until the last step, so none carries into the next.
-        DEVICE u32 bytes(int odd, int i, int multiple = 1) const {
+        DEVICE u32 bytes(int odd, int i, int multiple) const {
             return (codes(odd, i) * (multiple << ONE_BIT) + (128 - multiple) * EACH_BYTE) ^ 128 * EACH_BYTE;
         }
         DEVICE bool has_fourth_code(int odd, int i) const { return codes(odd, i) & codes(odd, i) >> 1; }

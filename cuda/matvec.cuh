@@ -1,12 +1,39 @@
 // y = W x for one token. A block owns whole rows, its warps take chunks from the ring, and a thread adds
 // up each row's chunks in order: no atomics, and the same bits whatever the grid.
 #pragma once
-#include "gather.cuh"
+#include "gates.cuh"
 #include "pick.cuh"
 #include "result.cuh"
 #include "ring.cuh"
 
 DEVICE float* partials() { return (float*)scratch(); }  // [chunk][row]
+
+DEVICE GateSums* gate_sums(const Now& now) {  // for each of this block's rows
+    return (GateSums*)(activations() + now.phase().columns * ACTIVATION_BYTES);
+}
+
+DEVICE Slice whole_input(const Now& now) { return {(const uint4*)now.input(), now.phase().width, now.phase().columns}; }
+
+template <int N, bool ROTATED> OP void gather_input(Now now) { gather_packets<N, ROTATED>(now, whole_input(now)); }
+
+template <bool ROTATED> OP void gather_with_gates(Now now) {
+    const GateRow first(now, blockIdx.x);
+    gather_packets<GATE_PACKETS, ROTATED>(now, whole_input(now), [&](const uint4(&packets)[GATE_PACKETS]) {
+        GateSums* sums = gate_sums(now);
+        first.multiply(packets, *sums);
+        for (int row = blockIdx.x + gridDim.x; row < gate_rows(now); row += gridDim.x)
+            GateRow(now, row).multiply(packets, *++sums);
+    });
+}
+
+template <bool ROTATED> DEVICE void gather(const Now& now) {
+    if (now.phase().constants)
+        gather_with_gates<ROTATED>(now);
+    else if (now.phase().width <= MAX_HIDDEN)
+        gather_input<MAX_HIDDEN / SLICE_WIDTH, ROTATED>(now);
+    else
+        gather_input<MAX_WIDTH / SLICE_WIDTH, ROTATED>(now);
+}
 
 template <class Layout> DEVICE void products(const Now& now, int first_tile, int tiles) {
     constexpr int SLOT = Layout::SLOT_CHUNKS;
@@ -70,13 +97,19 @@ DEVICE float row_sum(int columns) {
 constexpr int INPUT_READY = 2;  // barriers
 constexpr int PRODUCTS_DONE = 3;
 
-// While the others multiply, the helper warp finds the factor that the norm before the product still owes.
+// While the others multiply, the helper warp finds the factor that the norm before the product still owes,
+// and finishes any dense gates.
 OP void help_with_norms() {
     for (;;) {
         sync_with_helper<INPUT_READY>();
         const Now now = {header().helper_phase};
         if (now.index < 0) return;
-        header().inverse_rms = now.phase().kind == RESIDUAL ? 1 : await_inverse_rms(now);
+        *(volatile int*)&header().supplied_phase = now.index;
+        const float scale = now.phase().kind == RESIDUAL ? 1 : await_inverse_rms(now);
+        header().inverse_rms = scale;
+        const GateSums* sums = gate_sums(now);
+        for (int row = blockIdx.x; now.phase().constants && row < gate_rows(now); row += gridDim.x)
+            post_gate(now, row, *sums++, scale);
         sync_with_helper<PRODUCTS_DONE>();
     }
 }

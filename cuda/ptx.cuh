@@ -26,6 +26,7 @@ DEVICE void sync_consumers() { asm volatile("bar.sync 1,%0;" ::"n"(THREADS) : "m
 template <int ID> DEVICE void sync_with_helper() {
     asm volatile("bar.sync %0,%1;" ::"n"(ID), "n"(THREADS + 32) : "memory");
 }
+
 DEVICE u64 nanoseconds() {
     u64 now;
     asm volatile("mov.u64 %0,%%globaltimer;" : "=l"(now));
@@ -128,7 +129,7 @@ DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0]
 
 #if TIER >= 80
 DEVICE float max_or_nan(float a, float b) {
-    asm("max.NaN.f32 %0,%0,%1;" : "+f"(a) : "f"(b));
+    asm("max.ftz.NaN.f32 %0,%0,%1;" : "+f"(a) : "f"(b));
     return a;
 }
 DEVICE u32 to_bf16_pair(float low, float high) {

@@ -79,7 +79,7 @@ struct WholeRows {
     static constexpr int COPIES = 1;  // to a slot
     static constexpr bool WRITES_SLOTS = false;
     static constexpr bool PREFETCHES_CACHE = true;
-    static DEVICE bool holds_back(int) { return false; }
+    
     static DEVICE int key(const Phase& phase) { return phase.round_tiles * phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) { return phase.slot_chunks; }
     template <class Copy> static DEVICE void cut(int bytes, int round, int piece, Copy copy) {
@@ -111,31 +111,37 @@ OP void prefetch_cache(const Phase& phase) {
         for (int is_keys = 1; is_keys >= 0; --is_keys) {
             const Cache cache(step, phase, row, is_keys, first_job() % step.kv_heads);
             const int key_bytes = step.head_size / 8 * cache.piece_bytes();
-            prefetch(cache.codes + first * key_bytes, min(tile, row.position - first) * key_bytes);
+            const u8* start = cache.codes + first * key_bytes;
+            const int bytes = min(tile, row.position - first) * key_bytes;
+            prefetch(start, bytes);
+            // Waits for the middle of it: all at once, they would hold up the hand-offs.
+            if (peek((const u32*)start + bytes / 8) == 1) prefetch_line(start);
         }
 }
 
-// Few copies are in flight at once, because every hand-off queues behind them. The inner loop must stay
+// Few copies are in flight while a product's input is still on its way, because hand-offs queue behind them;
+// more once the block is waiting for weights. The inner loop must stay
 // short: it has 370 ns for a slot on an H100, and shares its scheduler with four busy warps.
 template <class Order> OP void feed_ring() {
-    constexpr int PREFETCH = 0;  // for a key: the op loads these bytes itself, and finds them in L2
-    constexpr int PREFETCH_STATES = -1;
+    constexpr int PREFETCH_STATES = -1;  // for a key: the op loads these bytes itself, and finds them in L2
     constexpr int PREFETCH_CACHE = -2;
     const Step& step = header().step;
     const int slots = step.slots;
     const int slot_bytes = step.slot_bytes;
     u8* const ring = shared_memory() + step.ring_offset;
     Cursor next = {0, 0};
-    Cursor oldest = {slots - step.in_flight, 1};
+    const int in_flight = step.in_flight;
+    const int in_flight_ahead = step.in_flight_ahead;
     for (int base = step.first; base < step.last; base += 32) {
         // A lane to a phase, so that the copies stop for descriptors once in 32 phases.
         const Phase& mine = step.phases[min(base + lane_id(), step.last - 1)];
         const Share share(mine);
         const int tile_bytes = mine.columns * mine.chunk_bytes;
         const int my_piece = Order::piece_chunks(mine) * mine.chunk_bytes;
+        const float* my_gates = mine.kind == PROJECT && blockIdx.x < 2 * step.value_heads ? mine.constants : nullptr;
         const u8* my_start = mine.weights + u64(share.first) * tile_bytes;
         int my_bytes = 0;
-        int my_key = PREFETCH;
+        int my_key = 0;
         if (mine.kind <= LOGITS) {
             my_bytes = (share.last - share.first) * tile_bytes;
             my_key = Order::key(mine) * mine.chunk_bytes;
@@ -147,9 +153,6 @@ template <class Order> OP void feed_ring() {
             my_bytes = 2 * sizeof(float) * step.head_size;
             my_start = (const u8*)mine.constants;
             my_key = PREFETCH_CACHE;
-        } else if (mine.kind == GATES && blockIdx.x < step.value_heads) {
-            my_bytes = 2 * sizeof(float) * step.hidden;
-            my_start = (const u8*)mine.constants + blockIdx.x * my_bytes;
         }
 
         for (int i = 0, count = min(32, step.last - base); i < count; ++i) {
@@ -157,10 +160,10 @@ template <class Order> OP void feed_ring() {
             const int key = from_lane(my_key, i);
             const int piece = from_lane(my_piece, i);
             const u8* source = (const u8*)from_lane(u64(my_start), i);
+            const float* gates = (const float*)from_lane(u64(my_gates), i);
             if (!bytes || !is_copying_lane()) continue;
-            if (key == PREFETCH) {
-                prefetch(source, bytes);
-            } else if (key == PREFETCH_CACHE) {
+            if (gates) prefetch(gates + blockIdx.x * step.hidden, step.hidden * sizeof(float));
+            if (key == PREFETCH_CACHE) {
                 if (!blockIdx.x) prefetch(source, bytes);
                 if (Order::PREFETCHES_CACHE) prefetch_cache(step.phases[base + i]);
             } else if (key == PREFETCH_STATES) {
@@ -169,10 +172,10 @@ template <class Order> OP void feed_ring() {
                 });
             } else {
                 Order::cut(bytes, key, piece, [&](const Piece(&pieces)[Order::COPIES]) {
+                    const bool is_ahead = base + i > *(volatile int*)&header().supplied_phase;
                     barrier_wait(header().empty + next.slot, next.lap ^ 1);
-                    barrier_wait(header().full + oldest.slot, oldest.lap);
-                    oldest.advance(1, slots);
-                    if (Order::holds_back(base + i)) barrier_wait(header().full + oldest.slot, oldest.lap);
+                    const int oldest = next.slot - (is_ahead ? in_flight_ahead : in_flight);
+                    barrier_wait(header().full + (oldest < 0 ? oldest + slots : oldest), next.lap ^ (oldest < 0));
                     if (Order::WRITES_SLOTS) fence_copies();
 #pragma unroll
                     for (int part = 0; part < Order::COPIES; ++part)

@@ -6,8 +6,8 @@
 #define SEVERAL_ROWS
 #include "attention.cuh"
 #include "columns.cuh"
-#include "deltanet.cuh"
 #include "embed.cuh"
+#include "gates.cuh"
 #include "pick.cuh"
 
 DEVICE void sync_grid() {
@@ -55,6 +55,29 @@ OP void quantise_inputs(Now step_now) {
     });
 }
 
+OP void post_gates_of_rows(Now step_now) {
+    const Step& step = step_now.step();
+    GateSums* sums = (GateSums*)scratch();
+    for (int row = blockIdx.x; row < gate_rows(step_now); row += gridDim.x) {
+        const GateRow weights(step_now, row);
+        sync_consumers();  // by now this block has seen all of the input arrive
+#pragma unroll 4
+        for (int token = 0; token < STEP_ROWS; ++token) {
+            const uint4* input = (const uint4*)step_now.at(min(token, step.tokens - 1)).input() + gatherer();
+            uint4 packets[GATE_PACKETS] = {};
+#pragma unroll
+            for (int i = 0; i < GATE_PACKETS; ++i) {
+                if (gatherer() + i * THREADS < step.hidden / 8) packets[i] = __ldcg(input + i * THREADS);
+                packets[i].x &= ~1;
+            }
+            weights.multiply(packets, sums[token]);
+        }
+        sync_consumers();
+        if (const Now now = step_now.at(warp_id()); warp_id() < step.tokens)
+            post_gate(now, row, sums[now.token], QuantisedInput::of(now).await_inverse_rms(now, now.token));
+    }
+}
+
 struct CacheJob {
     Now now;  // of a run's first row
     SplitJob part;  // its split is 0 past the last job
@@ -90,9 +113,7 @@ template <int D> DEVICE void attend_rows(Now step_now) {
 OP void run_per_token(Now step_now) {
     const Step& step = step_now.step();
     const Phase& phase = step_now.phase();
-    if (phase.kind == GATES) {
-        for_each_job(step_now, step.value_heads, [&](Now now, int head) { gates(now, head, false); });
-    } else if (phase.kind == MERGE) {
+    if (phase.kind == MERGE) {
         const int outputs = step.heads * step.head_size;
         const int warps = outputs / MERGE_WIDTH;
         for (int job = first_job() * WARPS + warp_id(); job < step.tokens * warps; job += gridDim.x * WARPS)
@@ -114,7 +135,7 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepLaunch launch) {
     const Step& step = launch.step;
     check_shared_memory();
     open_columns(step);
-    if (!threadIdx.x) header().epoch = header().barriers = header().supplied_phase = 0;
+    if (!threadIdx.x) header().epoch = header().barriers  = 0;
     fill_header(launch);
     __syncthreads();
     if (warp_id() == WARPS) return feed_ring<Windows>();
@@ -131,6 +152,7 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepLaunch launch) {
             multiply_tokens(now);
             now.mark(3);
             if (kind == LOGITS) post_candidates(now);
+            if (now.phase().constants) post_gates_of_rows(now);
         } else if (kind == DELTA) {
             for_each_head([&](int first, int head) {
                 const Now own = now.at(first);

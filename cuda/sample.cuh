@@ -8,7 +8,7 @@ struct SampleScratch {
     u64 sums[32];
     Best bests[32];
     int2 slices[SAMPLE_THREADS];  // the first token of each, and its end
-    int longest;  // the first is
+    int longest;  // of the slices: the first
     int slice_count;
     int count;
 };
@@ -22,6 +22,8 @@ DEVICE u32 order_key(float x) {  // sorts as the floats do
     const u32 bits = __float_as_uint(x);
     return bits >> 31 ? ~bits : bits | 1u << 31;
 }
+
+DEVICE float from_key(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
 
 DEVICE float gumbel(u64 seed, int position, int token) {
     u64 x = seed * 0x9E3779B97F4A7C15ull + (u64(position) << 32 | token);
@@ -47,6 +49,7 @@ template <int BITS> DEVICE u32 kth_key(float own, int k) {
 struct Sampler {
     const Sample& job;
     SampleScratch& shared = *(SampleScratch*)shared_memory();
+    int threads = blockDim.x;  // a power of two
     Outbox outbox = {*job.table, int(blockIdx.x), job.ahead};
     const Draw& s = job.table->draws[blockIdx.x];
     int position = outbox.row.position + job.ahead + 1;  // of the token to draw
@@ -59,7 +62,7 @@ struct Sampler {
         __syncthreads();
         if (!lane_id()) shared.bests[warp_id()] = best;
         __syncthreads();
-        best = shared.bests[lane_id()];
+        best = shared.bests[lane_id() & (threads / 32 - 1)];
         best.across_warp();
         return best;
     }
@@ -69,7 +72,7 @@ struct Sampler {
         __syncthreads();
         if (!lane_id()) shared.sums[warp_id()] = sum;
         __syncthreads();
-        return lane_sum(shared.sums[lane_id()]);
+        return lane_sum(lane_id() < threads / 32 ? shared.sums[lane_id()] : 0);
     }
 
     static DEVICE u64 mass_of(float logit, float top) { return u64(fast_exp2(LOG2_E * (logit - top) + MASS_BITS)); }
@@ -79,7 +82,7 @@ struct Sampler {
     // The mask lies in the host's memory, so each word is read once.
     DEVICE void apply_mask() {
         const int words = (job.vocabulary + 31) / 32;
-        for (int first = warp_id() * 32; first < words; first += SAMPLE_THREADS) {
+        for (int first = warp_id() * 32; first < words; first += threads) {
             const u32 own = job.table->masks[blockIdx.x * words + min(first + lane_id(), words - 1)];
 #pragma unroll 8
             for (int i = 0; i < 32; ++i) {
@@ -93,7 +96,7 @@ struct Sampler {
     // `list` counts the tokens meanwhile.
     DEVICE void penalise() {
         auto for_each_recent = [&](auto take) {
-            for (int i = threadIdx.x; i < min(position, s.penalty_window); i += SAMPLE_THREADS)
+            for (int i = threadIdx.x; i < min(position, s.penalty_window); i += threads)
                 take(tokens_of(outbox.row)[position - 1 - i]);
             __syncthreads();
         };
@@ -112,7 +115,7 @@ struct Sampler {
         const float* __restrict__ source = logits;
         float* __restrict__ target = unpenalised;
 #pragma unroll 16
-        for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
+        for (int i = threadIdx.x; i < job.vocabulary; i += threads)
             target[i] = source[i];
     }
 
@@ -129,11 +132,11 @@ struct Sampler {
         const float top = shortlist(max(s.logprobs, 1), !is_masked());
         u64 mass = 0;
 #pragma unroll 16
-        for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
+        for (int i = threadIdx.x; i < job.vocabulary; i += threads)
             mass += mass_of(logits[i], top);
         if (s.penalty_window) keep_unpenalised();
         const float divisor = top + logf(float(sum_of_all(mass)) / (1ull << MASS_BITS));
-        for (int i = threadIdx.x; i < max(shared.count, s.logprobs); i += SAMPLE_THREADS) {
+        for (int i = threadIdx.x; i < max(shared.count, s.logprobs); i += threads) {
             const Best own = i < shared.count ? Best{logits[list[i]], list[i]} : Best{-infinity(), NO_TOKEN};
             const int rank = i < shared.count ? rank_of(own, s.logprobs) : i + 1;
             if (rank > s.logprobs) continue;
@@ -147,7 +150,7 @@ struct Sampler {
     DEVICE bool is_unchanged() const { return !is_masked() && !s.penalty_window; }
     DEVICE uint4 candidate(int block) const { return job.candidates[blockIdx.x * job.blocks + block]; }
 
-    // The best of this thread's slice of the logits: a block's share of the head, or every SAMPLE_THREADS-th.
+    // The best of this thread's slice of the logits: a block's share of the head, or its turn at each run of four.
     DEVICE Best best_of_slice(bool by_blocks) const {
         Best best = {-infinity(), 0};
         if (by_blocks) {
@@ -155,29 +158,40 @@ struct Sampler {
             const uint4 own = candidate(threadIdx.x);
             return {__uint_as_float(own.x), int(own.y)};
         }
-#pragma unroll 16
-        for (int i = threadIdx.x; i < job.vocabulary; i += SAMPLE_THREADS)
-            best.take({fabsf(logits[i]) < infinity() ? logits[i] : infinity(), i});
+#pragma unroll 4
+        for (int first = 4 * threadIdx.x; first < job.vocabulary; first += 4 * threads) {
+            const float4 run = *(const float4*)(logits + first);  // the logits are padded
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const float logit = fabsf((&run.x)[i]) < infinity() ? (&run.x)[i] : infinity();
+                if (logit > best.value && first + i < job.vocabulary) best = {logit, first + i};
+            }
+        }
         return best;
     }
 
     DEVICE Best greediest() { return best_of_all(best_of_slice(job.blocks && is_unchanged())); }
 
-    // Warps take turns at the slices, with all of a turn's loads in flight.
+    // Warps take turns at the slices. Few runs hold anything, so they are only marked while the loads are in flight.
     DEVICE void list_from(u32 floor, int stride) {
-        constexpr int AT_ONCE = 32;
-        const int longest = shared.longest;
-        const int turns = (longest + AT_ONCE * 32 * stride - 1) / (AT_ONCE * 32 * stride);
-        for (int turn = warp_id(); turn < shared.slice_count * turns; turn += SAMPLE_THREADS / 32) {
+        constexpr int AT_ONCE = 10;
+        const float least = from_key(floor);
+        const int turns = (shared.longest + AT_ONCE * 32 * stride - 1) / (AT_ONCE * 32 * stride);
+        for (int turn = warp_id(); turn < shared.slice_count * turns; turn += threads / 32) {
             const int2 slice = shared.slices[turn / turns];
             const int first = slice.x + (turn % turns * AT_ONCE * 32 + lane_id()) * stride;
-            u32 listed = 0;
+            u32 marked = 0;
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; ++i)
-                listed |= u32(order_key(logits[min(first + 32 * i * stride, slice.y - 1)]) >= floor) << i;
-            for (; listed; listed &= listed - 1)
-                if (const int token = first + 32 * __popc(~listed & (listed - 1)) * stride; token < slice.y)
-                    list[atomicAdd(&shared.count, 1)] = token;
+            for (int i = 0; i < AT_ONCE; ++i) {
+                const float4 run = *(const float4*)(logits + min(first + 32 * i * stride, (slice.y - 1) & ~3));
+                marked |= u32(fmaxf(fmaxf(run.x, run.y), fmaxf(run.z, run.w)) >= least) << i;
+            }
+            for (; marked; marked &= marked - 1) {
+                const int start = first + 32 * __popc(~marked & (marked - 1)) * stride;
+#pragma unroll 1
+                for (int token = start; token < min(start + 4, slice.y); ++token)
+                    if (logits[token] >= least) list[atomicAdd(&shared.count, 1)] = token;
+            }
         }
     }
 
@@ -186,7 +200,7 @@ struct Sampler {
     DEVICE float shortlist(int top_k, bool is_fresh) {
         const bool by_blocks = is_fresh && 2 * top_k <= job.blocks;
         const float top = best_of_slice(by_blocks).value;
-        int2 slice = {int(threadIdx.x), job.vocabulary};
+        int2 slice = {4 * int(threadIdx.x), job.vocabulary};
         if (by_blocks && threadIdx.x < job.blocks)
             slice = {int(candidate(threadIdx.x).z),
                      threadIdx.x + 1 < job.blocks ? int(candidate(threadIdx.x + 1).z) : job.vocabulary};
@@ -197,28 +211,28 @@ struct Sampler {
         const u32 floor = max(order_key(MASKED) + 1, kth_key<16>(top, top_k));
         if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = slice;
         const float highest = best_of_all({top, 0}).value;
-        list_from(floor, by_blocks ? 1 : SAMPLE_THREADS);
+        list_from(floor, by_blocks ? 4 : 4 * threads);
         __syncthreads();
         return highest;
     }
 
     // Calls `take(token, logit)` for those that reach the floor. Without top-k there is no list.
     template <class Take> DEVICE void for_each_from(u32 floor, Take take) const {
-        constexpr int AT_ONCE = 8;
+        constexpr int AT_ONCE = 4;
         const bool is_listed = s.top_k < job.vocabulary;
         const int count = is_listed ? shared.count : job.vocabulary;
-        for (int first = threadIdx.x; first < count; first += AT_ONCE * SAMPLE_THREADS) {
+#pragma unroll 1
+        for (int first = threadIdx.x; first < count; first += AT_ONCE * threads) {
             Best own[AT_ONCE];
 #pragma unroll
             for (int i = 0; i < AT_ONCE; ++i) {
-                const int at = min(first + i * SAMPLE_THREADS, count - 1);
+                const int at = min(first + i * threads, count - 1);
                 own[i].index = is_listed ? list[at] : at;
                 own[i].value = logits[own[i].index];
             }
 #pragma unroll
             for (int i = 0; i < AT_ONCE; ++i)
-                if (first + i * SAMPLE_THREADS < count && order_key(own[i].value) >= floor)
-                    take(own[i].index, own[i].value);
+                if (first + i * threads < count && order_key(own[i].value) >= floor) take(own[i].index, own[i].value);
         }
     }
 
@@ -231,7 +245,7 @@ struct Sampler {
 
     DEVICE u32 top_k_floor() {
         if (s.top_k >= job.vocabulary || shared.count <= s.top_k) return order_key(MASKED) + 1;
-        if (shared.count <= SAMPLE_THREADS)
+        if (shared.count <= threads)
             return kth_key<32>(threadIdx.x < shared.count ? logits[list[threadIdx.x]] : -infinity(), s.top_k);
         return highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
     }

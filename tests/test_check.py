@@ -23,7 +23,7 @@ def test_it_passes_and_leaves_the_model_as_it_was(device, on_device):
 FAULTS = [
     ("embed", "weights", "the embedding"),
     ("delta input", "weights", "layer 0's delta net"),
-    ("delta gates", "constants", "layer 0's delta net"),
+    ("delta input", "constants", "layer 0's delta net"),
     ("delta rule", "constants", "layer 0's delta net"),
     ("delta output", "weights", "layer 0's delta net"),
     ("gate and up", "weights", "layer 0's feed-forward"),
@@ -47,7 +47,7 @@ def test_seeded_fault(label, buffer, part, device, on_device, checkpoint_of, mon
             values[np.random.default_rng(0).random(len(values)) < 0.25] = 0
         else:
             values = stream.read(target, np.float32)
-            values[:: 1 if op.kind == Kind.GATES else 3] *= -1
+            values[:: 1 if op.kind == Kind.PROJECT else 3] *= -1
         stream.write(target, values)
         return buffers
 

@@ -19,9 +19,7 @@ from tests.models import cut, relative_error, retyped
 EXACT = 2e-4  # an int8 value may round the other way
 BF16 = 4e-3  # a hand-off packet's rounding
 BATCHED = 6e-3  # up to five roundings to bf16, of 2e-3 each: weights, inputs, and three in a rotation
-# A prompt's product in int8. Rounding errs by 0.29 steps; a group's largest value is near 2.6 times its rms, and
-# about twice that after a gate. With one scale a token it is up to 4.5 times, and folded weights err by 3e-3 more.
-BYTES = 1.5e-2
+
 SPANS = 1e-3  # up to five roundings to fp16, of 2e-4 each, on the way into the state
 ROTATED = 1.2e-2  # int8 rounding, which the expected value cannot mimic after a rotation in bf16
 
@@ -173,6 +171,14 @@ class Inspector:
                 self.check_product(op, before)
         self.position += 1
 
+    def bound(self, job, x, name):
+        """Of a prompt's product: bf16's roundings, and what int8 must lose of this very input."""
+        if self.engine.device.card.tier >= 90 and not job.row_steps:
+            return BATCHED
+        x = ref.hadamard(x * self.signs(name), max(job.phase.rotation, 1))
+        steps = np.abs(x if job.row_steps else x.reshape(-1, abi.GROUP)).max(axis=1) / 127
+        return BATCHED + np.sqrt(np.mean(steps**2) / 12 / np.mean(x**2))
+
     def check_batch(self, tokens):
         """After each product of a prompt's batch, with the reference restarted from what the device holds."""
         engine, reference, c, count = self.engine, self.reference, self.config, len(tokens)
@@ -187,8 +193,6 @@ class Inspector:
             for launch in launches:
                 self.stream.launch(launch)
                 if launch.kernel.startswith("prefill.matmul"):
-                    is_bf16 = engine.device.card.tier >= 90 and not launch.argument.row_steps
-                    self.most = BATCHED if is_bf16 else BYTES
                     return launch.argument
 
         def check_inputs(layer, norm, *parts):
@@ -196,33 +200,34 @@ class Inspector:
             residuals = rows("residuals", c.hidden)
             assert relative_error(residuals, x) < 1e-5
             h = reference.norm(residuals, tensor_name(layer, norm))
-            return rows("wide", job.stride), [reference.project(h, tensor_name(layer, part)) for part in parts]
+            return rows("wide", job.stride), self.bound(job, h, tensor_name(layer, parts[0])), [reference.project(h, tensor_name(layer, part)) for part in parts]
 
         def check_output(layer, part, source):
-            got = rows("parts", c.hidden, next_product().shares)
-            assert relative_error(got, reference.project(source, tensor_name(layer, part))) < self.most, part
+            job, name = next_product(), tensor_name(layer, part)
+            got = rows("parts", c.hidden, job.shares)
+            assert relative_error(got, reference.project(source, name)) < self.bound(job, source, name), part
             return x + got
 
         x = reference.embed(tokens)
         for layer, recurrent in enumerate(c.recurrent):
             parts = ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta") if recurrent else ("attn_q", "attn_k", "attn_v")
-            wide, want = check_inputs(layer, "attn_norm", *parts)
+            wide, bound, want = check_inputs(layer, "attn_norm", *parts)
             if f"blk.{layer}.ssm_alpha.weight" in self.plan.vectors:
                 self.stream.launch(gates := next(launches))
                 wide = rows("wide", gates.argument.stride)
             starts = np.cumsum([0] + [-(-part.shape[1] // 8) * 8 for part in want])
             got = [wide[:, start:][:, : part.shape[1]] for start, part in zip(starts, want, strict=False)]
-            assert all(relative_error(*pair) < self.most for pair in zip(got, want, strict=True))
+            assert all(relative_error(*pair) < bound for pair in zip(got, want, strict=True))
             if recurrent:
                 x = check_output(layer, "ssm_out", reference.delta_net(self.memory, layer, *got))
                 self.check_state(layer, SPANS)
             else:
                 x = check_output(layer, "attn_output", reference.attention(self.memory, self.position, layer, *got))
-            gated, (gate, up) = check_inputs(layer, c.second_norm, "ffn_gate", "ffn_up")
-            assert relative_error(gated, ref.silu(gate) * up) < 1.5 * self.most  # two products
+            gated, bound, (gate, up) = check_inputs(layer, c.second_norm, "ffn_gate", "ffn_up")
+            assert relative_error(gated, ref.silu(gate) * up) < 1.5 * bound  # two products
             x = check_output(layer, "ffn_down", gated)
-        next_product()
-        assert relative_error(self.read("wide", np.float32, c.vocabulary), reference.head(x[-1:])[0]) < self.most
+        bound = self.bound(next_product(), reference.norm(x[-1:], "output_norm.weight"), c.head)
+        assert relative_error(self.read("wide", np.float32, c.vocabulary), reference.head(x[-1:])[0]) < bound
         self.position += count
 
 

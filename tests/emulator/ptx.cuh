@@ -125,6 +125,7 @@ inline void count_arrival(u32* counter) { ++*counter; }
 inline u32 arrivals(const u32* counter) { return peek(counter); }
 template <class T> void post(T* p, T v) { *p = v; }
 template <class T> T __ldcs(const T* p) { return *p; }
+template <class T> T __ldcg(const T* p) { return *p; }
 template <class T> T __ldg(const T* p) { return *p; }
 template <class T> void __stcs(T* p, T v) { *p = v; }
 inline u32 fetch(const u16* p) { return *p; }
