@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from bonsai_run.cli_output import Console
 from bonsai_run.errors import BonsaiError, UsageError
-from bonsai_run.system import fill_closed_streams
+from bonsai_run.system import STOP_SIGNALS, fill_closed_streams
 
 
 class Terminated(KeyboardInterrupt):
@@ -57,7 +57,7 @@ def main() -> None:
     # The CPU engine has threads of its own, and starting BLAS's would slow every run.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     fill_closed_streams()
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` has its way
             signal.signal(number, _terminate)
     status = run(sys.argv[1:])

@@ -160,7 +160,7 @@ def bench(
     elif form == Format.csv:
         cli_output.write_csv([{key: value for key, value in row.items() if key != "samples_ts"} for row in rows])
     else:
-        cli_output.write_table(rows if timeline or drafting else [cli_bench.for_reading(row) for row in rows])
+        cli_output.write_table(rows if timeline or drafting else cli_bench.for_reading(rows))
 
 
 @app.command()
@@ -203,13 +203,14 @@ def perplexity(
     chunks: Annotated[int | None, option(None, "--chunks", "At most this many windows.", min=1)] = None,
     base: Annotated[str | None, option(None, "--kl-divergence-base", "A logits file to write.", "FILE")] = None,
     compares: Annotated[bool, option(None, "--kl-divergence", "Compare with that file instead.")] = False,
+    means: Annotated[str | None, option(None, "--kv-mean-out", "Write the mean keys there.", "FILE")] = None,
     quiet: Quiet = False,
 ) -> None:
     """Score a text, as llama-perplexity does. Lower is better."""
     if (base if compares else file) is None:
         raise UsageError("give a text with -f FILE, or --kl-divergence with --kl-divergence-base FILE")
     check_options(model, device, DraftOptions())
-    from bonsai_run import cli_perplexity, cli_request, file_logits
+    from bonsai_run import cli_perplexity, cli_request, file_logits, file_means
 
     console, window = _console(ctx, quiet), context or 512
     if known := compares and file_logits.LogitsFile(Path(str(base))):
@@ -219,14 +220,19 @@ def perplexity(
     elif base is not None:
         cli_request.check_files([("-f", str(file))], [("--kl-divergence-base", base)], console.warn)
         cli_output.check_output("--kl-divergence-base", base, "logits", file_logits.MAGIC)
+    if means is not None:
+        inputs = [(option, name) for option, name in (("-f", file), ("--kl-divergence-base", base)) if name]
+        cli_request.check_files(inputs, [("--kv-mean-out", means)], console.warn)
+        cli_output.check_output("--kv-mean-out", means, "mean", b"GGUF", file_means.holds_means)
     with open_model(console, model, device, context=window) as loaded:
+        scorer = cli_perplexity.Scorer(loaded, console.progress, means)
         if known:
-            report = cli_perplexity.compare(loaded, known, chunks, console.progress)
+            report = scorer.compare(known, chunks)
         else:
-            text = cli_input.read_text(str(file))
-            report = cli_perplexity.measure(loaded, text, window, chunks, base, console.progress)
-    console.end_line()
-    cli_output.write(report)
+            report = scorer.measure(cli_input.read_text(str(file)), window, chunks, base)
+        console.end_line()
+        cli_output.write(report)
+        scorer.write_means()
 
 
 @app.command()
@@ -241,7 +247,8 @@ def info(
     with open_model(_console(ctx), model, DeviceOptions("cpu"), context=context) as loaded:
         from bonsai_run.cli_info import describe, for_reading
 
-        facts = describe(loaded.checkpoint, loaded.kv, context or min(4096, loaded.checkpoint.config.context))
+        context = context or min(4096, loaded.checkpoint.config.context)
+        facts = describe(loaded.checkpoint, loaded.kv, context, loaded.compact == "on")
     cli_output.write_json(facts) if as_json else cli_output.write(for_reading(facts))
 
 

@@ -11,7 +11,7 @@ from bonsai_run import cli_input, cli_output
 from bonsai_run.cli_output import Console
 from bonsai_run.errors import BonsaiError
 from bonsai_run.generate import Generation
-from bonsai_run.gpu_fit import gigabytes
+from bonsai_run.gpu_budget import gigabytes
 from bonsai_run.model import Model
 from bonsai_run.request import Request, random_seed
 from bonsai_run.system import check_reader
@@ -40,7 +40,8 @@ def _settings(model: Model, request: Request, loaded: float) -> str:
         else ["greedy", *[draw for draw in draws if "penalty" in draw and sampling.penalty_window]]
     )
     where = model.gpu.name if model.gpu else "the CPU"
-    return f"{file.path} ({file.pack.name}, {rotation}) on {where}, ready in {loaded:.2f} s; {', '.join(draws)}"
+    line = f"{file.path} ({file.pack.name}, {rotation}) on {where}, ready in {loaded:.2f} s; {', '.join(draws)}"
+    return line + (f"\nGB of VRAM: {model.vram}" if model.vram else "")
 
 
 def _statistics(model: Model, generation: Generation, loaded: float) -> str:

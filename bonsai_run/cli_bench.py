@@ -19,8 +19,9 @@ from bonsai_run.errors import BonsaiError
 from bonsai_run.gpu_engine import GpuEngine
 from bonsai_run.gpu_memory import Stream
 from bonsai_run.gpu_plan import Op
+from bonsai_run.gpu_sensors import Sensors
 from bonsai_run.gpu_step import Step
-from bonsai_run.model import Model
+from bonsai_run.model import Model, Needs
 from bonsai_run.sampling import GREEDY, Sampling
 from bonsai_run.speculate import Drafts
 
@@ -101,7 +102,9 @@ def measure(model: Model, tests: Tests) -> Iterator[Result]:
         for n_prompt, n_gen, n_parallel in sizes:
             with _sequences_at(engine, tokens[:depth], context, n_parallel) as rewind:
                 seconds(rewind(), min(n_prompt, 2 * abi.PREFILL_TOKENS), min(n_gen, 8))  # warm-up
+                sensors = gpu and Sensors(gpu.device.bus_id())
                 samples = [seconds(rewind(), n_prompt, n_gen) for _ in range(tests.repetitions)]
+                watts, celsius = (sensors.watts(), sensors.celsius()) if sensors else (None, None)
                 vram = gpu.device.in_use() - gpu.plan.sequence.snapshot_bytes * bool(depth) if gpu else None
             rates = [(n_prompt + n_gen * n_parallel) / sample for sample in samples]
             rate = statistics.mean(rates)
@@ -126,6 +129,9 @@ def measure(model: Model, tests: Tests) -> Iterator[Result]:
                 "gb_per_s": traffic and traffic / 1e9,
                 "bandwidth_share": traffic and bandwidth and traffic / bandwidth,
                 "vram_bytes": vram,
+                "watts": watts,
+                "celsius": celsius,
+                "tokens_per_joule": watts and rate / watts,
             }
 
 
@@ -133,7 +139,11 @@ def _deviation(values: list[float]) -> float:
     return statistics.stdev(values) if len(values) > 1 else 0.0
 
 
-def for_reading(row: Result) -> Result:
+def for_reading(rows: list[Result]) -> list[Result]:
+    return [_for_reading(row, any(row["watts"] or row["celsius"] for row in rows)) for row in rows]
+
+
+def _for_reading(row: Result, with_sensors: bool) -> Result:
     def shown(key: str, form: str, unit: float = 1) -> str:
         return "" if row[key] is None else format(row[key] / unit, form)
 
@@ -148,6 +158,10 @@ def for_reading(row: Result) -> Result:
         "GB/s": shown("gb_per_s", ".0f"),
         "of read limit": shown("bandwidth_share", ".0%"),
         "VRAM GB": shown("vram_bytes", ".2f", 1e9),
+    } | {
+        title: shown(key, form)
+        for title, key, form in (("W", "watts", ".0f"), ("°C", "celsius", ".0f"), ("tok/J", "tokens_per_joule", ".2f"))
+        if with_sensors
     }
 
 
@@ -202,7 +216,7 @@ def measure_drafting(model: Model, tests: Tests) -> Iterator[Result]:
 def measure_timeline(model: Model, tests: Tests) -> list[Result]:
     """Of a plain step or, with speculation, of one that verifies."""
     depth, count = max(tests.depths), max(tests.counts)
-    with closing(model.open_engine(context := depth + count + abi.STEP_ROWS, timed=True)) as engine:
+    with closing(model.open_engine(Needs(context := depth + count + abi.STEP_ROWS), timed=True)) as engine:
         if not isinstance(engine, GpuEngine):
             raise BonsaiError("--timeline needs a GPU")
         with _sequences_at(engine, _random_tokens(model, depth), context, max(tests.parallel)) as rewind:

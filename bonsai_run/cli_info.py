@@ -4,22 +4,21 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from bonsai_run import gpu_fit
 from bonsai_run.errors import NoGpuError
 from bonsai_run.file_checkpoint import Checkpoint
 from bonsai_run.gpu_abi import Card
-from bonsai_run.gpu_plan import Plan
+from bonsai_run.gpu_budget import gigabytes, vram_needed
+from bonsai_run.gpu_plan import Plan, Saving
 from bonsai_run.kv import KvTypes
 
 _CARD = Card(90, 132, 227 * 1024)  # the need hardly depends on the card
 _DRIVER_BYTES = 560_000_000  # a CUDA context on an H100; smaller cards take less
 
 
-def describe(checkpoint: Checkpoint, kv: KvTypes, context: int) -> dict[str, Any]:
+def describe(checkpoint: Checkpoint, kv: KvTypes, context: int, compact: bool) -> dict[str, Any]:
     config, vram = checkpoint.config, None
     with suppress(NoGpuError):
-        plan = Plan(checkpoint, kv)
-        vram = _DRIVER_BYTES + gpu_fit.vram_needed(plan, gpu_fit.fit_geometry(plan, _CARD), context)
+        vram = vram_needed(Plan(checkpoint, kv, saving=Saving.COMPACT if compact else Saving.NONE), _CARD, context)
     return {
         "architecture": config.architecture,
         "layers": len(config.recurrent),
@@ -31,7 +30,8 @@ def describe(checkpoint: Checkpoint, kv: KvTypes, context: int) -> dict[str, Any
         "rotation_block": checkpoint.rotation.block,
         "file_bytes": len(checkpoint.container.data),
         "context": context,
-        "vram_bytes": vram,
+        "vram_bytes": vram and _DRIVER_BYTES + sum(vram),
+        "vram_split": vram and vram._asdict() | {"driver": _DRIVER_BYTES},
     }
 
 
@@ -45,6 +45,8 @@ def for_reading(facts: dict[str, Any]) -> str:
         "pack": facts["pack"],
         "rotation": f"Hadamard, blocks of {block}" if block else "none",
         "size": f"{facts['file_bytes']:,} bytes",
-        "VRAM": f"{gpu_fit.gigabytes(vram)} at -c {facts['context']}" if vram else "this shape runs on the CPU only",
+        "VRAM": f"{gigabytes(vram)} at -c {facts['context']}" if vram else "this shape runs on the CPU only",
     }
+    if split := facts["vram_split"]:
+        lines["of that, GB"] = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in split.items())
     return "".join(f"{name:<14}{value}\n" for name, value in lines.items())

@@ -73,6 +73,8 @@ def open_model(
         context=context,
         cache_type_k=model.key_type,
         cache_type_v=model.value_type,
+        kv_mean_center=model.means,
+        compact=model.compact.value,
         speculation=speculation,
         prompt_cache=job.cache,
         prompt_cache_read_only=job.read_only,

@@ -73,6 +73,8 @@ class ModelOptions:
     hub_file: Annotated[Text, option(MODEL, "-hff --hf-file", "With -hf: a file by its name.", "NAME")] = None
     key_type: Annotated[str, option(MODEL, "-ctk --cache-type-k", "f16, q8_0 or q4_0.", "TYPE")] = "f16"
     value_type: Annotated[str, option(MODEL, "-ctv --cache-type-v", "f16, q8_0 or q4_0.", "TYPE")] = "f16"
+    means: Annotated[Text, option(MODEL, "--kv-mean-center", "Mean keys, for a better -ctk q4_0.", "FILE")] = None
+    compact: Annotated[Switch, option(MODEL, "--compact", "Ternary weights at 1.75 bits in VRAM.")] = Switch.auto
     lora: Annotated[Text, hidden("--lora --lora-scaled")] = None  # to refuse it by name
 
 

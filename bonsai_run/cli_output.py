@@ -116,13 +116,13 @@ class Console:
             Console._open_line = "" if text.endswith("\n") else "thinking"
 
 
-def check_output(option: str, name: str, kind: str, magic: bytes) -> None:
+def check_output(option: str, name: str, kind: str, magic: bytes, is_own: Callable[[Path], bool] = bool) -> None:
     """An option replaces only a file of its own kind, which starts with `magic`."""
     try:
         if not name or (os.path.exists(name) and not os.path.isfile(name)):
             raise BonsaiError(f"cannot write {name!r}: it is not a plain file; name another")
         with suppress(FileNotFoundError), open(name, "rb") as file:
-            if file.read(len(magic)) not in (b"", magic):
+            if (start := file.read(len(magic))) and not (start == magic and is_own(Path(name))):
                 raise UsageError(f"{option} would overwrite {name}, which is no {kind} file; name another")
     except OSError as error:
         raise BonsaiError(f"cannot write {name[:200]}: {error.strerror}") from error

@@ -13,7 +13,7 @@ from bonsai_run.errors import NotFiniteError
 from bonsai_run.file_packs import Floats
 from bonsai_run.gpu_engine import GpuEngine
 from bonsai_run.gpu_plan import Taps
-from bonsai_run.model import Model
+from bonsai_run.model import Model, Needs
 from bonsai_run.reference import Memory, Reference
 
 CHECK_TEXT = (
@@ -142,7 +142,7 @@ def _follow(model: Model, tokens: list[int], logits: Floats, taps: Floats, progr
 def check(model: Model, progress: Progress = ignore) -> Report:
     """Compares the logits, then each half of each layer alone. It brings an engine of its own."""
     tokens, layers = model.tokenizer.encode(CHECK_TEXT)[:CHECK_TOKENS], len(model.checkpoint.config.recurrent)
-    with closing(model.open_engine(2 * len(tokens), Taps(tuple(range(2 * layers + 1)), len(tokens)))) as engine:
+    with closing(model.open_engine(Needs(2 * len(tokens)), Taps(tuple(range(2 * layers + 1)), len(tokens)))) as engine:
         assert isinstance(engine, GpuEngine)
         logits, taps, picks_well = _trace(engine, tokens)
     report = _follow(model, tokens, logits, taps, progress)

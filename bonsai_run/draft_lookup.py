@@ -73,7 +73,7 @@ class LookupCache:
         body = np.column_stack([slots, table[slots]]).astype("<i4").tobytes()
         with open(partial, "wb") as file:
             if self.path.exists():
-                os.chmod(file.fileno(), self.path.stat().st_mode)
+                partial.chmod(self.path.stat().st_mode)
             file.write(_HEADER.pack(MAGIC, VERSION, self._table.match, self._digest, zlib.crc32(body)) + body)
             file.flush()
             os.fsync(file.fileno())

@@ -156,6 +156,9 @@ class Engine(Protocol):
     ) -> None:
         """Runs a prompt, or more of one."""
 
+    def mean_keys(self, sequence: Sequence) -> Floats:
+        """Of those in its cache, as they lie there: [attention layer, KV head, channel]."""
+
     def pick(self, row: Row) -> Ticket:
         """Draws the token after those that were just read."""
 

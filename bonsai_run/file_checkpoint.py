@@ -1,10 +1,13 @@
 """A validated Bonsai file: its shape, pack, rotation and tensors."""
 
 import math
+import os
 import re
 from collections import Counter
-from dataclasses import dataclass
-from itertools import pairwise
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,8 @@ from bonsai_run.file_config import EMBEDDING, OUTPUT, Config, read_config
 from bonsai_run.file_container import REDOWNLOAD, Container, Metadata, TensorInfo, open_container
 from bonsai_run.file_packs import Bytes, Floats, Pack, Plain
 from bonsai_run.file_rotation import Rotation, can_rotate, read_rotation
+
+_SCANNED_BYTES = 1 << 20  # at once, so that they stay in the cache
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,11 @@ class Tensor:
     def floats(self, rows: slice | list[int] = slice(None)) -> Floats:
         return self.type.dequantise(self.data[rows])
 
+    def has_fourth_code(self) -> bool:
+        kind, step = self.type, max(1, _SCANNED_BYTES // self.data.shape[1])
+        parts = (self.data[first : first + step] for first in range(0, self.rows, step))
+        return isinstance(kind, Pack) and any(map(kind.has_fourth_code, parts))
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -38,6 +48,13 @@ class Checkpoint:
     config: Config
     rotation: Rotation
     tensors: dict[str, Tensor]
+    mean_keys: dict[int, Floats] = field(default_factory=dict)  # by layer, as [KV head, channel]: see file_means.py
+
+    @cached_property
+    def with_fourth_code(self) -> frozenset[str]:
+        """The tensors that are not strictly ternary. Finding them reads the whole file."""
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            return frozenset(compress(self.tensors, pool.map(Tensor.has_fourth_code, self.tensors.values())))
 
     @property
     def path(self) -> Path:

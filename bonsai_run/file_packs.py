@@ -60,6 +60,15 @@ class Pack:
         values *= blocks[:, self.scale_bytes].copy().view("<f2").astype(np.float32)
         return values.reshape(*data.shape[:-1], -1)
 
+    def has_fourth_code(self, data: Bytes) -> bool:
+        """Whether any weight is twice its scale, which two-bit codes allow."""
+        if self.bits == 1 or self.base3:
+            return False
+        words = data.reshape(-1, self.block_bytes).view("<u2")
+        both_bits = words & words >> 1
+        both_bits[:, self.scale_at // 2] = 0
+        return bool(np.bitwise_or.reduce(both_bits, axis=None) & 0x5555)
+
     def encode(self, values: NDArray[np.int8], scales: NDArray[np.float16]) -> Bytes:
         """Blocks from one row of -1, 0 and +1 each (Q1_0 has no 0) and their scales."""
         blocks = np.empty((len(values), self.block_bytes), np.uint8)

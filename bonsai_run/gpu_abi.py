@@ -34,6 +34,7 @@ HEADER_BYTES = 1792  # of shared memory, before the scratch area
 MIXER_BYTES = 20480  # of scratch that attention and the delta net may use
 TILE_VALUES = 16384  # keys times channels that attention takes at once
 MAX_QUERY_GROUP = 8
+MERGED_AT_ONCE = 32  # splits of the keys, which is as many as there may be
 DELTA_SIZE = 128
 NO_TAP = -1
 MARKS = 5  # timeline entries per phase
@@ -76,7 +77,7 @@ class Layout:
     code_bits: int
     scale_width: int  # inputs that share a scale
     slot_chunks: int  # that one copy brings into the ring
-    in_flight: int  # such copies at once: enough to keep up, few enough to let hand-offs by
+
     base3: bool = False  # 26 bytes for 32 bytes of codes, none of which may be 3
 
     @property
@@ -104,11 +105,11 @@ class Layout:
 
 
 LAYOUTS = BINARY, TERNARY, TERNARY_G64, EIGHT_BIT, COMPACT = (  # a matrix gets the first that holds it
-    Layout("Binary", code_bits=1, scale_width=128, slot_chunks=16, in_flight=2),
-    Layout("Ternary", code_bits=2, scale_width=128, slot_chunks=8, in_flight=3),
-    Layout("TernaryG64", code_bits=2, scale_width=64, slot_chunks=8, in_flight=3),
-    Layout("EightBit", code_bits=8, scale_width=32, slot_chunks=2, in_flight=3),
-    Layout("Compact", code_bits=2, scale_width=128, slot_chunks=8, in_flight=3, base3=True),
+    Layout("Binary", code_bits=1, scale_width=128, slot_chunks=16),
+    Layout("Ternary", code_bits=2, scale_width=128, slot_chunks=8),
+    Layout("TernaryG64", code_bits=2, scale_width=64, slot_chunks=8),
+    Layout("EightBit", code_bits=8, scale_width=32, slot_chunks=2),
+    Layout("Compact", code_bits=2, scale_width=128, slot_chunks=8, base3=True),
 )
 
 
@@ -280,6 +281,7 @@ Phase = _struct(
     "const float* gain",  # multiplies each output: the next norm's weights and rotation signs
     "const float* constants",  # EMBED: signs; DELTA: conv kernel, ssm_a, dt bias; ATTEND: norms; PROJECT: gates
     "void* log",  # DELTA: what verifying leaves for the replay
+    "const float* mean_keys",  # ATTEND: what is taken from each KV head's keys, or null
     "int state",  # DELTA: where in a row's state; so are the next two
     "int history",  # the conv's last inputs
     "int tap",  # where the residual that this phase leaves is kept, or NO_TAP

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 SOURCES = Path(__file__).parent.parent / "cuda"
 DIRECTORY = Path(__file__).parent / "ptx"
 MODULES = ("decode", "prefill", "rows", "draft")
-PTX_ONLY = ("timeline", "timeline_rows")  # too rarely used to be worth cubins
+TIMED_MODULES = ("timeline", "timeline_rows")
 TIERS = (90, 80, 75, 70)  # see cuda/ptx.cuh
 # A cubin spares the seconds that the driver needs to compile PTX, and it loads on any CUDA 12 driver.
 CUBINS = {90: 90, 80: 80, 100: 80, 120: 80, 75: 75, 70: 70}  # architecture: tier
@@ -23,8 +23,9 @@ class Target(NamedTuple):
     is_cubin: bool
 
     def path(self, module: str) -> Path:
-        is_cubin = self.is_cubin and module not in PTX_ONLY
-        return DIRECTORY / (f"{module}.sm_{self.architecture}.cubin" if is_cubin else f"{module}.sm_{self.tier}.ptx")
+        return DIRECTORY / (
+            f"{module}.sm_{self.architecture}.cubin" if self.is_cubin else f"{module}.sm_{self.tier}.ptx"
+        )
 
 
 def choose_target(capability: int, highest_tier: int = TIERS[0]) -> Target:
@@ -39,9 +40,9 @@ def choose_target(capability: int, highest_tier: int = TIERS[0]) -> Target:
 def _load_nvrtc() -> ctypes.CDLL:
     from importlib import metadata  # slow, and no run needs it
 
-    folder = Path(str(metadata.distribution("nvidia-cuda-nvrtc-cu12").locate_file("nvidia/cuda_nvrtc/lib")))
-    ctypes.CDLL(str(min(folder.glob("libnvrtc-builtins.so.*"))))  # NVRTC looks for it by name
-    return ctypes.CDLL(str(folder / "libnvrtc.so.12"))
+    files = {file.name: str(file.locate()) for file in metadata.files("nvidia-cuda-nvrtc-cu12") or ()}
+    ctypes.CDLL(files[min(name for name in files if "nvrtc-builtins" in name)])  # NVRTC looks for it by name
+    return ctypes.CDLL(files.get("libnvrtc.so.12") or files["nvrtc64_120_0.dll"])
 
 
 def _strings(items: list[str]) -> ctypes.Array[ctypes.c_char_p]:
@@ -63,9 +64,8 @@ def compile_module(module: str, architecture: int) -> str:
 
     source, name = (SOURCES / f"{module}.cu").read_bytes(), f"{module}.cu".encode()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name, 1, _strings([abi.header()]), _strings(["abi.cuh"]))
-    with_cubin = module not in PTX_ONLY
     options = [
-        f"-arch={'sm' if with_cubin else 'compute'}_{architecture}{'a' * (architecture == 90)}",  # `a` has wgmma
+        f"-arch=sm_{architecture}{'a' * (architecture == 90)}",  # `a` has wgmma
         f"-DTIER={tier}",
         f"-I{SOURCES}",
         "-std=c++17",
@@ -78,8 +78,7 @@ def compile_module(module: str, architecture: int) -> str:
     report = output("ProgramLog").rstrip(b"\0").decode()
     if failed:
         raise RuntimeError(f"{module}.cu does not compile for sm_{architecture}:\n{report}")
-    if with_cubin:
-        Target(tier, architecture, True).path(module).write_bytes(output("CUBIN"))
+    Target(tier, architecture, True).path(module).write_bytes(output("CUBIN"))
     if architecture == tier:
         Target(tier, tier, False).path(module).write_bytes(output("PTX").rstrip(b"\0"))
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
@@ -89,8 +88,7 @@ def compile_module(module: str, architecture: int) -> str:
 def compile_all() -> str:
     shutil.rmtree(DIRECTORY, ignore_errors=True)
     DIRECTORY.mkdir()
-    jobs = [(module, architecture) for module in MODULES for architecture in CUBINS]
-    jobs += [(module, tier) for module in PTX_ONLY for tier in TIERS]
+    jobs = [(module, architecture) for module in MODULES + TIMED_MODULES for architecture in CUBINS]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return "".join(pool.map(lambda job: compile_module(*job), jobs))
 

@@ -1,9 +1,13 @@
-"""Checked calls into the CUDA driver. The only module that imports `cuda`."""
+"""Checked calls into the CUDA driver. It and `gpu_sensors.py` alone import `cuda`."""
 
 import ctypes
 import os
+import threading
+import warnings
 import weakref
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
 from functools import lru_cache
 from typing import Any
@@ -11,10 +15,12 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from bonsai_run.errors import BonsaiError, NoGpuError, OutOfMemoryError
+from bonsai_run.errors import BonsaiError, NoGpuError, OutOfMemoryError, Warn
 from bonsai_run.gpu_abi import Card, Launch
-from bonsai_run.gpu_build import MODULES, TIERS, choose_target
+from bonsai_run.gpu_build import MODULES, TIERS, Target, choose_target
+from bonsai_run.system import available_memory
 
+_PATIENCE = 1.0  # seconds
 OLDEST_DRIVER = 12000
 _UPDATE = "install a newer NVIDIA driver (580 or later)"
 _TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INVALID_PTX", "INVALID_IMAGE", "NEWER_DRIVER")
@@ -91,8 +97,8 @@ def _early_config(*shape: Any) -> Any:
 class Device:
     """One GPU with the kernels loaded."""
 
-    def __init__(self, index: int = 0, limits: Card | None = None) -> None:
-        version = _start(index)
+    def __init__(self, index: int = 0, limits: Card | None = None, warn: Warn = warnings.warn) -> None:
+        self._version, self._warn = _start(index), warn
         self._device = _call("cuDeviceGet", index)
 
         def attribute(name: str) -> int:
@@ -109,7 +115,7 @@ class Device:
         multiprocessors = min(whole.multiprocessors, limits.multiprocessors)
         self.card = Card(self._target.tier, multiprocessors, min(whole.shared_bytes, limits.shared_bytes))
         self.cooperative = bool(attribute("COOPERATIVE_LAUNCH"))
-        self._can_overlap = self._target.architecture >= 90 and version >= 12030
+        self._is_integrated = bool(attribute("INTEGRATED"))
         self._context = _call("cuDevicePrimaryCtxRetain", self._device)
         self._modules: dict[str, Handle] = {}
         self._kernels: dict[str, Handle] = {}
@@ -117,7 +123,7 @@ class Device:
         self.close.atexit = False
         try:
             self.enter()
-            self._module(MODULES[0])
+            self._settle_target()
         except BonsaiError:
             self.close()
             raise
@@ -126,12 +132,33 @@ class Device:
         """Each thread calls this before anything else. If it fails, so does the next call."""
         cu.cuCtxSetCurrent(self._context)
 
+    def _settle_target(self) -> None:
+        """A Jetson may refuse a cubin that its compute capability should allow."""
+        try:
+            self._module(MODULES[0])
+        except NoGpuError:
+            if not self._target.is_cubin:
+                raise
+            self._target = Target(self._target.tier, self._target.tier, is_cubin=False)
+            self._module(MODULES[0])
+
     def _module(self, name: str) -> Handle:
         if name not in self._modules:
             if not (path := self._target.path(name)).exists():
                 raise NoGpuError(f"the compiled kernels are missing ({path.name}); install the package with pip")
-            self._modules[name] = _call("cuModuleLoadData", path.read_bytes() + b"\0")
+            with nullcontext() if self._target.is_cubin else self._saying_if_slow():
+                self._modules[name] = _call("cuModuleLoadData", path.read_bytes() + b"\0")
         return self._modules[name]
+
+    @contextmanager
+    def _saying_if_slow(self) -> Iterator[None]:
+        """The driver keeps what it has compiled, and does not tell whether it has."""
+        notice = threading.Timer(_PATIENCE, self._warn, ["compiling the kernels for this card; later runs are quick"])
+        notice.start()
+        try:
+            yield
+        finally:
+            notice.cancel()
 
     def kernel(self, qualified_name: str) -> Handle:
         """Its module is loaded when it is first needed."""
@@ -150,9 +177,13 @@ class Device:
         return f"{self.name} {astuple(self.card)} {zlib.crc32(code):08x}"
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes."""
+        """Free and total bytes. Where the GPU shares the host's memory, the driver counts cached files as used."""
+        self.enter()
         free, total = _call("cuMemGetInfo")
-        return free, total
+        return max(free, min(total, available_memory())) if self._is_integrated else free, total
+
+    def bus_id(self) -> str:
+        return str(_call("cuDeviceGetPCIBusId", 32, self._device).split(b"\0")[0].decode())
 
     def in_use(self) -> int:
         """Bytes, by all programs."""
@@ -222,7 +253,7 @@ class Device:
         )
         if launch.cooperative:
             _call("cuLaunchCooperativeKernel", kernel, *shape, arguments)
-        elif launch.early and self._can_overlap:
+        elif launch.early and self._target.architecture >= 90 and self._version >= 12030:
             _call("cuLaunchKernelEx", _early_config(*shape), kernel, arguments, 0)
         else:
             _call("cuLaunchKernel", kernel, *shape, arguments, 0)

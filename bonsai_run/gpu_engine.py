@@ -1,6 +1,7 @@
 """The GPU engine: holds the weights, and turns rows into launches on one stream."""
 
 import weakref
+from collections.abc import Callable
 from ctypes import sizeof
 from functools import cached_property, lru_cache, partial
 from itertools import cycle
@@ -13,6 +14,7 @@ from bonsai_run import gpu_fit
 from bonsai_run.engine import LogitsSink, Pick, Progress, Row, Sequence, Ticket, draft_flags, ignore
 from bonsai_run.errors import BonsaiError, NoGpuError, NotFiniteError
 from bonsai_run.file_packs import Floats
+from bonsai_run.gpu_budget import SLACK_BYTES, Budget, Vram
 from bonsai_run.gpu_drafter import GpuDrafter, Target
 from bonsai_run.gpu_memory import Stream
 from bonsai_run.gpu_plan import Plan
@@ -31,12 +33,22 @@ def _own(sequence: Sequence) -> GpuSequence:
 
 
 class GpuEngine:
-    """Refuses a plan before any upload unless it fits with `least` tokens of context. `timed` steps read clocks."""
+    """Refuses a plan before any upload unless it fits with `least` tokens of context.
+
+    `timed` steps read clocks. `meanwhile` runs during the upload.
+    """
 
     depth = 4
 
     def __init__(
-        self, device: "Device", plan: Plan, mega: bool, least: int = 0, progress: Progress = ignore, timed: bool = False
+        self,
+        device: "Device",
+        plan: Plan,
+        mega: bool,
+        least: int = 0,
+        progress: Progress = ignore,
+        timed: bool = False,
+        meanwhile: Callable[[], object] = ignore,
     ) -> None:
         self.device, self.plan, self.name = device, plan, "mega" if mega else "graph"
         self.geometry = geometry = gpu_fit.fit_geometry(plan, device.card)
@@ -49,6 +61,7 @@ class GpuEngine:
                 f"this card's {device.card.shared_bytes // 1024} KB of shared memory are too few for speculation"
             )
         self.grain = abi.DELTA_SPAN if plan.sequence.recurrent_bytes else 1
+        self._budget, self._sequences = Budget(plan, device.card), weakref.WeakSet[GpuSequence]()
         self.stream = stream = Stream(device)
         self.close = weakref.finalize(self, stream.close)
         self.close.atexit = False
@@ -59,7 +72,7 @@ class GpuEngine:
             sizes |= {"timeline": 8 * abi.MARKS * device.card.multiprocessors * len(plan.ops)} if timed else {}
             self.buffers = buffers = stream.allocate_zeroed(sizes)
             stream.write(buffers["rope_turns"], plan.config.rope_turns())
-            buffers |= upload_model(stream, plan, geometry, progress)
+            buffers |= upload_model(stream, plan, geometry, progress, meanwhile)
             stream.launch(*measuring_launches(plan, buffers))
             self._mailboxes = cycle([Mailbox(stream) for _ in range(self.depth)])
             self.one_row = OneRowStep(stream, plan, geometry, buffers, mega)
@@ -81,10 +94,22 @@ class GpuEngine:
 
     def fit(self, least: int, wanted: int) -> int:
         self.device.enter()
-        return gpu_fit.fit_context(self.plan, self.geometry, self.stream.limit() + gpu_fit.SLACK_BYTES, least, wanted)
+        return self._budget.context(self.stream.limit() + SLACK_BYTES, least, wanted)
+
+    def vram(self) -> Vram:
+        """What it holds now. The state includes snapshots."""
+        weights, _, _, scratch = self._budget.empty
+        cache = sum(sequence.cache.size for sequence in self._sequences if sequence.context)
+        return Vram(weights, cache, max(0, self.stream.held + SLACK_BYTES - weights - scratch - cache), scratch)
 
     def open(self, context: int) -> GpuSequence:
-        return GpuSequence(self.stream, self.plan.sequence, context, self.drafter.catch_up if self.drafter else ignore)
+        catch_up = self.drafter.catch_up if self.drafter else ignore
+        self._sequences.add(sequence := GpuSequence(self.stream, self.plan.sequence, context, catch_up))
+        return sequence
+
+    def mean_keys(self, sequence: Sequence) -> Floats:
+        own, planes = _own(sequence), (op.keys for op in self.plan.ops if op.keys)
+        return np.stack([own.read_plane(plane, self.plan.kv.keys).mean(axis=1) for plane in planes])
 
     def _report_logits(self, count: int, on_logits: LogitsSink) -> None:
         padded = self.stream.read(self.buffers["wide"], np.float32, count * self.plan.handoffs["logits"] // 4)

@@ -1,19 +1,16 @@
-"""Fits a plan to a card: grid, shared memory and VRAM. Needs no GPU."""
+"""Fits a plan to a card: its grid, shared memory and buffers. Needs no GPU."""
 
-from bisect import bisect_right
-from ctypes import sizeof
 from dataclasses import dataclass, replace
 
 from bonsai_run import gpu_abi as abi
-from bonsai_run.errors import NoGpuError, OutOfMemoryError
+from bonsai_run.errors import NoGpuError
 from bonsai_run.gpu_abi import Card, ceil_div
 from bonsai_run.gpu_plan import Matrix, Plan
 
-SLACK_BYTES = 160 << 20  # upload buffers, kernels, graphs and the allocator's rounding
 PART_TOKENS = 3 * abi.PREFILL_TOKENS  # tokens times shares that a residual product may leave to be added up
 # What the rows of a step have in common.
 ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES, "candidates": 16 * abi.STEP_ROWS * abi.THREADS}
-_ADVICE_MARGIN = 16 << 20  # the next run may find a little less free
+_LARGE_SHARE = 128 << 10  # bytes of the mean product for one block
 _LEAST_ROWS_SLOTS = 2
 _MOST_ROWS_SHARED_BYTES = 195 << 10  # more would halve an H100's L1, which slows attention
 _ALIGNMENT = 256
@@ -21,7 +18,6 @@ _ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class Geometry:
-    card: Card
     blocks: int
     ring_offset: int
     slots: int
@@ -48,9 +44,13 @@ def _ring_offset(plan: Plan, *scratch: int) -> int:
 def fit_geometry(plan: Plan, card: Card) -> Geometry:
     """For steps of one row."""
     config, blocks, layouts = plan.config, _most_blocks(plan, card), {matrix.layout for matrix in plan.products}
-    # A few blocks fewer cost nothing if the largest share of the residual's rows stays the same.
+    # Large shares wait for VRAM, and want deep queues and every block. Small ones wait for hand-offs, and there a few
+    # blocks fewer cost nothing if the largest share of the residual's rows stays the same.
+    is_large = sum(m.tiles * m.tile_bytes for m in plan.products) > len(plan.products) * blocks * _LARGE_SHARE
     even = ceil_div(config.hidden // abi.TILE_ROWS, ceil_div(config.hidden // abi.TILE_ROWS, blocks))
-    blocks = even if even >= 0.95 * blocks else blocks
+    fewest = even if even >= 0.95 * blocks else blocks
+    splits = min(max(1, fewest // config.kv_heads - 1), abi.MERGED_AT_ONCE - 1)  # no layout may change them
+    blocks = blocks if is_large else fewest
     gate_sums = 4 * abi.WARPS * max(1, ceil_div(2 * config.value_heads, blocks))
     ring_offset = _ring_offset(
         plan,
@@ -64,11 +64,11 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
         raise NoGpuError(f"this card's {card.shared_bytes // 1024} KB of shared memory are too few for this model")
     slots = min(room, abi.MAX_SLOTS) if card.tier >= 80 else 0
     # A team must never wait on a slot whose last copy, for another team, may still be under way.
-    ahead = max(layout.in_flight for layout in layouts)
+    ahead = 3 if is_large else 2
     in_flight = max(ahead, min(2 * ahead, slots - abi.TEAMS))
     if slots < in_flight + abi.TEAMS:
         slots -= slots % abi.TEAMS
-    return Geometry(card, blocks, ring_offset, slots, slot_bytes, in_flight, ahead, max(1, blocks // config.kv_heads - 1))
+    return Geometry(blocks, ring_offset, slots, slot_bytes, in_flight, ahead, splits)
 
 
 def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
@@ -103,7 +103,7 @@ def lay_out(sizes: dict[str, int]) -> tuple[dict[str, int], int]:
 
 
 def weight_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
-    sizes = {name: matrix.tiles * matrix.tile_bytes for name, matrix in plan.matrices.items()}
+    sizes = {name: matrix.tiles * matrix.tile_bytes for name, matrix in plan.matrices.items() if name != plan.on_host}
     sizes |= {name: 4 * vector.size for name, vector in plan.vectors.items()}
     return sizes | {"overrun": geometry.slot_bytes}  # tier 70 reads whole slots, also at the end of a matrix
 
@@ -120,7 +120,6 @@ def step_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
     return token_sizes(plan, geometry) | {
         "epoch": 4,
         "candidates": 16 * abi.THREADS,
-        
         "lists": 2 * 4 * c.vocabulary * abi.STEP_ROWS,
         "rope_turns": 4 * c.rope_size,
         "rows": abi.STEP_ROWS * lay_out(token_sizes(plan, geometry))[1] + lay_out(ROWS_SIZES)[1],
@@ -146,38 +145,3 @@ def prefill_sizes(plan: Plan, card: Card) -> dict[str, int]:
         "tiles": tokens * widest * tiling.stage_token_bytes * (8 if card.tier >= 90 else 4),
         "token_scales": 4 * tokens,
     } | {f"steps {matrix.name}": 4 * matrix.tiles * abi.TILE_ROWS for matrix in folded_matrices(plan, card)}
-
-
-def fixed_bytes(plan: Plan, geometry: Geometry) -> int:
-    """All that an engine holds without a sequence."""
-    groups = [weight_sizes(plan, geometry), step_sizes(plan, geometry), prefill_sizes(plan, geometry.card)]
-    groups += [plan.drafter.sizes()] if plan.drafter else []
-    phases = 3 * sizeof(abi.Phase) * len(plan.ops) + sizeof(abi.Table)  # for both kinds of step, and replays
-    return phases + sum(lay_out(sizes)[1] for sizes in groups)
-
-
-def vram_needed(plan: Plan, geometry: Geometry, context: int) -> int:
-    return SLACK_BYTES + fixed_bytes(plan, geometry) + plan.sequence.size(context)
-
-
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:.2f} GB"
-
-
-def fit_context(plan: Plan, geometry: Geometry, free: int, least: int, wanted: int) -> int:
-    """As much of `wanted` as `free` bytes allow."""
-    room = free - SLACK_BYTES - fixed_bytes(plan, geometry)
-
-    def largest(room: int) -> int:
-        return bisect_right(range(plan.config.context + 1), room, key=plan.sequence.size) - 1
-
-    if plan.sequence.size(wanted) <= room:
-        return wanted
-    if largest(room) >= least:
-        return largest(room)
-    advice = largest(room - min(_ADVICE_MARGIN, room // 8))
-    remedy = f"the largest context that fits is -c {advice}" if advice > 0 else "no -c fits: use a smaller model"
-    need = gigabytes(vram_needed(plan, geometry, least))
-    raise OutOfMemoryError(
-        f"too little VRAM: {least} tokens of context need {need} and {gigabytes(free)} are free; {remedy}"
-    )

@@ -6,7 +6,8 @@ import numpy as np
 
 from bonsai_run.errors import OutOfMemoryError
 from bonsai_run.gpu_abi import Buffer, Launch
-from bonsai_run.gpu_fit import SLACK_BYTES, lay_out
+from bonsai_run.gpu_budget import SLACK_BYTES
+from bonsai_run.gpu_fit import lay_out
 
 if TYPE_CHECKING:
     from bonsai_run.gpu_driver import Device
@@ -29,6 +30,7 @@ class Stream:
         self._buffers: set[Buffer] = set()
         self._pinned: dict[Buffer, np.ndarray] = {}
         self._others: list[Any] = [self.handle]
+        self.spare_pinned: list[np.ndarray] = []  # from one upload to the next: pinning is slow
         self.limit()
 
     def limit(self) -> int:
@@ -54,7 +56,10 @@ class Stream:
         try:
             return self.allocate(size)
         except OutOfMemoryError:
-            pinned = self.device.allocate_pinned(max(size, 1))
+            return self.allocate_on_host(size)
+
+    def allocate_on_host(self, size: int) -> Buffer:
+        pinned = self.device.allocate_pinned(max(size, 1))
         self._pinned[buffer := Buffer(pinned.ctypes.data, size)] = pinned
         return buffer
 

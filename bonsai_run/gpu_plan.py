@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import partial
-
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,20 @@ from bonsai_run.file_config import CONV_KERNEL, EMBEDDING, OUTPUT_NORM, Config, 
 from bonsai_run.file_drafter import DraftModel
 from bonsai_run.file_packs import Floats, Pack
 from bonsai_run.gpu_abi import Buffer, Kind, Layout, ceil_div
-from bonsai_run.kv import F16_KV, KV_BLOCK, KvType, KvTypes
+from bonsai_run.kv import F16_KV, KvType, KvTypes
 from bonsai_run.reference_drafter import ABSENT, noise_levels
 
 HEAD_SERIAL = 1023  # attention layers take the numbers below
 FEED_TOKENS = 64  # positions that a drafter takes in at once
 DRAFTER_TAP_POSITIONS = abi.PREFILL_TOKENS + 1  # it falls at most that far behind, and MTP looks one back
+
+
+class Saving(IntEnum):
+    """Of VRAM. Each includes those before it."""
+
+    NONE = 0
+    EMBEDDING = 1  # stays in the host's memory, unless it is the head too
+    COMPACT = 2  # ternary matrices take 1.75 bits
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ class Plane:
 
     offset: int  # in bytes for each token of the cache's capacity
     heads: int
-    widths: tuple[int, ...]  # bytes of a token in one head: its codes, and any scales
+    widths: tuple[int, ...]  # see KvType.widths
 
 
 @dataclass(frozen=True)
@@ -84,8 +92,7 @@ class SequencePlan:
         return self.recurrent_bytes - size
 
     def add_plane(self, config: Config, kind: KvType) -> Plane:
-        scales = () if kind == KvType.F16 else (2 * config.head_size // KV_BLOCK,)
-        self.planes.append(plane := Plane(self.token_bytes, config.kv_heads, (2 * config.head_size >> kind, *scales)))
+        self.planes.append(plane := Plane(self.token_bytes, config.kv_heads, kind.widths(config.head_size)))
         self.token_bytes += plane.heads * sum(plane.widths)
         return plane
 
@@ -118,6 +125,7 @@ class Op:
     gain: str = ""
     constants: str = ""
     log: str = ""
+    mean_keys: str = ""
     state: int = 0
     history: int = 0
     tap: int = abi.NO_TAP
@@ -204,7 +212,10 @@ class Plan:
         verifies: bool = False,
         drafter: DraftModel | None = None,
         taps: Taps | None = None,
+        saving: Saving = Saving.NONE,
     ) -> None:
+        self.with_saving = partial(Plan, checkpoint, kv, verifies, drafter, taps)
+        self.saving, self.on_host = saving, EMBEDDING if saving and not checkpoint.config.tied else ""
         self.checkpoint, self.config, self.rotation = checkpoint, checkpoint.config, checkpoint.rotation
         self.kv, self.verifies, c = kv, verifies, checkpoint.config
         if drafter:
@@ -273,10 +284,13 @@ class Plan:
         rotated, width = {name in self.rotation.names for name in names}, tensors[0].width
         _require(len(rotated) == 1, f"model's rotation of only some of {', '.join(names)}")
         _require(width <= abi.MAX_WIDTH and width % abi.GROUP == 0, f"model's width {width}")
+        layout = next(layout for layout in abi.LAYOUTS if all(layout.holds(t.type) for t in tensors))
+        if self.saving == Saving.COMPACT and layout == abi.TERNARY and names[0] != self.on_host:
+            layout = abi.COMPACT if self.checkpoint.with_fourth_code.isdisjoint(names) else layout
         matrix = Matrix(
             name=names[0],
             first_tiles={name: i if alternate else sum(tiles[:i]) for i, name in enumerate(names)},
-            layout=next(layout for layout in abi.LAYOUTS if all(layout.holds(t.type) for t in tensors)),
+            layout=layout,
             tile_stride=len(names) if alternate else 1,
             tiles=sum(tiles),
             width=width,
@@ -308,9 +322,10 @@ class Plan:
         self._product(Kind.PROJECT, "attention input", inputs, "scaled", "qkv")
         keys, values = (self.sequence.add_plane(self.config, kind) for kind in self.kv)
         norms, serial = self._joined(layer, "attn_q_norm", "attn_k_norm"), layer + 1
-        self.ops.append(
-            Op(Kind.ATTEND, "attend", input="qkv", constants=norms, keys=keys, values=values, serial=serial)
-        )
+        attend = Op(Kind.ATTEND, "attend", input="qkv", constants=norms, keys=keys, values=values, serial=serial)
+        if (means := self.checkpoint.mean_keys.get(layer)) is not None:
+            attend = replace(attend, mean_keys=self._vector(f"mean keys {layer}", means.size, means.ravel))
+        self.ops.append(attend)
         self.ops.append(Op(Kind.MERGE, "merge", input="qkv", output="attended", gain=self._gain(output), serial=serial))
         self._mixer_output(layer, "attention output", output, "attended")
 
@@ -339,7 +354,6 @@ class Plan:
             gain=self._gain(output, tensor_name(layer, "ssm_norm")),
             constants=self._joined(layer, "ssm_conv1d", "ssm_a", "ssm_dt.bias"),
             log=log,
-            
             state=self.sequence.add_recurrent(4 * c.inner * c.state_size),
             history=self.sequence.add_recurrent(4 * CONV_KERNEL * 3 * c.inner),
             regroup=self.rotation.regroup and output in self.rotation.names,
@@ -372,9 +386,9 @@ def encode(ops: list[Op], blocks: int, buffers: dict[str, Buffer]) -> list[Any]:
         phase = abi.Phase(kind=op.kind, input_tag=tag(op.input), scaled_tag=tag("scaled"), serial=op.serial)
         writes[op.output] += 1
         phase.output_tag, phase.regroup, phase.rows = tag(op.output), op.regroup, op.rows
-        phase.input, phase.output, phase.gain, phase.constants, phase.log = (
-            buffers[name].address if name else None for name in (op.input, op.output, op.gain, op.constants, op.log)
-        )
+        for field in ("input", "output", "gain", "constants", "log", "mean_keys"):
+            if name := getattr(op, field):
+                setattr(phase, field, buffers[name].address)
         phase.state, phase.history, phase.tap = op.state, op.history, op.tap
         if op.keys and op.values:
             phase.keys, phase.values = op.keys.offset, op.values.offset

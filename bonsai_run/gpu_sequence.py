@@ -9,11 +9,14 @@ import numpy as np
 
 from bonsai_run import gpu_abi as abi
 from bonsai_run.engine import Fill, Sequence, Snapshot
-from bonsai_run.file_packs import Bytes
+from bonsai_run.file_packs import Bytes, Floats
 from bonsai_run.gpu_abi import Buffer
 from bonsai_run.gpu_memory import Stream
 from bonsai_run.gpu_plan import Plane, SequencePlan
-from bonsai_run.gpu_weights import PIECE_BYTES, Piece, upload_pieces
+from bonsai_run.gpu_weights import MAX_THREADS, PIECE_BYTES, Piece, upload_pieces
+from bonsai_run.kv import KV_BLOCK, KvType
+
+_NIBBLE_SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)  # of a piece's channels: see cuda/kv.cuh
 
 
 def _pieces(parts: list[Buffer]) -> list[Buffer]:
@@ -49,6 +52,21 @@ class GpuSequence(Sequence):
         cache = cache or self.cache
         capacity = cache.size // self._plan.token_bytes
         return cache.part(capacity * plane.offset, capacity * plane.heads * sum(plane.widths))
+
+    def read_plane(self, plane: Plane, kind: KvType) -> Floats:
+        """As [KV head, token, channel]."""
+        data, shape = (
+            self._stream.read(self.plane(plane), np.uint8),
+            (plane.heads, self._plan.capacity(self.context), -1),
+        )
+        codes, scales = np.split(data, [shape[0] * shape[1] * plane.widths[0]])
+        codes = codes.reshape(shape)[:, : len(self.tokens)]
+        if kind == KvType.F16:
+            return codes.view("<f2").astype(np.float32)
+        nibbles = (codes.view("<u4")[..., None] >> _NIBBLE_SHIFTS & 15) - np.float32(8)
+        values = (nibbles if kind == KvType.Q4_0 else codes - np.float32(128)).reshape(*codes.shape[:2], -1)
+        steps = scales.view("<f2").reshape(shape)[:, : len(self.tokens)]
+        return np.asarray(values * steps.repeat(KV_BLOCK, axis=-1), np.float32)
 
     def taps(self, position: int) -> Buffer:
         plan = self._plan
@@ -119,7 +137,8 @@ class GpuSequence(Sequence):
         self._stream.device.enter()
         length = len(self.tokens) + len(tokens)
         targets = _pieces(self._cached(len(self.tokens), length) + self._recurrent(length))
-        upload_pieces(self._stream, [Piece(part.size, partial(fill, i), part) for i, part in enumerate(targets)])
+        pieces = [Piece(part.size, partial(fill, i), part) for i, part in enumerate(targets)]
+        upload_pieces(self._stream, pieces, most_threads=2 * MAX_THREADS)  # filling also checks
         self._become(self.tokens + tokens)
 
     def close(self) -> None:

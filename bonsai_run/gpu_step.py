@@ -50,7 +50,9 @@ def shape_argument(c: Config, table: Buffer, rope_turns: Buffer) -> Any:
     return step
 
 
-def sampler(buffers: Buffers, vocabulary: int, logits: Buffer, rows: int = 1, threads: int = abi.SAMPLE_THREADS, **more: int) -> Launch:
+def sampler(
+    buffers: Buffers, vocabulary: int, logits: Buffer, rows: int = 1, threads: int = abi.SAMPLE_THREADS, **more: int
+) -> Launch:
     """`more` sets other fields of a `gpu_abi.Sample`."""
     job = abi.Sample(buffers["table"].address, logits.address, buffers["lists"].address, vocabulary=vocabulary, **more)
     return Launch("decode.sample", rows, threads, abi.SAMPLE_SHARED_BYTES, job, early=True)

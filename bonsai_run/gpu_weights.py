@@ -1,10 +1,11 @@
 """Uploads at the bus's speed: threads read a file's bytes into pinned buffers, and the GPU repacks weights."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from bonsai_run.gpu_plan import Matrix, Plan, Vector
 from bonsai_run.system import OpenFile
 
 PIECE_BYTES = 8 << 20
+_PIECE_GRAIN = 1 << 20
 MAX_THREADS = 8  # more, or smaller pieces, are no faster
 
 
@@ -53,11 +55,26 @@ def tensor_pieces(file: OpenFile, tensor: Tensor, convert: Callable[[Any, int, i
         yield Piece(rows * row_bytes, partial(fill, first), partial(launch, first, rows))
 
 
+@contextmanager
+def _sharing_the_interpreter() -> Iterator[None]:
+    """Else each of the threads' calls would wait 5 ms for the main one."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
+
+
 def upload_pieces(
-    stream: Stream, pieces: list[Piece], progress: Progress = ignore, meanwhile: Callable[[], None] = ignore
+    stream: Stream,
+    pieces: list[Piece],
+    progress: Progress = ignore,
+    meanwhile: Callable[[], object] = ignore,
+    most_threads: int = MAX_THREADS,
 ) -> None:
     device, pending, lock = stream.device, pieces[::-1], threading.Lock()
-    buffer_bytes = max(piece.size for piece in pieces)
+    buffer_bytes, needs_staging = max(piece.size for piece in pieces), any(callable(piece.target) for piece in pieces)
     stream.synchronize()
     if callable(target := pieces[0].target):
         device.kernel(target(0).kernel)  # loads its module before the threads all try to
@@ -66,11 +83,18 @@ def upload_pieces(
         with lock:
             return pending.pop() if pending else None
 
+    def take_pinned() -> Bytes:
+        with lock:
+            if stream.spare_pinned and len(stream.spare_pinned[-1]) >= buffer_bytes:
+                return stream.spare_pinned.pop()
+        return stream.own(device.allocate_pinned(ceil_div(buffer_bytes, _PIECE_GRAIN) * _PIECE_GRAIN))
+
     def work() -> None:
         device.enter()
         with ExitStack() as stack:
-            stack.callback(device.free, pinned := device.allocate_pinned(buffer_bytes))
-            stack.callback(device.free, staging := device.allocate(buffer_bytes))
+            stack.callback(stream.spare_pinned.append, pinned := take_pinned())
+            if staging := needs_staging and device.allocate(buffer_bytes):
+                stack.callback(device.free, staging)
             stack.callback(device.free, lane := device.stream())
             while piece := take():
                 piece.fill(pinned[: piece.size])
@@ -79,11 +103,12 @@ def upload_pieces(
                     device.launch(piece.target(staging), lane)
                 device.synchronize(lane)
 
-    threads = min(MAX_THREADS, os.cpu_count() or 1, len(pieces))
+    threads = min(most_threads, os.cpu_count() or 1, len(pieces))
     with ThreadPoolExecutor(threads) as pool:
         workers = {pool.submit(work) for _ in range(threads)}
         try:
-            meanwhile()
+            with _sharing_the_interpreter():
+                meanwhile()
             while workers:
                 progress("loading", 1 - len(pending) / len(pieces))
                 done, workers = wait(workers, 0.1, FIRST_EXCEPTION)
@@ -101,8 +126,10 @@ def upload_file(
     vectors: dict[str, Vector],
     buffers: Buffers,
     progress: Progress = ignore,
+    meanwhile: Callable[[], object] = ignore,
 ) -> None:
     def write_vectors() -> None:
+        meanwhile()
         for name, vector in vectors.items():
             stream.write(buffers[name], vector.values().astype(np.float32, copy=False))
 
@@ -118,9 +145,13 @@ def _repack(matrix: Matrix, start: Buffer, source: Any, first: int, rows: int) -
     return Launch("decode.repack", ceil_div(chunks, abi.REPACK_WARPS), 32 * abi.REPACK_WARPS, 0, job)
 
 
-def upload_model(stream: Stream, plan: Plan, geometry: Geometry, progress: Progress) -> Buffers:
+def upload_model(
+    stream: Stream, plan: Plan, geometry: Geometry, progress: Progress, meanwhile: Callable[[], object]
+) -> Buffers:
     sizes, file, tensors = weight_sizes(plan, geometry), plan.checkpoint.container.file, plan.checkpoint.tensors
     buffers = carve(stream.allocate(lay_out(sizes)[1]), sizes)
+    if on_host := plan.matrices.get(plan.on_host):
+        buffers[on_host.name] = stream.allocate_on_host(on_host.tiles * on_host.tile_bytes)
     places = {
         name: partial(_repack, matrix, buffers[matrix.name].part(tile * matrix.tile_bytes))
         for matrix in plan.matrices.values()
@@ -128,5 +159,5 @@ def upload_model(stream: Stream, plan: Plan, geometry: Geometry, progress: Progr
     }
     in_file_order = sorted(places, key=lambda name: tensors[name].offset)
     pieces = [piece for name in in_file_order for piece in tensor_pieces(file, tensors[name], places[name])]
-    upload_file(stream, file, pieces, plan.vectors, buffers, progress)
+    upload_file(stream, file, pieces, plan.vectors, buffers, progress, meanwhile)
     return buffers

@@ -16,6 +16,10 @@ class KvType(IntEnum):
     Q8_0 = 1
     Q4_0 = 2
 
+    def widths(self, head_size: int) -> tuple[int, ...]:
+        """Bytes of a token in one head: its codes, and any scales."""
+        return (2 * head_size >> self, *[2 * head_size // KV_BLOCK] * bool(self))
+
 
 class KvTypes(NamedTuple):
     keys: KvType = KvType.F16

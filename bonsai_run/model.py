@@ -2,12 +2,13 @@
 
 import os
 import warnings
+import zlib
 from collections import abc
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
 from bonsai_run import __version__
 from bonsai_run.chat import Prompt, encode_prompt
@@ -17,10 +18,11 @@ from bonsai_run.errors import BonsaiError, Json, NoGpuError, UsageError, Warn
 from bonsai_run.file_checkpoint import open_checkpoint
 from bonsai_run.file_packs import Pack
 from bonsai_run.generate import Generation
+from bonsai_run.gpu_budget import HEADROOM_BYTES, Compact, Vram, choose_plan, vram_needed
 from bonsai_run.gpu_engine import GpuEngine
 from bonsai_run.gpu_fit import fit_rows_geometry
 from bonsai_run.gpu_plan import Plan, Taps
-from bonsai_run.kv import parse_types
+from bonsai_run.kv import KvType, parse_types
 from bonsai_run.reference_engine import CpuEngine
 from bonsai_run.request import KEYWORDS, Request, random_seed
 from bonsai_run.reuse import SequencePool
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
 
 DEMO = Path(__file__).parent / "demo.gguf"
 _AUTO_TEMPERATURE = 0.7
+_LONG_TEXT = 20_000  # characters, from which tokenising is worth hiding behind the upload
+_LIKELY_CONTEXT = 8192  # that the weights leave room for, if later prompts are unknown
 EngineName = Literal["mega", "graph"]
 
 
@@ -43,10 +47,19 @@ def locate(path: str | os.PathLike[str]) -> Path:
     return DEMO if os.fspath(path) == "demo" and not os.path.isfile("demo") else Path(path).expanduser()
 
 
-def open_device(index: int) -> "Device":
+def open_device(index: int, warn: Warn) -> "Device":
     from bonsai_run.gpu_driver import Device  # slow to import, and the CPU does without
 
-    return Device(index)
+    return Device(index, warn=warn)
+
+
+class Needs(NamedTuple):
+    """What an engine is opened for."""
+
+    least: int  # tokens of context
+    wanted: int = 0  # that it should have room for
+    forces: bool = False  # drafts, as a constraint does
+    exactly: Callable[[], "Needs"] | None = None  # if these are guesses; with room to spare it runs during the upload
 
 
 class Model:
@@ -61,6 +74,8 @@ class Model:
         context: int = 0,
         cache_type_k: str = "f16",
         cache_type_v: str = "f16",
+        kv_mean_center: str | os.PathLike[str] | None = None,
+        compact: Compact = "auto",
         speculation: Speculation | None = None,
         prompt_cache: str | os.PathLike[str] | None = None,
         prompt_cache_read_only: bool = False,
@@ -70,10 +85,18 @@ class Model:
         self._index, self._may_use_cpu = gpu_index(device), device == "auto"
         if engine not in (None, "mega", "graph"):
             raise UsageError("the engine must be mega or graph")
+        if compact not in get_args(Compact):
+            raise UsageError("compact must be on, off or auto")
         if context < 0:
             raise UsageError("-c (context) must be 0 or more")
         self.kv = parse_types(cache_type_k, cache_type_v)
-        self.checkpoint = open_checkpoint(locate(path))
+        if kv_mean_center is not None and self.kv.keys != KvType.Q4_0:
+            raise UsageError("--kv-mean-center is for 4-bit keys; add -ctk q4_0")
+        self.checkpoint, self.compact = open_checkpoint(locate(path)), compact
+        if kv_mean_center is not None:
+            from bonsai_run.file_means import with_means
+
+            self.checkpoint = with_means(self.checkpoint, Path(kv_mean_center).expanduser())
         if context > (limit := self.checkpoint.config.context):
             raise BonsaiError(f"-c {context} is more than this model's limit of {limit} tokens; lower it")
         if any(self.kv) and self.checkpoint.config.head_size not in (64, 128, 256, 512):
@@ -102,20 +125,26 @@ class Model:
 
     def close(self) -> None:
         """Writes the caches, and gives the GPU's memory back."""
-        scheduler, cache, gpu = self._scheduler, self._cache, self.gpu
+        scheduler, file, gpu = self._scheduler, self._cache, self.gpu
         self._scheduler, self._cache, self._closed = None, None, True
         with ExitStack() as stack:
             for resource in (self.drafters, gpu, scheduler and scheduler.decoder.engine, scheduler):
                 if resource:
                     stack.callback(resource.close)
-            if scheduler and cache and scheduler.pool.slots:
-                cache.store(scheduler.pool.slots[-1])
+            if scheduler and file and scheduler.pool.slots:
+                file.store(scheduler.pool.slots[-1])
 
     @property
     def gpu(self) -> "Device | None":
         """The card that holds the weights, if one does."""
         engine = self._scheduler and self._scheduler.decoder.engine
         return engine.device if isinstance(engine, GpuEngine) else None
+
+    @property
+    def vram(self) -> Vram | None:
+        """The bytes that it holds there."""
+        engine = self._scheduler and self._scheduler.decoder.engine
+        return engine.vram() if isinstance(engine, GpuEngine) else None
 
     def sampling(self, **choices: Any) -> Sampling:
         """Settings from `choices`; for those that are None, the file's advice or else the default."""
@@ -134,19 +163,30 @@ class Model:
         layers = ({"seed": random_seed()}, advice, choices)
         return Sampling(**{key: value for layer in layers for key, value in layer.items() if value is not None})
 
-    def open_engine(self, least: int, taps: Taps | None = None, timed: bool = False, forces: bool = False) -> Engine:
-        """A new engine for the caller to close, with room for `least` tokens. A constraint `forces` drafts."""
+    def _fitting(self, plain: Plan, device: "Device", needs: Needs) -> tuple[Plan, Needs]:
+        needs = needs._replace(least=max(self._context, needs.least))
+        wanted = max(needs.least, min(needs.wanted, self._limit))
+        free = device.memory()[0] - HEADROOM_BYTES * (wanted > needs.least)
+        if needs.exactly and sum(vram_needed(plain, device.card, wanted)) > free:
+            return self._fitting(plain, device, needs.exactly())
+        return choose_plan(plain, device.card, self.compact, free, wanted), needs
+
+    def open_engine(self, needs: Needs, taps: Taps | None = None, timed: bool = False) -> Engine:
+        """A new engine, for the caller to close."""
         if not isinstance(kind := self.checkpoint.pack, Pack):
             self._warn(f"this is no low-bit file: its weights are {kind.name}, so it is slower and needs more memory")
         if self._index is None:
             return CpuEngine(self.checkpoint, self.kv, self._drafter)
         try:
             plan_with = partial(Plan, self.checkpoint, self.kv, drafter=self._drafter, taps=taps)
-            plan, device = plan_with(self._speculation.is_on), open_device(self._index)
-            if forces and device.cooperative and fit_rows_geometry(plan, device.card):
+            plan, device = plan_with(self._speculation.is_on), open_device(self._index, self._warn)
+            if needs.forces and device.cooperative and fit_rows_geometry(plan, device.card):
                 plan = plan_with(True)
+            plan, needs = self._fitting(plan, device, needs)
+            if self.compact == "on" and not any(matrix.layout.base3 for matrix in plan.products):
+                self._warn("--compact finds nothing to pack: it needs ternary weights in groups of 128")
             mega = self._engine_name == "mega" or (device.cooperative and self._engine_name is None)
-            return GpuEngine(device, plan, mega, least, self._progress, timed)
+            return GpuEngine(device, plan, mega, needs.least, self._progress, timed, needs.exactly or ignore)
         except NoGpuError as error:
             if not self._may_use_cpu:
                 raise NoGpuError(f"{error}{'' if taps else ', or pass --device cpu'}") from error
@@ -160,16 +200,17 @@ class Model:
 
         drafter = self._drafter and self._drafter.file and (self._drafter.kind, self._drafter.file.status.st_size)
         settings = f"{__version__}; {engine.arithmetic}; {self.kv.keys.name} {self.kv.values.name}; {drafter}"
+        settings += "".join(f" {zlib.crc32(mean.data):x}" for mean in self.checkpoint.mean_keys.values())
         path = Path(self._cache_path).expanduser()
         return PromptCache(path, self.checkpoint.container.file, settings, self._may_write_cache, self._warn)
 
-    def _idle_scheduler(self, least: int, forces: bool = False) -> Scheduler:
+    def _idle_scheduler(self, needs: Needs) -> Scheduler:
         if self._closed:
             raise BonsaiError("the model has been closed; load it again")
-        if least > self._limit:
-            raise BonsaiError(f"this needs {least} tokens of context but there are {self._limit}; ask for less")
+        if needs.least > self._limit:
+            raise BonsaiError(f"this needs {needs.least} tokens of context but there are {self._limit}; ask for less")
         if not self._scheduler:
-            engine = self.open_engine(self._context or least, forces=forces)
+            engine = self.open_engine(needs)
             self._cache = self._open_cache(engine)
             pool = SequencePool(engine, self._cache)
             self._scheduler = Scheduler(Decoder(engine), pool, self.drafters, self._context, self._limit)
@@ -178,14 +219,14 @@ class Model:
 
     def engine(self, least: int) -> Engine:
         """Its own engine, idle, with room for `least` tokens."""
-        scheduler = self._idle_scheduler(least)
+        scheduler = self._idle_scheduler(Needs(least))
         scheduler.pool.clear()
         scheduler.decoder.engine.fit(least, least)
         return scheduler.decoder.engine
 
     def prepare(self, request: Request) -> Generation:
         """A generation that has yet to start. This refuses all that it can without the weights."""
-        tokenizer, guide = self.tokenizer, None  # built before the upload, whose threads it would hold up
+        tokenizer, guide = self.tokenizer, None
         prompt = encode_prompt(request, tokenizer, self._limit, self._warn)
         if request.reasoning_budget is not None and not prompt.is_chat:
             self._warn("--raw and --ids set no thinking apart, so --reasoning-budget is ignored")
@@ -212,14 +253,20 @@ class Model:
 
     def answer(self, request: Request, is_last: bool = False) -> Generation:
         """Starts a generation, and ends those before. After the last one nothing is kept, but for the file."""
-        generation, keeps = (
-            self.prepare(request),
-            not is_last or (self._cache_path is not None and self._may_write_cache),
+        prepared = cache(partial(self.prepare, request))
+
+        def exactly() -> Needs:
+            wanted = max(len(prepared().prompt_tokens) + prepared().most_tokens, 0 if is_last else _LIKELY_CONTEXT)
+            return Needs(prepared().least_context, wanted, request.is_constrained)
+
+        length = sum(
+            len(text) for text in (request.prompt, request.system, *request.documents) if isinstance(text, str)
         )
-        self._idle_scheduler(generation.least_context, request.is_constrained).start(
-            generation, [], keeps, self._progress
-        )
-        return generation
+        if length > _LONG_TEXT and not self._scheduler and not request.is_constrained:
+            self._idle_scheduler(Needs(1, length + _LIKELY_CONTEXT, exactly=exactly))
+        keeps = not is_last or (self._cache_path is not None and self._may_write_cache)
+        self._idle_scheduler(exactly()).start(prepared(), [], keeps, self._progress)
+        return prepared()
 
     def batch(
         self, source: Source, shared: Request, parallel: int | None, on_step: Callable[[], None] = ignore
@@ -232,7 +279,7 @@ class Model:
 
             compile_grammar(shared, self._warn)
         _ = self.tokenizer
-        return Batch(self._idle_scheduler(1, shared.is_constrained), source, parallel, on_step)
+        return Batch(self._idle_scheduler(Needs(1, _LIKELY_CONTEXT, shared.is_constrained)), source, parallel, on_step)
 
     def generate(
         self,

@@ -134,7 +134,8 @@ class Reference:
         key_type, value_type = self.kv
         # Rotating a quantised head cuts its rounding error; a block of 1 leaves it as it is.
         key_block, value_block = c.head_size if key_type else 1, VALUE_ROTATION if value_type else 1
-        keys[:, start:] = rounded(hadamard(k, key_block), key_type).swapaxes(0, 1)
+        k = hadamard(k, key_block) - self.checkpoint.mean_keys.get(layer, 0)
+        keys[:, start:] = rounded(k, key_type).swapaxes(0, 1)
         values[:, start:] = rounded(hadamard(v, value_block), value_type).swapaxes(0, 1)
         result = hadamard(self.attend(hadamard(q, key_block), keys, values), value_block)
         return (result * sigmoid(gate) if c.gated_queries else result).reshape(tokens, -1)

@@ -169,6 +169,9 @@ class CpuEngine:
                 own.logits = logits[-1].copy()
                 (on_logits or ignore)(logits)
 
+    def mean_keys(self, sequence: Sequence) -> Floats:
+        return np.stack([keys[:, : len(sequence.tokens)].mean(axis=1) for keys in _own(sequence).memory.kv[::2]])
+
     def pick(self, row: Row) -> Ticket:
         return lambda: [row.sequence.note_pick(_draw(row, _own(row.sequence).logits, row.sequence.tokens), row.draw)]
 

@@ -79,6 +79,7 @@ class PromptCache:
         self._may_write, self._warn, self._is_stale = may_write, warn, False
         self._tokens, self._ends = np.zeros(0, np.int32), list[int]()
         self._segments: list[_Segment] = []
+        self._file: OpenFile | None = None
         try:
             if opened := self._open():
                 self._adopt(*opened)
@@ -145,7 +146,7 @@ class PromptCache:
         return [self._tokens[:end] for end in self._ends]
 
     def _fill(self, segment: _Segment, index: int, array: Bytes) -> None:
-        if index >= len(segment.pieces) or segment.pieces[index][1] != array.size:
+        if not self._file or index >= len(segment.pieces) or segment.pieces[index][1] != array.size:
             raise _DamagedError
         offset, _, checksum = segment.pieces[index]
         self._file.read_into(offset, array.data)
@@ -199,6 +200,8 @@ class PromptCache:
         """Replaces the file with the slot's snapshots, unless little has changed."""
         if not self._may_write or not self._is_worth_writing(slot):
             return
+        if self._file:
+            self._file.close()  # Windows replaces no file that is open
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(self.path, exclusive=True) as name:

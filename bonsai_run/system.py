@@ -1,10 +1,15 @@
-"""What depends on the operating system: files, locks, pipes and the driver's library. Imports nothing heavy."""
+"""What depends on the operating system: files, locks, pipes and the driver's library. Imports nothing heavy.
+
+Windows lacks `fcntl`, `select.poll` and `os.preadv`.
+"""
 
 import ctypes
-import fcntl
+import errno
+import io
 import os
 import re
 import select
+import signal
 import stat
 import threading
 import weakref
@@ -15,20 +20,34 @@ from pathlib import Path
 
 from bonsai_run.errors import BonsaiError, UsageError
 
-DRIVER_LIBRARY = "libcuda.so.1"
+try:
+    from fcntl import LOCK_EX, flock
+
+    _CAN_LOCK = True
+except ImportError:
+    _CAN_LOCK = False
+
+DRIVER_LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 
 class OpenFile:
     """The file that had this name when it was opened, whatever takes the name later. Threads may share it."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
+        self.path, self._position_lock = path, threading.Lock()
+        self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        self.close = weakref.finalize(self, os.close, self.descriptor)
         self.status = os.fstat(self.descriptor)
 
     def read_into(self, offset: int, target: memoryview) -> None:
-        if os.preadv(self.descriptor, [target], offset) != target.nbytes:
+        if hasattr(os, "preadv"):
+            count = os.preadv(self.descriptor, [target], offset)
+        else:
+            with self._position_lock, io.FileIO(self.descriptor, closefd=False) as file:
+                file.seek(offset)
+                count = file.readinto(target)
+        if count != target.nbytes:
             raise self._changed()
 
     def check_unchanged(self) -> None:
@@ -45,13 +64,14 @@ def replacing(path: Path, exclusive: bool = False) -> Iterator[Path]:
     """Yields a name to write to, which replaces `path` only if the block ends well.
 
     `exclusive` keeps other such blocks in the folder waiting. They can then share one name, so killed runs pile
-    up no files.
+    up no files. Windows does without that.
     """
+    exclusive &= _CAN_LOCK
     with ExitStack() as stack:
         partial = path.with_name(f".{path.name[:50]}.part" if exclusive else f"{path.name[:50]}.{os.getpid()}.part")
         if exclusive:
             stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
-            fcntl.flock(folder, fcntl.LOCK_EX)
+            flock(folder, LOCK_EX)
         try:
             yield partial
             partial.replace(path)
@@ -72,7 +92,9 @@ def stdin_may_hold_data() -> bool:
         status = os.fstat(0)
         if stat.S_ISREG(status.st_mode):
             return status.st_size > os.lseek(0, 0, os.SEEK_CUR)
-        return stat.S_ISFIFO(status.st_mode) and _poll(0, select.POLLIN) != select.POLLHUP
+        return stat.S_ISFIFO(status.st_mode) and not (
+            hasattr(select, "poll") and _poll(0, select.POLLIN) == select.POLLHUP
+        )
     return False
 
 
@@ -87,7 +109,7 @@ def fill_closed_streams() -> None:
 
 def check_reader() -> None:
     """Notices that stdout's reader has gone while there is nothing to write to it."""
-    if _poll(1, 0) & (select.POLLERR | select.POLLHUP):
+    if hasattr(select, "poll") and _poll(1, 0) & (select.POLLERR | select.POLLHUP):
         raise BrokenPipeError
 
 
@@ -97,6 +119,18 @@ def write_all(descriptor: int, data: bytes) -> None:
             data = data[os.write(descriptor, data) :]
         except BlockingIOError:
             select.select([], [descriptor], [])
+        except OSError as error:
+            if error.errno == errno.EINVAL and stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+                raise BrokenPipeError from error  # as Windows reports it
+            raise
+
+
+def available_memory() -> int:
+    """Bytes, counting cached files that would make way; 0 if unknown."""
+    with suppress(OSError):
+        if match := re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text("ascii")):
+            return int(match[1]) << 10
+    return 0
 
 
 def gpu_index(device: str) -> int | None:

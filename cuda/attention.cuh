@@ -82,6 +82,7 @@ template <int D> OP void attend_token(Now now, int kv_head) {
     if (warp < group || warp == KEY_WARP) {
         const int start = warp == KEY_WARP ? key_start(step, kv_head) : head * query_stride(step);
         await_turned(now, start, now.phase().constants + (warp == KEY_WARP) * D, x);
+        if (warp == KEY_WARP) centre_key(now.phase(), kv_head, x);
     } else if (warp == VALUE_WARP) {
         await_head(now, value_start(step, kv_head), x);
         if (step.value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
@@ -373,7 +374,7 @@ template <int D> OP void attend(Now now) {
 constexpr int MERGE_WIDTH = 16;  // outputs that a warp joins
 constexpr int MERGE_LANES = 4;
 
-// Four lanes share out the splits of a pair of outputs, so that one round of loads is enough for 32 splits.
+// Four lanes share out the splits of a pair of outputs, so that one round of loads is enough.
 template <int AT_ONCE> DEVICE void merge_by(const Now& now, int first_output, int count) {
     constexpr int LANES = MERGE_LANES;
     const Step& step = now.step();
@@ -382,43 +383,37 @@ template <int AT_ONCE> DEVICE void merge_by(const Now& now, int first_output, in
     const int output = first_output + lane_id() % MERGE_WIDTH;
     const u32 serial = now.serial();
     const uint4* own = now.own(step.splits) + first_output / 2 + lane_id() / LANES;
+    const int first = lane_id() % LANES;
     float gain = phase.gain ? fetch(phase.gain + output) : 1;
     if (step.gated_queries) gain *= sigmoid(await_float(now.input() + gate_of(step, output), now.tag(phase.input_tag)));
-    float top = -infinity();
-    float2 sums = {};
-    float total = 0;
-    for (int base = 0; base < count; base += LANES * AT_ONCE) {
-        const int first = base + lane_id() % LANES;
-        uint4 packets[AT_ONCE];
+    uint4 packets[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i)
+        packets[i] = {0, 0, __float_as_uint(-infinity()), serial + (first + i * LANES < count)};
+    for (Patience patience;; patience.spend()) {
+        u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            packets[i] = {0, 0, __float_as_uint(-infinity()), serial + (first + i * LANES < count)};
-        for (Patience patience;; patience.spend()) {
-            u32 wrong = 0;
-#pragma unroll
-            for (int i = 0; i < AT_ONCE; ++i)
-                if (packets[i].w != serial) packets[i] = peek(own + (first + i * LANES) * pairs);
-#pragma unroll
-            for (const uint4& packet : packets)
-                wrong |= packet.w ^ serial;
-            if (!wrong) break;
-        }
-        const float old = top;
+            if (packets[i].w != serial) packets[i] = peek(own + (first + i * LANES) * pairs);
 #pragma unroll
         for (const uint4& packet : packets)
-            top = fmaxf(top, __uint_as_float(packet.z));
-        top = lane_max<LANES>(top);
-        const float fade = fast_exp2(old - top);
-        sums = {sums.x * fade, sums.y * fade};
-        total *= fade;
-#pragma unroll
-        for (const uint4& packet : packets) {
-            const float weight = fast_exp2(__uint_as_float(packet.z) - top);
-            sums = {fmaf(weight, __uint_as_float(packet.x), sums.x), fmaf(weight, __uint_as_float(packet.y), sums.y)};
-            total += weight;
-        }
+            wrong |= packet.w ^ serial;
+        if (!wrong) break;
     }
     now.mark(1);
+    float top = -infinity();
+#pragma unroll
+    for (const uint4& packet : packets)
+        top = fmaxf(top, __uint_as_float(packet.z));
+    top = lane_max<LANES>(top);
+    float2 sums = {};
+    float total = 0;
+#pragma unroll
+    for (const uint4& packet : packets) {
+        const float weight = fast_exp2(__uint_as_float(packet.z) - top);
+        sums = {fmaf(weight, __uint_as_float(packet.x), sums.x), fmaf(weight, __uint_as_float(packet.y), sums.y)};
+        total += weight;
+    }
     const float half = trade(sums.x, sums.y, 1);
     const float result = __fdividef(half + swap_lanes(half, 2), lane_sum<LANES>(total));
     const float value = from_lane(result, lane_id() % MERGE_WIDTH / 2 * LANES + lane_id() % 2);
@@ -428,7 +423,7 @@ template <int AT_ONCE> DEVICE void merge_by(const Now& now, int first_output, in
 
 DEVICE void merge_outputs(const Now& now, int first_output) {
     const int count = active_splits(now.step(), now.position());
-    count <= MERGE_LANES ? merge_by<1>(now, first_output, count) : merge_by<8>(now, first_output, count);
+    count <= MERGE_LANES ? merge_by<1>(now, first_output, count) : merge_by<MERGED_AT_ONCE / MERGE_LANES>(now, first_output, count);
 }
 
 // The first blocks are the last to get a split. Each takes a few warps' worth.

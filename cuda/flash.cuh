@@ -27,6 +27,7 @@ template <int D> DEVICE void append_heads(const Prefill& job) {
         HeadTransform<N>(step, job.phase.constants + !is_query * D, position).apply(step, x);
     else if (step.value_type != F16)
         rotate_lanes<VALUE_ROTATION>(x);
+    if (!is_query && !is_value) centre_key(job.phase, past_queries, x);
     if (is_query)
         store_halves((u16*)job.mixer + (token * step.heads + slot) * D, x);
     else

@@ -179,6 +179,13 @@ template <int N> struct HeadTransform {
     }
 };
 
+// Softmax ignores a shift that all keys share, and without it they round better.
+template <int N> DEVICE void centre_key(const Phase& phase, int kv_head, float (&x)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+        if (phase.mean_keys) x[i] -= phase.mean_keys[(kv_head * 32 + lane_id()) * N + i];
+}
+
 template <int N> DEVICE void store_halves(u16* head, const float (&x)[N]) {
 #pragma unroll
     for (int i = 0; i < N; i += 2)

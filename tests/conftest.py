@@ -77,7 +77,7 @@ def engine_for(device, checkpoint, mega=True, kv=F16_KV, **speculation):
 @pytest.fixture
 def on_device(device, monkeypatch):
     """Makes `load` open the test's device, and gives the name to ask for."""
-    monkeypatch.setattr("bonsai_run.model.open_device", lambda index: device)
+    monkeypatch.setattr("bonsai_run.model.open_device", lambda *_: device)
     if device:
         monkeypatch.setattr(device, "close", lambda: None)  # other tests share it
     return "cuda" if device else "cpu"

@@ -66,7 +66,7 @@ class Drifting(EmulatedDevice):
 def small_card(monkeypatch, spare, card=CARDS[3]):
     device = Drifting(card, vram=gpu_fit.SLACK_BYTES + spare)
     device.settled = device.vram - (40 << 20)
-    monkeypatch.setattr(model, "open_device", lambda index: device)
+    monkeypatch.setattr(model, "open_device", lambda *_: device)
     return device
 
 

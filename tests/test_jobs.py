@@ -128,7 +128,7 @@ def test_parallel_limits_the_lines(device, on_device, most_open):
 def test_fewer_run_when_vram_is_short(sequences, device, checkpoint_of, monkeypatch, most_open):
     """With room for one, even the snapshot has to go into the host's memory."""
     path, small = checkpoint_of("qwen35-Q1_0").path, EmulatedDevice(device.card)
-    monkeypatch.setattr("bonsai_run.model.open_device", lambda index: small)
+    monkeypatch.setattr("bonsai_run.model.open_device", lambda *_: small)
     lines = lines_of([[*TOKENS[:16], 1], [*TOKENS[:16], 2], [3]], [4, 4, 3])
     with bonsai_run.load(path, device="cuda") as model:
         want, engine = [cold(model, line) for line in lines], model.engine(1)

@@ -21,14 +21,15 @@ LAYERS = """
     gpu_step gpu_prefill gpu_drafter
     gpu_sequence gpu_weights
     gpu_memory
+    gpu_budget
     gpu_fit
     gpu_plan
-    gpu_driver
+    gpu_driver gpu_sensors
     gpu_abi gpu_build
     reference reference_*
     engine
     chat chat_* tokenizer sampling kv
-    file_drafter file_checkpoint
+    file_drafter file_checkpoint file_means
     file_*
     system errors
 """.strip().splitlines()

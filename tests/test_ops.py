@@ -200,7 +200,11 @@ class Inspector:
             residuals = rows("residuals", c.hidden)
             assert relative_error(residuals, x) < 1e-5
             h = reference.norm(residuals, tensor_name(layer, norm))
-            return rows("wide", job.stride), self.bound(job, h, tensor_name(layer, parts[0])), [reference.project(h, tensor_name(layer, part)) for part in parts]
+            return (
+                rows("wide", job.stride),
+                self.bound(job, h, tensor_name(layer, parts[0])),
+                [reference.project(h, tensor_name(layer, part)) for part in parts],
+            )
 
         def check_output(layer, part, source):
             job, name = next_product(), tensor_name(layer, part)

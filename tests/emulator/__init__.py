@@ -65,6 +65,9 @@ class EmulatedDevice:
         tier = self.card.tier if module == "prefill" else min(self.card.tier, 80)  # only its assembly differs
         return getattr(_library(module, tier), f"launch_{name}")
 
+    def bus_id(self):
+        return ""
+
     def memory(self):
         return self.vram - sum(array.size for array in self.allocations.values()), self.vram
 
