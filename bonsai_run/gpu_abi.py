@@ -36,6 +36,7 @@ TILE_VALUES = 16384  # keys times channels that attention takes at once
 MAX_QUERY_GROUP = 8
 MERGED_AT_ONCE = 32  # splits of the keys, which is as many as there may be
 DELTA_SIZE = 128
+STATE_PIECE_BYTES = 8192  # of a head's state, in one ring slot
 NO_TAP = -1
 MARKS = 5  # timeline entries per phase
 SAMPLE_THREADS, SAMPLE_SHARED_BYTES = 1024, 9216

@@ -57,7 +57,7 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
         *(abi.PARTIAL_BYTES + matrix.columns * abi.ACTIVATION_BYTES + gate_sums for matrix in plan.products),
         *(2 * matrix.columns * abi.CHUNK_WIDTH for matrix in plan.products if matrix.rotation),
     )
-    slot_bytes = max(layout.slot_chunks * layout.chunk_bytes for layout in layouts)
+    slot_bytes = max(abi.STATE_PIECE_BYTES, *(layout.slot_chunks * layout.chunk_bytes for layout in layouts))
     room = (card.shared_bytes - ring_offset) // slot_bytes
     for_prompts = max(card.tiling.flash_bytes(config.head_size), card.tiling.stage_bytes(card.tiling.matmul_tokens))
     if room < (abi.TEAMS if card.tier >= 80 else 0) or for_prompts > card.shared_bytes:

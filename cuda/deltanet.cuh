@@ -57,12 +57,42 @@ DEVICE float4 updated(float4 state, float decay, float change, float4 key) {
             fmaf(change, key.z, decay * state.z), fmaf(change, key.w, decay * state.w)};
 }
 
-DEVICE float4* state_of(const Row& row, const Phase& phase, int head) {
-    return (float4*)(row.state + phase.state) + (head * DELTA_SIZE + row_pair() * 2) * (DELTA_SIZE / 4) + row_part();
+DEVICE float4* state_of(const Row& row, const Phase& phase, int head, int pair) {
+    return (float4*)(row.state + phase.state) + (head * DELTA_SIZE + pair * 2) * (DELTA_SIZE / 4) + row_part();
 }
 // Heads that share q and k each keep their own history of them, so none reads what another writes.
 DEVICE float4* history_of(const Row& row, const Phase& phase, int head) {
     return (float4*)(row.state + phase.history) + head * 3 * DELTA_SIZE + threadIdx.x;
+}
+
+// Returns which pair of rows the thread has got.
+DEVICE int load_state(const Now& now, int head, float4 (&s)[2][4]) {
+    if constexpr (STREAMS_STATE) {
+        constexpr int PAIRS = DELTA_SIZE / 2 / STATE_PIECES;  // in a piece
+        Reader reader = Reader::saved();
+        const int pair = reader.piece * 2 * PAIRS + row_pair() % (2 * PAIRS);
+        const bool is_second = pair / PAIRS % 2;
+        auto pass = [&] {
+            reader.acquire();
+            reader.release(TEAMS);
+        };
+        if (is_second) pass();
+        const u8* piece = Reader::source(now.step(), nullptr) + reader.acquire() * now.step().slot_bytes;
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            s[i / 4][i % 4] = ((const float4*)piece)[pair % PAIRS * (DELTA_SIZE / 2) + row_part() + 8 * i];
+        reader.release(TEAMS);
+        if (!is_second) pass();
+        reader.piece -= STATE_PIECES;
+        Reader::saved() = reader;
+        __syncwarp();
+        return pair;
+    } else {
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            s[i / 4][i % 4] = fetch(state_of(now.row(), now.phase(), head, row_pair()) + 8 * i);
+        return row_pair();
+    }
 }
 
 // With TOKENS above 1, it takes the row's whole run, and leaves a log in place of a new state.
@@ -92,9 +122,7 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
         kernel = fetch((const float4*)phase.constants + source);
         past = fetch(history_of(now.row(), phase, head));
     }
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-        s[i / 4][i % 4] = fetch(state_of(now.row(), phase, head) + 8 * i);
+    const int pair = load_state(now, head, s);
 
     // The first z threads also take a token's alpha or beta.
     const u32* input = now.input();
@@ -165,14 +193,14 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
         decay = shared.gates[t][0];
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
-            const int row = row_pair() * 2 + r;
+            const int row = pair * 2 + r;
             change[r] = shared.gates[t][1] *
                         (((float*)shared.vectors[t][2])[row] - decay * k_scale * sum_parts(sk[r])) * k_scale;
             outputs[r] = fmaf(decay, sum_parts(sq[r]), change[r] * overlap) * q_scale;
         }
         if (row_part() == 0) {
-            ((float2*)shared.vectors[t][2])[row_pair()] = {outputs[0], outputs[1]};
-            if (TOKENS > 1) __stcs((float2*)log[t].change + row_pair(), {change[0], change[1]});
+            ((float2*)shared.vectors[t][2])[pair] = {outputs[0], outputs[1]};
+            if (TOKENS > 1) __stcs((float2*)log[t].change + pair, {change[0], change[1]});
         }
         if (TOKENS > 1 && t + 1 < count) {
 #pragma unroll
@@ -197,7 +225,7 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
     if (TOKENS == 1 && now.row().token != NO_TOKEN) {
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-            __stcs(state_of(now.row(), phase, head) + 8 * i, updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]));
+            __stcs(state_of(now.row(), phase, head, pair) + 8 * i, updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]));
     }
 }
 
@@ -208,7 +236,7 @@ DEVICE void replay(const Row& row, const Phase& phase, int head, const DeltaLog*
     float4 past = has_history ? *history_of(row, phase, head) : float4{};
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-        s[i] = fetch(state_of(row, phase, head) + 8 * i);
+        s[i] = fetch(state_of(row, phase, head, row_pair()) + 8 * i);
     for (const DeltaLog* end = log + count; log < end; ++log) {
 #pragma unroll
         for (int i = 0; i < 8; ++i)
@@ -217,6 +245,6 @@ DEVICE void replay(const Row& row, const Phase& phase, int head, const DeltaLog*
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-        __stcs(state_of(row, phase, head) + 8 * i, s[i]);
+        __stcs(state_of(row, phase, head, row_pair()) + 8 * i, s[i]);
     if (has_history) *history_of(row, phase, head) = past;
 }

@@ -35,47 +35,53 @@ template <bool ROTATED> DEVICE void gather(const Now& now) {
         gather_input<MAX_WIDTH / SLICE_WIDTH, ROTATED>(now);
 }
 
-template <class Layout> DEVICE void products(const Now& now, int first_tile, int tiles) {
-    constexpr int SLOT = Layout::SLOT_CHUNKS;
-    constexpr bool IS_SMALL = SLOT < 2 * TEAM_WARPS;  // then one warp takes a slot, on another scheduler in each team
-    constexpr int PER_WARP = IS_SMALL ? SLOT : SLOT / TEAM_WARPS;
-    constexpr int CHUNK = Layout::CHUNK_BYTES;
-    static_assert(PER_WARP % 2 == 0, "a warp takes chunks in pairs");
-    const int columns = now.phase().columns;
-    const int chunks = tiles * columns;
-    const int pieces = (chunks + SLOT - 1) / SLOT;
-    const int own = (warp_id() + IS_SMALL * warp_id() / TEAM_WARPS) % TEAM_WARPS * PER_WARP;
-    const int q = lane_id() % 4;
-    const u32 reciprocal = now.phase().reciprocal;
-    const u8* source =
-        Reader::source(now.step(), now.phase().weights + u64(first_tile) * columns * CHUNK) + own * CHUNK;
+// A warp's part in multiplying some tiles. Making one needs no input.
+template <class Layout> struct Products {
+    static constexpr int SLOT = Layout::SLOT_CHUNKS;
+    static constexpr int CHUNK = Layout::CHUNK_BYTES;
+    // Then one warp takes a slot, on another scheduler in each team. Else they take turns at its pairs of chunks.
+    static constexpr bool IS_SMALL = SLOT < 2 * TEAM_WARPS;
+    static constexpr int STRIDE = 2 * TEAM_WARPS;
+    static_assert(SLOT == 2 || SLOT % STRIDE == 0, "a warp takes chunks in pairs");
+
+    int columns;
+    int chunks;
+    u32 reciprocal;
+    int slot_bytes;
+    int own = (warp_id() + IS_SMALL * warp_id() / TEAM_WARPS) % TEAM_WARPS * 2;
+    const u8* source;
     Reader reader = Reader::saved();
-    while (reader.piece < pieces) {
-        const int first = reader.piece * SLOT + own;
-        int column = first - (first * reciprocal >> 16) * columns;
-        const int slot_bytes = TIER >= 80 ? now.step().slot_bytes : SLOT * CHUNK;
-        const u8* weights = source + reader.acquire() * slot_bytes;
-        if (first < chunks && own < SLOT) {  // chunks past the end are computed from stale bytes and never read
-#pragma unroll 1  // overlapping more than two chunks spills registers
-            for (int pair = 0; pair < PER_WARP; pair += 2) {
-                float y[2];
-#pragma unroll
-                for (int i = 0; i < 2; ++i) {
-                    y[i] =
-                        Layout::multiply_one(weights + (pair + i) * CHUNK, activations() + column * ACTIVATION_BYTES);
-                    column = column + 1 == columns ? 0 : column + 1;
-                }
-                float sum = trade(y[0], y[1], 1);
-                sum += swap_lanes(sum, 2);
-                if (q < 2) partials()[(first + pair + q) * TILE_ROWS + lane_id() / 4] = sum;
-            }
-        }
-        reader.release(TEAMS);
+
+    DEVICE Products(const Now& now, int first_tile, int tiles)
+        : columns(now.phase().columns), chunks(tiles * columns), reciprocal(now.phase().reciprocal),
+          slot_bytes(TIER >= 80 ? now.step().slot_bytes : SLOT * CHUNK),
+          source(Reader::source(now.step(), now.phase().weights + u64(first_tile) * columns * CHUNK) + own * CHUNK) {}
+
+    // A chunk past the end is computed from stale bytes and never read.
+    DEVICE void multiply_pair(const u8* weights, int first) const {
+        const int column = first - (first * reciprocal >> 16) * columns;
+        const u8* inputs = activations() + column * ACTIVATION_BYTES;
+        const u8* next = column + 1 == columns ? activations() : inputs + ACTIVATION_BYTES;
+        float sum = trade(Layout::multiply_one(weights, inputs), Layout::multiply_one(weights + CHUNK, next), 1);
+        sum += swap_lanes(sum, 2);
+        if (lane_id() % 4 < 2) partials()[(first + lane_id() % 4) * TILE_ROWS + lane_id() / 4] = sum;
     }
-    reader.piece -= pieces;
-    __syncwarp();
-    Reader::saved() = reader;
-}
+
+    DEVICE void run() {
+        const int pieces = (chunks + SLOT - 1) / u32(SLOT);
+        while (reader.piece < pieces) {
+            const int first = reader.piece * SLOT + own;
+            const u8* weights = source + reader.acquire() * slot_bytes;
+#pragma unroll
+            for (int at = 0; at < SLOT; at += STRIDE)
+                if (first + at < chunks && (!IS_SMALL || !own)) multiply_pair(weights + at * CHUNK, first + at);
+            reader.release(TEAMS);
+        }
+        reader.piece -= pieces;
+        __syncwarp();
+        Reader::saved() = reader;
+    }
+};
 
 DEVICE float row_sum(int columns) {
     constexpr int AT_ONCE = 12;  // loads in flight
@@ -141,9 +147,11 @@ template <class Layout> OP int multiply(Now now, int done) {
         const Round round(phase, done);
         if (round.live && phase.gain) gain = fetch(phase.gain + output_of(phase.kind, round.row));
         if (round.live && phase.kind == RESIDUAL) residual = fetch(now.step().residual + round.row);
+        Products<Layout> products(now, round.tile, round.tiles);
+        if (!done) phase.rotation ? gather<true>(now) : gather<false>(now);  // last, so that its wait hides the rest
         sync_with_helper<INPUT_READY>();
         if (!done) now.mark(2);
-        products<Layout>(now, round.tile, round.tiles);
+        products.run();
     }
     const Round round(phase, done);
     const int kind = phase.kind;
@@ -160,7 +168,6 @@ template <class Layout> OP int multiply(Now now, int done) {
 DEVICE void matvec(const Now& now) {
     const Phase& phase = now.phase();
     if (!threadIdx.x) header().helper_phase = now.index;
-    phase.rotation ? gather<true>(now) : gather<false>(now);
     int done = 0;
     do {
         with_layout(now.phase().layout, [&](auto layout) { done = multiply<decltype(layout)>(now, done); });

@@ -25,6 +25,16 @@ DEVICE int first_job() { return gridDim.x - 1 - blockIdx.x; }
 
 constexpr int HEAD_STATE_BYTES = DELTA_SIZE * DELTA_SIZE * sizeof(float);
 
+// In a step of one row, a head's state comes through the ring, since L1 has room for few loads at once.
+// Each team gets a quarter of its rows, in two pieces.
+#ifdef SEVERAL_ROWS
+constexpr bool STREAMS_STATE = false;
+#else
+constexpr bool STREAMS_STATE = TIER >= 80;
+#endif
+constexpr int STATE_PIECES = HEAD_STATE_BYTES / STATE_PIECE_BYTES;
+static_assert(STATE_PIECES == 2 * TEAMS, "gpu_abi.py disagrees");
+
 // This block's share of the delta net's heads, in all of a step's sequences. `take` also gets the first row.
 template <class Take> DEVICE void for_each_head(Take take) {
     const int heads = header().step.value_heads;
@@ -123,7 +133,7 @@ OP void prefetch_cache(const Phase& phase) {
 // more once the block is waiting for weights. The inner loop must stay
 // short: it has 370 ns for a slot on an H100, and shares its scheduler with four busy warps.
 template <class Order> OP void feed_ring() {
-    constexpr int PREFETCH_STATES = -1;  // for a key: the op loads these bytes itself, and finds them in L2
+    constexpr int STATES = -1;  // for a key
     constexpr int PREFETCH_CACHE = -2;
     const Step& step = header().step;
     const int slots = step.slots;
@@ -148,7 +158,7 @@ template <class Order> OP void feed_ring() {
         } else if (mine.kind == DELTA) {
             my_bytes = HEAD_STATE_BYTES;
             my_start = (const u8*)u64(mine.state);
-            my_key = PREFETCH_STATES;
+            my_key = STATES;
         } else if (mine.kind == ATTEND) {
             my_bytes = 2 * sizeof(float) * step.head_size;
             my_start = (const u8*)mine.constants;
@@ -162,27 +172,35 @@ template <class Order> OP void feed_ring() {
             const u8* source = (const u8*)from_lane(u64(my_start), i);
             const float* gates = (const float*)from_lane(u64(my_gates), i);
             if (!bytes || !is_copying_lane()) continue;
+            auto copy = [&](const Piece(&pieces)[Order::COPIES], const u8* start) {
+                const bool is_ahead = base + i > *(volatile int*)&header().supplied_phase;
+                barrier_wait(header().empty + next.slot, next.lap ^ 1);
+                const int oldest = next.slot - (is_ahead ? in_flight_ahead : in_flight);
+                barrier_wait(header().full + (oldest < 0 ? oldest + slots : oldest), next.lap ^ (oldest < 0));
+                if (Order::WRITES_SLOTS) fence_copies();
+#pragma unroll
+                for (int part = 0; part < Order::COPIES; ++part)
+                    copy_async<true>(ring + next.slot * slot_bytes + part * (slot_bytes / 2),
+                                     start + pieces[part].offset, pieces[part].size, header().full + next.slot);
+                next.advance(1, slots);
+            };
             if (gates) prefetch(gates + blockIdx.x * step.hidden, step.hidden * sizeof(float));
             if (key == PREFETCH_CACHE) {
                 if (!blockIdx.x) prefetch(source, bytes);
                 if (Order::PREFETCHES_CACHE) prefetch_cache(step.phases[base + i]);
-            } else if (key == PREFETCH_STATES) {
+            } else if (key == STATES) {
                 for_each_head([&](int first, int head) {
-                    prefetch(header().rows.all[first].state + u64(source) + head * HEAD_STATE_BYTES, bytes);
+                    const u8* state = header().rows.all[first].state + u64(source) + head * HEAD_STATE_BYTES;
+                    if constexpr (STREAMS_STATE) {
+#pragma unroll 1
+                        for (int piece = 0; piece < STATE_PIECES; ++piece)
+                            copy({{(piece % TEAMS * 2 + piece / TEAMS) * STATE_PIECE_BYTES, STATE_PIECE_BYTES}}, state);
+                    } else {
+                        prefetch(state, bytes);
+                    }
                 });
             } else {
-                Order::cut(bytes, key, piece, [&](const Piece(&pieces)[Order::COPIES]) {
-                    const bool is_ahead = base + i > *(volatile int*)&header().supplied_phase;
-                    barrier_wait(header().empty + next.slot, next.lap ^ 1);
-                    const int oldest = next.slot - (is_ahead ? in_flight_ahead : in_flight);
-                    barrier_wait(header().full + (oldest < 0 ? oldest + slots : oldest), next.lap ^ (oldest < 0));
-                    if (Order::WRITES_SLOTS) fence_copies();
-#pragma unroll
-                    for (int part = 0; part < Order::COPIES; ++part)
-                        copy_async<true>(ring + next.slot * slot_bytes + part * (slot_bytes / 2),
-                                         source + pieces[part].offset, pieces[part].size, header().full + next.slot);
-                    next.advance(1, slots);
-                });
+                Order::cut(bytes, key, piece, [&](const Piece(&pieces)[Order::COPIES]) { copy(pieces, source); });
             }
         }
     }
