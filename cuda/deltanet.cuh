@@ -65,35 +65,52 @@ DEVICE float4* history_of(const Row& row, const Phase& phase, int head) {
     return (float4*)(row.state + phase.history) + head * 3 * DELTA_SIZE + threadIdx.x;
 }
 
-// Returns which pair of rows the thread has got.
-DEVICE int load_state(const Now& now, int head, float4 (&s)[2][4]) {
-    if constexpr (STREAMS_STATE) {
+// A thread's two rows of a head's state.
+struct StateRows {
+    float4 rows[2][4];
+    int pair = row_pair();
+    float4* streamed = nullptr;
+
+    DEVICE StateRows(const Now& now, int head) {
+        const Step& step = now.step();
+        if (!streams_state(step)) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i)
+                rows[i / 4][i % 4] = fetch(state_of(now.row(), now.phase(), head, pair) + 8 * i);
+            return;
+        }
         constexpr int PAIRS = DELTA_SIZE / 2 / STATE_PIECES;  // in a piece
         Reader reader = Reader::saved();
-        const int pair = reader.piece * 2 * PAIRS + row_pair() % (2 * PAIRS);
-        const bool is_second = pair / PAIRS % 2;
-        auto pass = [&] {
-            reader.acquire();
-            reader.release(TEAMS);
-        };
-        if (is_second) pass();
-        const u8* piece = Reader::source(now.step(), nullptr) + reader.acquire() * now.step().slot_bytes;
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-            s[i / 4][i % 4] = ((const float4*)piece)[pair % PAIRS * (DELTA_SIZE / 2) + row_part() + 8 * i];
-        reader.release(TEAMS);
-        if (!is_second) pass();
-        reader.piece -= STATE_PIECES;
-        Reader::saved() = reader;
+        Reader past = reader;
+        past.at.advance(2 * TEAMS, reader.slots);
         __syncwarp();
-        return pair;
-    } else {
+        Reader::saved() = past;
+        if (reader.piece == 0 && threadIdx.x % (32 * TEAM_WARPS) == 0) {
+            header().unstored_state = now.row().state + now.phase().state + head * HEAD_STATE_BYTES;
+            header().unstored_slot = reader.at.slot;
+        }
+        pair = reader.piece * 2 * PAIRS + pair % (2 * PAIRS);
+        reader.at.advance(pair / PAIRS % 2 * TEAMS, reader.slots);
+        streamed = (float4*)(shared_memory() + step.ring_offset + reader.acquire() * step.slot_bytes) +
+                   pair % PAIRS * (DELTA_SIZE / 2) + row_part();
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-            s[i / 4][i % 4] = fetch(state_of(now.row(), now.phase(), head, row_pair()) + 8 * i);
-        return row_pair();
+            rows[i / 4][i % 4] = streamed[8 * i];
     }
-}
+
+    template <class Updated> DEVICE void store(const Now& now, int head, Updated updated) const {
+        if (streams_state(now.step())) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i)
+                streamed[8 * i] = updated(i);
+            return fence_copies();
+        }
+        sync_consumers();  // the packets must not queue behind the state
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            __stcs(state_of(now.row(), now.phase(), head, pair) + 8 * i, updated(i));
+    }
+};
 
 // With TOKENS above 1, it takes the row's whole run, and leaves a log in place of a new state.
 template <int TOKENS> OP void delta_head(Now now, int head) {
@@ -110,7 +127,6 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
 
     float4 kernel = {};
     float4 past = {};
-    float4 s[2][4];
     float gain = 0;
     float rate = 0;
     float bias = 0;
@@ -122,7 +138,9 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
         kernel = fetch((const float4*)phase.constants + source);
         past = fetch(history_of(now.row(), phase, head));
     }
-    const int pair = load_state(now, head, s);
+    StateRows state(now, head);
+    auto& s = state.rows;
+    const int pair = state.pair;
 
     // The first z threads also take a token's alpha or beta.
     const u32* input = now.input();
@@ -221,12 +239,10 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
         post_packet(now.own((uint4*)phase.output) + t * (step.stride / 16), target, value, now.tag(phase.output_tag),
                     t < count);
     }
-    sync_consumers();  // the packets must not queue behind the state
-    if (TOKENS == 1 && now.row().token != NO_TOKEN) {
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-            __stcs(state_of(now.row(), phase, head, pair) + 8 * i, updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]));
-    }
+    if (TOKENS == 1 && now.row().token != NO_TOKEN)
+        state.store(now, head, [&](int i) { return updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]); });
+    else
+        sync_consumers();  // before the next head takes the scratch area
 }
 
 // Brings a head's state and history past `count` tokens of a log.

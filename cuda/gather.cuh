@@ -17,6 +17,8 @@ struct Slice {
     int columns;
 };
 
+constexpr int FEW_LATE = 10;
+
 struct Ignore {
     template <class T> DEVICE void operator()(const T&) const {}
 };
@@ -43,7 +45,8 @@ DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
             wrong |= packets[i].x ^ tag;
         const u32 late = __ballot_sync(ALL_LANES, wrong & 1);
         if (!late) break;
-        if ((late & -late) == 1u << lane_id()) {  // Polls slow the stores that they wait for, so one lane does it.
+        // Polls slow the stores that they wait for, so one lane does it while many are missing.
+        if (__popc(late) > FEW_LATE && (late & -late) == 1u << lane_id()) {
             int at = 0;
 #pragma unroll
             for (int i = 1; i < N; ++i)
@@ -62,8 +65,8 @@ DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
     now.mark(1);
     take(packets);
 
-    const int group = gatherer() / 8 % 8;
-    const int shift = group & phase.shift_mask;
+    const int group = gatherer() / 8 % 8;  // whose shift is the largest for all in `Binary::multiply_one`
+    const int shift = (group | (IS_ONE_ROW && TIER >= 80 && phase.layout == Binary::ID ? ~0 : 0)) & phase.shift_mask;
     float gain = unshifting_gain(shift);
     auto store = [&](int i, Quantised quantised) {
         u8* target = activations() + (gatherer() / 64 + i * (THREADS / 64)) * ACTIVATION_BYTES;

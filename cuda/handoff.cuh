@@ -16,6 +16,8 @@ struct Header {
     u32 barriers;
     int helper_phase;  // -1 sends the helper home
     float inverse_rms;
+    u8* unstored_state;  // that waits in the ring, from this slot on, or null
+    int unstored_slot;
     int supplied_phase;  // the last product whose input has arrived
 };
 static_assert(sizeof(Header) <= HEADER_BYTES, "the scratch area would overlap the header");
@@ -39,7 +41,8 @@ DEVICE void fill_header(const StepLaunch& launch) {
     if (launch.brings_table && !blockIdx.x && threadIdx.x < sizeof(Table) / 4)
         ((u32*)step.table)[threadIdx.x] = table[threadIdx.x];
     if (threadIdx.x == THREADS / 2) header().step = step;
-    if (!threadIdx.x) header().supplied_phase = -1;
+    if (threadIdx.x == 0) header().supplied_phase = -1;
+    if (threadIdx.x == 1) header().unstored_state = nullptr;
     finish_copies();
 }
 
@@ -49,6 +52,12 @@ DEVICE void resolve_tokens(const Step& step) {
     Row& row = header().rows.all[threadIdx.x];
     if (row.token == NO_TOKEN) row.token = tokens_of(row)[row.position];
 }
+
+#ifdef SEVERAL_ROWS
+constexpr bool IS_ONE_ROW = false;
+#else
+constexpr bool IS_ONE_ROW = true;
+#endif
 
 // What an op knows about the moment it runs in, and the token that it works for.
 struct Now {

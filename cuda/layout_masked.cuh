@@ -57,25 +57,37 @@ template <class Storage> struct MaskedCodes : Storage {
 #if TIER >= 80
         // The mma's rows are the 8 rows of an even group and of an odd one; its columns are the 8 groups.
         const uint4 x = ((const uint4*)activations)[lane];
+        if constexpr (ONE_BIT) {
+            // Masks are what limits this loop, so one serves two groups: a byte's top bit counts 128 if it is read
+            // as unsigned and -128 if as signed, while bit 3 counts 8 either way.
 #pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-            int c[4] = {};
-            int weight;
-            if constexpr (ONE_BIT) {
-                const u32 even = EACH_BYTE << 2 * pair;
-                const u32 odd = even << 1;
-                mma_u8_s8(c, {first.x & even, first.x & odd, first.y & even, first.y & odd}, x.x, x.y);
-                mma_u8_s8(c, {first.z & even, first.z & odd, first.w & even, first.w & odd}, x.z, x.w);
-                weight = pair == q ? 2 : 0;
-            } else {
+            for (int half = 0; half < 2; ++half) {
+                auto bits = [&](u32 word, int odd) { return word * (8 >> (2 * half + odd)) & 0x88 * EACH_BYTE; };
+                const uint4 front = {bits(first.x, 0), bits(first.x, 1), bits(first.y, 0), bits(first.y, 1)};
+                const uint4 back = {bits(first.z, 0), bits(first.z, 1), bits(first.w, 0), bits(first.w, 1)};
+                int plus[4] = {};
+                int minus[4] = {};
+                mma_u8_s8(plus, front, x.x, x.y);
+                mma_s8_s8(minus, front, x.x, x.y);
+                mma_u8_s8(plus, back, x.z, x.w);
+                mma_s8_s8(minus, back, x.z, x.w);
+                const int of_plus = q % 2 != half ? 0 : q < 2 ? 16 : 1;
+                const int of_minus = q < 2 ? of_plus : -of_plus;
+                dots[0] += of_plus * plus[0] + of_minus * minus[0];
+                dots[1] += of_plus * plus[3] + of_minus * minus[3];
+            }
+        } else {
+#pragma unroll
+            for (int pair = 0; pair < 4; ++pair) {
                 // Each mask keeps all lower codes too, so the last needs no AND; differences undo it.
                 const u32 mask = EACH_BYTE * ((4 << 2 * pair) - 1);
+                const int weight = (pair == q) - (pair == q - 1);
+                int c[4] = {};
                 mma_u8_s8(c, masked(first, mask), x.x, x.y);
                 mma_u8_s8(c, masked(second, mask), x.z, x.w);
-                weight = (pair == q) - (pair == q - 1);
+                dots[0] += weight * c[0];
+                dots[1] += weight * c[3];
             }
-            dots[0] += weight * c[0];
-            dots[1] += weight * c[3];
         }
 #else
 #pragma unroll

@@ -109,8 +109,9 @@ OP void help_with_norms() {
     for (;;) {
         sync_with_helper<INPUT_READY>();
         const Now now = {header().helper_phase};
-        if (now.index < 0) return;
+        if (now.index < 0) return store_state();
         *(volatile int*)&header().supplied_phase = now.index;
+        store_state();
         const float scale = now.phase().kind == RESIDUAL ? 1 : await_inverse_rms(now);
         header().inverse_rms = scale;
         const GateSums* sums = gate_sums(now);

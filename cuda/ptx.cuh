@@ -201,6 +201,17 @@ template <bool READ_ONCE> DEVICE void copy_async(u8* target, const u8* source, i
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(done) : "memory");
 #endif
 }
+#if BULK_COPIES
+DEVICE void store_async(u8* target, const u8* source, int bytes) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0],[%1],%2,%3;" ::"l"(target),
+                 "r"(shared_address(source)), "r"(bytes), "l"(policy)
+                 : "memory");
+}
+// After it, their sources may be overwritten.
+DEVICE void finish_stores() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+#endif
 DEVICE void copy_word(u32* target, const u32* source) {  // done after `finish_copies`
     asm volatile("cp.async.ca.shared.global [%0],[%1],4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }

@@ -25,15 +25,39 @@ DEVICE int first_job() { return gridDim.x - 1 - blockIdx.x; }
 
 constexpr int HEAD_STATE_BYTES = DELTA_SIZE * DELTA_SIZE * sizeof(float);
 
-// In a step of one row, a head's state comes through the ring, since L1 has room for few loads at once.
-// Each team gets a quarter of its rows, in two pieces.
-#ifdef SEVERAL_ROWS
-constexpr bool STREAMS_STATE = false;
-#else
-constexpr bool STREAMS_STATE = TIER >= 80;
-#endif
+// Where there is room, a head's state comes and goes through the ring in a step of one row: its loads and stores
+// would hold up the hand-offs. Each team gets a quarter of its rows, in two pieces.
 constexpr int STATE_PIECES = HEAD_STATE_BYTES / STATE_PIECE_BYTES;
 static_assert(STATE_PIECES == 2 * TEAMS, "gpu_abi.py disagrees");
+
+DEVICE bool streams_state(const Step& step) {
+    return IS_ONE_ROW && BULK_COPIES && step.slots >= 2 * STATE_PIECES && gridDim.x >= step.value_heads;
+}
+DEVICE int state_offset(int piece) { return (piece % TEAMS * 2 + piece / TEAMS) * STATE_PIECE_BYTES; }
+
+// The helper's work, once the hand-off after the delta rule is over.
+DEVICE void store_state() {
+#if BULK_COPIES
+    u8* state = header().unstored_state;
+    if (!state) return;
+    const Step& step = header().step;
+    auto slot_of = [&](int piece) {
+        Cursor at = {header().unstored_slot, 0};
+        at.advance(piece, step.slots);
+        return at.slot;
+    };
+    if (is_copying_lane()) {
+        for (int piece = 0; piece < STATE_PIECES; ++piece)
+            store_async(state + state_offset(piece), shared_memory() + step.ring_offset + slot_of(piece) * step.slot_bytes,
+                        STATE_PIECE_BYTES);
+        finish_stores();
+    }
+    __syncwarp();
+    static_assert(STATE_PIECES * TEAM_WARPS == 32, "a lane stands in for a warp");
+    barrier_arrive(header().empty + slot_of(lane_id() / TEAM_WARPS));
+    header().unstored_state = nullptr;
+#endif
+}
 
 // This block's share of the delta net's heads, in all of a step's sequences. `take` also gets the first row.
 template <class Take> DEVICE void for_each_head(Take take) {
@@ -191,10 +215,10 @@ template <class Order> OP void feed_ring() {
             } else if (key == STATES) {
                 for_each_head([&](int first, int head) {
                     const u8* state = header().rows.all[first].state + u64(source) + head * HEAD_STATE_BYTES;
-                    if constexpr (STREAMS_STATE) {
+                    if (streams_state(step)) {
 #pragma unroll 1
                         for (int piece = 0; piece < STATE_PIECES; ++piece)
-                            copy({{(piece % TEAMS * 2 + piece / TEAMS) * STATE_PIECE_BYTES, STATE_PIECE_BYTES}}, state);
+                            copy({{state_offset(piece), STATE_PIECE_BYTES}}, state);
                     } else {
                         prefetch(state, bytes);
                     }

@@ -26,7 +26,7 @@ GPUS = {
     "gpu-70-84": Card(70, 84, 65536),
 }
 EMULATORS = {"emulator": Card(80, 3, 101376), "emulator-70": Card(70, 2, 65536)}
-_PROMPT_EMULATORS = {"emulator-90": Card(90, 3, 232448), "emulator-75": Card(75, 2, 65536)}  # for tests that name them
+_MORE_EMULATORS = {"emulator-90": Card(90, 6, 232448), "emulator-75": Card(75, 2, 65536)}  # for tests that name them
 
 
 def devices(*names):
@@ -39,7 +39,7 @@ def devices(*names):
 def _open(name):
     from bonsai_run.gpu_driver import Device
 
-    return Device(0, GPUS[name]) if name in GPUS else emulator.EmulatedDevice((EMULATORS | _PROMPT_EMULATORS)[name])
+    return Device(0, GPUS[name]) if name in GPUS else emulator.EmulatedDevice((EMULATORS | _MORE_EMULATORS)[name])
 
 
 def open_or_skip(name):

@@ -291,7 +291,7 @@ def test_ragged_sizes_emulated(name, device, tmp_path):
 
 @devices("emulator-90")
 @pytest.mark.parametrize("name", ["Q1_0", "Q2_0", "bytes", "rotated-512", "rotated-1024"])
-def test_hoppers_products_emulated(name, device, tmp_path):
+def test_hoppers_products_and_streamed_state_emulated(name, device, tmp_path):
     inspect(device, MODELS[name], tmp_path, [(0, 5)])
 
 

@@ -14,6 +14,7 @@
 #define OP inline
 #define KERNEL(...) extern "C" void
 #define PARAMETER const
+#define BULK_COPIES (TIER >= 80)
 #define __host__
 #define __device__
 #define __align__(n) __attribute__((aligned(n)))
@@ -162,6 +163,8 @@ template <bool> void copy_async(u8* target, const u8* source, int bytes, u64* ba
 }
 inline void copy_word(u32* target, const u32* source) { *target = *source; }
 inline void finish_copies() {}
+inline void store_async(u8* target, const u8* source, int bytes) { memcpy(target, source, bytes); }
+inline void finish_stores() {}
 inline void prefetch(const void*, int) {}
 #endif
 
