@@ -10,7 +10,7 @@ from bonsai_run.gpu_plan import Matrix, Plan
 PART_TOKENS = 3 * abi.PREFILL_TOKENS  # tokens times shares that a residual product may leave to be added up
 # What the rows of a step have in common.
 ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES, "candidates": 16 * abi.STEP_ROWS * abi.THREADS}
-_LARGE_SHARE = 128 << 10  # bytes of the mean product for one block
+_LONG_SHARE, _LARGE_SHARE = 128, 128 << 10  # of the mean product for one block: chunks, and bytes
 _LEAST_ROWS_SLOTS = 2
 _MOST_ROWS_SHARED_BYTES = 195 << 10  # more would halve an H100's L1, which slows attention
 _ALIGNMENT = 256
@@ -44,17 +44,18 @@ def _ring_offset(plan: Plan, *scratch: int) -> int:
 def fit_geometry(plan: Plan, card: Card) -> Geometry:
     """For steps of one row."""
     config, blocks, layouts = plan.config, _most_blocks(plan, card), {matrix.layout for matrix in plan.products}
-    # Large shares wait for VRAM, and want deep queues and every block. Small ones wait for hand-offs, and there a few
-    # blocks fewer cost nothing if the largest share of the residual's rows stays the same.
-    is_large = sum(m.tiles * m.tile_bytes for m in plan.products) > len(plan.products) * blocks * _LARGE_SHARE
+    shares = len(plan.products) * blocks
+    is_long = sum(matrix.tiles * matrix.columns for matrix in plan.products) > shares * _LONG_SHARE
+    waits_for_vram = sum(matrix.tiles * matrix.tile_bytes for matrix in plan.products) > shares * _LARGE_SHARE
+    # Otherwise a few blocks fewer cost nothing, if the largest share of the residual's rows stays the same.
     even = ceil_div(config.hidden // abi.TILE_ROWS, ceil_div(config.hidden // abi.TILE_ROWS, blocks))
     fewest = even if even >= 0.95 * blocks else blocks
     splits = min(max(1, fewest // config.kv_heads - 1), abi.MERGED_AT_ONCE - 1)  # no layout may change them
-    blocks = blocks if is_large else fewest
+    blocks = blocks if waits_for_vram else fewest
     gate_sums = 4 * abi.WARPS * max(1, ceil_div(2 * config.value_heads, blocks))
     ring_offset = _ring_offset(
         plan,
-        *(abi.PARTIAL_BYTES + matrix.columns * abi.ACTIVATION_BYTES + gate_sums for matrix in plan.products),
+        *(abi.PARTIAL_BYTES + (matrix.columns + 1) * abi.ACTIVATION_BYTES + gate_sums for matrix in plan.products),
         *(2 * matrix.columns * abi.CHUNK_WIDTH for matrix in plan.products if matrix.rotation),
     )
     slot_bytes = max(abi.STATE_PIECE_BYTES, *(layout.slot_chunks * layout.chunk_bytes for layout in layouts))
@@ -64,7 +65,7 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
         raise NoGpuError(f"this card's {card.shared_bytes // 1024} KB of shared memory are too few for this model")
     slots = min(room, abi.MAX_SLOTS) if card.tier >= 80 else 0
     # A team must never wait on a slot whose last copy, for another team, may still be under way.
-    ahead = 3 if is_large else 2
+    ahead = 3 if is_long or waits_for_vram else 2  # short products suffer more from slow hand-offs
     in_flight = max(ahead, min(2 * ahead, slots - abi.TEAMS))
     if slots < in_flight + abi.TEAMS:
         slots -= slots % abi.TEAMS

@@ -68,8 +68,8 @@ DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
     const int group = gatherer() / 8 % 8;  // whose shift is the largest for all in `Binary::multiply_one`
     const int shift = (group | (IS_ONE_ROW && TIER >= 80 && phase.layout == Binary::ID ? ~0 : 0)) & phase.shift_mask;
     float gain = unshifting_gain(shift);
-    auto store = [&](int i, Quantised quantised) {
-        u8* target = activations() + (gatherer() / 64 + i * (THREADS / 64)) * ACTIVATION_BYTES;
+    auto store = [&](int column, Quantised quantised) {
+        u8* target = activations() + column * ACTIVATION_BYTES;
         ((uint2*)target)[gatherer() % 64] = quantised.values;
         if (gatherer() % 8 == 0) ((GroupScale*)(target + CHUNK_WIDTH))[group] = quantised.group;
     };
@@ -95,7 +95,9 @@ DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
         if (i < N - 1 || i * THREADS < warp_count) results[i] = quantise(x[i], gain, shift);
 #pragma unroll
     for (int i = 0; i < N; ++i)
-        if (i * THREADS < warp_count) store(i, results[i]);
+        if (i * THREADS < warp_count) store(gatherer() / 64 + i * (THREADS / 64), results[i]);
+    // A pair of chunks may run on into the next tile, so the first column follows an odd count of them again.
+    if (IS_ONE_ROW && slice.columns % 2 && gatherer() < 64) store(slice.columns, results[0]);
 }
 
 

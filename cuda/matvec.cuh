@@ -9,7 +9,7 @@
 DEVICE float* partials() { return (float*)scratch(); }  // [chunk][row]
 
 DEVICE GateSums* gate_sums(const Now& now) {  // for each of this block's rows
-    return (GateSums*)(activations() + now.phase().columns * ACTIVATION_BYTES);
+    return (GateSums*)(activations() + (now.phase().columns + 1) * ACTIVATION_BYTES);
 }
 
 DEVICE Slice whole_input(const Now& now) { return {(const uint4*)now.input(), now.phase().width, now.phase().columns}; }
@@ -61,8 +61,8 @@ template <class Layout> struct Products {
     DEVICE void multiply_pair(const u8* weights, int first) const {
         const int column = first - (first * reciprocal >> 16) * columns;
         const u8* inputs = activations() + column * ACTIVATION_BYTES;
-        const u8* next = column + 1 == columns ? activations() : inputs + ACTIVATION_BYTES;
-        float sum = trade(Layout::multiply_one(weights, inputs), Layout::multiply_one(weights + CHUNK, next), 1);
+        const float even = Layout::multiply_one(weights, inputs);
+        float sum = trade(even, Layout::multiply_one(weights + CHUNK, inputs + ACTIVATION_BYTES), 1);
         sum += swap_lanes(sum, 2);
         if (lane_id() % 4 < 2) partials()[(first + lane_id() % 4) * TILE_ROWS + lane_id() / 4] = sum;
     }
@@ -83,20 +83,21 @@ template <class Layout> struct Products {
     }
 };
 
+template <int N> DEVICE void add_in_order(float& sum, const float*& parts) {
+#pragma unroll
+    for (int i = 0; i < N; ++i, parts += TILE_ROWS)
+        sum += *parts;
+}
+
 DEVICE float row_sum(int columns) {
-    constexpr int AT_ONCE = 12;  // loads in flight
     const float* parts = partials() + threadIdx.x / TILE_ROWS * columns * TILE_ROWS + threadIdx.x % TILE_ROWS;
     float sum = 0;
 #pragma unroll 1
-    for (int left = columns; left > 0; left -= AT_ONCE, parts += AT_ONCE * TILE_ROWS) {
-        float loaded[AT_ONCE];
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i)
-            loaded[i] = i < left ? parts[i * TILE_ROWS] : 0;
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i)
-            sum += loaded[i];
-    }
+    for (int left = columns / 8; left > 0; --left)
+        add_in_order<8>(sum, parts);
+    if (columns & 4) add_in_order<4>(sum, parts);
+    if (columns & 2) add_in_order<2>(sum, parts);
+    if (columns & 1) add_in_order<1>(sum, parts);
     return sum;
 }
 
@@ -156,12 +157,13 @@ template <class Layout> OP int multiply(Now now, int done) {
     }
     const Round round(phase, done);
     const int kind = phase.kind;
+    const int columns = round.live ? phase.columns : 0;
     const u32 tag = now.tag(phase.output_tag);
     sync_with_helper<PRODUCTS_DONE>();
     now.mark(3);
 
     if (warp_id() * 32 < round.tiles * TILE_ROWS)
-        finish_row(now, kind, round.row, row_sum(round.live ? phase.columns : 0) * header().inverse_rms, gain, residual,
+        finish_row(now, kind, round.row, row_sum(columns) * header().inverse_rms, gain, residual,
                    tag, round.live);
     return round.is_last ? 0 : done + round.tiles;
 }
