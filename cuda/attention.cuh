@@ -35,7 +35,7 @@ static_assert(sizeof(AttentionScratch<128>) <= MIXER_BYTES && sizeof(AttentionSc
               "the ring would overlap");
 
 DEVICE int active_splits(const Step& step, int position) {
-    return 1 + min(step.max_splits, (position * step.head_size + TILE_VALUES - 1) / TILE_VALUES);
+    return 1 + min(step.max_splits, int(u32(position * step.head_size + TILE_VALUES - 1) / TILE_VALUES));
 }
 
 // A split's result for channels 2i and 2i + 1 in thread i, with the log2 of its softmax denominator.
@@ -366,7 +366,7 @@ template <int D> OP void attend(Now now) {
         if (job < kv_heads)
             attend_token<D>(now, job);
         else
-            attend_cache<D>(now, {job % kv_heads, job / kv_heads, 0});
+            attend_cache<D>(now, {small_remainder(job, kv_heads), small_quotient(job, kv_heads), 0});
         sync_consumers();
     }
 }

@@ -30,12 +30,13 @@ DEVICE int conv_width(const Step& step) { return (2 * step.key_heads + step.valu
 
 // The input channel of a head's q, k, v or z (parts 0 to 3), and where the head's output goes.
 DEVICE int delta_source(const Step& step, int head, int part) {
-    return DELTA_SIZE * (part < 2 ? part * step.key_heads + head % step.key_heads
+    return DELTA_SIZE * (part < 2 ? part * step.key_heads + small_remainder(head, step.key_heads)
                                   : 2 * step.key_heads + (part - 2) * step.value_heads + head);
 }
 DEVICE int delta_target(const Step& step, const Phase& phase, int head) {
-    return DELTA_SIZE *
-           (phase.regroup ? head % step.key_heads * (step.value_heads / step.key_heads) + head / step.key_heads : head);
+    const int regrouped = small_remainder(head, step.key_heads) * small_quotient(step.value_heads, step.key_heads) +
+                          small_quotient(head, step.key_heads);
+    return DELTA_SIZE * (phase.regroup ? regrouped : head);
 }
 
 // A thread holds every 8th float4 of two rows of the state. Neighbouring lanes take the same channels of
@@ -50,7 +51,7 @@ DEVICE float sum_parts(float v) {
 }
 
 DEVICE float decay_of(float alpha, float rate) {
-    return fast_exp2(LOG2_E * rate * (alpha > 20 ? alpha : log1pf(fast_exp2(LOG2_E * alpha))));
+    return fast_exp2(rate * (LOG2_E * (alpha > 20 ? alpha : log1pf(fast_exp2(LOG2_E * alpha)))));
 }
 DEVICE float4 updated(float4 state, float decay, float change, float4 key) {
     return {fmaf(change, key.x, decay * state.x), fmaf(change, key.y, decay * state.y),
@@ -125,19 +126,13 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
     const int target = delta_target(step, phase, head) + channel;
     const bool is_z = part == 3;
 
-    float4 kernel = {};
-    float4 past = {};
-    float gain = 0;
-    float rate = 0;
-    float bias = 0;
-    if (is_z) {
-        gain = fetch(phase.gain + target);
-        rate = fetch(phase.constants + CONV_KERNEL * conv_width(step) + head);
-        bias = fetch(phase.constants + CONV_KERNEL * conv_width(step) + step.value_heads + head);
-    } else {
-        kernel = fetch((const float4*)phase.constants + source);
-        past = fetch(history_of(now.row(), phase, head));
-    }
+    // All threads load all five, since the end of a branch would wait for them.
+    const float* rates = phase.constants + CONV_KERNEL * conv_width(step) + head;
+    const float4 kernel = fetch((const float4*)phase.constants + (is_z ? 0 : source));
+    float4 past = fetch(history_of(now.row(), phase, head) - (is_z ? DELTA_SIZE : 0));
+    const float gain = fetch(phase.gain + target);
+    const float rate = fetch(rates);
+    const float bias = fetch(rates + step.value_heads);
     StateRows state(now, head);
     auto& s = state.rows;
     const int pair = state.pair;

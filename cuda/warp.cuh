@@ -18,6 +18,9 @@ DEVICE float4 fetch(const float4* p) {
     const uint4 v = fetch((const uint4*)p);
     return {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)};
 }
+// For counts of heads and the like, in a quarter of the instructions of an exact division.
+DEVICE int small_quotient(int a, int b) { return __fdividef(a + .5f, b); }
+DEVICE int small_remainder(int a, int b) { return a - small_quotient(a, b) * b; }
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 // An overflow must not pass as a factor of zero.
