@@ -27,7 +27,7 @@ test: setup
 test-gpu: setup
 	BONSAI_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)
 
-test-trained: setup .models/trained.gguf
+test-trained: setup .models/trained.gguf .models/trained-rotated.gguf
 	BONSAI_REQUIRE_GPU=1 $(BIN)/python -m pytest -s tests/trained.py $(PYTEST_FLAGS)
 
 .venv/trained: | setup
@@ -38,7 +38,10 @@ test-trained: setup .models/trained.gguf
 	$(BIN)/python -m tests.trained_model levels
 
 .models/trained.gguf: .models/trained-levels.npz tests/trained_model.py | .venv/trained
-	$(BIN)/python -m tests.trained_model gguf
+	$(BIN)/python -m tests.trained_model plain
+
+.models/trained-rotated.gguf: .models/trained-levels.npz tests/trained_model.py | .venv/trained
+	$(BIN)/python -m tests.trained_model rotated
 
 sanitize: setup
 	BONSAI_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest tests/test_memory.py

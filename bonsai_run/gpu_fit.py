@@ -65,8 +65,8 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
         raise NoGpuError(f"this card's {card.shared_bytes // 1024} KB of shared memory are too few for this model")
     slots = min(room, abi.MAX_SLOTS) if card.tier >= 80 else 0
     # A team must never wait on a slot whose last copy, for another team, may still be under way.
-    ahead = 3 if is_long or waits_for_vram else 2  # short products suffer more from slow hand-offs
-    in_flight = max(ahead, min(2 * ahead, slots - abi.TEAMS))
+    ahead, most = (3, 8) if is_long or waits_for_vram else (2, 4)  # short products suffer more from slow hand-offs
+    in_flight = max(ahead, min(most, slots - abi.TEAMS))
     if slots < in_flight + abi.TEAMS:
         slots -= slots % abi.TEAMS
     return Geometry(blocks, ring_offset, slots, slot_bytes, in_flight, ahead, splits)
@@ -129,8 +129,11 @@ def step_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
 
 
 def folded_matrices(plan: Plan, card: Card) -> list[Matrix]:
-    """Those that read a prompt in int8 with one scale a row: see `cuda/product_warpgroup.cuh`."""
-    return [matrix for matrix in plan.products if card.tier >= 90 and matrix.rotation and matrix.layout.folds]
+    """Those that read a prompt in int8 with one scale a row: see `cuda/product_warpgroup.cuh`.
+
+    The head would gain nothing, since it reads few tokens.
+    """
+    return [matrix for matrix in plan.products[:-1] if card.tier >= 90 and matrix.rotation and matrix.layout.folds]
 
 
 def prefill_sizes(plan: Plan, card: Card) -> dict[str, int]:

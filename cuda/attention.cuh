@@ -423,7 +423,8 @@ template <int AT_ONCE> DEVICE void merge_by(const Now& now, int first_output, in
 
 DEVICE void merge_outputs(const Now& now, int first_output) {
     const int count = active_splits(now.step(), now.position());
-    count <= MERGE_LANES ? merge_by<1>(now, first_output, count) : merge_by<MERGED_AT_ONCE / MERGE_LANES>(now, first_output, count);
+    count <= MERGE_LANES ? merge_by<1>(now, first_output, count)
+                         : merge_by<MERGED_AT_ONCE / MERGE_LANES>(now, first_output, count);
 }
 
 // The first blocks are the last to get a split. Each takes a few warps' worth.

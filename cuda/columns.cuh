@@ -29,7 +29,7 @@ struct Windows {
     static constexpr int COPIES = 2;
     static constexpr bool WRITES_SLOTS = true;
     static constexpr bool PREFETCHES_CACHE = false;
-    
+
     static DEVICE int key(const Phase& phase) { return phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) {
         return window_width(max(phase.columns, 1)) * (is_streamed(phase.chunk_bytes) ? 1 : -1);

@@ -99,5 +99,3 @@ DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
     // A pair of chunks may run on into the next tile, so the first column follows an odd count of them again.
     if (IS_ONE_ROW && slice.columns % 2 && gatherer() < 64) store(slice.columns, results[0]);
 }
-
-

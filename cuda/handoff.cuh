@@ -28,7 +28,8 @@ DEVICE u8* scratch() { return shared_memory() + HEADER_BYTES; }
 DEVICE void request_phase(const Step& step, int index) {
     const u32 word = THREADS - 1 - threadIdx.x;  // the last warp has the least to do
     const u32 source = min(index, step.last - 1) * (sizeof(Phase) / 4) + word;
-    if (word < sizeof(Phase) / 4) copy_word((u32*)(header().phases + (index & 1)) + word, (const u32*)step.phases + source);
+    if (word < sizeof(Phase) / 4)
+        copy_word((u32*)(header().phases + (index & 1)) + word, (const u32*)step.phases + source);
 }
 
 // The start of a kernel. The header is whole after a barrier.

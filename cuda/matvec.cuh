@@ -163,8 +163,7 @@ template <class Layout> OP int multiply(Now now, int done) {
     now.mark(3);
 
     if (warp_id() * 32 < round.tiles * TILE_ROWS)
-        finish_row(now, kind, round.row, row_sum(columns) * header().inverse_rms, gain, residual,
-                   tag, round.live);
+        finish_row(now, kind, round.row, row_sum(columns) * header().inverse_rms, gain, residual, tag, round.live);
     return round.is_last ? 0 : done + round.tiles;
 }
 

@@ -34,8 +34,9 @@ DEVICE float store_inputs(const Prefill& job, int token, PrepareScratch& shared)
         ((uint2*)inputs.values[odd][token % 8])[i % 8] = values;
         if (i % 8) continue;
         inputs.scales[token % 8][odd] = group.scale * code_step;
-        with_layout(job.phase.layout,
-                    [&](auto layout) { inputs.biases[token % 8][odd] = groups_at_once(layout.SCALE_WIDTH) > 1 ? both : bias; });
+        with_layout(job.phase.layout, [&](auto layout) {
+            inputs.biases[token % 8][odd] = groups_at_once(layout.SCALE_WIDTH) > 1 ? both : bias;
+        });
     }
     return 1;
 }
@@ -120,12 +121,14 @@ template <int N, class Layout> struct GroupedProduct {
             auto of = [](float4 v, int i, int odd) { return i % 2 ? odd ? v.w : v.z : odd ? v.y : v.x; };
 #pragma unroll
             for (int pair = 0; pair < WARP_PAIRS; ++pair) {
-                float sums[4] = {of(biases, 0, first), of(biases, 1, first), of(biases, 0, first), of(biases, 1, first)};
+                float sums[4] = {of(biases, 0, first), of(biases, 1, first), of(biases, 0, first),
+                                 of(biases, 1, first)};
 #pragma unroll
                 for (int group = 0; group < GROUPS; ++group) {
                     constexpr int START = ROUNDING_OFFSET_BITS;
                     int dots[4] = {START, START, START, START};
-                    add_dots<SIGNED>(dots, rows[group][2 * pair], rows[group][2 * pair + 1], inputs[n].values[first + group]);
+                    add_dots<SIGNED>(dots, rows[group][2 * pair], rows[group][2 * pair + 1],
+                                     inputs[n].values[first + group]);
 #pragma unroll
                     for (int i = 0; i < 4; ++i)
                         sums[i] = fmaf(__int_as_float(dots[i]), of(token_scales, i, first + group), sums[i]);
@@ -148,7 +151,7 @@ template <int N, class Layout> struct GroupedProduct {
                 staged.store(inputs);
                 __syncthreads();
                 request_stage(job, unit, chunk * CHUNK_PAIRS + pair + 1);
-                #pragma unroll
+#pragma unroll
                 for (int group = 0; group < 2; group += GROUPS)
 #pragma unroll 1
                     for (int run = 0; run < RUNS; ++run)

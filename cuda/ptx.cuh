@@ -210,7 +210,9 @@ DEVICE void store_async(u8* target, const u8* source, int bytes) {
                  : "memory");
 }
 // After it, their sources may be overwritten.
-DEVICE void finish_stores() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void finish_stores() {
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 #endif
 DEVICE void copy_word(u32* target, const u32* source) {  // done after `finish_copies`
     asm volatile("cp.async.ca.shared.global [%0],[%1],4;" ::"r"(shared_address(target)), "l"(source) : "memory");

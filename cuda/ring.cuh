@@ -48,8 +48,8 @@ DEVICE void store_state() {
     };
     if (is_copying_lane()) {
         for (int piece = 0; piece < STATE_PIECES; ++piece)
-            store_async(state + state_offset(piece), shared_memory() + step.ring_offset + slot_of(piece) * step.slot_bytes,
-                        STATE_PIECE_BYTES);
+            store_async(state + state_offset(piece),
+                        shared_memory() + step.ring_offset + slot_of(piece) * step.slot_bytes, STATE_PIECE_BYTES);
         finish_stores();
     }
     __syncwarp();
@@ -113,7 +113,7 @@ struct WholeRows {
     static constexpr int COPIES = 1;  // to a slot
     static constexpr bool WRITES_SLOTS = false;
     static constexpr bool PREFETCHES_CACHE = true;
-    
+
     static DEVICE int key(const Phase& phase) { return phase.round_tiles * phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) { return phase.slot_chunks; }
     template <class Copy> static DEVICE void cut(int bytes, int round, int piece, Copy copy) {

@@ -135,7 +135,7 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepLaunch launch) {
     const Step& step = launch.step;
     check_shared_memory();
     open_columns(step);
-    if (!threadIdx.x) header().epoch = header().barriers  = 0;
+    if (!threadIdx.x) header().epoch = header().barriers = 0;
     fill_header(launch);
     __syncthreads();
     if (warp_id() == WARPS) return feed_ring<Windows>();

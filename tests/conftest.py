@@ -23,7 +23,6 @@ GPUS = {
     "gpu-80-84": Card(80, 84, 101376),
     "gpu-75-68": Card(75, 68, 65536),
     "gpu-70-28": Card(70, 28, 65536),
-    "gpu-70-84": Card(70, 84, 65536),
 }
 EMULATORS = {"emulator": Card(80, 3, 101376), "emulator-70": Card(70, 2, 65536)}
 _MORE_EMULATORS = {"emulator-90": Card(90, 6, 232448), "emulator-75": Card(75, 2, 65536)}  # for tests that name them

@@ -186,7 +186,7 @@ def test_perplexity_past_any_float(monkeypatch):
 
     monkeypatch.setattr(cli_perplexity, "log_softmax", lambda row: np.full_like(row, -1e4))
     with pytest.raises(bonsai_run.BonsaiError, match="mean loss"):
-        cli_perplexity.measure(bonsai_run.load("demo", device="cpu"), QUESTION * 4, 8, 1, None, print)
+        cli_perplexity.Scorer(bonsai_run.load("demo", device="cpu"), print).measure(QUESTION * 4, 8, 1, None)
 
 
 def test_output_is_always_json():

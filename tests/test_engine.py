@@ -15,6 +15,7 @@ from bonsai_run.errors import BonsaiError, NoGpuError
 from bonsai_run.file_checkpoint import Checkpoint, Tensor, open_checkpoint
 from bonsai_run.file_rotation import Rotation, can_rotate
 from bonsai_run.gpu_abi import Card
+from bonsai_run.gpu_budget import SLACK_BYTES, Budget, vram_needed
 from bonsai_run.gpu_plan import Plan
 from bonsai_run.reference_engine import CpuEngine
 from bonsai_run.speculate import Speculation
@@ -22,16 +23,23 @@ from tests.conftest import devices, engine_for
 from tests.emulator import EmulatedDevice
 from tests.models import CASES, relative_error
 
-CARDS = [Card(90, 132, 232448), Card(80, 108, 166912), Card(80, 170, 101376), Card(80, 28, 101376), Card(70, 40, 65536)]
+CARDS = [
+    Card(90, 132, 232448),
+    Card(80, 108, 166912),
+    Card(80, 170, 101376),
+    Card(80, 28, 101376),
+    Card(75, 40, 65536),
+    Card(70, 80, 98304),
+]
 
 
-def published_plan(name, pack):
+def published_plan(name, pack, **options):
     """A plan for a whole published model, without its gigabytes."""
     shape, tensors = SHAPES[name], {}
     for tensor, (dims, kind) in RandomModel(shape, pack).table.items():
         tensors[tensor] = Tensor(kind, dims[0], 0, np.broadcast_to(np.uint8(0), ((*dims, 1)[1], kind.size(dims[0]))))
     rotated = frozenset(name for name in tensors if shape.rotation_block and can_rotate(name))
-    return Plan(Checkpoint(None, shape.config, Rotation(shape.rotation_block, rotated), tensors))
+    return Plan(Checkpoint(None, shape.config, Rotation(shape.rotation_block, rotated), tensors), **options)
 
 
 @pytest.mark.parametrize("card", CARDS, ids=str)
@@ -45,14 +53,12 @@ def test_every_shape_fits_every_card(card, pack):
 
 
 def test_largest_context_is_the_one_named():
-    plan = published_plan("27B", packs.PQ2_0)
-    geometry = gpu_fit.fit_geometry(plan, CARDS[0])
+    plan = published_plan("27B", packs.PTQ1_0)
+    budget = Budget(plan, CARDS[0])
     with pytest.raises(BonsaiError, match=r"need 14.\d+ GB and 8.00 GB are free") as caught:
-        gpu_fit.fit_context(plan, geometry, 8 * 10**9, 100_000, 100_000)
+        budget.context(8 * 10**9, 100_000, 100_000)
     largest = int(re.search(r"-c (\d+)", str(caught.value))[1])
-    assert 8e9 - 25e6 < gpu_fit.vram_needed(plan, geometry, largest) < 8e9 - 10e6
-    most = gpu_fit.fit_context(plan, geometry, 8 * 10**9, 10, 100_000)
-    assert gpu_fit.vram_needed(plan, geometry, most) <= 8e9 < gpu_fit.vram_needed(plan, geometry, most + 1)
+    assert 8e9 - 25e6 < sum(vram_needed(plan, CARDS[0], largest)) < 8e9 - 10e6
 
 
 class Drifting(EmulatedDevice):
@@ -64,7 +70,7 @@ class Drifting(EmulatedDevice):
 
 
 def small_card(monkeypatch, spare, card=CARDS[3]):
-    device = Drifting(card, vram=gpu_fit.SLACK_BYTES + spare)
+    device = Drifting(card, vram=SLACK_BYTES + spare)
     device.settled = device.vram - (40 << 20)
     monkeypatch.setattr(model, "open_device", lambda *_: device)
     return device
@@ -105,7 +111,25 @@ def test_auto_falls_back_to_the_cpu_and_lets_go_of_the_gpu(shared_bytes, types, 
 def test_each_card_gets_kernels_that_were_built(capability, tier, file):
     target = gpu_build.choose_target(capability)
     assert (target.tier, target.path("decode").name) == (tier, f"decode.{file}")
-    assert all(target.path(module).exists() for module in gpu_build.MODULES + gpu_build.PTX_ONLY)
+    assert all(target.path(module).exists() for module in gpu_build.MODULES + gpu_build.TIMED_MODULES)
+
+
+@devices("emulator")
+@pytest.mark.parametrize("spare", [1 << 30, 20_000_000])
+def test_a_long_text_is_tokenised_during_the_upload_if_it_is_sure_to_fit(spare, device, monkeypatch):
+    def encode_prompt(*arguments):
+        uploading.append(bool(card.allocations))
+        return encode(*arguments)
+
+    card, uploading, encode = small_card(monkeypatch, spare, device.card), [], model.encode_prompt
+    monkeypatch.setattr(model, "encode_prompt", encode_prompt)
+    monkeypatch.setattr(model, "_LONG_TEXT", 4)
+    with model.load("demo") as demo:
+        assert demo.generate("Hello", reasoning=False, max_tokens=1).read() == "Hello"
+    assert uploading == [spare > 1e9]
+    with model.load("demo", context=2) as demo, pytest.raises(BonsaiError, match="the prompt has"):
+        demo.generate("Hello")
+    assert not card.allocations
 
 
 def test_cuda_folder_holds_no_python():

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import Generation, Sampling, Speculation, gpu_fit
+from bonsai_run import Generation, Sampling, Speculation, gpu_budget
 from bonsai_run.engine import Sequence, Snapshot
 from bonsai_run.file_drafter import MTP
 from tests.conftest import GPUS, devices
@@ -133,7 +133,7 @@ def test_fewer_run_when_vram_is_short(sequences, device, checkpoint_of, monkeypa
     with bonsai_run.load(path, device="cuda") as model:
         want, engine = [cold(model, line) for line in lines], model.engine(1)
     size = engine.plan.sequence.size(30)
-    small.vram = gpu_fit.vram_needed(engine.plan, engine.geometry, 30) + (sequences - 1) * (2 * size) + size // 4
+    small.vram = sum(gpu_budget.vram_needed(engine.plan, device.card, 30)) + (sequences - 1) * (2 * size) + size // 4
     with bonsai_run.load(path, device="cuda") as model:
         *done, too_long = model.generate_many([*lines, [5] * 3000])
     assert list(map(bits, done)) == want and done[1].timings["cache_n"] == 16 and "too little VRAM" in too_long.error

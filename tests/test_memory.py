@@ -5,6 +5,7 @@ import pytest
 
 from bonsai_run.decode import Job, run
 from bonsai_run.engine import Draw
+from bonsai_run.gpu_plan import Saving
 from bonsai_run.kv import parse_types
 from bonsai_run.sampling import Sampling
 from bonsai_run.speculate import Drafts, ModelDrafter
@@ -12,13 +13,13 @@ from tests.conftest import devices, engine_for
 from tests.drafters import DRAFTERS, open_pair
 
 
-@devices("gpu", "gpu-80-28", "gpu-70-28")
+@devices("gpu", "gpu-80-28", "gpu-75-68", "gpu-70-28")
 @pytest.mark.parametrize("name", ["qwen3-Q1_0", "mixed-inputs", "rotated-tied"])
 @pytest.mark.parametrize("cache", [("f16", "f16"), ("q4_0", "q8_0")], ids="-".join)
 def test_tour_to_the_end_of_the_context(name, cache, device, checkpoint_of):
     runs = []
-    for mega in (True, False):
-        with engine_for(device, checkpoint_of(name), mega, parse_types(*cache)) as engine:
+    for mega, saving in ((True, Saving.COMPACT), (False, Saving.NONE)):
+        with engine_for(device, checkpoint_of(name), mega, parse_types(*cache), saving=saving) as engine:
             draw = Draw(Sampling(temperature=1, repeat_penalty=1.1), logprobs=20)
             jobs = [
                 Job(engine.open(length + 4), [*range(301 - length, 301)], 5, draw) for length in (123, 59)[: 1 + mega]

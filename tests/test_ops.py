@@ -1,5 +1,7 @@
 """Each phase alone against the reference op on the very input that the phase saw, so errors cannot hide."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 
@@ -47,7 +49,8 @@ def stored(cache, kind):
 
 
 class Inspector:
-    def __init__(self, engine, context):
+    def __init__(self, engine, context, restarts=True):
+        self.restarts = restarts  # the reference, from the state that it has checked
         self.engine, self.plan, self.config = engine, engine.plan, engine.plan.config
         self.stream, self.sequence, self.position = engine.stream, engine.open(context), 0
         self.reference, self.memory = (
@@ -146,7 +149,8 @@ class Inspector:
         want = self.memory.layers[layer][0].ravel()
         got = self.stream.read(self.sequence.state.part(self.mixers[layer].state), np.float32, want.size)
         assert relative_error(got, want) < most
-        want[:] = got  # the next check starts afresh
+        if self.restarts:
+            want[:] = got
 
     def signs(self, name):
         rotation = self.plan.rotation
@@ -280,7 +284,7 @@ ATTENTION = {
 @devices(*GPUS)
 @pytest.mark.parametrize("name", MODELS)
 def test_ragged_sizes(name, device, tmp_path):
-    inspect(device, MODELS[name], tmp_path, [(0, 17), (64, 2), (128, 65), (333, 131), (70, 512)])
+    inspect(device, MODELS[name], tmp_path, [(0, 17), (64, 2), (31, 33), (128, 65), (333, 131), (70, 512)])
 
 
 @devices("emulator")
@@ -311,6 +315,35 @@ def test_cache_types(cache, head_size, device, tmp_path):
 @pytest.mark.parametrize("name", ["4B", "27B", "2-9B", "2-27B"])
 def test_published_widths(name, device, tmp_path):
     inspect(device, RandomModel(cut(name, 2), packs.PQ2_0), tmp_path, [(9001, 70)])
+
+
+@dataclass(frozen=True)
+class WithDecays(RandomModel):
+    """One head forgets at once, one almost never, and one swings between the two."""
+
+    def plain(self, name, shape):
+        if name.endswith("ssm_a"):
+            return np.float32([-300, -1e-6, -30])
+        return np.float32([0, 0, -6]) if name.endswith("ssm_dt.bias") else super().plain(name, shape)
+
+
+def check_delta_rule(device, folder, batches):
+    """The reference never sees the device's state, so errors may pile up."""
+    shape = cut("27B", 2, hidden=128, feed_forward=128, heads=1, kv_heads=1, key_heads=1, value_heads=3)
+    with engine_for(device, open_checkpoint(WithDecays(shape, packs.PQ2_0).write(folder / "model.gguf"))) as engine:
+        inspector = Inspector(engine, sum(batches), restarts=False)
+        for count in batches:
+            inspector.check_batch(np.random.default_rng(inspector.position).integers(0, 300, count).tolist())
+
+
+@devices(*GPUS)
+def test_the_delta_rule_over_4096_tokens(device, tmp_path):
+    check_delta_rule(device, tmp_path, [512] * 8)
+
+
+@devices("emulator", "emulator-70")
+def test_extreme_decays_emulated(device, tmp_path):
+    check_delta_rule(device, tmp_path, [32, 1, 2, 19])
 
 
 @devices("gpu")

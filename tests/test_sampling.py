@@ -56,6 +56,7 @@ def test_bad_settings(settings):
         Sampling(**settings)
 
 
+SMALL = dict(hidden=128, feed_forward=128, heads=1, kv_heads=1)
 SETTINGS = [
     {"temperature": 0.8},
     {"temperature": 5, "top_k": 200, "top_p": 0.7, "presence_penalty": 1.5},
@@ -68,10 +69,24 @@ SETTINGS = [
 ]
 
 
+@devices("emulator-90", "gpu", "gpu-70-28")
+def test_steps_draw_from_their_blocks_candidates_as_numpy_does(device, tmp_path):
+    """The emulator's few blocks have candidates for a top-k of 2 or 3."""
+    sizes = dict(hidden=1024, heads=1, kv_heads=1, feed_forward=1024) if device.card.multiprocessors > 9 else SMALL
+    checkpoint = open_checkpoint(RandomModel(cut("8B", 1, 4001, **sizes), packs.Q1_0).write(tmp_path / "model.gguf"))
+    with engine_for(device, checkpoint) as engine:
+        sequences = [engine.open(40) for _ in range(2)]
+        for seed, settings in enumerate([{"top_k": 2}, {"top_k": 3, "top_p": 0.6}, {}, {"top_k": 0, "top_p": 0.1}] * 3):
+            draw = Draw(Sampling(temperature=3, seed=seed, **settings), with_logits=True)
+            rows = [Row(sequence, seed, draw) for sequence in sequences[: 1 + seed % 3 // 2]]
+            for row, pick in zip(rows, engine.submit(rows)(), strict=True):
+                assert pick.token == draw_token(pick.logits, row.sequence.tokens, draw.sampling)
+
+
 @devices("emulator", "gpu", "gpu-80-28", "gpu-70-28")
 @pytest.mark.parametrize("vocabulary", [301, 20011])
 def test_device_draws_as_numpy_does(device, vocabulary, tmp_path):
-    shape = cut("1.7B", 1, vocabulary, hidden=128, feed_forward=128, heads=1, kv_heads=1)
+    shape = cut("1.7B", 1, vocabulary, **SMALL)
     random = np.random.default_rng(0)
     with engine_for(device, open_checkpoint(RandomModel(shape, packs.Q1_0).write(tmp_path / "model.gguf"))) as engine:
         sequence, stream, buffers = engine.open(100), engine.stream, engine.buffers

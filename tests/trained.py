@@ -12,51 +12,81 @@ import pytest
 
 import bonsai_run
 from bonsai_run import cli_quality
+from bonsai_run.cli_perplexity import Scorer
+from bonsai_run.engine import ignore
 from tests import trained_model
 from tests.conftest import GPUS, devices
+from tests.trained_model import FORMS
 
 STORY = (Path(__file__).parent / "data" / "story.txt").read_text("utf-8")
+REQUEST = "Write a long story about a lighthouse keeper."
 MAX_PROMPT_DIVERGENCE, MAX_SAMPLED_DIVERGENCE = 0.006, 0.005
 original = cache(trained_model.in_transformers)
 
 
-def divergence(device, prompt, count, kv="f16"):
+in_each_form = pytest.mark.parametrize("form", FORMS)
+
+
+def divergence(device, prompt, count, kv="f16", form="plain", **options):
     """The mean KL divergence over the prompt or, if there are any, over the sampled tokens."""
     rows, sampling = [], bonsai_run.Sampling(temperature=0.8, top_k=40, seed=1)
-    with bonsai_run.load(trained_model.GGUF, device=device, cache_type_k=kv, cache_type_v=kv) as model:
+    with bonsai_run.load(FORMS[form].path, device=device, cache_type_k=kv, cache_type_v=kv, **options) as model:
         reply = model.generate(prompt, max_tokens=count, sampling=sampling, ignore_eos=True, on_logits=rows.append)
         reply.read()
     first = len(reply.prompt_tokens) * bool(count)
-    want = original()(reply.prompt_tokens + reply.tokens[:-1])[first:]
+    want = original(FORMS[form])(reply.prompt_tokens + reply.tokens[:-1])[first:]
     result = cli_quality.compare(np.concatenate(rows)[first:, : want.shape[1]], want)
-    print(f"\n{kv}, {result.positions} {'sampled' if count else 'prompt'} tokens: KL {result.divergence:.5f}", end=" ")
+    what = f"{result.positions} {'sampled' if count else 'prompt'} tokens"
+    print(f"\n{form}, {kv}, {[*options]}, {what}: KL {result.divergence:.5f}", end=" ")
     return result.divergence
 
 
-def test_the_reference():
-    assert divergence("cpu", STORY[:300], 0) < 1e-5
+@in_each_form
+def test_the_reference(form):
+    assert divergence("cpu", STORY[:300], 0, form=form) < 1e-5
 
 
 @devices(*GPUS)
-def test_a_prompt(device, on_device):
-    assert divergence(on_device, STORY, 0) <= MAX_PROMPT_DIVERGENCE
+@in_each_form
+def test_a_prompt(form, device, on_device):
+    assert divergence(on_device, STORY, 0, form=form) <= MAX_PROMPT_DIVERGENCE
 
 
 @devices(*GPUS)
-def test_sampled_tokens(device, on_device):
-    assert divergence(on_device, "Write a long story about a lighthouse keeper.", 601) <= MAX_SAMPLED_DIVERGENCE
+@in_each_form
+def test_sampled_tokens(form, device, on_device):
+    assert divergence(on_device, REQUEST, 601, form=form) <= MAX_SAMPLED_DIVERGENCE
+
+
+@devices("gpu", "gpu-75-68")
+@in_each_form
+def test_the_compact_layout(form, device, on_device):
+    assert divergence(on_device, STORY, 0, form=form, compact="on") <= MAX_PROMPT_DIVERGENCE
+    assert divergence(on_device, REQUEST, 601, form=form, compact="on") <= MAX_SAMPLED_DIVERGENCE
+
+
+@devices("gpu")
+def test_mean_keys_improve_the_smallest_cache(device, on_device, tmp_path):
+    """They are measured on another text: the README."""
+    with bonsai_run.load(FORMS["plain"].path, device=on_device, cache_type_k="q4_0") as model:
+        scorer = Scorer(model, ignore, str(tmp_path / "means.gguf"))
+        scorer.measure((Path(__file__).parents[1] / "README.md").read_text("utf-8"), 512, 2, None)
+        scorer.write_means()
+    for prompt, count in ((STORY, 0), (REQUEST, 601)):
+        centred = divergence(on_device, prompt, count, "q4_0", kv_mean_center=tmp_path / "means.gguf")
+        assert centred < divergence(on_device, prompt, count, "q4_0")
 
 
 @devices("gpu")
 @pytest.mark.parametrize(("kv", "most"), [("q8_0", 0.006), ("q4_0", 0.06)])
 def test_quantised_caches(kv, most, device, on_device):
     assert divergence(on_device, STORY, 0, kv) <= most
-    assert divergence(on_device, "Write a long story about a lighthouse keeper.", 601, kv) <= most
+    assert divergence(on_device, REQUEST, 601, kv) <= most
 
 
 @devices(*GPUS)
 def test_it_answers_and_passes_check(device, on_device):
-    with bonsai_run.load(trained_model.GGUF, device=on_device) as model:
+    with bonsai_run.load(FORMS["plain"].path, device=on_device) as model:
         report = cli_quality.check(model)
         answer = model.generate("What is the capital of France?", max_tokens=30).read()
     print(f"\n{answer!r}; {report.logits}; {report.worst}", end=" ")
@@ -67,7 +97,7 @@ def test_it_answers_and_passes_check(device, on_device):
 def test_it_extracts_fields(device, on_device):
     fields = {"name": {"type": "string"}, "city": {"type": "string"}, "age": {"type": "integer"}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
-    with bonsai_run.load(trained_model.GGUF, device=on_device) as model:
+    with bonsai_run.load(FORMS["plain"].path, device=on_device) as model:
         text = "Maria is 34 years old and lives in Lisbon."
         answer = model.generate("Extract the name, city and age as JSON.", documents=[text], json_schema=schema).read()
     print(f"\n{answer}", end=" ")

@@ -1,6 +1,6 @@
 """Restate a trained chat model, SmolLM2-135M-Instruct, as a ternary `qwen3` GGUF in PQ2_0.
 
-    `make test-trained` downloads it and rounds each weight to one of 81 levels (100 MB), then expands those (0.6 GB).
+    `make test-trained` downloads it and rounds each weight to one of 81 levels (100 MB), then expands those (1.5 GB).
 
 The file talks, and has a trained model's outlier channels and attention sinks. It is no Bonsai, and has no delta net.
 
@@ -8,26 +8,88 @@ The file talks, and has a trained model's outlier channels and attention sinks. 
 - The model has no query or key norm. With the residual scaled up, eps grows until those norms are linear.
 - The embedding can hold only the digits, so an extra first layer adds them up, gated by a constant channel.
 - Heads of 64 sit on every second RoPE pair of heads of 128, which have the same frequencies.
+
+A second file is rotated as Bonsai 2 is, and its weights are rounded again after that. Only its embedding, its extra
+layer and its attention outputs, whose digits share groups, stay as they were.
 """
 
 import json
+import re
 import sys
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from bonsai_run.file_packs import F32, PQ2_0
+from bonsai_run.file_rotation import AXIS, PREFIX, TRANSFORM, can_rotate
 from bonsai_run.file_writer import write_gguf
+from bonsai_run.reference import hadamard
 from bonsai_run.system import replacing
 from bonsai_run.tokenizer import ALPHABET, CONTROL, NORMAL, UNUSED
 
 FOLDER = Path(__file__).parents[1] / ".models"
-LEVELS, GGUF = FOLDER / "trained-levels.npz", FOLDER / "trained.gguf"
+LEVELS = FOLDER / "trained-levels.npz"
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LAYERS, HIDDEN, PADDED, FFN, COPIES = 30, 576, 640, 1536, 4
-WIDTH = COPIES * PADDED + 128  # the last group holds the constant channel
-GAIN, SHARE = 8192, HIDDEN * COPIES / WIDTH
-EPS = 1e-5 * GAIN**2 * SHARE
+LAYERS, HIDDEN, FFN, COPIES, GAIN = 30, 576, 1536, 4, 8192
+
+
+@dataclass(frozen=True)
+class Form:
+    path: Path
+    padded: int  # a copy of the residual
+    tail: int  # after the copies; its last group holds the constant channel
+    block: int = 0  # of the rotation
+
+    @property
+    def width(self):
+        return COPIES * self.padded + self.tail
+
+    @property
+    def share(self):
+        return HIDDEN * COPIES / self.width
+
+    @property
+    def eps(self):
+        return 1e-5 * GAIN**2 * self.share
+
+    @cache  # noqa: B019 (there are two forms)
+    def rotation(self, width):
+        """The signs for one copy of an input, and the matrix that turns it."""
+        size = self.padded if width == HIDDEN else width
+        signs = np.random.default_rng(size).choice(np.float32([-1, 1]), size)
+        return signs, hadamard(np.diag(signs), self.block)[:width]
+
+
+FORMS = {
+    "plain": Form(FOLDER / "trained.gguf", padded=640, tail=128),
+    "rotated": Form(FOLDER / "trained-rotated.gguf", padded=1024, tail=512, block=512),
+}
+
+
+def to_levels(w, group):
+    w = np.pad(w, ((0, 0), (0, -w.shape[1] % group))).reshape(len(w), -1, group)
+    step = np.maximum(abs(w).max(-1, keepdims=True) / 40, 1e-6)
+    return np.rint(w / step).astype(np.int8), step.astype(np.float16)
+
+
+def from_levels(levels, step):
+    return (levels * step.astype(np.float32)).reshape(len(levels), -1)
+
+
+def is_rotated(name, form):
+    return bool(form.block) and name != "embed_tokens" and "o_proj" not in name
+
+
+def levels_of(source, name, form):
+    stored = "embed_tokens" if name == "lm_head" else name
+    levels, step = source[stored], source[f"{stored}.step"]
+    if not is_rotated(name, form):
+        return levels, step
+    width = FFN if "down" in name else HIDDEN
+    return to_levels(from_levels(levels, step)[:, :width] @ form.rotation(width)[1], 128)
 
 
 def save_levels():
@@ -41,10 +103,7 @@ def save_levels():
         if w.ndim == 1:
             out[name] = w
             continue
-        group = 64 if "o_proj" in name else 128
-        w = np.pad(w, ((0, 0), (0, -w.shape[1] % group))).reshape(len(w), -1, group)
-        step = np.maximum(abs(w).max(-1, keepdims=True) / 40, 1e-6)
-        out[name], out[f"{name}.step"] = np.rint(w / step).astype(np.int8), step.astype(np.float16)
+        out[name], out[f"{name}.step"] = to_levels(w, 64 if "o_proj" in name else 128)
     FOLDER.mkdir(exist_ok=True)
     with replacing(LEVELS) as partial, open(partial, "wb") as file:
         np.savez_compressed(file, **out)
@@ -70,43 +129,45 @@ def ones_at(rows, width, places, scale):
     return blocks(trits.reshape(rows, -1, 128), np.full((rows, width // 128, 1), scale))
 
 
-def tensors(source):
+def tensors(source, form):
+    width = form.width
+
     def planes(name, gain=1.0):
-        step = source[f"{name}.step"].astype(np.float32) * gain
-        parts = [blocks(d, step * 3**p) for p, d in enumerate(digits(source[name]))]
-        return np.concatenate(parts + [zeros(len(step), 128)] * ("down" not in name), 1)
+        levels, step = levels_of(source, name, form)
+        padding = [zeros(len(step), missing)] if (missing := form.padded - levels[0].size) > 0 else []
+        copies = [[blocks(d, step.astype(np.float32) * gain * 3**p), *padding] for p, d in enumerate(digits(levels))]
+        return np.concatenate([*chain(*copies), *[zeros(len(step), form.tail)] * ("down" not in name)], 1)
 
     def take(matrix, rows):  # row -1 is zero
         return np.concatenate([matrix, zeros(1, 128 * matrix.shape[1])])[rows]
 
     def norm(name):
-        return np.append(source[name] * SHARE**0.5, 0)[spread].astype("<f4")
+        return np.append(source[name] * form.share**0.5, 0)[spread].astype("<f4")
 
     def turned(heads):
         return np.stack([heads[:, None] * 64 + np.arange(64), np.full((len(heads), 64), -1)], -1).ravel()
 
     def linear(size, gain):
-        return np.full(size, gain * EPS**0.5, "<f4")
+        return np.full(size, gain * form.eps**0.5, "<f4")
 
-    spread = np.array(([*range(HIDDEN)] + [-1] * (PADDED - HIDDEN)) * COPIES + [-1] * 128)
+    spread = np.array(([*range(HIDDEN)] + [-1] * (form.padded - HIDDEN)) * COPIES + [-1] * form.tail)
     heads = np.array([3 * g + t for g in range(3) for _ in range(2) for t in range(3)])
-    head = planes("embed_tokens")
-    head = np.concatenate([head, head[[16] * 256]])  # an unlikely token's row, for the bytes that its vocabulary lacks
-    embedding = head.copy()
+    # An unlikely token's row stands for the bytes that its vocabulary lacks.
+    embedding, head = (np.concatenate([own, own[[16] * 256]]) for own in map(planes, ("embed_tokens", "lm_head")))
     embedding[:, -1:] = ones_at(1, 128, (0, 0), 1)
     yield from {"token_embd": embedding, "output": head, "output_norm": norm("norm")}.items()
     live = np.flatnonzero(spread >= 0)
     layers = [
         {
-            "attn_norm": linear(WIDTH, 1),
-            "attn_q": zeros(2304, WIDTH),
-            "attn_k": zeros(384, WIDTH),
-            "attn_v": zeros(384, WIDTH),
-            "attn_output": zeros(WIDTH, 2304),
-            "ffn_norm": linear(WIDTH, 1),
-            "ffn_gate": ones_at(COPIES * FFN, WIDTH, (slice(HIDDEN), WIDTH - 128), 16),
-            "ffn_up": ones_at(COPIES * FFN, WIDTH, (spread[live], live), 1),
-            "ffn_down": ones_at(WIDTH, COPIES * FFN, (live, spread[live]), GAIN / 16),
+            "attn_norm": linear(width, 1),
+            "attn_q": zeros(2304, width),
+            "attn_k": zeros(384, width),
+            "attn_v": zeros(384, width),
+            "attn_output": zeros(width, 2304),
+            "ffn_norm": linear(width, 1),
+            "ffn_gate": ones_at(COPIES * FFN, width, (slice(HIDDEN), width - 128), 16),
+            "ffn_up": ones_at(COPIES * FFN, width, (spread[live], live), 1),
+            "ffn_down": ones_at(width, COPIES * FFN, (live, spread[live]), GAIN / 16),
         }
     ]
     for layer in range(LAYERS):
@@ -135,7 +196,15 @@ def tensors(source):
         yield from ((f"blk.{index}.{name}", tensor) for name, tensor in layer.items())
 
 
-def metadata(source, rows):
+def rotation_metadata(form, names):
+    rotated = [name for name in names if can_rotate(name) and not re.search(r"^blk\.0\.|attn_output", name)]
+    signs = [np.tile(form.rotation(HIDDEN)[0], COPIES), np.ones(form.tail), np.tile(form.rotation(FFN)[0], COPIES)]
+    keys = {"version": 1, "block_size": form.block, "transform": TRANSFORM, "axis": AXIS, "weight_names": rotated}
+    keys |= {"sign_mode": "explicit", "sign_widths": [form.width, COPIES * FFN]}
+    return {PREFIX + key: value for key, value in (keys | {"sign_values": np.concatenate(signs).astype(int)}).items()}
+
+
+def metadata(source, rows, form):
     tokenizer, config = (json.loads(source[name].tobytes()) for name in ("tokenizer", "tokenizer_config"))
     tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     tokens += sorted(set(ALPHABET) - set(tokens))
@@ -144,13 +213,13 @@ def metadata(source, rows):
     own = {
         "block_count": LAYERS + 1,
         "context_length": 8192,
-        "embedding_length": WIDTH,
+        "embedding_length": form.width,
         "feed_forward_length": COPIES * FFN,
         "attention.head_count": 18,
         "attention.head_count_kv": 3,
         "attention.key_length": 128,
         "attention.value_length": 128,
-        "attention.layer_norm_rms_epsilon": EPS,
+        "attention.layer_norm_rms_epsilon": form.eps,
         "rope.freq_base": 1e5,
     }
     text = {
@@ -172,17 +241,18 @@ def metadata(source, rows):
     )
 
 
-def save_gguf():
+def save_gguf(form):
     source = np.load(LEVELS)
-    data = dict(tensors(source))
+    data = dict(tensors(source, form))
     table = {
         f"{name}.weight": (t.shape, F32) if t.ndim == 1 else ((128 * t.shape[1], len(t)), PQ2_0)
         for name, t in data.items()
     }
-    write_gguf(GGUF, metadata(source, len(data["output"])), table, lambda name: data[name.removesuffix(".weight")])
+    keys = metadata(source, len(data["output"]), form) | (rotation_metadata(form, table) if form.block else {})
+    write_gguf(form.path, keys, table, lambda name: data[name.removesuffix(".weight")])
 
 
-def in_transformers():
+def in_transformers(form):
     """The original architecture on the same rounded weights, in float32."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -190,14 +260,15 @@ def in_transformers():
     source = np.load(LEVELS)
     shape = {"hidden_size": HIDDEN, "intermediate_size": FFN, "num_hidden_layers": LAYERS, "vocab_size": 49152}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "rope_theta": 1e5}
-    model = LlamaForCausalLM(LlamaConfig(**shape, **heads, rms_norm_eps=1e-5, tie_word_embeddings=True))
+    model = LlamaForCausalLM(LlamaConfig(**shape, **heads, rms_norm_eps=1e-5, tie_word_embeddings=False))
     for name, parameter in model.named_parameters():
-        weights = source[name := name.removeprefix("model.").removesuffix(".weight")]
-        if weights.ndim > 1:
-            weights = (weights * source[f"{name}.step"].astype(np.float32)).reshape(len(weights), -1)
+        name = name.removeprefix("model.").removesuffix(".weight")
+        weights = source[name] if parameter.ndim == 1 else from_levels(*levels_of(source, name, form))
+        if parameter.ndim > 1 and is_rotated(name, form):
+            weights = weights @ form.rotation(parameter.shape[-1])[1].T
         parameter.data = torch.tensor(weights[..., : parameter.shape[-1]])
     return lambda tokens: torch.no_grad()(model)(torch.tensor([tokens])).logits[0].numpy()
 
 
 if __name__ == "__main__":
-    {"levels": save_levels, "gguf": save_gguf}[sys.argv[1]]()
+    save_levels() if sys.argv[1] == "levels" else save_gguf(FORMS[sys.argv[1]])
