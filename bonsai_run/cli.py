@@ -22,6 +22,7 @@ from bonsai_run.cli_options import (
     SamplingOptions,
     ShapeOptions,
     Temperature,
+    TopK,
     hidden,
     option,
     with_groups,
@@ -128,6 +129,7 @@ def bench(
     parallel: Annotated[str, option(None, "-npl --n-parallel", "Sequences that decode at once.", "N,...")] = "1",
     repetitions: Annotated[int, option(None, "-r --repetitions", "Runs of each test.", min=1)] = 5,
     temperature: Temperature = 0.0,
+    top_k: TopK = None,
     form: Annotated[Format, option(OUTPUT, "-o --output", "The table's format.")] = Format.md,
     timeline: Annotated[bool, option(OUTPUT, "--timeline", "Show where a step's time goes instead.")] = False,
     quiet: Quiet = False,
@@ -149,7 +151,7 @@ def bench(
         with open_model(console, replace(model, files=[file] if file else None), device, drafts) as loaded:
             from bonsai_run import cli_bench
 
-            sampling = loaded.sampling(temperature=temperature)
+            sampling = loaded.sampling(temperature=temperature, top_k=top_k)
             tests = cli_bench.Tests(prompt_sizes, count_sizes, depth_sizes, repetitions, sampling, tuple(widths))
             measure = cli_bench.measure_drafting if drafting else cli_bench.measure
             label = {"model_filename": file} if files[1:] else {}

@@ -61,6 +61,7 @@ class Format(StrEnum):
 
 
 Temperature = Annotated[float, option(SAMPLING, "--temp --temperature", "Greedy unless above 0.")]
+TopK = Annotated[int | None, option(SAMPLING, "--top-k", "Default: the file's, or 20. 0: off.")]
 Quiet = Annotated[bool, option(OUTPUT, "-q --quiet", "Only errors on stderr.")]
 Text = str | None
 Texts = list[str] | None
@@ -155,7 +156,7 @@ class LengthOptions:
 @dataclass(frozen=True)
 class SamplingOptions:
     temperature: Annotated[str, option(SAMPLING, "--temp --temperature", "Greedy unless above 0, or auto.", "T")] = "0"
-    top_k: Annotated[int | None, option(SAMPLING, "--top-k", "Default: the file's, or 20. 0: off.")] = None
+    top_k: TopK = None
     top_p: Annotated[float | None, option(SAMPLING, "--top-p", "Default: the file's, or 0.95.")] = None
     min_p: Annotated[float | None, option(SAMPLING, "--min-p", "Default: the file's, or 0.")] = None
     repeat_penalty: Annotated[float, option(SAMPLING, "--repeat-penalty", "Divides recent tokens' logits.")] = 1.0

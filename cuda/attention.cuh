@@ -15,6 +15,13 @@ constexpr int QUERY_SLOTS = MAX_QUERY_GROUP;
 #endif
 constexpr int SLOT_HALVES = QUERY_SLOTS / 8;  // of an mma's 16 rows
 
+// The keys or the values that a job reads.
+struct __align__(16) Source {
+    Cache cache;
+    int length;
+    int stride;  // from one of its tiles to the next
+};
+
 template <int D> struct AttentionScratch {
     static constexpr int TILE = TILE_VALUES / D;
     static constexpr int KEY_SUBSETS = TILE / 32;
@@ -27,6 +34,7 @@ template <int D> struct AttentionScratch {
         };
         float2 sums[KEY_SUBSETS][MAX_QUERY_GROUP][D / 2 + 2];
     };
+    Source sources[2];  // of values, then keys: the loops have no registers for them
     float2 maxima[QUERY_SLOTS][4];
     float tops[MAX_QUERY_GROUP];
     float totals[KEY_SUBSETS][MAX_QUERY_GROUP];
@@ -116,8 +124,8 @@ struct Query {
         const int group = run.step().query_group;
         exists = index < group * run.run();
 #ifdef SEVERAL_ROWS
-        now = run.at(run.token + (exists ? index / group : 0));
-        index %= group;
+        now = run.at(run.token + (exists ? small_quotient(index, group) : 0));
+        index = small_remainder(index, group);
 #endif
         head = kv_head * group + index;
     }
@@ -152,37 +160,39 @@ template <int D> struct Split {
     float sums[SLOT_HALVES][4][4];  // for slots 2q and 2q + 1
     float totals[SLOT_HALVES][2];
 
-    // These two are worked out again at each use, because the loops have no registers for them.
-    DEVICE Cache cache_of(bool keys) const { return {step, now.phase(), now.row(), keys, job.kv_head}; }
-    DEVICE int length() const { return now.position() + now.run() - 1; }
     DEVICE Query query_at(int slot) const { return {now, job.kv_head, (SLOT_HALVES > 1 ? job.first_query : 0) + slot}; }
 
-    DEVICE void request(int first, bool keys) {
-        if (first >= length()) return;
-        const Cache cache = cache_of(keys);
+    DEVICE void request(int first, bool keys, Source source) {
+        const Cache& cache = source.cache;
+        const int length = source.length;
+        if (first >= length) return;
         if (keys) {
             const int key = first + warp * 8 + g;
             cache.request(
                 data, key * ROW + q, [&](int i) { return i / (D / 32) * 64 * ROW + i % (D / 32) * 4; },
-                [&](int i) { return key + i / (D / 32) * 64 < length(); });
+                [&](int i) { return key + i / (D / 32) * 64 < length; });
         } else {
             const int key = first + warp / SLABS * 32 + 4 * q;
             cache.request(
                 data, key * ROW + warp % SLABS * 8 + g, [&](int i) { return (i / 4 * 16 + i % 4) * ROW; },
-                [&](int i) { return key + i / 4 * 16 + i % 4 < length(); });
+                [&](int i) { return key + i / 4 * 16 + i % 4 < length; });
         }
         // The tile after it waits in L2.
-        const int next = first + step.max_splits * TILE;
+        const int next = first + source.stride;
         const int line = threadIdx.x % (THREADS / 2) * 128;
-        if (next + TILE <= length() && line < TILE * ROW * cache.piece_bytes())
+        if (next + TILE <= length && line < TILE * ROW * cache.piece_bytes())
             prefetch_line(cache.codes + u64(next) * ROW * cache.piece_bytes() + line);
-        if (next + TILE <= length() && line < TILE_VALUES / 16 && cache.type != F16)
+        if (next + TILE <= length && line < TILE_VALUES / 16 && cache.type != F16)
             prefetch_line((u8*)(cache.scales + next * (D / 32)) + line);
     }
 
     // The first tile is on its way before the queries exist.
     DEVICE void start() {
-        request((job.split - 1) * TILE, scores_keys);
+        const Source source = {{step, now.phase(), now.row(), scores_keys, job.kv_head},
+                               now.position() + now.run() - 1,
+                               step.max_splits * TILE};
+        request((job.split - 1) * TILE, scores_keys, source);
+        if (threadIdx.x % (THREADS / 2) == 0) shared.sources[scores_keys] = source;
         if (!scores_keys || SLOT_HALVES > 1) {
             const Query query = query_at(warp_id());
             float x[D / 32] = {};
@@ -215,9 +225,9 @@ template <int D> struct Split {
 #pragma unroll
         for (int half = 0; half < SLOT_HALVES; ++half)
             ends[half] = query_at(8 * half + g).now.position();
-        for (int first = (job.split - 1) * TILE; first < length(); first += step.max_splits * TILE) {
+        for (int first = (job.split - 1) * TILE, length = shared.sources[true].length; first < length;) {
             float scores[RUNS][4] = {};
-            cache_of(true).widen(data);
+            shared.sources[true].cache.widen(data);
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 const int piece = i % (D / 32) * 4 + q;
@@ -249,14 +259,15 @@ template <int D> struct Split {
                         fast_exp2(scores[run][2 * half] - top[half]), fast_exp2(scores[run][2 * half + 1] - top[half]));
             }
             sync_consumers();
-            request(first + step.max_splits * TILE, true);
+            const Source source = shared.sources[true];
+            request(first += source.stride, true, source);
         }
         clear_sums();  // which frees their registers until here
     }
 
     DEVICE void sum_values() {
         clear_sums();
-        for (int first = (job.split - 1) * TILE; first < length(); first += step.max_splits * TILE) {
+        for (int first = (job.split - 1) * TILE; first < shared.sources[false].length;) {
             sync_consumers();
 #pragma unroll
             for (int half = 0; half < SLOT_HALVES; ++half) {
@@ -272,7 +283,7 @@ template <int D> struct Split {
                     }
                 }
             }
-            cache_of(false).widen(data);
+            shared.sources[false].cache.widen(data);
             sync_consumers();
 #pragma unroll
             for (int i = 0; i < 8; i += 4) {
@@ -295,7 +306,8 @@ template <int D> struct Split {
                         mma_f16(sums[half][pair], {low.x, low.y, high.x, high.y}, weights[half].x, weights[half].y);
                 }
             }
-            request(first + step.max_splits * TILE, false);
+            const Source source = shared.sources[false];
+            request(first += source.stride, false, source);
         }
         now.mark(3);
     }

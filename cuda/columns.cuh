@@ -15,7 +15,7 @@ constexpr int ROUND_TILES = 2 * ROUND_PAIRS;  // whose sums stay in registers fr
 
 DEVICE int window_width(int columns) {
     const int windows = (columns + COLUMN_WARPS - 1) / COLUMN_WARPS;
-    return (columns + windows - 1) / windows;
+    return small_quotient(columns + windows - 1, windows);
 }
 
 // Whether a layout's weights come through the ring. If not, its slots carry only the sums.
@@ -29,6 +29,7 @@ struct Windows {
     static constexpr int COPIES = 2;
     static constexpr bool WRITES_SLOTS = true;
     static constexpr bool PREFETCHES_CACHE = false;
+    static constexpr int LOOK_AHEAD = 80 << 10;
 
     static DEVICE int key(const Phase& phase) { return phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) {
@@ -182,8 +183,8 @@ OP Window window_at(Now now, int index) {
     const int width = window_width(columns);
     const int windows = (columns + COLUMN_WARPS - 1) / COLUMN_WARPS;
     const int round = windows == 1 ? share.last - share.first : ROUND_TILES;
-    const int tile = share.first + index / windows * round;
-    const int start = index % windows * width;
+    const int tile = share.first + small_quotient(index, windows) * round;
+    const int start = small_remainder(index, windows) * width;
     return {tile, min(round, share.last - tile),
             own_column() < min(width, columns - start) ? start + own_column() : -1};
 }

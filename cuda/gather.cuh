@@ -17,7 +17,7 @@ struct Slice {
     int columns;
 };
 
-constexpr int FEW_LATE = 10;
+constexpr int FEW_LATE = IS_ONE_ROW ? 10 : 32;  // with several rows, few blocks poll
 
 struct Ignore {
     template <class T> DEVICE void operator()(const T&) const {}
@@ -65,8 +65,9 @@ DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
     now.mark(1);
     take(packets);
 
-    const int group = gatherer() / 8 % 8;  // whose shift is the largest for all in `Binary::multiply_one`
-    const int shift = (group | (IS_ONE_ROW && TIER >= 80 && phase.layout == Binary::ID ? ~0 : 0)) & phase.shift_mask;
+    const int group = gatherer() / 8 % 8;
+    const bool is_all_highest = IS_ONE_ROW && TIER >= 80 && phase.layout == Binary::ID;  // see `group_dots`
+    const int shift = (is_all_highest ? ~0 : group) & phase.shift_mask;
     float gain = unshifting_gain(shift);
     auto store = [&](int column, Quantised quantised) {
         u8* target = activations() + column * ACTIVATION_BYTES;

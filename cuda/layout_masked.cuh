@@ -59,7 +59,7 @@ template <class Storage> struct MaskedCodes : Storage {
         const uint4 x = ((const uint4*)activations)[lane];
         if constexpr (ONE_BIT) {
             // Masks are what limits this loop, so one serves two groups: a byte's top bit counts 128 if it is read
-            // as unsigned and -128 if as signed, while bit 3 counts 8 either way.
+            // as unsigned and -128 if as signed, while bit 3 counts 8 either way. All sums come out times 256.
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 auto bits = [&](u32 word, int odd) { return word * (8 >> (2 * half + odd)) & 0x88 * EACH_BYTE; };

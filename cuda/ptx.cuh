@@ -170,6 +170,15 @@ DEVICE void barrier_wait(u64* barrier, int parity) {
                  : "memory");
 }
 
+DEVICE bool barrier_passed(u64* barrier, int parity) {
+    u32 passed;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p,[%1],%2; selp.u32 %0,1,0,p;}"
+                 : "=r"(passed)
+                 : "r"(shared_address(barrier)), "r"(parity)
+                 : "memory");
+    return passed;
+}
+
 DEVICE bool is_copying_lane() {
     u32 elected = 1;
 #if BULK_COPIES

@@ -113,6 +113,7 @@ struct WholeRows {
     static constexpr int COPIES = 1;  // to a slot
     static constexpr bool WRITES_SLOTS = false;
     static constexpr bool PREFETCHES_CACHE = true;
+    static constexpr int LOOK_AHEAD = 0;  // bytes that go into L2 while the ring is full
 
     static DEVICE int key(const Phase& phase) { return phase.round_tiles * phase.columns; }
     static DEVICE int piece_chunks(const Phase& phase) { return phase.slot_chunks; }
@@ -132,6 +133,12 @@ DEVICE void open_ring(const Step& step) {
     }
 }
 
+// Asks for a range in L2, and waits for the middle of it: many at once would hold up the hand-offs.
+DEVICE void prefetch_paced(const u8* start, int bytes) {
+    prefetch(start, bytes);
+    if (peek((const u32*)start + bytes / 8) == 1) prefetch_line(start);  // any use makes it wait
+}
+
 // Asks for the first tiles that `attention.cuh` will give this block, in a step of one row.
 OP void prefetch_cache(const Phase& phase) {
     constexpr int TILES = 3;
@@ -145,20 +152,17 @@ OP void prefetch_cache(const Phase& phase) {
         for (int is_keys = 1; is_keys >= 0; --is_keys) {
             const Cache cache(step, phase, row, is_keys, first_job() % step.kv_heads);
             const int key_bytes = step.head_size / 8 * cache.piece_bytes();
-            const u8* start = cache.codes + first * key_bytes;
-            const int bytes = min(tile, row.position - first) * key_bytes;
-            prefetch(start, bytes);
-            // Waits for the middle of it: all at once, they would hold up the hand-offs.
-            if (peek((const u32*)start + bytes / 8) == 1) prefetch_line(start);
+            prefetch_paced(cache.codes + first * key_bytes, min(tile, row.position - first) * key_bytes);
         }
 }
 
-// Few copies are in flight while a product's input is still on its way, because hand-offs queue behind them;
-// more once the block is waiting for weights. The inner loop must stay
-// short: it has 370 ns for a slot on an H100, and shares its scheduler with four busy warps.
+// Few copies are in flight while a product's input is still on its way, because hand-offs queue behind them; more
+// once the block is waiting for weights. The inner loop must stay short: it has 370 ns for a slot on an H100, and
+// shares its scheduler with four busy warps.
 template <class Order> OP void feed_ring() {
     constexpr int STATES = -1;  // for a key
     constexpr int PREFETCH_CACHE = -2;
+    constexpr int PACED_BYTES = 24 << 10;
     const Step& step = header().step;
     const int slots = step.slots;
     const int slot_bytes = step.slot_bytes;
@@ -224,7 +228,15 @@ template <class Order> OP void feed_ring() {
                     }
                 });
             } else {
-                Order::cut(bytes, key, piece, [&](const Piece(&pieces)[Order::COPIES]) { copy(pieces, source); });
+                int asked = 0;
+                Order::cut(bytes, key, piece, [&](const Piece(&pieces)[Order::COPIES]) {
+                    const int end = min(bytes, pieces[0].offset + Order::LOOK_AHEAD);
+                    for (asked = max(asked, pieces[0].offset); Order::LOOK_AHEAD && asked < end; asked += PACED_BYTES) {
+                        if (barrier_passed(header().empty + next.slot, next.lap ^ 1)) break;
+                        prefetch_paced(source + asked, min(PACED_BYTES, end - asked));
+                    }
+                    copy(pieces, source);
+                });
             }
         }
     }

@@ -24,7 +24,7 @@ DEVICE void sync_grid() {
 // Shares out `op(token's now, part)` over the blocks, for each part of each token.
 template <class Op> DEVICE void for_each_job(Now now, int parts, Op op) {
     for (int index = first_job(); index < now.step().tokens * parts; index += gridDim.x) {
-        op(now.at(index % now.step().tokens), index / now.step().tokens);
+        op(now.at(small_remainder(index, now.step().tokens)), small_quotient(index, now.step().tokens));
         sync_consumers();
     }
 }
@@ -117,7 +117,7 @@ OP void run_per_token(Now step_now) {
         const int outputs = step.heads * step.head_size;
         const int warps = outputs / MERGE_WIDTH;
         for (int job = first_job() * WARPS + warp_id(); job < step.tokens * warps; job += gridDim.x * WARPS)
-            merge_outputs(step_now.at(job / warps), job % warps * MERGE_WIDTH);
+            merge_outputs(step_now.at(small_quotient(job, warps)), small_remainder(job, warps) * MERGE_WIDTH);
     } else if (phase.input) {  // a drafter's residuals, on their way to the head
         for_each_job(step_now, 1, [&](Now now, int) {
             const float* residual = (const float*)phase.input + now.token * step.hidden;

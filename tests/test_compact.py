@@ -45,7 +45,7 @@ def test_compact_weights_give_the_same_bits_emulated(device, checkpoint_of):
 
 
 @devices(*GPUS)
-@pytest.mark.parametrize("name", ["rotated-tied", "qwen3-PQ2_0", "long-qwen35", "width-2-27B"])
+@pytest.mark.parametrize("name", ["rotated-tied", "qwen3-PQ2_0", "qwen35-PQ2_0", "width-2-27B"])
 def test_compact_weights_give_the_same_bits(name, device, checkpoint_of):
     tokens = np.resize(CASES[name].tokens, 150).tolist()
     for read in (20, 140):

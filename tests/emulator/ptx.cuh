@@ -154,6 +154,7 @@ inline void barrier_arrive(u64* barrier) {
     Barrier& b = *(Barrier*)barrier;
     if (++b.arrived == b.count) b.arrived = 0, ++b.round;
 }
+inline bool barrier_passed(u64* barrier, int parity) { return ((Barrier*)barrier)->round % 2 != parity; }
 inline void barrier_wait(u64* barrier, int parity) {
     for (Barrier& b = *(Barrier*)barrier; b.round % 2 == parity; yield()) fiber->waits_on = &b.round, fiber->seen = b.round;
 }
