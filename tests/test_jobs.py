@@ -255,7 +255,8 @@ def test_documents_and_the_system_prompt_are_read_once(demo, tmp_path):
     ]
     assert rows[1]["prompt_tokens"] == json.loads(whole)["prompt_tokens"]
     first, second, third = (row["timings"] for row in rows)
-    assert first["cache_n"] == third["cache_n"] == 0 and second["prompt_n"] - second["cache_n"] < 20
+    again = 0 if "cpu" in demo else 15  # a GPU resumes at a whole span
+    assert first["cache_n"] == third["cache_n"] == 0 and second["prompt_n"] - second["cache_n"] < 20 + again
     read = second["prompt_per_second"] * second["prompt_ms"] / 1000
     assert read == pytest.approx(second["prompt_n"] - second["cache_n"])
 

@@ -1,5 +1,6 @@
 """`--kv-mean-center`, and `perplexity --kv-mean-out`."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -118,6 +119,21 @@ def test_refusals(change, cause, tmp_path):
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(BonsaiError, match=cause):
         bonsai_run.load("demo", cache_type_k="q4_0", kv_mean_center=path)
+
+
+def test_a_mutated_file_is_used_or_refused(tmp_path):
+    measured(path := tmp_path / "means")
+    data, checkpoint, refused = path.read_bytes(), bonsai_run.load("demo").checkpoint, 0
+    for seed in range(int(os.environ.get("BONSAI_FUZZ", 200))):
+        random, mutated = np.random.default_rng(seed), np.frombuffer(data, np.uint8).copy()
+        places = random.integers(0, 400, 1 + seed % 3)  # the header
+        mutated[places] = random.choice([0, 1, 4, 6, 7, 8, 9, 255, seed % 256], len(places))
+        path.write_bytes(mutated[: None if seed % 7 else random.integers(len(data))].tobytes())
+        try:
+            assert all(np.isfinite(mean).all() for mean in with_means(checkpoint, path).mean_keys.values())
+        except BonsaiError:
+            refused += 1
+    assert refused
 
 
 def test_the_command_line(tmp_path):
