@@ -213,7 +213,10 @@ class Inspector:
         def check_output(layer, part, source):
             job, name = next_product(), tensor_name(layer, part)
             got = rows("parts", c.hidden, job.shares)
-            assert relative_error(got, reference.project(source, name)) < self.bound(job, source, name), part
+            # Rows count alike, or a few huge ones would be the whole sample of the rounding noise.
+            sizes = np.linalg.norm(self.plan.checkpoint.tensors[name].floats(), axis=1)
+            error = relative_error(got / sizes, reference.project(source, name) / sizes)
+            assert error < self.bound(job, source, name), part
             return x + got
 
         x = reference.embed(tokens)
