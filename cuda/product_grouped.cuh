@@ -5,9 +5,14 @@
 
 constexpr int MATMUL_THREADS = MATMUL_WARPS * 32;
 
-// A pair of groups of eight tokens. A sum that starts from ROUNDING_OFFSET_BITS is a float already, so one fma with
-// its token's scale and bias undoes that offset, and turns codes into signed weights. The bias's own rounding is a
-// small part of what int8 costs anyway.
+// An integer that is not negative is a subnormal float already, in units of 2^-149. So a sum starts from an offset,
+// and one fma with its token's scale and bias undoes that, and turns codes into signed weights. The offset is no
+// larger than it must be, because the bias rounds in proportion to it.
+constexpr int DOT_OFFSET = 1 << 21;
+constexpr float SCALE_GAIN = 0x1p85f, SUM_UNIT = 0x1p-64f;  // 2^149 in two parts, which each fit a float
+static_assert(GROUP * 127 * 255 <= DOT_OFFSET, "a sum could be negative");
+
+// A pair of groups of eight tokens.
 struct PairInputs {
     uint4 values[2][8][GROUP / 16];
     float scales[8][2];
@@ -28,17 +33,17 @@ DEVICE float store_inputs(const Prefill& job, int token, PrepareScratch& shared)
         float x[8];
         unpack(shared.packets[i], x);
         const auto [values, group] = quantise(x, unshifting_gain(shift), shift);
-        const float bias = group.scale * ((is_signed ? 0 : group.offset) - code_step * ROUNDING_OFFSET);
+        const float bias = group.scale * SUM_UNIT * ((is_signed ? 0 : group.offset) - code_step * DOT_OFFSET);
         const float both = bias + swap_lanes(bias, 8);
         PairInputs& inputs = *(PairInputs*)stage_of(job, i / 16, token & ~7);
         ((uint2*)inputs.values[odd][token % 8])[i % 8] = values;
         if (i % 8) continue;
-        inputs.scales[token % 8][odd] = group.scale * code_step;
+        inputs.scales[token % 8][odd] = group.scale * SCALE_GAIN * code_step;
         with_layout(job.phase.layout, [&](auto layout) {
             inputs.biases[token % 8][odd] = groups_at_once(layout.SCALE_WIDTH) > 1 ? both : bias;
         });
     }
-    return 1;
+    return 1 / SUM_UNIT;
 }
 
 using GroupValues = uint4[8][GROUP / 16];
@@ -125,13 +130,12 @@ template <int N, class Layout> struct GroupedProduct {
                                  of(biases, 1, first)};
 #pragma unroll
                 for (int group = 0; group < GROUPS; ++group) {
-                    constexpr int START = ROUNDING_OFFSET_BITS;
-                    int dots[4] = {START, START, START, START};
+                    int dots[4] = {DOT_OFFSET, DOT_OFFSET, DOT_OFFSET, DOT_OFFSET};
                     add_dots<SIGNED>(dots, rows[group][2 * pair], rows[group][2 * pair + 1],
                                      inputs[n].values[first + group]);
 #pragma unroll
                     for (int i = 0; i < 4; ++i)
-                        sums[i] = fmaf(__int_as_float(dots[i]), of(token_scales, i, first + group), sums[i]);
+                        sums[i] = fma_subnormal(__int_as_float(dots[i]), of(token_scales, i, first + group), sums[i]);
                 }
 #pragma unroll
                 for (int i = 0; i < 4; ++i)

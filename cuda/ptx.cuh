@@ -71,6 +71,12 @@ DEVICE int dp4a_s8_s8(u32 a, u32 b, int sum) {
     return sum;
 }
 
+// All other arithmetic flushes subnormals to zero.
+DEVICE float fma_subnormal(float a, float b, float sum) {
+    asm("fma.rn.f32 %0,%1,%2,%0;" : "+f"(sum) : "f"(a), "f"(b));
+    return sum;
+}
+
 // Loads and stores that other blocks see while the kernel runs. Each is one indivisible access.
 DEVICE u32 peek(const u32* p) {
     u32 v;

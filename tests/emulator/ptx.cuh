@@ -111,6 +111,7 @@ inline int dp4a_s8_s8(u32 a, u32 b, int sum) {
     for (int i = 0; i < 32; i += 8) sum += (signed char)(a >> i) * (signed char)(b >> i);
     return sum;
 }
+inline float fma_subnormal(float a, float b, float sum) { return fmaf(a, b, sum); }
 template <class T> T atomicExch(T* p, T v) { const T old = *p; *p = v; return old; }
 template <class T> T atomicAdd(T* p, T v) { const T old = *p; *p += v; return old; }
 
