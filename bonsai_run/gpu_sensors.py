@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 _LEAST_SECONDS = 0.5  # the energy counter moves about ten times a second
+_DIE_SENSOR = 0  # NVML_TEMPERATURE_GPU, by number so as not to depend on the bindings' name for it
 
 
 class Sensors:
@@ -34,4 +35,4 @@ class Sensors:
         return (joules - self._joules) / seconds
 
     def celsius(self) -> float | None:
-        return self._read(lambda nvml, card: nvml.device_get_temperature_v(card, nvml.TemperatureSensors.GPU))
+        return self._read(lambda nvml, card: nvml.device_get_temperature_v(card, _DIE_SENSOR))
