@@ -14,16 +14,16 @@ from bonsai_run.file_checkpoint import open_checkpoint
 from bonsai_run.file_config import tensor_name
 from bonsai_run.gpu_abi import Kind
 from bonsai_run.gpu_step import encode_draw, make_table, write_table
-from bonsai_run.kv import F16_KV, KvType, parse_types, quantise
+from bonsai_run.kv import F16_KV, KV_BLOCK, KvType, parse_types, quantise
 from tests.conftest import GPUS, devices, engine_for
 from tests.models import cut, relative_error, retyped
 
 EXACT = 2e-4  # an int8 value may round the other way
 BF16 = 4e-3  # a hand-off packet's rounding
 BATCHED = 6e-3  # up to five roundings to bf16, of 2e-3 each: weights, inputs, and three in a rotation
-
 SPANS = 1e-3  # up to five roundings to fp16, of 2e-4 each, on the way into the state
 ROTATED = 1.2e-2  # int8 rounding, which the expected value cannot mimic after a rotation in bf16
+NIBBLES = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)  # of a q4_0 cache's word
 
 
 def quantised(x):
@@ -43,8 +43,7 @@ def stored(cache, kind):
     if kind == KvType.Q8_0:
         plane = (codes + 128).astype(np.uint8)
     else:
-        shifts = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)
-        plane = ((codes + 8).astype(np.uint32).reshape(-1, 8) << shifts).sum(axis=1, dtype=np.uint32)
+        plane = ((codes + 8).astype(np.uint32).reshape(-1, 8) << NIBBLES).sum(axis=1, dtype=np.uint32)
     return [plane, scales.astype(np.float16).reshape(*cache.shape[:2], -1)], (codes * scales).reshape(cache.shape)
 
 
@@ -100,6 +99,22 @@ class Inspector:
                     self.sequence.plane(plane), np.concatenate([a.view(np.uint8).ravel() for a in arrays])
                 )
         self.position = position
+
+    def check_quantised_cache(self, layer, end):
+        """A value on a tie may round either way, so the reference goes on from the device's."""
+        op = self.mixers[layer]
+        for plane, kind, part in zip((op.keys, op.values), self.plan.kv, self.memory.layers[layer], strict=True):
+            if kind == KvType.F16:
+                continue
+            shape = (len(part), self.plan.sequence.capacity(self.sequence.context), -1)
+            data = self.stream.read(self.sequence.plane(plane), np.uint8)
+            codes, rest = np.split(data, [shape[0] * shape[1] * plane.widths[0]])
+            codes = codes - 128.0 if kind == KvType.Q8_0 else (codes.view(np.uint32)[:, None] >> NIBBLES & 15) - 8.0
+            scales = rest.view(np.float16)[: codes.size // KV_BLOCK].repeat(KV_BLOCK)
+            codes, scales = (each.reshape(shape)[:, self.position : end] for each in (codes, scales))
+            steps = np.abs(part[:, self.position : end] / scales - codes)
+            assert steps.max() < 1.25 and np.mean(steps > 0.25) < 0.01
+            part[:, self.position : end] = codes * scales
 
     def check_scaled(self, op):
         residual = self.residual()
@@ -234,6 +249,7 @@ class Inspector:
                 self.check_state(layer, SPANS)
             else:
                 x = check_output(layer, "attn_output", reference.attention(self.memory, self.position, layer, *got))
+                self.check_quantised_cache(layer, self.position + count)
             gated, bound, (gate, up) = check_inputs(layer, c.second_norm, "ffn_gate", "ffn_up")
             assert relative_error(gated, ref.silu(gate) * up) < 1.5 * bound  # two products
             x = check_output(layer, "ffn_down", gated)
