@@ -102,19 +102,14 @@ class Inspector:
 
     def check_quantised_cache(self, layer, end):
         """A value on a tie may round either way, so the reference goes on from the device's."""
-        op = self.mixers[layer]
+        op, self.sequence.tokens = self.mixers[layer], [0] * end  # as many as `read_plane` returns
         for plane, kind, part in zip((op.keys, op.values), self.plan.kv, self.memory.layers[layer], strict=True):
             if kind == KvType.F16:
                 continue
-            shape = (len(part), self.plan.sequence.capacity(self.sequence.context), -1)
-            data = self.stream.read(self.sequence.plane(plane), np.uint8)
-            codes, rest = np.split(data, [shape[0] * shape[1] * plane.widths[0]])
-            codes = codes - 128.0 if kind == KvType.Q8_0 else (codes.view(np.uint32)[:, None] >> NIBBLES & 15) - 8.0
-            scales = rest.view(np.float16)[: codes.size // KV_BLOCK].repeat(KV_BLOCK)
-            codes, scales = (each.reshape(shape)[:, self.position : end] for each in (codes, scales))
-            steps = np.abs(part[:, self.position : end] / scales - codes)
+            got, want = self.sequence.read_plane(plane, kind)[:, self.position :], part[:, self.position : end]
+            steps = np.abs((got - want).reshape(-1, KV_BLOCK) / quantise(want, kind)[1])
             assert steps.max() < 1.25 and np.mean(steps > 0.25) < 0.01
-            part[:, self.position : end] = codes * scales
+            want[:] = got
 
     def check_scaled(self, op):
         residual = self.residual()
