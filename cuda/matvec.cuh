@@ -112,13 +112,14 @@ OP void help_with_norms() {
         const Now now = {header().helper_phase};
         if (now.index < 0) return store_state();
         *(volatile int*)&header().supplied_phase = now.index;
-        store_state();
-        const float scale = now.phase().kind == RESIDUAL ? 1 : await_inverse_rms(now);
+        const bool is_residual = now.phase().kind == RESIDUAL;
+        const float scale = is_residual ? 1 : await_inverse_rms(now);
         header().inverse_rms = scale;
         const GateSums* sums = gate_sums(now);
         for (int row = blockIdx.x; now.phase().constants && row < gate_rows(now); row += gridDim.x)
             post_gate(now, row, *sums++, scale);
-        sync_with_helper<PRODUCTS_DONE>();
+        signal_consumers<PRODUCTS_DONE>();
+        if (is_residual) store_state();  // takes longer than the product after a delta rule
     }
 }
 

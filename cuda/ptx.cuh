@@ -26,6 +26,9 @@ DEVICE void sync_consumers() { asm volatile("bar.sync 1,%0;" ::"n"(THREADS) : "m
 template <int ID> DEVICE void sync_with_helper() {
     asm volatile("bar.sync %0,%1;" ::"n"(ID), "n"(THREADS + 32) : "memory");
 }
+template <int ID> DEVICE void signal_consumers() {  // the helper's side of that barrier, without the wait
+    asm volatile("bar.arrive %0,%1;" ::"n"(ID), "n"(THREADS + 32) : "memory");
+}
 
 DEVICE u64 nanoseconds() {
     u64 now;

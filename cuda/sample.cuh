@@ -4,7 +4,11 @@
 #pragma once
 #include "table.cuh"
 
+constexpr int FEW_KEYS = 256;  // that are quicker to compare each with each than to bisect
+
 struct SampleScratch {
+    uint4 keys[FEW_KEYS / 4];
+    u32 kth_key;
     u64 sums[32];
     Best bests[32];
     int2 slices[SAMPLE_THREADS];  // the first token of each, and its end
@@ -25,6 +29,8 @@ DEVICE u32 order_key(float x) {  // sorts as the floats do
 
 DEVICE float from_key(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
 
+DEVICE int lowest_bit(u32 bits) { return __popc(~bits & (bits - 1)); }
+
 DEVICE float gumbel(u64 seed, int position, int token) {
     u64 x = seed * 0x9E3779B97F4A7C15ull + (u64(position) << 32 | token);
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
@@ -41,11 +47,6 @@ template <int BITS = 32, class Test> DEVICE u32 highest_key(Test enough) {
     return key;
 }
 
-// The k-th highest of the threads' values, or a little less.
-template <int BITS> DEVICE u32 kth_key(float own, int k) {
-    return highest_key<BITS>([&](u32 key) { return __syncthreads_count(order_key(own) >= key) >= k; });
-}
-
 struct Sampler {
     const Sample& job;
     SampleScratch& shared = *(SampleScratch*)shared_memory();
@@ -56,6 +57,34 @@ struct Sampler {
     float* logits = (float*)((u8*)job.logits + u64(blockIdx.x) * job.stride);
     int* list = job.lists + 2 * blockIdx.x * job.vocabulary;
     float* unpenalised = s.penalty_window ? (float*)list + job.vocabulary : logits;
+    uint4 candidate = candidate_of(threadIdx.x);  // loaded beside the table
+    int next_first = candidate_of(threadIdx.x + 1).z;
+
+    DEVICE uint4 candidate_of(int block) const {
+        if (block < job.blocks) return job.candidates[blockIdx.x * job.blocks + block];
+        return {__float_as_uint(-infinity()), 0, u32(job.vocabulary), 0};
+    }
+
+    // The k-th highest of the threads' values, or up to BITS bits of it. Those past `count` have -infinity.
+    template <int BITS> DEVICE u32 kth_key(float value, int count, int k) {
+        const u32 own = order_key(value);
+        if (count > FEW_KEYS || count < k)
+            return highest_key<BITS>([&](u32 key) { return __syncthreads_count(own >= key) >= k; });
+        if (threadIdx.x < FEW_KEYS) ((u32*)shared.keys)[threadIdx.x] = own;
+        if (!threadIdx.x) shared.kth_key = ~0u;
+        __syncthreads();
+        if (threadIdx.x < count) {
+            int higher = 0;
+#pragma unroll 4
+            for (int i = 0; 4 * i < count; ++i) {
+                const uint4 keys = shared.keys[i];
+                higher += (keys.x > own) + (keys.y > own) + (keys.z > own) + (keys.w > own);
+            }
+            if (higher < k) atomicMin(&shared.kth_key, own);
+        }
+        __syncthreads();
+        return shared.kth_key;
+    }
 
     DEVICE Best best_of_all(Best best) {
         best.across_warp();
@@ -148,16 +177,11 @@ struct Sampler {
     }
 
     DEVICE bool is_unchanged() const { return !is_masked() && !s.penalty_window; }
-    DEVICE uint4 candidate(int block) const { return job.candidates[blockIdx.x * job.blocks + block]; }
 
     // The best of this thread's slice of the logits: a block's share of the head, or its turn at each run of four.
     DEVICE Best best_of_slice(bool by_blocks) const {
+        if (by_blocks) return {__uint_as_float(candidate.x), int(candidate.y)};
         Best best = {-infinity(), 0};
-        if (by_blocks) {
-            if (threadIdx.x >= job.blocks) return best;
-            const uint4 own = candidate(threadIdx.x);
-            return {__uint_as_float(own.x), int(own.y)};
-        }
 #pragma unroll 4
         for (int first = 4 * threadIdx.x; first < job.vocabulary; first += 4 * threads) {
             const float4 run = *(const float4*)(logits + first);  // the logits are padded
@@ -187,10 +211,14 @@ struct Sampler {
                 marked |= u32(fmaxf(fmaxf(run.x, run.y), fmaxf(run.z, run.w)) >= least) << i;
             }
             for (; marked; marked &= marked - 1) {
-                const int start = first + 32 * __popc(~marked & (marked - 1)) * stride;
-#pragma unroll 1
-                for (int token = start; token < min(start + 4, slice.y); ++token)
-                    if (logits[token] >= least) list[atomicAdd(&shared.count, 1)] = token;
+                const int start = first + 32 * lowest_bit(marked) * stride;
+                const float4 run = *(const float4*)(logits + min(start, (slice.y - 1) & ~3));
+                u32 hits = 0;
+#pragma unroll
+                for (int i = 0; i < 4; ++i)
+                    hits |= u32((&run.x)[i] >= least && start + i < slice.y) << i;
+                for (; hits; hits &= hits - 1)
+                    list[atomicAdd(&shared.count, 1)] = start + lowest_bit(hits);
             }
         }
     }
@@ -200,15 +228,12 @@ struct Sampler {
     DEVICE float shortlist(int top_k, bool is_fresh) {
         const bool by_blocks = is_fresh && 2 * top_k <= job.blocks;
         const float top = best_of_slice(by_blocks).value;
-        int2 slice = {4 * int(threadIdx.x), job.vocabulary};
-        if (by_blocks && threadIdx.x < job.blocks)
-            slice = {int(candidate(threadIdx.x).z),
-                     threadIdx.x + 1 < job.blocks ? int(candidate(threadIdx.x + 1).z) : job.vocabulary};
+        const int2 slice = by_blocks ? int2{int(candidate.z), next_first} : int2{4 * int(threadIdx.x), job.vocabulary};
         if (!threadIdx.x) {
             shared.slice_count = shared.count = 0;
             shared.longest = slice.y;
         }
-        const u32 floor = max(order_key(MASKED) + 1, kth_key<16>(top, top_k));
+        const u32 floor = max(order_key(MASKED) + 1, kth_key<16>(top, by_blocks ? job.blocks : threads, top_k));
         if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = slice;
         const float highest = best_of_all({top, 0}).value;
         list_from(floor, by_blocks ? 4 : 4 * threads);
@@ -246,7 +271,8 @@ struct Sampler {
     DEVICE u32 top_k_floor() {
         if (s.top_k >= job.vocabulary || shared.count <= s.top_k) return order_key(MASKED) + 1;
         if (shared.count <= threads)
-            return kth_key<32>(threadIdx.x < shared.count ? logits[list[threadIdx.x]] : -infinity(), s.top_k);
+            return kth_key<32>(threadIdx.x < shared.count ? logits[list[threadIdx.x]] : -infinity(), shared.count,
+                               s.top_k);
         return highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
     }
 

@@ -150,11 +150,13 @@ struct Cursor {
 struct Best {
     float value;
     int index;
-    DEVICE bool beats(Best other) const {  // the lowest index wins a tie
-        return value > other.value || (value == other.value && index < other.index);
+    DEVICE bool beats(Best other) const {  // the lowest index wins a tie; `||` would branch
+        return (value > other.value) | ((value == other.value) & (index < other.index));
     }
     DEVICE void take(Best other) {
-        if (other.beats(*this)) *this = other;
+        const bool is_beaten = other.beats(*this);
+        value = is_beaten ? other.value : value;
+        index = is_beaten ? other.index : index;
     }
     DEVICE void across_warp() {
 #pragma unroll

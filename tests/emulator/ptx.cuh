@@ -40,8 +40,13 @@ inline Block* this_block;
 
 inline void yield() { if (!_setjmp(fiber->context)) _longjmp(scheduler, 1); }
 inline void __trap() { fprintf(stderr, "trap in block %u, thread %u\n", blockIdx.x, threadIdx.x); abort(); }
+inline bool arrive_last(Meeting& meeting, u32 count) {
+    if (++meeting.arrived < count) return false;
+    meeting.arrived = 0, ++meeting.round;
+    return true;
+}
 inline void meet(Meeting& meeting, u32 count) {
-    if (++meeting.arrived == count) { meeting.arrived = 0, ++meeting.round; return; }
+    if (arrive_last(meeting, count)) return;
     fiber->waits_on = &meeting.round, fiber->seen = meeting.round;
     yield();
 }
@@ -49,6 +54,7 @@ inline void __syncthreads() { meet(this_block->all, blockDim.x); }
 inline void sync_consumers() { meet(this_block->consumers, THREADS); }
 template <int ID> void sync_with_helper() { meet(this_block->helped[ID], THREADS + 32); }
 inline void __syncwarp() { meet(this_block->warps[threadIdx.x / 32].meeting, 32); }
+template <int ID> void signal_consumers() { __syncwarp(), arrive_last(this_block->helped[ID], THREADS + 32); }
 inline int __syncthreads_count(bool vote) {
     this_block->votes[0] += vote;
     __syncthreads();
@@ -113,6 +119,7 @@ inline int dp4a_s8_s8(u32 a, u32 b, int sum) {
 }
 inline float fma_subnormal(float a, float b, float sum) { return fmaf(a, b, sum); }
 template <class T> T atomicExch(T* p, T v) { const T old = *p; *p = v; return old; }
+inline void atomicMin(u32* p, u32 v) { *p = min(*p, v); }
 template <class T> T atomicAdd(T* p, T v) { const T old = *p; *p += v; return old; }
 
 inline u8* shared_memory() { return this_block->shared; }
