@@ -39,7 +39,7 @@ DELTA_SIZE = 128
 STATE_PIECE_BYTES = 8192  # of a head's state, in one ring slot
 NO_TAP = -1
 MARKS = 5  # timeline entries per phase
-SAMPLE_THREADS, SAMPLE_SHARED_BYTES = 1024, 10240
+SAMPLE_THREADS, SAMPLE_SHARED_BYTES = 1024, 9216
 
 # A step of several rows
 COLUMN_WARPS = 12  # a chunk of both tiles in a ring slot to each

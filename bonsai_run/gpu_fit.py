@@ -41,6 +41,16 @@ def _ring_offset(plan: Plan, *scratch: int) -> int:
     return ceil_div(abi.HEADER_BYTES + max(abi.MIXER_BYTES, 4 * plan.config.hidden, *scratch), 128) * 128
 
 
+def _input_bytes(columns: int) -> int:
+    return (columns + 1) * abi.ACTIVATION_BYTES
+
+
+def _partial_bytes(matrix: Matrix, blocks: int) -> int:
+    """For the largest share. Chunks go in pairs, so there may be one sum too many."""
+    tiles = ceil_div(matrix.tiles // matrix.tile_stride, blocks) * matrix.tile_stride
+    return min(abi.PARTIAL_BYTES, 4 * abi.TILE_ROWS * (tiles * matrix.columns + 1))
+
+
 def fit_geometry(plan: Plan, card: Card) -> Geometry:
     """For steps of one row."""
     config, blocks, layouts = plan.config, _most_blocks(plan, card), {matrix.layout for matrix in plan.products}
@@ -55,7 +65,8 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
     gate_sums = 4 * abi.WARPS * max(1, ceil_div(2 * config.value_heads, blocks))
     ring_offset = _ring_offset(
         plan,
-        *(abi.PARTIAL_BYTES + (matrix.columns + 1) * abi.ACTIVATION_BYTES + gate_sums for matrix in plan.products),
+        _input_bytes(ceil_div(config.hidden, abi.CHUNK_WIDTH)) + abi.PARTIAL_BYTES + gate_sums,
+        *(_input_bytes(matrix.columns) + _partial_bytes(matrix, blocks) for matrix in plan.products),
         *(2 * matrix.columns * abi.CHUNK_WIDTH for matrix in plan.products if matrix.rotation),
     )
     slot_bytes = max(abi.STATE_PIECE_BYTES, *(layout.slot_chunks * layout.chunk_bytes for layout in layouts))

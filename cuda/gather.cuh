@@ -5,7 +5,7 @@
 #include "handoff.cuh"
 #include "layouts.cuh"
 
-DEVICE u8* activations() { return scratch() + PARTIAL_BYTES; }
+DEVICE u8* activations() { return scratch(); }
 
 // The warps count from the end, so that those with an extra packet are not those that own rows.
 DEVICE u32 gatherer() { return threadIdx.x ^ (THREADS - 32); }

@@ -6,10 +6,11 @@
 #include "result.cuh"
 #include "ring.cuh"
 
-DEVICE float* partials() { return (float*)scratch(); }  // [chunk][row]
+// As [chunk][row], behind the input. A block has few tiles of a wide matrix, so the two share their room well.
+DEVICE float* partials(int columns) { return (float*)(activations() + (columns + 1) * ACTIVATION_BYTES); }
 
 DEVICE GateSums* gate_sums(const Now& now) {  // for each of this block's rows
-    return (GateSums*)(activations() + (now.phase().columns + 1) * ACTIVATION_BYTES);
+    return (GateSums*)((u8*)partials(now.phase().columns) + PARTIAL_BYTES);
 }
 
 DEVICE Slice whole_input(const Now& now) { return {(const uint4*)now.input(), now.phase().width, now.phase().columns}; }
@@ -64,7 +65,7 @@ template <class Layout> struct Products {
         const float even = Layout::multiply_one(weights, inputs);
         float sum = trade(even, Layout::multiply_one(weights + CHUNK, inputs + ACTIVATION_BYTES), 1);
         sum += swap_lanes(sum, 2);
-        if (lane_id() % 4 < 2) partials()[(first + lane_id() % 4) * TILE_ROWS + lane_id() / 4] = sum;
+        if (lane_id() % 4 < 2) partials(columns)[(first + lane_id() % 4) * TILE_ROWS + lane_id() / 4] = sum;
     }
 
     DEVICE void run() {
@@ -90,7 +91,7 @@ template <int N> DEVICE void add_in_order(float& sum, const float*& parts) {
 }
 
 DEVICE float row_sum(int columns) {
-    const float* parts = partials() + threadIdx.x / TILE_ROWS * columns * TILE_ROWS + threadIdx.x % TILE_ROWS;
+    const float* parts = partials(columns) + threadIdx.x / TILE_ROWS * columns * TILE_ROWS + threadIdx.x % TILE_ROWS;
     float sum = 0;
 #pragma unroll 1
     for (int left = columns / 8; left > 0; --left)

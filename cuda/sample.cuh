@@ -4,7 +4,7 @@
 #pragma once
 #include "table.cuh"
 
-constexpr int FEW_KEYS = 256;  // that are quicker to compare each with each than to bisect
+constexpr int FEW_KEYS = 64;  // that are quicker to compare each with each than to bisect
 
 struct SampleScratch {
     uint4 keys[FEW_KEYS / 4];
@@ -47,6 +47,11 @@ template <int BITS = 32, class Test> DEVICE u32 highest_key(Test enough) {
     return key;
 }
 
+// The k-th highest of the threads' values, or a little less.
+template <int BITS> DEVICE u32 kth_key(float own, int k) {
+    return highest_key<BITS>([&](u32 key) { return __syncthreads_count(order_key(own) >= key) >= k; });
+}
+
 struct Sampler {
     const Sample& job;
     SampleScratch& shared = *(SampleScratch*)shared_memory();
@@ -65,18 +70,15 @@ struct Sampler {
         return {__float_as_uint(-infinity()), 0, u32(job.vocabulary), 0};
     }
 
-    // The k-th highest of the threads' values, or up to BITS bits of it. Those past `count` have -infinity.
-    template <int BITS> DEVICE u32 kth_key(float value, int count, int k) {
+    // The k-th highest of a short list.
+    DEVICE u32 kth_of_few(float value, int k) {
         const u32 own = order_key(value);
-        if (count > FEW_KEYS || count < k)
-            return highest_key<BITS>([&](u32 key) { return __syncthreads_count(own >= key) >= k; });
         if (threadIdx.x < FEW_KEYS) ((u32*)shared.keys)[threadIdx.x] = own;
         if (!threadIdx.x) shared.kth_key = ~0u;
         __syncthreads();
-        if (threadIdx.x < count) {
+        if (threadIdx.x < shared.count) {
             int higher = 0;
-#pragma unroll 4
-            for (int i = 0; 4 * i < count; ++i) {
+            for (int i = 0; 4 * i < shared.count; ++i) {
                 const uint4 keys = shared.keys[i];
                 higher += (keys.x > own) + (keys.y > own) + (keys.z > own) + (keys.w > own);
             }
@@ -233,7 +235,7 @@ struct Sampler {
             shared.slice_count = shared.count = 0;
             shared.longest = slice.y;
         }
-        const u32 floor = max(order_key(MASKED) + 1, kth_key<16>(top, by_blocks ? job.blocks : threads, top_k));
+        const u32 floor = max(order_key(MASKED) + 1, kth_key<16>(top, top_k));
         if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = slice;
         const float highest = best_of_all({top, 0}).value;
         list_from(floor, by_blocks ? 4 : 4 * threads);
@@ -270,10 +272,10 @@ struct Sampler {
 
     DEVICE u32 top_k_floor() {
         if (s.top_k >= job.vocabulary || shared.count <= s.top_k) return order_key(MASKED) + 1;
-        if (shared.count <= threads)
-            return kth_key<32>(threadIdx.x < shared.count ? logits[list[threadIdx.x]] : -infinity(), shared.count,
-                               s.top_k);
-        return highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
+        if (shared.count > threads)
+            return highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
+        const float own = threadIdx.x < shared.count ? logits[list[threadIdx.x]] : -infinity();
+        return shared.count <= FEW_KEYS ? kth_of_few(own, s.top_k) : kth_key<32>(own, s.top_k);
     }
 
     // Picks the best of logit + bonus(token) among those that the filters leave. Top-p needs no search: a winner
