@@ -92,6 +92,7 @@ def measure(model: Model, tests: Tests) -> Iterator[Result]:
     sizes += [(0, size, n_parallel) for size in tests.counts if size for n_parallel in tests.parallel]
     engine = model.engine(context := max(tests.depths) + max(tests.prompts + tests.counts))
     gpu, tokens = engine if isinstance(engine, GpuEngine) else None, _random_tokens(model, context)
+    sensors = Sensors(gpu.device.bus_id()) if gpu else None
     bandwidth = read_bandwidth(gpu.stream) if gpu else None
 
     def seconds(sequences: list[Sequence], n_prompt: int, n_gen: int) -> float:
@@ -102,7 +103,8 @@ def measure(model: Model, tests: Tests) -> Iterator[Result]:
         for n_prompt, n_gen, n_parallel in sizes:
             with _sequences_at(engine, tokens[:depth], context, n_parallel) as rewind:
                 seconds(rewind(), min(n_prompt, 2 * abi.PREFILL_TOKENS), min(n_gen, 8))  # warm-up
-                sensors = gpu and Sensors(gpu.device.bus_id())
+                if sensors:
+                    sensors.restart()
                 samples = [seconds(rewind(), n_prompt, n_gen) for _ in range(tests.repetitions)]
                 watts, celsius = (sensors.watts(), sensors.celsius()) if sensors else (None, None)
                 vram = gpu.device.in_use() - gpu.plan.sequence.snapshot_bytes * bool(depth) if gpu else None

@@ -9,10 +9,13 @@ _DIE_SENSOR = 0  # NVML_TEMPERATURE_GPU, by number so as not to depend on the bi
 
 
 class Sensors:
-    """Starts measuring when it is made."""
+    """Making one loads NVML, which takes long enough for the card to go idle."""
 
     def __init__(self, bus_id: str) -> None:
         self._bus_id = bus_id
+        self.restart()
+
+    def restart(self) -> None:
         self._joules, self._started = self._energy(), time.perf_counter()
 
     def _read(self, reading: Callable[[Any, int], float]) -> float | None:

@@ -147,12 +147,13 @@ def test_unified_memory_counts_cached_files_as_free(integrated, mock_card):
 def test_sensors(monkeypatch):
     import cuda.bindings
 
-    readings = iter([1_000, 151_000])  # mJ
+    readings = iter([0, 1_000, 151_000])  # mJ
     nvml = types.SimpleNamespace(init_v2=list, device_get_handle_by_pci_bus_id_v2=len)
     nvml.device_get_total_energy_consumption = lambda _: next(readings)
     monkeypatch.setattr(cuda.bindings, "nvml", nvml, raising=False)
-    monkeypatch.setattr(gpu_sensors, "time", types.SimpleNamespace(perf_counter=iter([0, 0.5]).__next__))
+    monkeypatch.setattr(gpu_sensors, "time", types.SimpleNamespace(perf_counter=iter([0, 9, 9.5]).__next__))
     sensors = gpu_sensors.Sensors("0:0.0")
+    sensors.restart()
     assert (sensors.watts(), sensors.celsius()) == (300, None)
 
 
