@@ -7,7 +7,7 @@ from typing import Any
 from bonsai_run.errors import NoGpuError
 from bonsai_run.file_checkpoint import Checkpoint
 from bonsai_run.gpu_abi import Card
-from bonsai_run.gpu_budget import gigabytes, vram_needed
+from bonsai_run.gpu_budget import gigabytes, split_in_gigabytes, vram_needed
 from bonsai_run.gpu_plan import Plan, Saving
 from bonsai_run.kv import KvTypes
 
@@ -48,5 +48,5 @@ def for_reading(facts: dict[str, Any]) -> str:
         "VRAM": f"{gigabytes(vram)} at -c {facts['context']}" if vram else "this shape runs on the CPU only",
     }
     if split := facts["vram_split"]:
-        lines["of that, GB"] = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in split.items())
+        lines["of that, GB"] = split_in_gigabytes(split)
     return "".join(f"{name:<14}{value}\n" for name, value in lines.items())

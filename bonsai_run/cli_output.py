@@ -129,16 +129,22 @@ def check_output(option: str, name: str, kind: str, magic: bytes, is_own: Callab
 
 
 @contextmanager
-def output_file(name: str) -> Iterator[BinaryIO]:
-    """It takes the name only once it is whole."""
+def output_path(name: str) -> Iterator[Path]:
+    """Follows links, and reports a failure to write there."""
     path = Path(os.path.realpath(name))
     try:
-        with system.replacing(path) as partial, open(partial, "wb") as file:
-            yield file
+        yield path
     except BrokenPipeError:
         raise
     except OSError as error:
         raise BonsaiError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextmanager
+def output_file(name: str) -> Iterator[BinaryIO]:
+    """It takes the name only once it is whole."""
+    with output_path(name) as path, system.replacing(path) as partial, open(partial, "wb") as file:
+        yield file
 
 
 @contextmanager

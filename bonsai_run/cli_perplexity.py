@@ -1,16 +1,14 @@
 """`perplexity`: scores a text as llama-perplexity does, and writes or compares with that program's logits file."""
 
 import math
-import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 
 from bonsai_run import file_logits
-from bonsai_run.cli_output import output_file
+from bonsai_run.cli_output import output_file, output_path
 from bonsai_run.cli_quality import log_softmax
 from bonsai_run.engine import Progress, ignore
 from bonsai_run.errors import BonsaiError
@@ -95,4 +93,5 @@ class Scorer:
             checkpoint = self._model.checkpoint
             means = self._key_sum if self._model.kv.keys else hadamard(self._key_sum, checkpoint.config.head_size)
             means = means + (np.stack([*checkpoint.mean_keys.values()]) if checkpoint.mean_keys else 0)
-            write_means(Path(os.path.realpath(self._means_file)), checkpoint, means)
+            with output_path(self._means_file) as path:
+                write_means(path, checkpoint, means)

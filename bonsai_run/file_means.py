@@ -71,7 +71,4 @@ def write_means(path: Path, checkpoint: Checkpoint, means: Floats) -> None:
     tensors = dict(zip(_names(checkpoint).values(), means.reshape(len(means), -1), strict=True))
     keys = {"general.architecture": checkpoint.config.architecture, "general.type": KIND, _ROTATED: True}
     keys |= {_OWN_VERSION: VERSION, _OWN_MODEL: _fingerprint(checkpoint)}
-    try:
-        write_gguf(path, keys, {name: (mean.shape, F32) for name, mean in tensors.items()}, tensors.__getitem__)
-    except OSError as error:
-        raise BonsaiError(f"cannot write {path}: {error.strerror}") from error
+    write_gguf(path, keys, {name: (mean.shape, F32) for name, mean in tensors.items()}, tensors.__getitem__)

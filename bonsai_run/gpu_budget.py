@@ -27,7 +27,11 @@ class Vram(NamedTuple):
     scratch: int
 
     def __str__(self) -> str:
-        return ", ".join(f"{name} {size / 1e9:.2f}" for name, size in self._asdict().items())
+        return split_in_gigabytes(self._asdict())
+
+
+def split_in_gigabytes(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name} {size / 1e9:.2f}" for name, size in sizes.items())
 
 
 def gigabytes(size: float) -> str:
