@@ -62,13 +62,6 @@ struct Sampler {
     float* logits = (float*)((u8*)job.logits + u64(blockIdx.x) * job.stride);
     int* list = job.lists + 2 * blockIdx.x * job.vocabulary;
     float* unpenalised = s.penalty_window ? (float*)list + job.vocabulary : logits;
-    uint4 candidate = candidate_of(threadIdx.x);  // loaded beside the table
-    int next_first = candidate_of(threadIdx.x + 1).z;
-
-    DEVICE uint4 candidate_of(int block) const {
-        if (block < job.blocks) return job.candidates[blockIdx.x * job.blocks + block];
-        return {__float_as_uint(-infinity()), 0, u32(job.vocabulary), 0};
-    }
 
     // The k-th highest of a short list.
     DEVICE u32 kth_of_few(float value, int k) {
@@ -179,11 +172,16 @@ struct Sampler {
     }
 
     DEVICE bool is_unchanged() const { return !is_masked() && !s.penalty_window; }
+    DEVICE uint4 candidate(int block) const { return job.candidates[blockIdx.x * job.blocks + block]; }
 
     // The best of this thread's slice of the logits: a block's share of the head, or its turn at each run of four.
     DEVICE Best best_of_slice(bool by_blocks) const {
-        if (by_blocks) return {__uint_as_float(candidate.x), int(candidate.y)};
         Best best = {-infinity(), 0};
+        if (by_blocks) {
+            if (threadIdx.x >= job.blocks) return best;
+            const uint4 own = candidate(threadIdx.x);
+            return {__uint_as_float(own.x), int(own.y)};
+        }
 #pragma unroll 4
         for (int first = 4 * threadIdx.x; first < job.vocabulary; first += 4 * threads) {
             const float4 run = *(const float4*)(logits + first);  // the logits are padded
@@ -230,7 +228,10 @@ struct Sampler {
     DEVICE float shortlist(int top_k, bool is_fresh) {
         const bool by_blocks = is_fresh && 2 * top_k <= job.blocks;
         const float top = best_of_slice(by_blocks).value;
-        const int2 slice = by_blocks ? int2{int(candidate.z), next_first} : int2{4 * int(threadIdx.x), job.vocabulary};
+        int2 slice = {4 * int(threadIdx.x), job.vocabulary};
+        if (by_blocks && threadIdx.x < job.blocks)
+            slice = {int(candidate(threadIdx.x).z),
+                     threadIdx.x + 1 < job.blocks ? int(candidate(threadIdx.x + 1).z) : job.vocabulary};
         if (!threadIdx.x) {
             shared.slice_count = shared.count = 0;
             shared.longest = slice.y;
