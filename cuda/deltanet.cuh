@@ -133,20 +133,19 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
     const float gain = fetch(phase.gain + target);
     const float rate = fetch(rates);
     const float bias = fetch(rates + step.value_heads);
-    StateRows state(now, head);
-    auto& s = state.rows;
-    const int pair = state.pair;
 
     // The first z threads also take a token's alpha or beta.
     const u32* input = now.input();
     auto token_start = [&](int t) { return TOKENS == 1 ? 0 : min(t, count - 1) * (step.stride / 4); };
     const int gate = gate_index(step, head, channel % 2) + token_start(channel / 2);
+    auto input_of = [&](int t) { return input + (t < TOKENS ? source + token_start(t) : is_z ? gate : source); };
+    const Glimpse<TOKENS + 1> early(input_of);  // in flight while the state is read
+    StateRows state(now, head);
+    auto& s = state.rows;
+    const int pair = state.pair;
+    const u32 tag = now.tag(phase.input_tag);
     float raw[TOKENS + 1];
-    await_floats(
-        raw, [&](int t) { return input + (t < TOKENS ? source + token_start(t)
-                                          : is_z     ? gate
-                                                     : source); },
-        now.tag(phase.input_tag));
+    if (!early.fill(raw, tag)) await_floats(raw, input_of, tag);
     now.mark(1);
     if (!is_z) {
 #pragma unroll

@@ -89,14 +89,17 @@ DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
         for (int i = 0; i < N; ++i)
             unpack(packets[i], x[i]);
     }
-    // Branches would keep the packets from overlapping, so only the last is ever skipped.
-    Quantised results[N] = {};
+    // A branch between two packets would keep their work from overlapping, so there is only this one.
+    auto convert = [&](int count) {
+        Quantised results[N] = {};
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-        if (i < N - 1 || i * THREADS < warp_count) results[i] = quantise(x[i], gain, shift);
+        for (int i = 0; i < count; ++i)
+            results[i] = quantise(x[i], gain, shift);
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-        if (i * THREADS < warp_count) store(gatherer() / 64 + i * (THREADS / 64), results[i]);
-    // A pair of chunks may run on into the next tile, so the first column follows an odd count of them again.
-    if (IS_ONE_ROW && slice.columns % 2 && gatherer() < 64) store(slice.columns, results[0]);
+        for (int i = 0; i < count; ++i)
+            if (count == N || i * THREADS < warp_count) store(gatherer() / 64 + i * (THREADS / 64), results[i]);
+        // A pair of chunks may run on into the next tile, so the first column follows an odd count of them again.
+        if (IS_ONE_ROW && slice.columns % 2 && gatherer() < 64) store(slice.columns, results[0]);
+    };
+    (N - 1) * THREADS < warp_count ? convert(N) : convert(N - 1);
 }

@@ -94,18 +94,30 @@ DEVICE float untagged(u32 word) { return __uint_as_float(word & ~1); }
 DEVICE u32 tagged(float value, u32 tag) { return (__float_as_uint(value) & ~1) | tag; }
 DEVICE void post_float(u32* word, float value, u32 tag) { post(word, tagged(value, tag)); }
 
-// Fills `values` from the words at `address(i)`, with all the loads in flight together.
-template <int N, class Address> DEVICE void await_floats(float (&values)[N], Address address, u32 tag) {
-    for (Patience patience;; patience.spend()) {
+// One look at the words at `address(i)`, with all the loads in flight together.
+template <int N> struct Glimpse {
+    u32 words[N];
+
+    template <class Address> DEVICE explicit Glimpse(Address address) {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            words[i] = peek(address(i));
+    }
+    // Returns whether all had arrived.
+    DEVICE bool fill(float (&values)[N], u32 tag) const {
         u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-            const u32 word = peek(address(i));
-            wrong |= word ^ tag;
-            values[i] = untagged(word);
+            wrong |= words[i] ^ tag;
+            values[i] = untagged(words[i]);
         }
-        if (!(wrong & 1)) return;
+        return !(wrong & 1);
     }
+};
+
+template <int N, class Address> DEVICE void await_floats(float (&values)[N], Address address, u32 tag) {
+    for (Patience patience; !Glimpse<N>(address).fill(values, tag);)
+        patience.spend();
 }
 DEVICE float await_float(const u32* word, u32 tag) {
     float value[1];
@@ -155,13 +167,13 @@ DEVICE float await_inverse_rms(const Now& now) {
     const u32* squares = now.own(step.squares);
     const u32 tag = now.tag(now.phase().scaled_tag);
     constexpr int N = MAX_HIDDEN / 8 / 4 / 32;
+    const int count = step.hidden / 32 - lane_id();
     uint4 words[N];
     for (Patience patience;; patience.spend()) {
         u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < N; ++i)
-            words[i] = 32 * i + lane_id() < step.hidden / 32 ? peek((const uint4*)squares + 32 * i + lane_id())
-                                                             : uint4{tag, tag, tag, tag};
+            words[i] = 32 * i < count ? peek((const uint4*)squares + 32 * i + lane_id()) : uint4{tag, tag, tag, tag};
 #pragma unroll
         for (int i = 0; i < N; ++i)
             wrong |= (words[i].x ^ tag) | (words[i].y ^ tag) | (words[i].z ^ tag) | (words[i].w ^ tag);

@@ -47,6 +47,7 @@ DEVICE void store_state() {
         return at.slot;
     };
     if (is_copying_lane()) {
+#pragma unroll 1
         for (int piece = 0; piece < STATE_PIECES; ++piece)
             store_async(state + state_offset(piece),
                         shared_memory() + step.ring_offset + slot_of(piece) * step.slot_bytes, STATE_PIECE_BYTES);
