@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import closing
 from functools import cache
 
@@ -15,6 +16,9 @@ from bonsai_run.reference_engine import CpuEngine
 from tests import emulator
 from tests.models import CASES
 from tests.oracle import DATA
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A large card also stands in for small ones.
 GPUS = {
