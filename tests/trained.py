@@ -18,7 +18,7 @@ from tests import trained_model
 from tests.conftest import GPUS, devices
 from tests.trained_model import FORMS
 
-STORY = (Path(__file__).parent / "data" / "story.txt").read_text("utf-8")
+STORY, MANUAL = ((Path(__file__).parent / "data" / name).read_text("utf-8") for name in ("story.txt", "manual.txt"))
 REQUEST = "Write a long story about a lighthouse keeper."
 MAX_PROMPT_DIVERGENCE, MAX_SAMPLED_DIVERGENCE = 0.006, 0.005
 original = cache(trained_model.in_transformers)
@@ -67,10 +67,10 @@ def test_the_compact_layout(form, device, on_device):
 
 @devices("gpu")
 def test_mean_keys_improve_the_smallest_cache(device, on_device, tmp_path):
-    """They are measured on another text: the README."""
+    """They are measured on another text."""
     with bonsai_run.load(FORMS["plain"].path, device=on_device, cache_type_k="q4_0") as model:
         scorer = Scorer(model, ignore, str(tmp_path / "means.gguf"))
-        scorer.measure((Path(__file__).parents[1] / "README.md").read_text("utf-8"), 512, 2, None)
+        scorer.measure(MANUAL, 512, None, None)
         scorer.write_means()
     for prompt, count in ((STORY, 0), (REQUEST, 601)):
         centred = divergence(on_device, prompt, count, "q4_0", kv_mean_center=tmp_path / "means.gguf")
