@@ -41,7 +41,7 @@ def _settings(model: Model, request: Request, loaded: float) -> str:
     )
     where = model.gpu.name if model.gpu else "the CPU"
     line = f"{file.path} ({file.pack.name}, {rotation}) on {where}, ready in {loaded:.2f} s; {', '.join(draws)}"
-    return line + (f"\nGB of VRAM: {model.vram}" if model.vram else "")
+    return line + (f"\nGB of VRAM: {vram}" if (vram := model.vram) else "")
 
 
 def _statistics(model: Model, generation: Generation, loaded: float) -> str:

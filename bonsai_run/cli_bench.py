@@ -142,7 +142,8 @@ def _deviation(values: list[float]) -> float:
 
 
 def for_reading(rows: list[Result]) -> list[Result]:
-    return [_for_reading(row, any(row["watts"] or row["celsius"] for row in rows)) for row in rows]
+    with_sensors = any(row["watts"] or row["celsius"] for row in rows)
+    return [_for_reading(row, with_sensors) for row in rows]
 
 
 def _for_reading(row: Result, with_sensors: bool) -> Result:

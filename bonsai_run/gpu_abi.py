@@ -78,7 +78,6 @@ class Layout:
     code_bits: int
     scale_width: int  # inputs that share a scale
     slot_chunks: int  # that one copy brings into the ring
-
     base3: bool = False  # 26 bytes for 32 bytes of codes, none of which may be 3
 
     @property
