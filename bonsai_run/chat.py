@@ -52,7 +52,9 @@ def opens_thinking(prompt: str) -> bool:
 
 
 def _turns(chat: Chat) -> list[Json]:
-    turns = [*chat.messages, *[{"role": "user", "content": chat.prompt}] * bool(chat.prompt)]
+    turns = list(chat.messages)
+    if chat.prompt:
+        turns.append({"role": "user", "content": chat.prompt})
     if chat.system and turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": chat.system})
     if chat.documents:
@@ -108,7 +110,8 @@ def _check_nothing_is_dropped(source: str, chat: Chat, text: str, warn: Warn) ->
         warn("the system prompt is left out, by the chat template or for the messages' own")
     if chat.reasoning_effort and "reasoning_effort" not in source:
         warn("this chat template has no --reasoning-effort")
-    for name in (*chat.template_kwargs, *["tools"] * bool(chat.tools)):
+    variables = [*chat.template_kwargs, "tools"] if chat.tools else list(chat.template_kwargs)
+    for name in variables:
         if name not in source and name != "enable_thinking":
             warn(f"this chat template does not use `{name}`")
     if chat.reasoning and text.rstrip().endswith(END_THINK):

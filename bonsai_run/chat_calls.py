@@ -63,12 +63,14 @@ def _parse(body: str, functions: dict[str, Json]) -> Json:
         while parameter := _PARAMETER.match(tags[2], at):
             if (key := parameter[1].strip()) in arguments:
                 raise BonsaiError(f"it gives {key} twice")
-            arguments[key], at = _typed(key, parameter[2], functions.get(name, {}).get("parameters")), parameter.end()
+            arguments[key] = _typed(key, parameter[2], functions.get(name, {}).get("parameters"))
+            at = parameter.end()
         if tags[2][at:].strip():
             raise BonsaiError("its parameters are not closed")
     else:
         call = parse_json(body, "it", _refuse)
-        name, arguments = function_of(call, "it")["name"], call.get("arguments", {})
+        name = function_of(call, "it")["name"]
+        arguments = call.get("arguments", {})
         arguments = parse_json(arguments, "it", _refuse) if isinstance(arguments, str) else arguments
         if not isinstance(arguments, dict) or call.keys() - {"name", "arguments"}:
             raise BonsaiError("it is not a name with an object of arguments")

@@ -48,7 +48,7 @@ def _call(call: Any, what: str, warn: Warn) -> Json:
 def _message(message: Any, what: str, warn: Warn) -> Json:
     if not isinstance(message, dict) or not (role := _ROLES.get(str(message.get("role")))):
         raise BonsaiError(f'{what} must be an object whose "role" is one of {", ".join(_ROLES)}')
-    known = _KEYS + _ASSISTANT_KEYS * (role == "assistant")
+    known = _KEYS + _ASSISTANT_KEYS if role == "assistant" else _KEYS
     for key, value in message.items():
         if value and key not in known:
             warn(f"{json.dumps(key[:40])} in a {role} message is ignored")

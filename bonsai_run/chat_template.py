@@ -41,7 +41,10 @@ def _check(size: float = 0) -> None:
 
 @pass_context  # which keeps Jinja from working it out while it compiles
 def _bounded(_: Context, value: Any) -> Any:
-    _check(len(value) if isinstance(value, Sized) else value.bit_length() << 12 if isinstance(value, int) else 0)
+    if isinstance(value, Sized):
+        _check(len(value))
+    else:
+        _check(value.bit_length() << 12 if isinstance(value, int) else 0)
     return value
 
 

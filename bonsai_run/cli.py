@@ -99,7 +99,8 @@ def run(
     from bonsai_run import cli_answer, cli_request
 
     console = _console(ctx, output.quiet or (output.log_disable and not output.verbose), output.verbose)
-    inputs, draws = cli_request.files_read(prompt, shape, job.batch), cli_request.sampling_choices(sampling)
+    inputs = cli_request.files_read(prompt, shape, job.batch)
+    draws = cli_request.sampling_choices(sampling)
     outputs = {"--logits-out": output.logits, "--lookup-cache": drafts.lookup_cache, "--prompt-cache": job.cache}
     cli_request.check_files(inputs, [(option, name) for option, name in outputs.items() if name], console.warn)
     request = cli_request.read_request(prompt, length, shape, inputs, console.warn)
@@ -135,11 +136,10 @@ def bench(
     quiet: Quiet = False,
 ) -> None:
     """Measure prompt and decode speed, as llama-bench does."""
-    prompt_sizes, count_sizes = cli_input.parse_numbers(prompts, "-p"), cli_input.parse_numbers(counts, "-n")
-    depth_sizes, drafting = (
-        cli_input.parse_numbers(depths, "-d"),
-        bool(set(drafts.types.split(",")) - {"none"} or drafts.file or drafts.repo),
-    )
+    prompt_sizes = cli_input.parse_numbers(prompts, "-p")
+    count_sizes = cli_input.parse_numbers(counts, "-n")
+    depth_sizes = cli_input.parse_numbers(depths, "-d")
+    drafting = bool(set(drafts.types.split(",")) - {"none"} or drafts.file or drafts.repo)
     if not any(count_sizes if timeline or drafting else prompt_sizes + count_sizes):
         raise UsageError("there is nothing to measure; give -p or -n above 0")
     if not all(widths := cli_input.parse_numbers(parallel, "-npl")):
@@ -251,7 +251,10 @@ def info(
 
         context = context or min(4096, loaded.checkpoint.config.context)
         facts = describe(loaded.checkpoint, loaded.kv, context, loaded.compact == "on")
-    cli_output.write_json(facts) if as_json else cli_output.write(for_reading(facts))
+    if as_json:
+        cli_output.write_json(facts)
+    else:
+        cli_output.write(for_reading(facts))
 
 
 @app.command()

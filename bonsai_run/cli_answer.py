@@ -48,10 +48,11 @@ def _statistics(model: Model, generation: Generation, loaded: float) -> str:
     t = generation.timings
     parts = [
         f"prompt {t['prompt_n'] - t['cache_n']} tokens at {t['prompt_per_second']:.0f} tok/s",
-        *[f"{t['cache_n']} more from the cache"] * bool(t["cache_n"]),
         f"decode {t['predicted_n']} at {t['predicted_per_second']:.1f} tok/s",
         f"first token after {loaded + t['prompt_ms'] / 1000:.2f} s",
     ]
+    if t["cache_n"]:
+        parts.insert(1, f"{t['cache_n']} more from the cache")
     if model.gpu:
         parts.append(f"VRAM {gigabytes(model.gpu.in_use())}")
     if "draft_n" in t:
@@ -62,7 +63,9 @@ def _statistics(model: Model, generation: Generation, loaded: float) -> str:
 def _write_text(generation: Generation, console: Console) -> None:
     is_open = cli_output.write_answer(_pieces(generation, console), generation.request.is_constrained)
     calls = generation.message["tool_calls"]
-    cli_output.write("\n" * (is_open or not (calls or generation.text.strip("\n"))))
+    is_empty = not (calls or generation.text.strip("\n"))
+    if is_open or is_empty:
+        cli_output.write("\n")
     for call in calls:
         cli_output.write_json(call)
 
@@ -99,7 +102,11 @@ class BatchRun:
     def __init__(
         self, model: Model, lines: cli_input.BatchLines, shared: Request, has_seed: bool, console: Console
     ) -> None:
-        self._model, self._lines, self._shared, self._has_seed, self._console = model, lines, shared, has_seed, console
+        self._model = model
+        self._lines = lines
+        self._shared = shared
+        self._has_seed = has_seed
+        self._console = console
         self._labels: dict[Generation, tuple[int, dict[str, Any]]] = {}  # the number and id of each line under way
         self._done = self._failed = self._cut = self._tokens = 0
         self._started = time.monotonic()
@@ -126,7 +133,8 @@ class BatchRun:
         self._console.end_line()
         cli_output.write_json(label | generation.as_json() | ({"line": number} if generation.error else {}))
         del self._labels[generation]
-        self._done, self._failed = self._done + 1, self._failed + bool(generation.error)
+        self._done += 1
+        self._failed += bool(generation.error)
         self._cut += (
             generation.stop_reason == "length" and bool(generation.tokens) and not generation.request.is_constrained
         )
@@ -151,7 +159,8 @@ class BatchRun:
             self._write(generation)
 
     def run(self, parallel: int | None) -> None:
-        batch, console = self._model.batch(self._next, self._shared, parallel, self._on_step), self._console
+        batch = self._model.batch(self._next, self._shared, parallel, self._on_step)
+        console = self._console
         self._started = time.monotonic()
         if console.verbose:
             console.say(_settings(self._model, self._shared, self._started - console.started))

@@ -29,7 +29,9 @@ def _short_form(word: str, options: dict[str, Any], warn: Warn) -> Any:
 
 def review(command: Any, arguments: list[str], warn: Warn) -> list[str]:
     """Refuses what is unknown, by the name that was typed. llama.cpp's -fa may come without a value, and gets one."""
-    words, options, files = list(arguments), _options_of(command), Counter[str]()
+    words = list(arguments)
+    options = _options_of(command)
+    files = Counter[str]()
     commands, at = command.commands, 0
     while at < len(words) and words[at] != "--":
         word, at = words[at], at + 1

@@ -42,7 +42,9 @@ class Tests:
 
 def read_bandwidth(stream: Stream) -> float:
     """The card's bytes a second when it does nothing but read."""
-    data, passes, seconds = stream.allocate(min(2 << 30, (stream.limit() - stream.held) // 2)), 8, []
+    data = stream.allocate(min(2 << 30, (stream.limit() - stream.held) // 2))
+    passes = 8
+    seconds = []
     job = abi.Read(data.address, data.size // 16, data.address)
     for _ in range(3):
         start = time.perf_counter()
@@ -71,7 +73,10 @@ def _sequences_at(
 
         def rewind() -> list[Sequence]:
             for sequence in sequences:
-                sequence.restore(snapshot, sequences[0]) if snapshot else sequence.clear()
+                if snapshot:
+                    sequence.restore(snapshot, sequences[0])
+                else:
+                    sequence.clear()
             if isinstance(engine, GpuEngine):
                 engine.stream.synchronize()
             return sequences
@@ -91,7 +96,8 @@ def measure(model: Model, tests: Tests) -> Iterator[Result]:
     sizes = [(size, 0, 1) for size in tests.prompts if size]
     sizes += [(0, size, n_parallel) for size in tests.counts if size for n_parallel in tests.parallel]
     engine = model.engine(context := max(tests.depths) + max(tests.prompts + tests.counts))
-    gpu, tokens = engine if isinstance(engine, GpuEngine) else None, _random_tokens(model, context)
+    gpu = engine if isinstance(engine, GpuEngine) else None
+    tokens = _random_tokens(model, context)
     sensors = Sensors(gpu.device.bus_id()) if gpu else None
     bandwidth = read_bandwidth(gpu.stream) if gpu else None
 
@@ -170,7 +176,9 @@ def _for_reading(row: Result, with_sensors: bool) -> Result:
 
 def measure_drafting(model: Model, tests: Tests) -> Iterator[Result]:
     """Rounds are timed whole, whether or not their drafts are accepted."""
-    depth, count, drafters = max(tests.depths), max(tests.counts), model.drafters
+    depth = max(tests.depths)
+    count = max(tests.counts)
+    drafters = model.drafters
     *past, anchor = _random_tokens(model, depth + _PROMPT_TOKENS)
     engine = model.engine(context := len(past) + 1 + max(count, _ROUNDS * abi.STEP_ROWS + drafters.most))
 

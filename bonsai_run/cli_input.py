@@ -98,7 +98,8 @@ class BatchLines:
     """A thread reads a pipe, so that answers never wait for the next line to arrive."""
 
     def __init__(self, name: str) -> None:
-        self._lines, self._is_file = _lines(name), os.path.isfile(0 if name == "-" else name)
+        self._lines = _lines(name)
+        self._is_file = os.path.isfile(0 if name == "-" else name)
         self._arrived: queue.Queue[Line | Exception] = queue.Queue(16)
         if name != "-" and not os.path.exists(name):
             next(self._lines)  # which says so, before the model loads

@@ -9,8 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-MODEL, PROMPT, LENGTH, SAMPLING, OUTPUT = "Model and device", "Prompt", "Length and thinking", "Sampling", "Output"
-DRAFTS, JOBS, SHAPE = "Speculation (the same text, sooner)", "Many prompts, and reuse", "The shape of the answer"
+MODEL = "Model and device"
+PROMPT = "Prompt"
+LENGTH = "Length and thinking"
+SAMPLING = "Sampling"
+OUTPUT = "Output"
+DRAFTS = "Speculation (the same text, sooner)"
+JOBS = "Many prompts, and reuse"
+SHAPE = "The shape of the answer"
 
 
 def option(panel: str | None, names: str, description: str, metavar: str | None = None, **settings: Any) -> Any:

@@ -47,7 +47,8 @@ def write_answer(pieces: Iterable[str], is_exact: bool = False) -> bool:
             held, last = text[len(body) :], body[-1:] or last
             write(body)
     except (BonsaiError, KeyboardInterrupt):
-        write("\n" * (last != "\n"))
+        if last != "\n":
+            write("\n")
         raise
     return last != "\n"
 
@@ -101,7 +102,8 @@ class Console:
 
     def status(self, text: str) -> None:
         if self.live and time.monotonic() >= self._next_progress:
-            Console._open_line, self._next_progress = "progress", time.monotonic() + 0.1
+            Console._open_line = "progress"
+            self._next_progress = time.monotonic() + 0.1
             self._emit(f"\r\x1b[K{text}")
 
     def progress(self, what: str, share: float) -> None:

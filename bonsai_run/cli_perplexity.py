@@ -33,7 +33,10 @@ class Scorer:
     """With a `means_file`, it also finds the mean keys of what it scores."""
 
     def __init__(self, model: Model, progress: Progress, means_file: str | None = None) -> None:
-        self._model, self._progress, self._means_file, c = model, progress, means_file, model.checkpoint.config
+        self._model = model
+        self._progress = progress
+        self._means_file = means_file
+        c = model.checkpoint.config
         self._key_sum = np.zeros((c.recurrent.count(False), c.kv_heads, c.head_size), np.float32)
 
     def _score(self, windows: np.ndarray, take: Callable[[np.ndarray], None]) -> str:
@@ -71,7 +74,10 @@ class Scorer:
         """On the file's own tokens."""
         if base.vocabulary != (vocabulary := self._model.checkpoint.config.vocabulary):
             raise BonsaiError(f"the logits file is for {base.vocabulary} tokens, but this model has {vocabulary}")
-        windows, losses, divergences, agreements = base.windows[:chunks], list[float](), list[float](), list[bool]()
+        windows = base.windows[:chunks]
+        losses: list[float] = []
+        divergences: list[float] = []
+        agreements: list[bool] = []
         targets = windows[:, scored(windows.shape[1]).start + 1 :].ravel()
 
         def take(own: np.ndarray) -> None:

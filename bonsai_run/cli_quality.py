@@ -79,12 +79,15 @@ class Report:
 
 def _trace(engine: GpuEngine, tokens: list[int]) -> tuple[Floats, Floats, list[bool]]:
     """The logits, the residuals as [tap, token, channel], and for each path whether it picked the best logits."""
-    third, sequence, neighbour = len(tokens) // 3, engine.open(len(tokens)), engine.open(len(tokens))
+    third = len(tokens) // 3
+    sequence = engine.open(len(tokens))
+    neighbour = engine.open(len(tokens))
     rows: list[Floats] = []
     picks_well = [True] * len(PATHS)
     try:
         for position in (0, *range(third, len(tokens))):
-            path, pending = min(position // third, 2), tokens[position : max(position + 1, third)]
+            path = min(position // third, 2)
+            pending = tokens[position : max(position + 1, third)]
             jobs = [Job(neighbour, [0], 1, decodes=True)] if path == 2 else []
             picks = run(engine, *jobs, Job(sequence, pending, 1, decodes=path > 0, on_logits=rows.append))
             picks_well[path] &= picks[-1] == [rows[-1][-1].argmax()]
@@ -121,7 +124,8 @@ def _errors(part: str, got: Floats, want: Floats, residual: Floats) -> list[Part
 
 def _follow(model: Model, tokens: list[int], logits: Floats, taps: Floats, progress: Progress) -> Report:
     """Runs each part on the GPU's input and, beside that, on the reference's own."""
-    reference, memory = _TwoSequences(model, len(tokens)), Memory(model.checkpoint.config, len(tokens))
+    reference = _TwoSequences(model, len(tokens))
+    memory = Memory(model.checkpoint.config, len(tokens))
     halves: list[tuple[str, Callable[[Floats], Floats]]] = []
     for layer, recurrent in enumerate(reference.config.recurrent):
         mixer = "delta net" if recurrent else "attention"
@@ -141,7 +145,8 @@ def _follow(model: Model, tokens: list[int], logits: Floats, taps: Floats, progr
 @np.errstate(all="ignore")
 def check(model: Model, progress: Progress = ignore) -> Report:
     """Compares the logits, then each half of each layer alone. It brings an engine of its own."""
-    tokens, layers = model.tokenizer.encode(CHECK_TEXT)[:CHECK_TOKENS], len(model.checkpoint.config.recurrent)
+    tokens = model.tokenizer.encode(CHECK_TEXT)[:CHECK_TOKENS]
+    layers = len(model.checkpoint.config.recurrent)
     with closing(model.open_engine(Needs(2 * len(tokens)), Taps(tuple(range(2 * layers + 1)), len(tokens)))) as engine:
         assert isinstance(engine, GpuEngine)
         logits, taps, picks_well = _trace(engine, tokens)

@@ -21,7 +21,7 @@ _GIVE_A_PROMPT = 'give a prompt: -p "text", -f FILE, or a pipe'
 def files_read(prompt: PromptOptions, shape: ShapeOptions, batch: str | None) -> Files:
     """Without any other, stdin is the prompt."""
     given = (prompt.text, prompt.files, prompt.ids, prompt.messages, batch)
-    texts = prompt.files or ["-"] * all(value is None for value in given)
+    texts = ["-"] if all(value is None for value in given) else prompt.files or []
     singles = {"-sysf": prompt.system_file, "--messages": prompt.messages, "--tools": prompt.tools, "--batch": batch}
     singles |= {"--chat-template-file": prompt.template, "-jf": shape.schema_file, "--grammar-file": shape.grammar_file}
     lists = [*(("--doc", name) for name in prompt.documents or ()), *(("-f", name) for name in texts)]
@@ -87,7 +87,8 @@ def _document(name: str, raw: bool) -> str:
 
 def _lists(name: str, key: str, warn: Warn) -> Json:
     """A file holds the list, or an object as OpenAI's API takes it."""
-    value, what = cli_input.read_json(name, warn), cli_input.describe(name)
+    value = cli_input.read_json(name, warn)
+    what = cli_input.describe(name)
     lists = value if isinstance(value, dict) else {key: value}
     if not isinstance(lists.get(key), list) or (key == "messages" and not lists[key]):
         raise BonsaiError(f'{what} must hold a list of {key}, or an object with "{key}"')

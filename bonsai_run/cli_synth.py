@@ -61,7 +61,8 @@ SHAPES = {
 
 def vocabulary_metadata(config: Config, merges: list[tuple[str, str]] | None = None) -> dict[str, Any]:
     """Every byte, then the merges (by default, ever longer runs of letters), then the chat tokens."""
-    control, tags = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], [THINK, END_THINK]
+    control = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    tags = [THINK, END_THINK]
     letters = tokenizer.ALPHABET[32] + string.ascii_lowercase
     runs = ("".join(run) for length in itertools.count(2) for run in itertools.product(letters, repeat=length))
     merges = merges or [(run[:-1], run[-1]) for run in itertools.islice(runs, config.vocabulary - 256 - 5)]
@@ -128,16 +129,19 @@ class RandomModel:
     def _pool(self) -> Bytes:
         """Blocks that every matrix draws from: fresh codes for 27 billion weights would take minutes."""
         most = max(math.prod(shape) for shape, _ in self.table.values()) // self.pack.group
-        size, random = (min(POOL_BLOCKS, 4 * most + 1), self.pack.group), self.generator("codes")
+        size = (min(POOL_BLOCKS, 4 * most + 1), self.pack.group)
+        random = self.generator("codes")
         binary = self.pack is packs.Q1_0
         values = random.integers(0, 2, size, np.int8) * 2 - 1 if binary else random.integers(-1, 2, size, np.int8)
         return self.pack.encode(values.astype(np.int8), np.ones(size[0], np.float16))
 
     def _packed(self, name: str, width: int, rows: int) -> Bytes:
-        random, count, pool = self.generator(name), width * rows // self.pack.group, self._pool
+        random = self.generator(name)
+        count = width * rows // self.pack.group
+        pool = self._pool
         # Small output projections keep a deep random model from amplifying rounding errors.
         writes_residual = any(part in name for part in ("attn_output", "ssm_out", "ffn_down"))
-        gain = 0.2 * math.sqrt(width) if name == EMBEDDING else 2 if name == OUTPUT else 0.2 if writes_residual else 1
+        gain = {EMBEDDING: 0.2 * math.sqrt(width), OUTPUT: 2}.get(name, 0.2 if writes_residual else 1)
         levels = (gain / math.sqrt(width) * np.linspace(0.6, 1.6, 256)).astype("<f2")
         scales = levels[random.integers(0, 256, count, np.uint8)]
         if self.outliers and name == tensor_name(0, "ffn_down"):
@@ -234,7 +238,9 @@ class RandomDrafter:
             return self.target.data(name)
         shape, stored = self.table[name]
         # The previous token should sway a draft, and the convolutions stay near the identity.
-        gain = math.sqrt(shape[0]) if name.startswith(("markov_w1", "selector_pre")) else 0.3 if "_conv_" in name else 1
+        gain = 0.3 if "_conv_" in name else 1
+        if name.startswith(("markov_w1", "selector_pre")):
+            gain = math.sqrt(shape[0])
         if stored is packs.F32:
             identity = np.array([[1], [0]], np.float32) if name.endswith("_conv_base") else 0
             return np.asarray(gain * self.target.plain(name, shape) + identity)

@@ -67,13 +67,17 @@ class Guide:
     cost = 0.0
 
     def __init__(self, matcher: Matcher, prompt: Prompt, tokenizer: Tokenizer) -> None:
-        self.matcher, self._tokenizer, self._start = matcher, tokenizer, len(prompt.tokens)
-        self._gap, self._think, self._end_think = (
-            tokenizer.encode(BLANK_LINE),
-            *map(tokenizer.special.get, (THINK, END_THINK)),
-        )
+        self.matcher = matcher
+        self._tokenizer = tokenizer
+        self._start = len(prompt.tokens)
+        self._gap = tokenizer.encode(BLANK_LINE)
+        self._think = tokenizer.special.get(THINK)
+        self._end_think = tokenizer.special.get(END_THINK)
         self._answering = len(self._gap)
-        self._stage = _THINKING if prompt.starts_thinking else _UNDECIDED if prompt.may_think else self._answering
+        if prompt.starts_thinking:
+            self._stage = _THINKING
+        else:
+            self._stage = _UNDECIDED if prompt.may_think else self._answering
         self._taken: list[tuple[int, int]] = []  # each token, and the stage before it
         self._sure = 0  # of those, the ones that are no drafts
 

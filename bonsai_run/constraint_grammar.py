@@ -61,7 +61,9 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.eos_token_id, self.tokens = tokenizer, tokenizer.end, tokenizer.plain_pieces()
+        self._tokenizer = tokenizer
+        self.eos_token_id = tokenizer.end
+        self.tokens = tokenizer.plain_pieces()
         self.special_token_ids = [token for token, piece in enumerate(self.tokens) if not piece]
         for token in self.special_token_ids:
             self.tokens[token] = b"<[%d]>" % token

@@ -86,7 +86,9 @@ def _reduced(schema: Any, path: str) -> Json | bool:
 def _children(schema: Json) -> Iterator[Json]:
     for key in schema.keys() & {*_MAPS, *_LISTS, *_SINGLES}:
         value = schema[key]
-        items = value.values() if key in _MAPS else value if isinstance(value, list) else [value]
+        if key in _MAPS:
+            value = list(value.values())
+        items = value if isinstance(value, list) else [value]
         yield from (item for item in items if isinstance(item, dict))
 
 
@@ -154,10 +156,8 @@ def _close_objects(root: Json | bool) -> None:
     parts = list(_parts(root))
     if not any(map(merges, parts)):
         for part in parts:
-            listed, is_open = (
-                part.get("properties"),
-                part.keys() & {"patternProperties", "minProperties", "enum", "const"},
-            )
+            listed = part.get("properties")
+            is_open = part.keys() & {"patternProperties", "minProperties", "enum", "const"}
             if (
                 listed
                 and not is_open

@@ -34,7 +34,10 @@ class Job:
         on_logits: LogitsSink | None = None,
         progress: Progress = ignore,
     ) -> None:
-        self.sequence, self.drafts, self.on_logits, self.progress = sequence, drafts, on_logits, progress
+        self.sequence = sequence
+        self.drafts = drafts
+        self.on_logits = on_logits
+        self.progress = progress
         self.draw = replace(draw or Draw(), with_logits=on_logits is not None)
         self.history = sequence.tokens + pending  # the last of these has not been run
         self.must_read = not decodes
@@ -69,7 +72,9 @@ class Job:
 
     def read(self, engine: Engine) -> None:
         start, end = len(self.sequence.tokens), len(self.history)
-        self.must_read, self.awaits_pick, self.started_at = False, False, self.started_at or time.perf_counter()
+        self.must_read = False
+        self.awaits_pick = False
+        self.started_at = self.started_at or time.perf_counter()
 
         def report(first: int, last: int, what: str, share: float) -> None:
             self.progress(what, (first - start + share * (last - first)) / (end - start))

@@ -19,7 +19,8 @@ class NgramTable:
         self.match = match
         self.slots = np.full(1 << SLOT_BITS, EMPTY, np.int32)
         self._losers = self.slots.copy()
-        self._cells, self._oldest = self.slots.data, pow(_FACTOR, match, 1 << SLOT_BITS)
+        self._cells = self.slots.data
+        self._oldest = pow(_FACTOR, match, 1 << SLOT_BITS)
         self._room = 0  # insertions that cannot make it too full
 
     def clear(self) -> None:
@@ -34,7 +35,8 @@ class NgramTable:
 
     def insert(self, text: list[int]) -> int:
         """Returns how many n-grams that was."""
-        tokens, count = np.array(text, np.int64), max(0, len(text) - self.match)
+        tokens = np.array(text, np.int64)
+        count = max(0, len(text) - self.match)
         slots = np.zeros(count, np.int64)
         for start in range(self.match if count else 0):
             slots = (slots * _LOW_FACTOR + tokens[start : start + count]) & _MASK

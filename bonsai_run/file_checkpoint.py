@@ -133,7 +133,8 @@ def map_tensor(container: Container, info: TensorInfo, kind: Pack | Plain | None
 
 def _check_not_doubled(container: Container, types: dict[int, Pack | Plain | None]) -> None:
     """A resumed download may hold a part of the file, and then all of it."""
-    last, data = max(container.tensors.values(), key=lambda info: info.offset), container.data
+    last = max(container.tensors.values(), key=lambda info: info.offset)
+    data = container.data
     if kind := types[last.type_id]:
         extra = len(data) - last.offset - kind.size(math.prod(last.shape))
         if data.find(data[:24], max(1, extra - container.alignment), max(0, extra + 24)) > 0:

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from bonsai_run.errors import BonsaiError
 from bonsai_run.file_container import Metadata
 
-EMBEDDING, OUTPUT, OUTPUT_NORM = "token_embd.weight", "output.weight", "output_norm.weight"
+EMBEDDING = "token_embd.weight"
+OUTPUT = "output.weight"
+OUTPUT_NORM = "output_norm.weight"
 CONV_KERNEL = 4
 MAX_LAYERS = 512
 _ROPE_KEYS = (
@@ -96,7 +98,8 @@ class Config:
         def pair_turning(times: int) -> float:
             return self.rope_size * math.log(self.yarn_context / (2 * math.pi * times)) / (2 * math.log(self.rope_base))
 
-        low, high = max(0, math.floor(pair_turning(32))), min(self.rope_size - 1, math.ceil(pair_turning(1)))
+        low = max(0, math.floor(pair_turning(32)))
+        high = min(self.rope_size - 1, math.ceil(pair_turning(1)))
         blend = np.clip((pairs - low) / max(0.001, high - low), 0, 1)
         frequencies *= 1 - blend + blend / self.yarn_factor
         return frequencies
@@ -107,7 +110,10 @@ class Config:
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that runs, fastest axis first."""
-        e, f, d, nv = self.hidden, self.feed_forward, self.head_size, self.value_heads
+        e = self.hidden
+        f = self.feed_forward
+        d = self.head_size
+        nv = self.value_heads
         queries, keys = self.heads * d, self.kv_heads * d
         common = {"attn_norm": (e,), self.second_norm: (e,), "ffn_gate": (e, f), "ffn_up": (e, f), "ffn_down": (f, e)}
         attention = {"attn_q": (e, queries * (1 + self.gated_queries)), "attn_k": (e, keys), "attn_v": (e, keys)}
@@ -160,8 +166,11 @@ def read_config(metadata: Metadata, vocabulary: int, tied: bool) -> Config:
 
     layers = size("block_count") - size("nextn_predict_layers", 0, least=0)
     require(0 < layers <= MAX_LAYERS, "block_count")
-    hidden, heads, context = size("embedding_length"), size("attention.head_count"), size("context_length")
-    kv_heads, head_size = size("attention.head_count_kv", heads), size("attention.key_length", hidden // heads)
+    hidden = size("embedding_length")
+    heads = size("attention.head_count")
+    context = size("context_length")
+    kv_heads = size("attention.head_count_kv", heads)
+    head_size = size("attention.key_length", hidden // heads)
     rope_size = size("rope.dimension_count", head_size)
     require(heads % kv_heads == 0, "attention.head_count_kv")
     require(size("attention.value_length", head_size) == head_size, "attention.value_length")
@@ -174,14 +183,19 @@ def read_config(metadata: Metadata, vocabulary: int, tied: bool) -> Config:
         if (name := key.removeprefix(f"{architecture}.rope.")) != key and name not in _ROPE_KEYS:
             require(isinstance(value, int | float) and value in _NEUTRAL_ROPE.get(name, ()), f"rope.{name}")
 
-    recurrent, key_heads, value_heads, state_size = (False,) * layers, 0, 0, 128
+    recurrent = (False,) * layers
+    key_heads = 0
+    value_heads = 0
+    state_size = 128
     if architecture == "qwen35":
         interval = size("full_attention_interval", 4)
         usual_kinds = np.arange(1, layers + 1) % interval != 0
         kinds = metadata.need("qwen35.attention.recurrent_layers", np.ndarray, usual_kinds)
         require(len(kinds) >= layers, "attention.recurrent_layers")
         recurrent = tuple(map(bool, kinds[:layers]))
-        key_heads, value_heads, state_size = size("ssm.group_count"), size("ssm.time_step_rank"), size("ssm.state_size")
+        key_heads = size("ssm.group_count")
+        value_heads = size("ssm.time_step_rank")
+        state_size = size("ssm.state_size")
         require(value_heads % key_heads == 0, "ssm.group_count")
         require(size("ssm.inner_size") == value_heads * state_size, "ssm.inner_size")
         require(size("ssm.conv_kernel") == CONV_KERNEL, "ssm.conv_kernel")

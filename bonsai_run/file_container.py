@@ -82,7 +82,11 @@ class _Parser:
 
     def strings(self, count: int) -> list[bytes]:
         # Half a million of these stand between start-up and the tensor table.
-        data, at, end, length_at, items = self.data, self.at, self.end, struct.Struct("<Q").unpack_from, []
+        data = self.data
+        at = self.at
+        end = self.end
+        length_at = struct.Struct("<Q").unpack_from
+        items = []
         for _ in range(count):
             start = at + 8
             at = start + length_at(data, at)[0] if start <= end else start
@@ -129,7 +133,8 @@ def parse(data: mmap.mmap | bytes) -> tuple[Metadata, dict[str, TensorInfo], int
     parser = _Parser(data)
     if (version := parser.number("I")) not in (2, 3):
         raise BonsaiError(f"GGUF version {version} is not supported; use a little-endian version 3 file")
-    tensor_count, key_count = parser.count("tensors", MAX_ENTRIES), parser.count("keys", MAX_ENTRIES)
+    tensor_count = parser.count("tensors", MAX_ENTRIES)
+    key_count = parser.count("keys", MAX_ENTRIES)
     metadata = Metadata((parser.text(), parser.value(parser.number("I"))) for _ in range(key_count))
     table = [parser.tensor() for _ in range(tensor_count)]
     alignment = metadata.need("general.alignment", int, 32)

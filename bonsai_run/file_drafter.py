@@ -65,7 +65,8 @@ class DraftModel:
 def drafter_shapes(model: DraftModel) -> dict[str, tuple[int, ...]]:
     """Every tensor but the optional tables."""
     c, rank = model.config, model.rank
-    shapes, e = {k: v for k, v in c.tensor_shapes().items() if k not in (EMBEDDING, OUTPUT)}, c.hidden
+    shapes = {k: v for k, v in c.tensor_shapes().items() if k not in (EMBEDDING, OUTPUT)}
+    e = c.hidden
     extra: dict[str, tuple[int, ...]] = {"fc": (len(model.taps) * e, e), "enc.output_norm": (e,)}
     if model.kind == MTP:
         extra = {"nextn.eh_proj": (2 * e, e), "nextn.enorm": (e,), "nextn.hnorm": (e,)}
@@ -75,7 +76,8 @@ def drafter_shapes(model: DraftModel) -> dict[str, tuple[int, ...]]:
         extra |= dict.fromkeys(("selector_predecessor", "selector_successor"), (rank, c.vocabulary))
         extra["selector_hidden"] = (e, rank)
         for block in (f"blk.{layer}.{part}" for layer in range(len(c.recurrent)) for part in ("attn", "ffn")):
-            shapes[f"{block}_conv_base"], extra[f"{block}_conv_proj"] = (e, 2, 2), (e, 4 * e // model.conv_group)
+            shapes[f"{block}_conv_base"] = (e, 2, 2)
+            extra[f"{block}_conv_proj"] = (e, 4 * e // model.conv_group)
     if model.log_snr:
         extra |= {"log_snr_fc1": (128, e), "log_snr_fc2": (e, e)}
         shapes |= {"log_snr_fc1.bias": (e,), "log_snr_fc2.bias": (e,)}
@@ -93,7 +95,8 @@ def _head_tokens(container: Container, info: TensorInfo, vocabulary: int) -> np.
 
 
 def _with_tensors(model: DraftModel, container: Container, table: dict[str, TensorInfo]) -> DraftModel:
-    c, ranked = model.config, table.get("markov_w1.weight") or table.get("selector_successor.weight")
+    c = model.config
+    ranked = table.get("markov_w1.weight") or table.get("selector_successor.weight")
     model = replace(model, rank=math.prod(ranked.shape[:1]) if ranked else 0, file=container.file)
     shapes = drafter_shapes(model) | {name: (c.hidden, c.vocabulary) for name in (EMBEDDING, OUTPUT) if name in table}
     if short := table.pop("d2t", None):
@@ -152,7 +155,8 @@ def _read_block_drafter(target: Checkpoint, container: Container) -> DraftModel:
         config = read_config(keys, target.config.vocabulary, tied=True)
         taps = tuple(int(layer) + old for layer in keys.need("qwen3.target_layers", np.ndarray))
         mask = container.metadata.need("tokenizer.ggml.mask_token_id", int, keys.get("qwen3.mask_token_id"))
-        window, layers = keys.need("qwen3.attention.sliding_window", int, 0), len(config.recurrent)
+        window = keys.need("qwen3.attention.sliding_window", int, 0)
+        layers = len(config.recurrent)
         pattern = keys.need("qwen3.attention.sliding_window_pattern", np.ndarray, np.ones(layers))
         kind = DSPARK if "markov_w1.weight" in table else DFLASH
         skips_anchor = kind == DFLASH or not keys.need("qwen3.sample_from_anchor", bool, True)

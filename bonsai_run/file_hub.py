@@ -32,7 +32,8 @@ def _exact(files: list[str], tag: str) -> list[str]:
 
 def choose_file(repo: str, files: Iterable[str], tag: str, is_drafter: bool = False) -> str:
     """The file with that name or pack, or else the one whose name holds the whole tag."""
-    files, option = _candidates(files, is_drafter), "-hfd" if is_drafter else "-hf"
+    files = _candidates(files, is_drafter)
+    option = "-hfd" if is_drafter else "-hf"
     usual = [file for file in files if not _UNPACKED.search(file)] or files
     whole = re.compile(rf"(?<![^-./]){re.escape(tag)}[-./]", re.IGNORECASE)
     matches = _exact(files, tag) or [file for file in files if whole.search(file)] if tag else usual

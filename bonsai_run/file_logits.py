@@ -32,7 +32,9 @@ def start(file: BinaryIO, windows: np.ndarray, vocabulary: int) -> Callable[[np.
 
     def append(logprobs: np.ndarray) -> None:
         lowest = max(logprobs.min(), logprobs.max() - RANGE)
-        row["step"], row["lowest"] = (step := (logprobs.max() - lowest) / _LEVELS), lowest
+        step = (logprobs.max() - lowest) / _LEVELS
+        row["step"] = step
+        row["lowest"] = lowest
         row["levels"][:vocabulary] = np.rint(np.maximum(logprobs - lowest, 0) / (step or 1))
         file.write(row.tobytes())
 
@@ -55,7 +57,8 @@ class LogitsFile:
             raise self._damaged()
         if count * window > _MOST_TOKENS:
             raise BonsaiError(f"{path} is over the limit of {_MOST_TOKENS:,} tokens; write it with fewer --chunks")
-        self._row, self._start = _row_type(self.vocabulary), _HEADER.size + 4 * count * window
+        self._row = _row_type(self.vocabulary)
+        self._start = _HEADER.size + 4 * count * window
         if file.status.st_size != self._start + count * len(scored(window)) * self._row.itemsize:
             raise self._damaged()
         self.windows = np.empty((count, window), "<i4")

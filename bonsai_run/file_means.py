@@ -34,7 +34,9 @@ def _fingerprint(checkpoint: Checkpoint) -> int:
 def _read(path: Path, checkpoint: Checkpoint) -> dict[int, Floats]:
     if not path.is_file():
         raise BonsaiError(f"there is no such file; {_REMEDY}")
-    file, names, config = open_container(path), _names(checkpoint), checkpoint.config
+    file = open_container(path)
+    names = _names(checkpoint)
+    config = checkpoint.config
     keys, size = file.metadata, config.kv_heads * config.head_size
     if keys.need("general.type", str, KIND) != KIND or not any(name.startswith("kv_bar.") for name in file.tensors):
         raise BonsaiError(f"it holds no mean keys; {_REMEDY}")

@@ -119,7 +119,9 @@ class Plain:
         return data.view(f"<f{self.block_bytes}").astype(np.float32)
 
 
-F32, F16, BF16 = Plain("F32", 0, 4), Plain("F16", 1, 2), Plain("BF16", 30, 2)
+F32 = Plain("F32", 0, 4)
+F16 = Plain("F16", 1, 2)
+BF16 = Plain("BF16", 30, 2)
 Q8_0 = Plain("Q8_0", 8, 34, 32, scale_at=0)
 _QUANTISED = (
     Plain("Q4_0", 2, 18, 32, scale_at=0),

@@ -10,7 +10,8 @@ from bonsai_run.file_container import Metadata
 from bonsai_run.file_packs import Floats
 
 PREFIX = "prism.hadamard."
-TRANSFORM, AXIS = "normalized-sylvester-walsh-hadamard", "input-last-dimension"
+TRANSFORM = "normalized-sylvester-walsh-hadamard"
+AXIS = "input-last-dimension"
 _PARTS = ("attn_q", "attn_k", "attn_v", "attn_output", "attn_qkv", "attn_gate", "ssm_out")
 _SUFFIXES = tuple(f".{part}.weight" for part in (*_PARTS, "ffn_gate", "ffn_up", "ffn_down"))
 
@@ -49,7 +50,8 @@ def _signs(metadata: Metadata, widths: set[int]) -> dict[int, Floats]:
 def read_rotation(metadata: Metadata, config: Config) -> Rotation:
     if not any(key.startswith(PREFIX) for key in metadata):
         return Rotation()
-    version, tied = metadata.need(PREFIX + "version", int), metadata.need(PREFIX + "tied_output", bool, False)
+    version = metadata.need(PREFIX + "version", int)
+    tied = metadata.need(PREFIX + "tied_output", bool, False)
     _require(version in (1, 2), f"unknown {PREFIX}version {version}")
     for key, known in (("transform", TRANSFORM), ("axis", AXIS)):
         _require((value := metadata.need(PREFIX + key, str)) == known, f"unknown {key} {value!r}")
@@ -65,7 +67,8 @@ def read_rotation(metadata: Metadata, config: Config) -> Rotation:
     names -= {name for name in names if name.startswith("blk.") and name not in shapes}  # an MTP block's
     for name in sorted(names):
         _require(name in shapes and can_rotate(name), f"weight_names lists {name}")
-    block, widths = metadata.need(PREFIX + "block_size", int), {shapes[name][0] for name in names | inverse}
+    block = metadata.need(PREFIX + "block_size", int)
+    widths = {shapes[name][0] for name in names | inverse}
     divides = block > 0 and block & (block - 1) == 0 and all(width % block == 0 for width in widths)
     _require(divides, f"block_size {block} is no power of two that divides every width")
     regroup = metadata.need(PREFIX + "gdn_v_grouped", bool, False)

@@ -28,7 +28,10 @@ class Generation:
     def __init__(
         self, request: Request, prompt: Prompt, tokenizer: Tokenizer, warn: Warn, guide: "Guide | None" = None
     ) -> None:
-        self.request, self.prompt, self.guide, self.prompt_tokens = request, prompt, guide, prompt.tokens
+        self.request = request
+        self.prompt = prompt
+        self.guide = guide
+        self.prompt_tokens = prompt.tokens
         self.tokens: list[int] = []
         self.text = self.reasoning = ""
         self.stop_reason: str | None = None  # "eos", "stop" or "length" once it has ended
@@ -38,10 +41,13 @@ class Generation:
         self.draw = Draw(
             request.sampling, () if request.ignore_eos else tuple(tokenizer.stops), logprobs=request.logprobs
         )
-        self._tokenizer, self._warn, self._reply = tokenizer, warn, ReplyText(request, prompt, tokenizer, warn)
+        self._tokenizer = tokenizer
+        self._warn = warn
+        self._reply = ReplyText(request, prompt, tokenizer, warn)
         self._count = {None: DEFAULT_TOKENS, -1: 1 << 30}.get(request.max_tokens, request.max_tokens or 0)
         self._closing = tokenizer.encode(CLOSE_THINKING)
-        self._spare = (len(self._closing) + RESCUE_TOKENS) * (request.max_tokens is None and prompt.may_think)
+        may_rescue = request.max_tokens is None and prompt.may_think
+        self._spare = len(self._closing) + RESCUE_TOKENS if may_rescue else 0
         self._running: tuple[Job, Callable[[], None]] | None = None  # dropped at the end, and the engine with it
         self._cached, self._raises = 0, False
         self._room = -1  # tokens, if the context is what limits them
@@ -122,7 +128,8 @@ class Generation:
 
     def start(self, job: Job, room: int, step: Callable[[], None]) -> None:
         """`step` lets the job make progress, and the context has `room` for that many tokens."""
-        self._count, self._room = min(self._count, room), room if room < self.most_tokens else -1
+        self._room = room if room < self.most_tokens else -1
+        self._count = min(self._count, room)
         self._spare = min(self._spare, room - self._count)
         self._running, self._cached = (job, step), len(job.sequence.tokens)
         self._steer(job)
@@ -140,7 +147,8 @@ class Generation:
             self._steer(job)
         if reason or not job.is_busy:
             self._finish(job, reason or "length")
-        self.text, self.reasoning = self._reply.shown, "" if self.request.inline_reasoning else self._reply.reasoning
+        self.text = self._reply.shown
+        self.reasoning = "" if self.request.inline_reasoning else self._reply.reasoning
 
     def _append(self, pick: Pick) -> None:
         self.tokens.append(pick.token)
@@ -181,9 +189,10 @@ class Generation:
             self._close_thinking(job)
             return None
         self._append(pick)
-        if not ends:
-            self._reply.take(pick.token)
-        return "eos" if ends else "stop" if self._reply.is_stopped else None
+        if ends:
+            return "eos"
+        self._reply.take(pick.token)
+        return "stop" if self._reply.is_stopped else None
 
     def _remedy(self, option: str) -> str:
         remedy = f"raise {option}, or use --reasoning off or --reasoning-budget"
@@ -230,7 +239,7 @@ class Generation:
             "prompt_ms": 1000 * prompt_seconds,
             "prompt_per_second": (len(self.prompt_tokens) - self._cached) / prompt_seconds,
             "predicted_n": len(self.tokens),
-            "predicted_ms": 1000 * decode_seconds * bool(decoded),
+            "predicted_ms": 1000 * decode_seconds if decoded else 0.0,
             "predicted_per_second": decoded / decode_seconds if decoded else 0.0,
         }
         if job.drafts:

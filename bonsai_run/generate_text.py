@@ -34,16 +34,22 @@ class ReplyText:
     def __init__(self, request: Request, prompt: Prompt, tokenizer: Tokenizer, warn: Warn) -> None:
         self.pieces: deque[str] = deque()
         self.answer = self.reasoning = self.shown = ""
-        self.is_thinking, self.may_think, self.thoughts = prompt.starts_thinking, prompt.is_chat, 0
-        self._request, self._tokenizer, self._is_inline = request, tokenizer, request.inline_reasoning
+        self.is_thinking = prompt.starts_thinking
+        self.may_think = prompt.is_chat
+        self.thoughts = 0
+        self._request = request
+        self._tokenizer = tokenizer
+        self._is_inline = request.inline_reasoning
         self._newlines = 1 << 30 if prompt.is_chat and not request.is_constrained else 0  # that may yet be dropped
-        self._utf8, self._stops = codecs.getincrementaldecoder("utf-8")("replace"), StopFilter(request.stop)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._stops = StopFilter(request.stop)
         self._calls = None
         if request.tools and not request.is_constrained:
             from bonsai_run.chat_calls import CallFilter
 
             self._calls = CallFilter(request.tools, len(request.messages), warn)
-        self._show(f"{THINK}\n" * (self._is_inline and self.is_thinking))
+        if self._is_inline and self.is_thinking:
+            self._show(f"{THINK}\n")
 
     @property
     def is_stopped(self) -> bool:
@@ -61,7 +67,10 @@ class ReplyText:
     def _think(self, text: str) -> None:
         text = text if self.reasoning else text.lstrip()
         self.reasoning += text
-        self._show(text) if self._is_inline else self._request.on_reasoning(text)
+        if self._is_inline:
+            self._show(text)
+        else:
+            self._request.on_reasoning(text)
 
     def _answer(self, text: str, final: bool = False) -> None:
         dropped = min(self._newlines, len(text) - len(text.lstrip("\n")))
@@ -77,7 +86,10 @@ class ReplyText:
         special = self._tokenizer.special
         is_tag = self.may_think and token in (special.get(THINK), special.get(END_THINK))
         text = self._utf8.decode(b"" if is_tag else self._tokenizer.piece(token), is_tag)
-        self._think(text) if self.is_thinking else self._answer(text)
+        if self.is_thinking:
+            self._think(text)
+        else:
+            self._answer(text)
         self.thoughts += self.is_thinking and not is_tag
         if is_tag:
             opens = token == special.get(THINK)

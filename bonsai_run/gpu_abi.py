@@ -8,7 +8,9 @@ from typing import Any
 
 from bonsai_run import engine, file_config, file_packs, kv, sampling
 
-STEP_ROWS, MAX_HALTS, NO_TOKEN = engine.STEP_ROWS, engine.MAX_HALTS, engine.NO_TOKEN
+STEP_ROWS = engine.STEP_ROWS
+MAX_HALTS = engine.MAX_HALTS
+NO_TOKEN = engine.NO_TOKEN
 LOGPROB_PLACES = 1 + sampling.MAX_LOGPROBS  # the pick comes first
 KV_BLOCK, VALUE_ROTATION = kv.KV_BLOCK, kv.VALUE_ROTATION
 CONV_KERNEL = file_config.CONV_KERNEL

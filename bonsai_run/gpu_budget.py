@@ -57,7 +57,9 @@ def choose_plan(plain: Plan, card: Card, compact: Compact, free: int, wanted: in
 
 class Budget:
     def __init__(self, plan: Plan, card: Card) -> None:
-        self._plan, self._card, self.empty = plan, card, vram_needed(plan, card, 0)
+        self._plan = plan
+        self._card = card
+        self.empty = vram_needed(plan, card, 0)
         self._fixed = self.empty.weights + self.empty.scratch
 
     def _largest(self, free: int) -> int:
@@ -76,7 +78,7 @@ class Budget:
         others = [name for name, saved in self._other_ways(least) if need - saved <= free - _ADVICE_MARGIN]
         raise OutOfMemoryError(
             f"too little VRAM: {least} tokens of context need {gigabytes(need)} and {gigabytes(free)} are free; "
-            + f"they fit with {', or with '.join(others)}; otherwise " * bool(others)
+            + (f"they fit with {', or with '.join(others)}; otherwise " if others else "")
             + shorter
         )
 

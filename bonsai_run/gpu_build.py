@@ -53,7 +53,9 @@ def compile_module(module: str, architecture: int) -> str:
     """Writes one module's cubin, and its PTX if that stands for a whole tier. Returns the assembler's report."""
     from bonsai_run import gpu_abi as abi  # not at the top: hatchling loads this file by its path
 
-    nvrtc, program, tier = _load_nvrtc(), ctypes.c_void_p(), CUBINS[architecture]
+    nvrtc = _load_nvrtc()
+    program = ctypes.c_void_p()
+    tier = CUBINS[architecture]
 
     def output(kind: str) -> bytes:
         size = ctypes.c_size_t()
@@ -62,10 +64,11 @@ def compile_module(module: str, architecture: int) -> str:
         getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer)
         return buffer.raw
 
-    source, name = (SOURCES / f"{module}.cu").read_bytes(), f"{module}.cu".encode()
+    source = (SOURCES / f"{module}.cu").read_bytes()
+    name = f"{module}.cu".encode()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name, 1, _strings([abi.header()]), _strings(["abi.cuh"]))
     options = [
-        f"-arch=sm_{architecture}{'a' * (architecture == 90)}",  # `a` has wgmma
+        "-arch=sm_90a" if architecture == 90 else f"-arch=sm_{architecture}",  # `a` has wgmma
         f"-DTIER={tier}",
         f"-I{SOURCES}",
         "-std=c++17",

@@ -48,14 +48,13 @@ class GpuDrafter:
     """`offset` places a launch's first token relative to the table's row, so the lists can be reused."""
 
     def __init__(self, stream: Stream, plan: DraftPlan, target: Target) -> None:
-        self.plan, self.model, self.config, self._stream, self._target = (
-            plan,
-            plan.model,
-            plan.model.config,
-            stream,
-            target,
-        )
-        self._table, self._buffers = target.step.buffers["table"], stream.allocate_zeroed(plan.sizes())
+        self.plan = plan
+        self.model = plan.model
+        self.config = plan.model.config
+        self._stream = stream
+        self._target = target
+        self._table = target.step.buffers["table"]
+        self._buffers = stream.allocate_zeroed(plan.sizes())
         self._mailbox = stream.own(stream.device.allocate_pinned(4 * self.model.max_drafts)).view(np.int32)
         self._feeds: dict[tuple[int, int], list[Launch]] = {}
         self._drafts: dict[int, list[Launch]] = {}
@@ -116,7 +115,9 @@ class GpuDrafter:
             kind, count, Vectors(0, width := sequence.tap_bytes // 4), target, width=width, **fields
         )
         job = launch.argument
-        job.offset, job.tap, job.tap_positions = offset, sequence.recurrent_bytes, sequence.taps.positions
+        job.offset = offset
+        job.tap = sequence.recurrent_bytes
+        job.tap_positions = sequence.taps.positions
         return launch
 
     def _look_up(self, name: str, count: int, offset: int, target: Vectors, factors: Vectors = _NONE) -> Launch:
@@ -133,7 +134,8 @@ class GpuDrafter:
     def _scores_by(self, name: str, count: int, source: Vectors, row: int, accumulate: bool = False) -> Launches:
         launch = self._project(name, count, source, self._logits(row), accumulate)
         if self.model.head_tokens is not None:
-            launch.argument.extra, absent = self._at("head tokens"), Vectors(self._at("absent"))
+            launch.argument.extra = self._at("head tokens")
+            absent = Vectors(self._at("absent"))
             if not accumulate:
                 yield self._transform(Transform.COPY, count, absent, self._logits(row), width=self.config.vocabulary)
         yield launch
@@ -157,7 +159,10 @@ class GpuDrafter:
         step = shape_argument(c, self._table, self._buffers["rope_turns"])
         phase = abi.Phase(constants=self._at(f"norms {layer}"), keys=keys.offset, values=values.offset)
         job = abi.Prefill(step, phase, wide=self._at("qkv"), parts=self._at("attended"), mixer=self._at("queries"))
-        job.tokens, job.stride, job.offset, job.window = count, column, offset, self.model.windows[layer]
+        job.tokens = count
+        job.stride = column
+        job.offset = offset
+        job.window = self.model.windows[layer]
         yield from attention_launches(job, self._stream.device.card)[: 1 if only_store else 2]
         if c.gated_queries and not only_store:
             attended = self._buffer("attended")
@@ -172,15 +177,19 @@ class GpuDrafter:
         yield self._transform(Transform.GATE_UP, count, both, both, width=width)
 
     def _half_layer(self, layer: int, part: str, count: int, offset: int) -> Launches:
-        x, h, u, base = self._buffer("x"), self._buffer("h"), self._buffer("u"), f"blk.{layer}.{part}_conv_base"
+        x = self._buffer("x")
+        h = self._buffer("h")
+        u = self._buffer("u")
+        base = f"blk.{layer}.{part}_conv_base"
         block: Callable[[int, int, int, Vectors], Launches] = self._attention if part == "attn" else self._feed_forward
         norm, output, result = ("attn_norm", "attn_output", "attended")
         if part == "ffn":
-            norm, output, result = (self.config.second_norm, "ffn_down", "gate_up")
+            norm, output, result = self.config.second_norm, "ffn_down", "gate_up"
 
         def convolve(side: int, target: Vectors) -> Launch:
             dynamic = self._buffer("dynamic", 0, side * self.plan.strides["dynamic"] // 2)
-            weights, group = self._at(base) + 8 * side * self.config.hidden, self.model.conv_group
+            weights = self._at(base) + 8 * side * self.config.hidden
+            group = self.model.conv_group
             return self._transform(
                 Transform.CONVOLVE, count, u, target, dynamic, weights=weights, group=group, accumulate=side
             )
@@ -203,7 +212,9 @@ class GpuDrafter:
 
     def _mtp_input(self, count: int, offset: int, is_guess: bool = False) -> Launches:
         """Up to the anchor the states are the target's; for a guess, `y` still holds the drafter's own."""
-        y, u, joined = self._buffer("y"), self._buffer("u"), self._buffer("joined")
+        y = self._buffer("y")
+        u = self._buffer("u")
+        joined = self._buffer("joined")
         if not is_guess:
             yield self._from_taps(Transform.NORMALISE, count, offset - 1, y, weights=self._at("target norm"))
         yield self._embed(count, offset, u)
@@ -212,7 +223,9 @@ class GpuDrafter:
         yield self._project("nextn.eh_proj.weight", count, joined, self._buffer("x"))
 
     def _feed(self, count: int, offset: int) -> Launches:
-        x, h, joined = self._buffer("x"), self._buffer("h"), self._buffer("joined")
+        x = self._buffer("x")
+        h = self._buffer("h")
+        joined = self._buffer("joined")
         if self.model.kind == MTP:
             yield from self._mtp_input(count, offset)
         else:
@@ -233,7 +246,10 @@ class GpuDrafter:
             yield from (*self._mtp_input(1, j, j > 0), *self._layers(1, j), *self._head(1), self._pick(0, j))
 
     def _draft_block(self, count: int) -> Launches:
-        model, x, query, first = self.model, self._buffer("x"), self._buffer("query"), int(self.model.skips_anchor)
+        model = self.model
+        x = self._buffer("x")
+        query = self._buffer("query")
+        first = int(self.model.skips_anchor)
         yield self._embed(count + first, 0, x)
         if model.log_snr:
             yield self._transform(Transform.COPY, count + first, Vectors(self._at("noise"), x.stride), x, accumulate=1)

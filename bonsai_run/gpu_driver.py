@@ -246,11 +246,10 @@ class Device:
         _call("cuMemcpyAsync", target, source, size, stream)
 
     def launch(self, launch: Launch, stream: Handle) -> None:
-        kernel, pointer = self.kernel(launch.kernel), ctypes.c_void_p(ctypes.addressof(launch.argument))
-        arguments, shape = (
-            ctypes.addressof(pointer),
-            (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream),
-        )
+        kernel = self.kernel(launch.kernel)
+        pointer = ctypes.c_void_p(ctypes.addressof(launch.argument))
+        arguments = ctypes.addressof(pointer)
+        shape = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream)
         if launch.cooperative:
             _call("cuLaunchCooperativeKernel", kernel, *shape, arguments)
         elif launch.early and self._target.architecture >= 90 and self._version >= 12030:

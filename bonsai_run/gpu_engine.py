@@ -50,10 +50,13 @@ class GpuEngine:
         timed: bool = False,
         meanwhile: Callable[[], object] = ignore,
     ) -> None:
-        self.device, self.plan, self.name = device, plan, "mega" if mega else "graph"
+        self.device = device
+        self.plan = plan
+        self.name = "mega" if mega else "graph"
         self.geometry = geometry = gpu_fit.fit_geometry(plan, device.card)
         self._rows_geometry = gpu_fit.fit_rows_geometry(plan, device.card) if device.cooperative else None
-        self.width, self.verifies = abi.STEP_ROWS if self._rows_geometry else 1, plan.verifies
+        self.width = abi.STEP_ROWS if self._rows_geometry else 1
+        self.verifies = plan.verifies
         if not device.cooperative and (mega or plan.verifies):
             raise BonsaiError("this GPU cannot launch cooperative kernels; use --graph, without speculation")
         if plan.verifies and not self._rows_geometry:
@@ -61,7 +64,8 @@ class GpuEngine:
                 f"this card's {device.card.shared_bytes // 1024} KB of shared memory are too few for speculation"
             )
         self.grain = abi.DELTA_SPAN if plan.sequence.recurrent_bytes else 1
-        self._budget, self._sequences = Budget(plan, device.card), weakref.WeakSet[GpuSequence]()
+        self._budget = Budget(plan, device.card)
+        self._sequences = weakref.WeakSet[GpuSequence]()
         self.stream = stream = Stream(device)
         self.close = weakref.finalize(self, stream.close)
         self.close.atexit = False
@@ -108,7 +112,8 @@ class GpuEngine:
         return sequence
 
     def mean_keys(self, sequence: Sequence) -> Floats:
-        own, planes = _own(sequence), (op.keys for op in self.plan.ops if op.keys)
+        own = _own(sequence)
+        planes = (op.keys for op in self.plan.ops if op.keys)
         return np.stack([own.read_plane(plane, self.plan.kv.keys).mean(axis=1) for plane in planes])
 
     def _report_logits(self, count: int, on_logits: LogitsSink) -> None:
@@ -160,7 +165,9 @@ class GpuEngine:
                 self._masks[index] = row.mask()
 
     def pick(self, row: Row) -> Ticket:
-        own, mailbox, buffers = _own(row.sequence), next(self._mailboxes), self.buffers
+        own = _own(row.sequence)
+        mailbox = next(self._mailboxes)
+        buffers = self.buffers
         self.stream.launch(*self._last_head())
         write_table(self.stream, buffers["table"], self._table([row], [own.row(len(own.tokens) - 1)], mailbox))
         self._fill_masks([row])
@@ -170,10 +177,13 @@ class GpuEngine:
 
     def submit(self, rows: list[Row]) -> Ticket:
         self.device.enter()
-        are_drafts, mailbox, encoded = draft_flags(rows), next(self._mailboxes), []
+        are_drafts = draft_flags(rows)
+        mailbox = next(self._mailboxes)
+        encoded = []
         assert len(rows) <= self.width and (self.verifies or not any(are_drafts))
         for row, is_draft in zip(rows, are_drafts, strict=True):
-            own, run = _own(row.sequence), 0 if is_draft else sum(other.sequence is row.sequence for other in rows)
+            own = _own(row.sequence)
+            run = 0 if is_draft else sum(other.sequence is row.sequence for other in rows)
             if self.drafter and run:
                 self.drafter.keep_up(own)
             encoded.append(own.row(own.place_row(), abi.NO_TOKEN if row.token is None else row.token, run))

@@ -53,7 +53,9 @@ def _partial_bytes(matrix: Matrix, blocks: int) -> int:
 
 def fit_geometry(plan: Plan, card: Card) -> Geometry:
     """For steps of one row."""
-    config, blocks, layouts = plan.config, _most_blocks(plan, card), {matrix.layout for matrix in plan.products}
+    config = plan.config
+    blocks = _most_blocks(plan, card)
+    layouts = {matrix.layout for matrix in plan.products}
     shares = len(plan.products) * blocks
     is_long = sum(matrix.tiles * matrix.columns for matrix in plan.products) > shares * _LONG_SHARE
     waits_for_vram = sum(matrix.tiles * matrix.tile_bytes for matrix in plan.products) > shares * _LARGE_SHARE
@@ -149,8 +151,11 @@ def folded_matrices(plan: Plan, card: Card) -> list[Matrix]:
 
 def prefill_sizes(plan: Plan, card: Card) -> dict[str, int]:
     """Scratch for reading a prompt, whatever its length."""
-    c, tokens, widest = plan.config, abi.PREFILL_TOKENS, max(matrix.columns for matrix in plan.products)
-    mixed, projected = max(c.inner, c.heads * c.head_size), max(plan.handoffs.get(name, 0) for name in ("qkv", "qkvz"))
+    c = plan.config
+    tokens = abi.PREFILL_TOKENS
+    widest = max(matrix.columns for matrix in plan.products)
+    mixed = max(c.inner, c.heads * c.head_size)
+    projected = max(plan.handoffs.get(name, 0) for name in ("qkv", "qkvz"))
     tiling = card.tiling
     return {
         "residuals": 4 * tokens * c.hidden,

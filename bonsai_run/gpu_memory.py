@@ -73,8 +73,9 @@ class Stream:
 
     def free(self, buffer: Buffer) -> None:
         if buffer in self._buffers or buffer in self._pinned:
-            self.held -= buffer.size * (buffer in self._buffers)
-            self._buffers.discard(buffer)
+            if buffer in self._buffers:
+                self.held -= buffer.size
+                self._buffers.remove(buffer)
             self.device.enter()
             self.device.drain(self.handle)
             self.device.free(self._pinned.pop(buffer, buffer.address))

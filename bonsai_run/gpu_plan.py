@@ -151,7 +151,8 @@ def _check_heads(config: Config, whose: str) -> None:
 
 
 def _signs(checkpoint: Checkpoint, reader: str) -> Floats:
-    width, rotation = checkpoint.tensors[reader].width, checkpoint.rotation
+    width = checkpoint.tensors[reader].width
+    rotation = checkpoint.rotation
     return rotation.signs[width] if reader in rotation.names else np.ones(width, np.float32)
 
 
@@ -215,8 +216,11 @@ class Plan:
         saving: Saving = Saving.NONE,
     ) -> None:
         self.with_saving = partial(Plan, checkpoint, kv, verifies, drafter, taps)
-        self.saving, self.on_host = saving, EMBEDDING if saving and not checkpoint.config.tied else ""
-        self.checkpoint, self.config, self.rotation = checkpoint, checkpoint.config, checkpoint.rotation
+        self.saving = saving
+        self.on_host = EMBEDDING if saving and not checkpoint.config.tied else ""
+        self.checkpoint = checkpoint
+        self.config = checkpoint.config
+        self.rotation = checkpoint.rotation
         self.kv, self.verifies, c = kv, verifies, checkpoint.config
         if drafter:
             taps = Taps(tuple(2 * layer for layer in drafter.taps), DRAFTER_TAP_POSITIONS)
@@ -241,7 +245,9 @@ class Plan:
         self.drafter = drafter and DraftPlan(drafter, checkpoint, self.sequence)
 
     def _check_limits(self) -> None:
-        c, block, group = self.config, self.rotation.block, self.config.heads // self.config.kv_heads
+        c = self.config
+        block = self.rotation.block
+        group = self.config.heads // self.config.kv_heads
         _check_heads(c, "model's")
         _require(group <= abi.MAX_QUERY_GROUP, f"model's {group} query heads per KV head")
         _require(c.state_size == abi.DELTA_SIZE, f"model's state size {c.state_size}")
@@ -281,7 +287,8 @@ class Plan:
     def _matrix(self, *names: str, alternate: bool = False) -> Matrix:
         tensors = [self.checkpoint.tensors[name] for name in names]
         tiles = [ceil_div(tensor.rows, abi.TILE_ROWS) for tensor in tensors]
-        rotated, width = {name in self.rotation.names for name in names}, tensors[0].width
+        rotated = {name in self.rotation.names for name in names}
+        width = tensors[0].width
         _require(len(rotated) == 1, f"model's rotation of only some of {', '.join(names)}")
         _require(width <= abi.MAX_WIDTH and width % abi.GROUP == 0, f"model's width {width}")
         layout = next(layout for layout in abi.LAYOUTS if all(layout.holds(t.type) for t in tensors))
@@ -303,7 +310,8 @@ class Plan:
         hidden, rotation = self.config.hidden, self.rotation
         signs = self._vector("embedding signs", hidden, lambda: rotation.signs[hidden]) if rotation.embedding else ""
         # Blocks share out the residual's rows, and the rotation comes after the look-up.
-        view = replace(self._matrix(EMBEDDING), tiles=hidden // abi.TILE_ROWS, rotation=rotation.block * bool(signs))
+        block = rotation.block if signs else 0
+        view = replace(self._matrix(EMBEDDING), tiles=hidden // abi.TILE_ROWS, rotation=block)
         self.ops.append(Op(Kind.EMBED, "embed", view, output="scaled", gain=self._entry_gain(0), constants=signs))
 
     def _product(self, kind: Kind, label: str, names: list[str], source: str, target: str, gain: str = "") -> None:
@@ -321,7 +329,8 @@ class Plan:
         *inputs, output = (tensor_name(layer, f"attn_{part}") for part in ("q", "k", "v", "output"))
         self._product(Kind.PROJECT, "attention input", inputs, "scaled", "qkv")
         keys, values = (self.sequence.add_plane(self.config, kind) for kind in self.kv)
-        norms, serial = self._joined(layer, "attn_q_norm", "attn_k_norm"), layer + 1
+        norms = self._joined(layer, "attn_q_norm", "attn_k_norm")
+        serial = layer + 1
         attend = Op(Kind.ATTEND, "attend", input="qkv", constants=norms, keys=keys, values=values, serial=serial)
         if (means := self.checkpoint.mean_keys.get(layer)) is not None:
             attend = replace(attend, mean_keys=self._vector(f"mean keys {layer}", means.size, means.ravel))
@@ -330,7 +339,9 @@ class Plan:
         self._mixer_output(layer, "attention output", output, "attended")
 
     def _delta_net(self, layer: int) -> None:
-        c, file, tensors = self.config, self.checkpoint, self.checkpoint.tensors
+        c = self.config
+        file = self.checkpoint
+        tensors = self.checkpoint.tensors
         qkv, z, alpha, beta, output = (
             tensor_name(layer, part) for part in ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out")
         )
@@ -339,12 +350,13 @@ class Plan:
             return np.stack([tensors[alpha].floats(), tensors[beta].floats()], axis=1) * _signs(file, qkv)
 
         packed = all(isinstance(tensors[gate].type, Pack) for gate in (alpha, beta)) and qkv not in self.rotation.names
-        self._product(Kind.PROJECT, "delta input", [qkv, z] + [alpha, beta] * packed, "scaled", "qkvz")
+        self._product(Kind.PROJECT, "delta input", [qkv, z, alpha, beta] if packed else [qkv, z], "scaled", "qkvz")
         self.handoffs["qkvz"] = 4 * (c.conv_width + c.inner + 2 * ceil_div(c.value_heads, 8) * 8)
         if not packed:
             rows = self._vector(alpha, 2 * c.value_heads * c.hidden, dense_gates)
             self.ops[-1] = replace(self.ops[-1], constants=rows)
-        if log := f"log {layer}" * self.verifies:
+        log = f"log {layer}" if self.verifies else ""
+        if log:
             self.logs[log] = c.value_heads * abi.STEP_ROWS * abi.DELTA_LOG_BYTES
         rule = Op(
             Kind.DELTA,
@@ -376,7 +388,8 @@ class Plan:
 
 def encode(ops: list[Op], blocks: int, buffers: dict[str, Buffer]) -> list[Any]:
     """The phases as the kernels read them. They hold no address of a sequence, so they last as long as the weights."""
-    per_step, writes = Counter(op.output for op in ops), Counter[str]()
+    per_step = Counter(op.output for op in ops)
+    writes = Counter[str]()
 
     def tag(buffer: str) -> int:  # the parity of all writes so far, in an even step and in an odd one
         return writes[buffer] % 2 | (writes[buffer] + per_step[buffer]) % 2 << 1
@@ -385,7 +398,9 @@ def encode(ops: list[Op], blocks: int, buffers: dict[str, Buffer]) -> list[Any]:
     for op in ops:
         phase = abi.Phase(kind=op.kind, input_tag=tag(op.input), scaled_tag=tag("scaled"), serial=op.serial)
         writes[op.output] += 1
-        phase.output_tag, phase.regroup, phase.rows = tag(op.output), op.regroup, op.rows
+        phase.output_tag = tag(op.output)
+        phase.regroup = op.regroup
+        phase.rows = op.rows
         for field in ("input", "output", "gain", "constants", "log", "mean_keys"):
             if name := getattr(op, field):
                 setattr(phase, field, buffers[name].address)
@@ -393,11 +408,16 @@ def encode(ops: list[Op], blocks: int, buffers: dict[str, Buffer]) -> list[Any]:
         if op.keys and op.values:
             phase.keys, phase.values = op.keys.offset, op.values.offset
         if matrix := op.matrix:
-            phase.weights, phase.layout = buffers[matrix.name].address, abi.LAYOUTS.index(matrix.layout)
-            phase.chunk_bytes, phase.slot_chunks = matrix.layout.chunk_bytes, matrix.layout.slot_chunks
+            phase.weights = buffers[matrix.name].address
+            phase.layout = abi.LAYOUTS.index(matrix.layout)
+            phase.chunk_bytes = matrix.layout.chunk_bytes
+            phase.slot_chunks = matrix.layout.slot_chunks
             phase.shift_mask = matrix.layout.shift_mask
-            phase.width, phase.rotation, phase.columns = matrix.width, matrix.rotation, matrix.columns
-            phase.reciprocal, phase.unit_tiles = 65536 // matrix.columns + 1, matrix.tile_stride
+            phase.width = matrix.width
+            phase.rotation = matrix.rotation
+            phase.columns = matrix.columns
+            phase.reciprocal = 65536 // matrix.columns + 1
+            phase.unit_tiles = matrix.tile_stride
             phase.round_tiles = min(abi.ROUND_CHUNKS // matrix.columns, abi.THREADS // abi.TILE_ROWS) // 2 * 2
             phase.block_units, phase.extra_units = divmod(matrix.tiles // matrix.tile_stride, blocks)
         phases.append(phase)

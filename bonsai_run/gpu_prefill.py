@@ -27,11 +27,9 @@ def _best_sharing(rows: int, columns: int, segments: int, tokens: int, card: Car
 
     The cost counts chunks: a unit's start and end are worth about one, and adding up a share a little.
     """
-    units, adding, resident = (
-        _units(rows, tokens, card),
-        segments * 0.6 * tokens / abi.PREFILL_TOKENS,
-        card.multiprocessors,
-    )
+    units = _units(rows, tokens, card)
+    adding = segments * 0.6 * tokens / abi.PREFILL_TOKENS
+    resident = card.multiprocessors
     together = ceil_div(units, resident) * (columns + 0.5 + 0.2 * segments), 1
     apart = ceil_div(units * segments, resident) * (ceil_div(columns, segments) + 0.7) + adding, segments
     return min(together, apart) if tokens * segments <= PART_TOKENS else together
@@ -59,7 +57,8 @@ def embed_launch(job: Any) -> Launch:
 def attention_launches(job: Any, card: Card) -> list[Launch]:
     """Appends the tokens' heads to the cache, then attends, with blocks small enough to fill the card."""
     step, tiling = job.step, card.tiling
-    rows, most_blocks = job.tokens * step.heads // step.kv_heads, max(1, card.multiprocessors // step.kv_heads)
+    rows = job.tokens * step.heads // step.kv_heads
+    most_blocks = max(1, card.multiprocessors // step.kv_heads)
     job.block_rows = min(tiling.flash_rows, 16 * ceil_div(rows, 16 * most_blocks))
     blocks = step.kv_heads * ceil_div(rows, job.block_rows)
     return [
@@ -83,7 +82,10 @@ class Prefill:
     def __init__(
         self, plan: Plan, card: Card, step: Any, phases: list[Any], buffers: dict[str, Buffer], tokens: int
     ) -> None:
-        self._plan, self._card, self._tokens, self._phases = plan, card, tokens, phases
+        self._plan = plan
+        self._card = card
+        self._tokens = tokens
+        self._phases = phases
         self._step, self._buffers = step, buffers
         self._scratch = [buffers[name].address for name in _SCRATCH]
         self._shares, self._stride = 0, 0
@@ -100,7 +102,9 @@ class Prefill:
 
     def _argument(self, index: int) -> Any:
         job = abi.Prefill(self._step, self._phases[index], *self._scratch)
-        job.tokens, job.stride, job.shares = self._tokens, self._stride, self._shares
+        job.tokens = self._tokens
+        job.stride = self._stride
+        job.shares = self._shares
         if (matrix := self._plan.ops[index].matrix) and (steps := self._buffers.get(f"steps {matrix.name}")):
             job.row_steps = steps.address
         return job
@@ -109,17 +113,27 @@ class Prefill:
         """Finishes what the op before `index` computed, for the product at `index`."""
         ops, before = self._plan.ops, self._phases[index - 1]
         job = self._argument(index)
-        job.first, job.source = first, Kind.RESIDUAL if before.kind == Kind.EMBED else before.kind
+        job.first = first
+        job.source = Kind.RESIDUAL if before.kind == Kind.EMBED else before.kind
         job.keep_normed = bool(ops[index].constants)
-        job.phase.gain, job.phase.regroup, job.phase.tap = before.gain, before.regroup, before.tap
+        job.phase.gain = before.gain
+        job.phase.regroup = before.regroup
+        job.phase.tap = before.tap
         shared_bytes = abi.PREPARE_HEADER_BYTES + 2 * job.phase.columns * abi.CHUNK_WIDTH
         return Launch("prefill.prepare", count, abi.PREPARE_THREADS, shared_bytes, job)
 
     def _matmul(self, index: int, tokens: int) -> Launch:
-        op, card, tiling = self._plan.ops[index], self._card, self._card.tiling
+        op = self._plan.ops[index]
+        card = self._card
+        tiling = card.tiling
         assert op.matrix
-        job, rows, width = self._argument(index), op.matrix.tiles * abi.TILE_ROWS, _block_tokens(tokens, card)
-        job.tokens, job.segments, job.shares, job.phase.rows = tokens, 1, 1, rows
+        job = self._argument(index)
+        rows = op.matrix.tiles * abi.TILE_ROWS
+        width = _block_tokens(tokens, card)
+        job.tokens = tokens
+        job.segments = 1
+        job.shares = 1
+        job.phase.rows = rows
         if op.kind == Kind.RESIDUAL:
             job.segments = choose_segments(rows, op.matrix.columns, card)
             job.shares = self._shares = _best_sharing(rows, op.matrix.columns, job.segments, tokens, card)[1]
@@ -130,7 +144,9 @@ class Prefill:
                 shared_bytes = with_totals
             else:
                 job.totals = job.mixer
-        kind = ("few" if width == abi.FEW_TOKENS else "many") + "_folded" * bool(job.row_steps)
+        kind = "few" if width == abi.FEW_TOKENS else "many"
+        if job.row_steps:
+            kind += "_folded"
         blocks = min(_units(rows, tokens, card) * job.shares, card.multiprocessors)
         threads = 32 * (tiling.matmul_warps + (card.tier >= 90))  # there one more warp copies
         return Launch(f"prefill.matmul_{kind}_{op.matrix.layout.name}", blocks, threads, shared_bytes, job)
@@ -145,10 +161,12 @@ class Prefill:
             self._stride = c.feed_forward if op.kind == Kind.SWIGLU else self._plan.handoffs[op.output] // 4
             yield self._matmul(index, tokens)
             if op.constants:
-                blocks, job = ceil_div(tokens, abi.GATE_TOKENS) * ceil_div(2 * c.value_heads, 16), self._argument(index)
+                blocks = ceil_div(tokens, abi.GATE_TOKENS) * ceil_div(2 * c.value_heads, 16)
+                job = self._argument(index)
                 yield Launch("prefill.dense_gates", blocks, abi.THREADS, 4 * abi.WARPS * abi.THREADS, job)
         elif op.kind == Kind.DELTA:
-            job, blocks = self._argument(index), ceil_div(tokens, abi.DELTA_SPAN) * c.key_heads
+            job = self._argument(index)
+            blocks = ceil_div(tokens, abi.DELTA_SPAN) * c.key_heads
             warps = min(abi.SPAN_WARPS, 2 + c.value_heads // c.key_heads)
             yield Launch("prefill.spans", blocks, 32 * warps, abi.SPAN_SHARED_BYTES, job)
             yield Launch("prefill.recur", c.inner // abi.RECUR_ROWS, 2 * abi.RECUR_ROWS, abi.RECUR_SHARED_BYTES, job)

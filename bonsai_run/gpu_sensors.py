@@ -32,7 +32,8 @@ class Sensors:
 
     def watts(self) -> float | None:
         """The whole card's mean since the start."""
-        joules, seconds = self._energy(), time.perf_counter() - self._started
+        joules = self._energy()
+        seconds = time.perf_counter() - self._started
         if joules is None or self._joules is None or seconds < _LEAST_SECONDS or joules <= self._joules:
             return None
         return (joules - self._joules) / seconds

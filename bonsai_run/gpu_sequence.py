@@ -55,10 +55,8 @@ class GpuSequence(Sequence):
 
     def read_plane(self, plane: Plane, kind: KvType) -> Floats:
         """As [KV head, token, channel]."""
-        data, shape = (
-            self._stream.read(self.plane(plane), np.uint8),
-            (plane.heads, self._plan.capacity(self.context), -1),
-        )
+        data = self._stream.read(self.plane(plane), np.uint8)
+        shape = (plane.heads, self._plan.capacity(self.context), -1)
         codes, scales = np.split(data, [shape[0] * shape[1] * plane.widths[0]])
         codes = codes.reshape(shape)[:, : len(self.tokens)]
         if kind == KvType.F16:
@@ -74,7 +72,8 @@ class GpuSequence(Sequence):
 
     def _cached(self, start: int, end: int, cache: Buffer | None = None) -> list[Buffer]:
         """All that the cache holds of these positions."""
-        parts, capacity = [], (cache or self.cache).size // self._plan.token_bytes
+        parts = []
+        capacity = (cache or self.cache).size // self._plan.token_bytes
         for plane in self._plan.planes:
             rest = self.plane(plane, cache)
             for width in (width for width in plane.widths for _ in range(plane.heads)):

@@ -23,11 +23,15 @@ _STEP_BUFFERS = ("epoch", "residual", "scaled", "squares", "splits", "candidates
 
 @lru_cache(4 * abi.STEP_ROWS)
 def encode_draw(draw: Draw, vocabulary: int) -> Any:
-    s, halts = draw.sampling, (*draw.halts, *[abi.NO_TOKEN] * (abi.MAX_HALTS - len(draw.halts)))
+    s = draw.sampling
+    halts = (*draw.halts, *[abi.NO_TOKEN] * (abi.MAX_HALTS - len(draw.halts)))
     encoded = abi.Draw(s.seed, s.kept(vocabulary), s.temperature, s.top_p, s.min_p, halts=halts)
-    encoded.repeat_penalty, encoded.presence_penalty = s.repeat_penalty, s.presence_penalty
-    encoded.frequency_penalty, encoded.penalty_window = s.frequency_penalty, s.penalty_window
-    encoded.has_logprobs, encoded.logprobs = draw.logprobs is not None, draw.logprobs or 0
+    encoded.repeat_penalty = s.repeat_penalty
+    encoded.presence_penalty = s.presence_penalty
+    encoded.frequency_penalty = s.frequency_penalty
+    encoded.penalty_window = s.penalty_window
+    encoded.has_logprobs = draw.logprobs is not None
+    encoded.logprobs = draw.logprobs or 0
     return encoded
 
 
@@ -44,8 +48,13 @@ def write_table(stream: Stream, table: Buffer, value: Any) -> None:
 def shape_argument(c: Config, table: Buffer, rope_turns: Buffer) -> Any:
     """The part of a `gpu_abi.Step` that prompts and drafters need too."""
     step = abi.Step(table=table.address, rope_turns=rope_turns.address, hidden=c.hidden, eps=c.eps)
-    step.heads, step.kv_heads, step.head_size, step.gated_queries = c.heads, c.kv_heads, c.head_size, c.gated_queries
-    step.rope_size, step.rope_gain, step.query_group = c.rope_size, c.rope_gain, c.heads // c.kv_heads
+    step.heads = c.heads
+    step.kv_heads = c.kv_heads
+    step.head_size = c.head_size
+    step.gated_queries = c.gated_queries
+    step.rope_size = c.rope_size
+    step.rope_gain = c.rope_gain
+    step.query_group = c.heads // c.kv_heads
     step.key_heads, step.value_heads = c.key_heads, c.value_heads
     return step
 
@@ -62,11 +71,13 @@ class Mailbox:
     """Pinned memory where the device leaves a step's picks."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._event = stream, stream.own(stream.device.event())
+        self._stream = stream
+        self._event = stream.own(stream.device.event())
         memory = stream.own(stream.device.allocate_pinned(abi.STEP_ROWS * (4 + sizeof(abi.Logprobs))))
         self._picks = memory[: 4 * abi.STEP_ROWS].view(np.int32)
         self._logprobs = (abi.Logprobs * abi.STEP_ROWS).from_buffer(memory, 4 * abi.STEP_ROWS)
-        self.picks_address, self.logprobs_address = memory.ctypes.data, addressof(self._logprobs)
+        self.picks_address = memory.ctypes.data
+        self.logprobs_address = addressof(self._logprobs)
 
     def expect(self) -> None:
         """Call it behind the launch that picks."""
@@ -91,7 +102,10 @@ class Step:
     stride = 0
 
     def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers) -> None:
-        self.stream, self.plan, self.geometry, self.buffers = stream, plan, geometry, buffers
+        self.stream = stream
+        self.plan = plan
+        self.geometry = geometry
+        self.buffers = buffers
         layout = {"stride": self.stride, "blocks": geometry.blocks, "candidates": buffers["candidates"].address}
         self._sampler = cache(partial(sampler, buffers, plan.config.vocabulary, self.logits(), **layout))
 
@@ -100,7 +114,8 @@ class Step:
 
     def _sample(self, rows: list[Row]) -> None:
         """A smaller block is quicker when the head's candidates spare it a pass over the logits."""
-        blocks, vocabulary = self.geometry.blocks, self.plan.config.vocabulary
+        blocks = self.geometry.blocks
+        vocabulary = self.plan.config.vocabulary
 
         def is_light(row: Row, sampling: Sampling) -> bool:
             is_plain = not row.mask and row.draw.logprobs is None and not sampling.penalty_window
@@ -120,11 +135,19 @@ class Step:
         plan, g, buffers = self.plan, self.geometry, self.buffers
         step = shape_argument(plan.config, buffers["table"], buffers["rope_turns"])
         step.key_type, step.value_type = plan.kv
-        step.tap_stride, step.tap_positions = plan.sequence.tap_bytes // 4, plan.sequence.taps.positions
-        step.phases, step.first, step.last = phases and phases.address, span.start, span.stop
-        step.tokens, step.stride, step.max_splits = tokens, self.stride, g.max_splits
-        step.ring_offset, step.slots, step.slot_bytes = g.ring_offset, g.slots, g.slot_bytes
-        step.in_flight, step.in_flight_ahead = g.in_flight, g.in_flight_ahead
+        step.tap_stride = plan.sequence.tap_bytes // 4
+        step.tap_positions = plan.sequence.taps.positions
+        step.phases = phases and phases.address
+        step.first = span.start
+        step.last = span.stop
+        step.tokens = tokens
+        step.stride = self.stride
+        step.max_splits = g.max_splits
+        step.ring_offset = g.ring_offset
+        step.slots = g.slots
+        step.slot_bytes = g.slot_bytes
+        step.in_flight = g.in_flight
+        step.in_flight_ahead = g.in_flight_ahead
         for name in _STEP_BUFFERS:
             setattr(step, name, buffers[name].address if name in buffers else None)
         return step
@@ -135,13 +158,15 @@ class OneRowStep(Step):
 
     def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers, mega: bool) -> None:
         super().__init__(stream, plan, geometry, buffers)
-        self._mega, self._kernel = mega, "timeline.run_phases" if "timeline" in buffers else "decode.run_phases"
+        self._mega = mega
+        self._kernel = "timeline.run_phases" if "timeline" in buffers else "decode.run_phases"
         self.phases = encode(plan.ops, geometry.blocks, buffers)
         self._phases = self._upload(self.phases)
 
     def launch(self, span: range) -> Launch:
         """Of these phases."""
-        g, argument = self.geometry, abi.StepLaunch(self.argument(self._phases, span))
+        g = self.geometry
+        argument = abi.StepLaunch(self.argument(self._phases, span))
         return Launch(self._kernel, g.blocks, abi.BLOCK_THREADS, g.shared_bytes, argument, cooperative=self._mega)
 
     @cached_property
@@ -177,7 +202,8 @@ class RowsStep(Step):
 
     def _launches(self, ops: list[Op], buffers: Buffers) -> dict[int, Launch]:
         """By their count of rows."""
-        g, phases = self.geometry, self._upload(encode(ops, self.geometry.blocks, buffers))
+        g = self.geometry
+        phases = self._upload(encode(ops, g.blocks, buffers))
         launch = partial(Launch, self._kernel, g.blocks, abi.THREADS + 32, g.shared_bytes, cooperative=True)
         return {
             rows: launch(abi.StepLaunch(self.argument(phases, range(len(ops)), rows)), clears=buffers["rows"])
@@ -192,7 +218,8 @@ class RowsStep(Step):
 
     @cached_property
     def _replay(self) -> list[Launch]:
-        ops, heads = [op for op in self.plan.ops if op.kind == Kind.DELTA], self.plan.config.value_heads
+        ops = [op for op in self.plan.ops if op.kind == Kind.DELTA]
+        heads = self.plan.config.value_heads
         if not ops:
             return []
         job = abi.Replay(self.buffers["table"].address, self._upload(encode(ops, 1, self.buffers)).address, heads)

@@ -38,7 +38,8 @@ def tensor_pieces(file: OpenFile, tensor: Tensor, convert: Callable[[Any, int, i
     """Whole tiles of a tensor. `convert` gets their `gpu_abi.Blocks`, first row and count of rows."""
     is_rare = tensor.type.type_id not in {kind.type_id for kind in ON_GPU}  # and so decoded here
     kind = F32 if is_rare else tensor.type
-    row_bytes, stored_row_bytes = kind.size(tensor.width), tensor.data.shape[1]
+    row_bytes = kind.size(tensor.width)
+    stored_row_bytes = tensor.data.shape[1]
 
     def fill(first: int, array: Bytes) -> None:  # reading spares the page faults of copying from the map
         stored = np.empty((len(array) // row_bytes, stored_row_bytes), np.uint8) if is_rare else array
@@ -73,8 +74,11 @@ def upload_pieces(
     meanwhile: Callable[[], object] = ignore,
     most_threads: int = MAX_THREADS,
 ) -> None:
-    device, pending, lock = stream.device, pieces[::-1], threading.Lock()
-    buffer_bytes, needs_staging = max(piece.size for piece in pieces), any(callable(piece.target) for piece in pieces)
+    device = stream.device
+    pending = pieces[::-1]
+    lock = threading.Lock()
+    buffer_bytes = max(piece.size for piece in pieces)
+    needs_staging = any(callable(piece.target) for piece in pieces)
     stream.synchronize()
     if callable(target := pieces[0].target):
         device.kernel(target(0).kernel)  # loads its module before the threads all try to
@@ -148,7 +152,9 @@ def _repack(matrix: Matrix, start: Buffer, source: Any, first: int, rows: int) -
 def upload_model(
     stream: Stream, plan: Plan, geometry: Geometry, progress: Progress, meanwhile: Callable[[], object]
 ) -> Buffers:
-    sizes, file, tensors = weight_sizes(plan, geometry), plan.checkpoint.container.file, plan.checkpoint.tensors
+    sizes = weight_sizes(plan, geometry)
+    file = plan.checkpoint.container.file
+    tensors = plan.checkpoint.tensors
     buffers = carve(stream.allocate(lay_out(sizes)[1]), sizes)
     if on_host := plan.matrices.get(plan.on_host):
         buffers[on_host.name] = stream.allocate_on_host(on_host.tiles * on_host.tile_bytes)

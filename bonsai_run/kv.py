@@ -18,7 +18,8 @@ class KvType(IntEnum):
 
     def widths(self, head_size: int) -> tuple[int, ...]:
         """Bytes of a token in one head: its codes, and any scales."""
-        return (2 * head_size >> self, *[2 * head_size // KV_BLOCK] * bool(self))
+        codes = 2 * head_size >> self
+        return (codes,) if self is KvType.F16 else (codes, 2 * head_size // KV_BLOCK)
 
 
 class KvTypes(NamedTuple):

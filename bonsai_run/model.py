@@ -92,7 +92,8 @@ class Model:
         self.kv = parse_types(cache_type_k, cache_type_v)
         if kv_mean_center is not None and self.kv.keys != KvType.Q4_0:
             raise UsageError("--kv-mean-center is for 4-bit keys; add -ctk q4_0")
-        self.checkpoint, self.compact = open_checkpoint(locate(path)), compact
+        self.checkpoint = open_checkpoint(locate(path))
+        self.compact = compact
         if kv_mean_center is not None:
             from bonsai_run.file_means import with_means
 
@@ -104,9 +105,13 @@ class Model:
         self._speculation = speculation or Speculation()
         self._drafter = self._speculation.open_drafter(self.checkpoint)
         self.drafters = Drafters(self._speculation, self._drafter, self.checkpoint, warn)
-        self._engine_name, self._context, self._warn, self._progress = engine, context, warn, progress
+        self._engine_name = engine
+        self._context = context
+        self._warn = warn
+        self._progress = progress
         self._limit = context or limit
-        self._cache_path, self._may_write_cache = prompt_cache, not prompt_cache_read_only
+        self._cache_path = prompt_cache
+        self._may_write_cache = not prompt_cache_read_only
         self._cache: PromptCache | None = None
         self._scheduler: Scheduler | None = None
         self._closed = False
@@ -166,7 +171,7 @@ class Model:
     def _fitting(self, plain: Plan, device: "Device", needs: Needs) -> tuple[Plan, Needs]:
         needs = needs._replace(least=max(self._context, needs.least))
         wanted = max(needs.least, min(needs.wanted, self._limit))
-        free = device.memory()[0] - HEADROOM_BYTES * (wanted > needs.least)
+        free = device.memory()[0] - (HEADROOM_BYTES if wanted > needs.least else 0)
         if needs.exactly and sum(vram_needed(plain, device.card, wanted)) > free:
             return self._fitting(plain, device, needs.exactly())
         return choose_plan(plain, device.card, self.compact, free, wanted), needs
@@ -179,7 +184,8 @@ class Model:
             return CpuEngine(self.checkpoint, self.kv, self._drafter)
         try:
             plan_with = partial(Plan, self.checkpoint, self.kv, drafter=self._drafter, taps=taps)
-            plan, device = plan_with(self._speculation.is_on), open_device(self._index, self._warn)
+            plan = plan_with(self._speculation.is_on)
+            device = open_device(self._index, self._warn)
             if needs.forces and device.cooperative and fit_rows_geometry(plan, device.card):
                 plan = plan_with(True)
             plan, needs = self._fitting(plan, device, needs)
@@ -238,7 +244,7 @@ class Model:
         if generation.least_context > self._limit:
             length, most = len(prompt.tokens), self.checkpoint.config.context
             remedy = "raise -c or shorten it" if generation.least_context <= most else "shorten it"
-            room = " and the answer must fit too" * (length == self._limit)
+            room = " and the answer must fit too" if length == self._limit else ""
             raise BonsaiError(f"the prompt has {length} tokens but the context holds {self._limit}{room}; {remedy}")
         return generation
 

@@ -43,7 +43,8 @@ def hadamard(x: Floats, block: int) -> Floats:
 
 def matmul(x: Floats, weights: Tensor) -> Floats:
     step = max(1, SLICE_WEIGHTS // weights.width)
-    starts, y = range(0, weights.rows, step), np.empty((len(x), weights.rows), np.float32)
+    starts = range(0, weights.rows, step)
+    y = np.empty((len(x), weights.rows), np.float32)
 
     @np.errstate(all="ignore")
     def multiply(thread: int) -> None:
@@ -109,7 +110,10 @@ class Reference:
     attend = staticmethod(attend)
 
     def __init__(self, checkpoint: Checkpoint, kv: KvTypes = F16_KV) -> None:
-        self.checkpoint, self.config, self.rotation, self.kv = checkpoint, checkpoint.config, checkpoint.rotation, kv
+        self.checkpoint = checkpoint
+        self.config = checkpoint.config
+        self.rotation = checkpoint.rotation
+        self.kv = kv
 
     def project(self, x: Floats, name: str) -> Floats:
         if name in self.rotation.names:
@@ -127,13 +131,15 @@ class Reference:
         q, k, v = inputs
         c, tokens = self.config, len(q)
         q, gate = np.split(q.reshape(tokens, c.heads, -1), [c.head_size], axis=-1)
-        k, v = k.reshape(tokens, c.kv_heads, -1), v.reshape(tokens, c.kv_heads, -1)
+        k = k.reshape(tokens, c.kv_heads, -1)
+        v = v.reshape(tokens, c.kv_heads, -1)
         q = rope(self.norm(q, tensor_name(layer, "attn_q_norm")), start, c)
         k = rope(self.norm(k, tensor_name(layer, "attn_k_norm")), start, c)
         keys, values = (part[:, : start + tokens] for part in memory.layers[layer])
         key_type, value_type = self.kv
         # Rotating a quantised head cuts its rounding error; a block of 1 leaves it as it is.
-        key_block, value_block = c.head_size if key_type else 1, VALUE_ROTATION if value_type else 1
+        key_block = c.head_size if key_type else 1
+        value_block = VALUE_ROTATION if value_type else 1
         k = hadamard(k, key_block) - self.checkpoint.mean_keys.get(layer, 0)
         keys[:, start:] = rounded(k, key_type).swapaxes(0, 1)
         values[:, start:] = rounded(hadamard(v, value_block), value_type).swapaxes(0, 1)
@@ -142,7 +148,9 @@ class Reference:
 
     def delta_net(self, memory: Memory, layer: int, *inputs: Floats) -> Floats:
         qkv, z, alpha, beta = inputs
-        c, tokens, (state, history) = self.config, len(qkv), memory.layers[layer]
+        c = self.config
+        tokens = len(qkv)
+        state, history = memory.layers[layer]
         kernel = self.checkpoint.tensors[tensor_name(layer, "ssm_conv1d")].floats()
         window = np.concatenate([history, qkv])
         history[:] = window[tokens:]

@@ -129,7 +129,10 @@ class ReferenceDrafter:
     @np.errstate(all="ignore")
     def draft(self, position: int, anchor: int, count: int, forced: list[int] | None = None) -> list[int]:
         """`forced` stands in for the first drafts as the input of those after them."""
-        model, state, drafts, self.scores = self.model, self.last_state, [anchor], []
+        model = self.model
+        state = self.last_state
+        drafts = [anchor]
+        self.scores = []
         if model.kind != MTP:
             x = self.embed([anchor] + [model.mask_token] * (count + model.skips_anchor - 1))
             x = x + noise_levels(model)[: len(x)] if model.log_snr else x

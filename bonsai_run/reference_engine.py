@@ -45,7 +45,8 @@ class _PromptReader(Reference):
 
     def __init__(self, plain: Reference, position: int, count: int) -> None:
         super().__init__(plain.checkpoint, plain.kv)
-        self._before, self._after = position % ROWS_AT_ONCE, -(position + count) % ROWS_AT_ONCE
+        self._before = position % ROWS_AT_ONCE
+        self._after = -(position + count) % ROWS_AT_ONCE
         self._real = slice(self._before, self._before + count)
 
     def project(self, x: Floats, name: str) -> Floats:
@@ -72,7 +73,9 @@ class CpuSequence(Sequence):
 
     def forward(self, reference: Reference, tokens: list[int], on_share: Callable[[float], None] = ignore) -> Floats:
         """Runs tokens at the end of the sequence, which the caller then appends."""
-        tapped, position, taps = {}, len(self.tokens), self._draft_model.taps if self._draft_model else ()
+        tapped = {}
+        position = len(self.tokens)
+        taps = self._draft_model.taps if self._draft_model else ()
 
         def on_layer(layer: int, x: Floats) -> None:
             on_share(layer / len(self.memory.layers))
@@ -87,9 +90,12 @@ class CpuSequence(Sequence):
 
     def grow(self, context: int) -> None:
         if context > self.context:
-            larger, length = CpuSequence(self.reference, self._draft_model, context), len(self.tokens)
+            larger = CpuSequence(self.reference, self._draft_model, context)
+            length = len(self.tokens)
             _copy(larger._recurrent() + larger._kv(0, length), self._recurrent() + self._kv(0, length))
-            self.context, self.memory, self.drafter = context, larger.memory, larger.drafter
+            self.context = context
+            self.memory = larger.memory
+            self.drafter = larger.drafter
 
     def clear(self) -> None:
         self.tokens, self.queued = [], 0
@@ -126,14 +132,19 @@ def _own(sequence: Sequence) -> CpuSequence:
 
 def _draw(row: Row, logits: Floats, history: list[int]) -> Pick:
     logits = masked(logits, row.mask()) if row.mask else logits
-    token, count = draw_token(logits, history, row.draw.sampling), row.draw.logprobs
+    token = draw_token(logits, history, row.draw.sampling)
+    count = row.draw.logprobs
     return Pick(token, logprobs=() if count is None else rank(logits, token, count))
 
 
 class CpuEngine:
     """It runs a step's rows one by one, which gains nothing: together they would round differently."""
 
-    name, width, depth, verifies, grain = "cpu", STEP_ROWS, 1, True, 1
+    name = "cpu"
+    width = STEP_ROWS
+    depth = 1
+    verifies = True
+    grain = 1
 
     def __init__(self, checkpoint: Checkpoint, kv: KvTypes = F16_KV, drafter: DraftModel | None = None) -> None:
         self._reference, self._drafter = Reference(checkpoint, kv), drafter

@@ -43,8 +43,10 @@ def random_seed() -> int:
 
 def _items(value: Any, kind: type, name: str) -> tuple[Any, ...]:
     """One text stands for a list of it."""
+    if value is None:
+        return ()
     is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-    items = tuple(value) if is_list else () if value is None else (value,)
+    items = tuple(value) if is_list else (value,)
     if not all(isinstance(item, kind) for item in items) or (items and kind is dict and not is_list):
         raise UsageError(f"{name} must be a list of {'texts' if kind is str else 'objects'}")
     return items

@@ -28,7 +28,9 @@ class Slot:
     """A sequence, and its snapshots along the prompt that it read last."""
 
     def __init__(self, sequence: Sequence) -> None:
-        self.sequence, self.prompt, self.is_busy = sequence, np.zeros(0, np.int32), False
+        self.sequence = sequence
+        self.prompt = np.zeros(0, np.int32)
+        self.is_busy = False
         self.snapshots: list[Snapshot] = []
         self.is_conversation = False  # whose next prompt is likely to continue this one
 
@@ -86,12 +88,14 @@ class SequencePool:
 
     def _target(self, prompt: np.ndarray, context: int) -> Slot:
         """It gives up on what is kept, the source last, before it gives up on the prompt."""
-        source, idle = self._source(prompt), [slot for slot in self.slots if not slot.is_busy]
+        source = self._source(prompt)
+        idle = [slot for slot in self.slots if not slot.is_busy]
         resumed = reach(source.usable(prompt)) if source else 0
         cheap = [slot for slot in idle if reach(slot.snapshots) < resumed + _WORTH_KEEPING]
         oldest = idle[0] if len(idle) >= _LEAST_KEPT else None
+        preferred = source if source in cheap else next(iter(cheap), oldest)
         with suppress(OutOfMemoryError):
-            return self._room_in(source if source in cheap else cheap[0] if cheap else oldest, source, context)
+            return self._room_in(preferred, source, context)
         for slot in sorted((slot for slot in idle if slot in self.slots), key=lambda slot: slot is source):
             with suppress(OutOfMemoryError):
                 return self._room_in(slot, source, context)
@@ -104,7 +108,10 @@ class SequencePool:
         slot, source = self._target(prompt, context), self._source(prompt)
         slot.snapshots = source.usable(prompt) if source else []
         slot.prompt = prompt
-        slot.sequence.restore(slot.snapshots[-1], source.sequence) if source else slot.sequence.clear()
+        if source:
+            slot.sequence.restore(slot.snapshots[-1], source.sequence)
+        else:
+            slot.sequence.clear()
         if self._file:
             self._file.load(slot)
         self.slots.remove(slot)

@@ -47,10 +47,8 @@ class _Weights:
 
     def __init__(self, file: OpenFile) -> None:
         status = file.status
-        self._file, self.stamp = (
-            file,
-            [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns],
-        )
+        self._file = file
+        self.stamp = [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
     @cached_property
     def digest(self) -> str:
@@ -75,7 +73,9 @@ class PromptCache:
     """`settings` names all else that the state depends on. No failure here stops an answer."""
 
     def __init__(self, path: Path, weights: OpenFile, settings: str, may_write: bool, warn: Warn) -> None:
-        self.path, self._weights, self._settings = Path(os.path.realpath(path)), _Weights(weights), settings
+        self.path = Path(os.path.realpath(path))
+        self._weights = _Weights(weights)
+        self._settings = settings
         self._may_write, self._warn, self._is_stale = may_write, warn, False
         self._tokens, self._ends = np.zeros(0, np.int32), list[int]()
         self._segments: list[_Segment] = []
@@ -132,12 +132,15 @@ class PromptCache:
                 self._segments.append(
                     _Segment(int(segment["length"]), list(zip(offsets, sizes, checksums, strict=True)))
                 )
-            ends, settings = [segment.length for segment in self._segments], index["settings"]
+            ends = [segment.length for segment in self._segments]
+            settings = index["settings"]
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise _DamagedError from error
         if not ends or ends != sorted(set(ends)) or ends[0] < 1 or ends[-1] != len(tokens):
             raise _DamagedError
-        self._tokens, self._ends, self._is_stale = tokens, ends, index["stamp"] != self._weights.stamp
+        self._tokens = tokens
+        self._ends = ends
+        self._is_stale = index["stamp"] != self._weights.stamp
         if settings != self._settings:
             self._discard("was made with other cache types, drafter, card or release")
 
@@ -155,7 +158,8 @@ class PromptCache:
 
     def load(self, slot: Slot) -> None:
         """Takes the slot's sequence further along its prompt, if the file can."""
-        length, sequence = shared_length(self._tokens, slot.prompt[:-1]), slot.sequence
+        length = shared_length(self._tokens, slot.prompt[:-1])
+        sequence = slot.sequence
         usable = [segment for segment in self._segments if segment.length <= length]
         if not usable or usable[-1].length <= len(sequence.tokens):
             return
@@ -169,10 +173,14 @@ class PromptCache:
                 slot.keep()
         except (_DamagedError, OSError, BonsaiError):
             self._discard("is damaged")
-            sequence.restore(slot.snapshots[-1], sequence) if slot.snapshots else sequence.clear()
+            if slot.snapshots:
+                sequence.restore(slot.snapshots[-1], sequence)
+            else:
+                sequence.clear()
 
     def _is_worth_writing(self, slot: Slot) -> bool:
-        length, held = shared_length(self._tokens, slot.prompt), [segment.length for segment in self._segments]
+        length = shared_length(self._tokens, slot.prompt)
+        held = [segment.length for segment in self._segments]
         known = max((end for end in held if end <= length), default=0)
         gain = reach(slot.snapshots) - known
         if self._is_stale and gain >= 0 and known:

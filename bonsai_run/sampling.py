@@ -81,7 +81,8 @@ def rank(logits: Floats, pick: int, count: int) -> Logprobs:
 def draw_token(logits: Floats, history: Sequence[int], sampling: Sampling) -> int:
     """The token after `history`, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature."""
     recent = np.array(history[max(0, len(history) - sampling.penalty_window) :], np.int64)
-    logits, (seen, counts) = logits.copy(), np.unique(recent, return_counts=True)
+    logits = logits.copy()
+    seen, counts = np.unique(recent, return_counts=True)
     old, factor = logits[seen], sampling.repeat_penalty
     penalty = counts.astype(np.float32) * sampling.frequency_penalty + sampling.presence_penalty
     logits[seen] = np.where(old > 0, old / factor, old * factor) - penalty

@@ -32,7 +32,11 @@ class Scheduler:
     """`context` is the user's, or 0 for as much as a prompt and its answer need."""
 
     def __init__(self, decoder: Decoder, pool: SequencePool, drafters: Drafters, context: int, limit: int) -> None:
-        self.decoder, self.pool, self._drafters, self._context, self._limit = decoder, pool, drafters, context, limit
+        self.decoder = decoder
+        self.pool = pool
+        self._drafters = drafters
+        self._context = context
+        self._limit = limit
         self.running: list[_Running] = []
         self.resets = 0
 
@@ -56,7 +60,9 @@ class Scheduler:
         ]
         if not waiting:  # else the next prompts are known
             is_unmarked = prompt.last_turn_end - max(ends, default=0) > _LONG_GAP
-            ends += [prompt.last_turn_end, *[prompt.last_turn_end - _NEAR_END] * is_unmarked]
+            ends.append(prompt.last_turn_end)
+            if is_unmarked:
+                ends.append(prompt.last_turn_end - _NEAR_END)
         return ends
 
     def start(
@@ -69,7 +75,9 @@ class Scheduler:
         tokens = np.array(generation.prompt_tokens if generation.may_resume else [], np.int32)
         ends = self._ends(generation, tokens, waiting) if keeps and generation.may_resume else []
         slot = self.pool.take(tokens, context)
-        sequence, request, guide = slot.sequence, generation.request, generation.guide
+        sequence = slot.sequence
+        request = generation.request
+        guide = generation.guide
         slot.is_conversation = bool(request.messages)
         drafts = self._drafters.for_sequence(engine, sequence, guide if engine.verifies else None)
         pending = generation.prompt_tokens[len(sequence.tokens) :]
@@ -95,9 +103,13 @@ class Batch:
     def __init__(
         self, scheduler: Scheduler, source: Source, parallel: int | None, on_step: Callable[[], None] = ignore
     ) -> None:
-        self._scheduler, self._source, self._on_step = scheduler, source, on_step
+        self._scheduler = scheduler
+        self._source = source
+        self._on_step = on_step
         self._parallel = min(parallel or _WINDOW, scheduler.decoder.engine.width)
-        self._resets, self._is_full, self._is_read = scheduler.resets, False, False
+        self._resets = scheduler.resets
+        self._is_full = False
+        self._is_read = False
         self._failure: Exception | None = None  # of the source, which waits for the lines before it
         self._waiting: deque[Generation] = deque()
         self._unreported: deque[Generation] = deque()
@@ -109,10 +121,12 @@ class Batch:
                 if not (generation := self._source(not self._unreported)):
                     return
             except Exception as error:
-                self._is_read, self._failure = True, None if isinstance(error, StopIteration) else error
+                self._is_read = True
+                self._failure = None if isinstance(error, StopIteration) else error
                 return
             self._unreported.append(generation)
-            self._waiting += [generation] * (not generation.is_over)
+            if not generation.is_over:
+                self._waiting.append(generation)
             if len(self._waiting) >= 2:
                 return
 

@@ -34,7 +34,8 @@ class Speculation:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "types", (self.types,) if isinstance(self.types, str) else self.types)
-        known, models = ("none", NGRAM, MTP, DFLASH, DSPARK), set(self.types) & {MTP, DFLASH, DSPARK}
+        known = ("none", NGRAM, MTP, DFLASH, DSPARK)
+        models = set(self.types) & {MTP, DFLASH, DSPARK}
         for holds, rule in (
             (set(self.types) <= set(known), f"--spec-type takes a comma list of {', '.join(known)}"),
             (len(models) < 2, "--spec-type takes one model drafter at most, with or without ngram-mod"),
@@ -166,7 +167,9 @@ class Pace:
         if self.credit == 8:
             self.pause = 16
         elif self.credit < 0:
-            self.credit, self.resume_at, self.pause = 1.0, length + self.pause, min(2 * self.pause, MAX_PAUSE)
+            self.credit = 1.0
+            self.resume_at = length + self.pause
+            self.pause = min(2 * self.pause, MAX_PAUSE)
 
 
 class Drafts:
@@ -187,14 +190,16 @@ class Drafts:
         for drafter, pace in self._active(history):
             if draft := drafter.draft(history, limit, room):
                 depth_factor = 1 + min(len(history) / _DEEP, 1)
-                self._round = pace, (jobs * drafter.cost + VERIFY_COST * (jobs == 1)) * depth_factor
+                cost = drafter.cost + VERIFY_COST if jobs == 1 else jobs * drafter.cost
+                self._round = pace, cost * depth_factor
                 return draft
         return []
 
     def record(self, history: list[int], drafted: int, picked: int) -> None:
         (pace, cost), accepted = self._round, max(0, picked - 1)
         pace.record(accepted - cost, len(history))
-        self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
+        self.drafted += drafted
+        self.accepted += accepted
 
     def finish(self, history: list[int]) -> None:
         for drafter, _ in self._paced:

@@ -12,7 +12,10 @@ import regex
 from bonsai_run.errors import BonsaiError
 from bonsai_run.file_container import Metadata
 
-NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
+NORMAL = 1
+CONTROL = 3
+USER_DEFINED = 4
+UNUSED = 5
 STOP_TEXTS = (b"<|im_end|>", b"<|endoftext|>", b"<|fim_pad|>", b"<|repo_name|>", b"<|file_sep|>")
 _LETTERS = {"qwen2": r"\p{L}", "qwen35": r"\p{L}\p{M}"}
 _WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[@]+|\p{N}| ?[^\s@\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -36,7 +39,8 @@ class Tokenizer:
         model, pre = (metadata.need(f"tokenizer.ggml.{key}", str) for key in ("model", "pre"))
         if model != "gpt2" or pre not in _LETTERS:
             raise BonsaiError(f"the model's tokenizer ({model}, {pre}) is not supported; use a Bonsai model")
-        self.vocabulary, template = vocabulary, metadata.get("tokenizer.chat_template")
+        self.vocabulary = vocabulary
+        template = metadata.get("tokenizer.chat_template")
         self.chat_template = template if isinstance(template, str) else None
         self._tokens: list[bytes] = metadata.need("tokenizer.ggml.tokens", list)
         self._types = metadata.need("tokenizer.ggml.token_type", np.ndarray)
