@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin
 PROMPT ?= What is a bonsai?
 RANDOM_27B := .models/random-27B-PQ2_0.gguf
-KERNEL_SOURCES := $(wildcard cuda/*) $(addprefix bonsai_run/,gpu_abi.py gpu_build.py engine.py kv.py sampling.py file_config.py file_packs.py)
+KERNEL_SOURCES := $(wildcard cuda/*.cu cuda/*/*) $(addprefix bonsai_run/,gpu/abi.py gpu/build.py engine.py kv.py sampling.py files/config.py files/packs.py)
 # Through the environment, so that the shell never parses them.
 override PROMPT := $(value PROMPT)
 export PROMPT MODEL
@@ -28,30 +28,30 @@ test-gpu: setup
 	BONSAI_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)
 
 test-trained: setup .models/trained.gguf .models/trained-rotated.gguf
-	BONSAI_REQUIRE_GPU=1 $(BIN)/python -m pytest -s tests/trained.py $(PYTEST_FLAGS)
+	BONSAI_REQUIRE_GPU=1 $(BIN)/python -m pytest -s tests/gpu/trained.py $(PYTEST_FLAGS)
 
 .venv/trained: | setup
 	$(BIN)/pip install -q --disable-pip-version-check safetensors torch transformers
 	@touch $@
 
 .models/trained-levels.npz: | .venv/trained
-	$(BIN)/python -m tests.trained_model levels
+	$(BIN)/python -m tests.tools.trained_model levels
 
-.models/trained.gguf: .models/trained-levels.npz tests/trained_model.py | .venv/trained
-	$(BIN)/python -m tests.trained_model plain
+.models/trained.gguf: .models/trained-levels.npz tests/tools/trained_model.py | .venv/trained
+	$(BIN)/python -m tests.tools.trained_model plain
 
-.models/trained-rotated.gguf: .models/trained-levels.npz tests/trained_model.py | .venv/trained
-	$(BIN)/python -m tests.trained_model rotated
+.models/trained-rotated.gguf: .models/trained-levels.npz tests/tools/trained_model.py | .venv/trained
+	$(BIN)/python -m tests.tools.trained_model rotated
 
 sanitize: setup
-	BONSAI_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest tests/test_memory.py
+	BONSAI_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest tests/gpu/test_memory.py
 
 bench: setup $(if $(MODEL),,$(RANDOM_27B))
 	@test -n "$$MODEL" || echo "The weights are random, in the 27B's shape. MODEL=file.gguf measures a real file." >&2
 	@$(BIN)/python -m bonsai_run bench -m "$${MODEL:-$(RANDOM_27B)}" -p 0 -n 128
 
 bench-jobs: setup $(if $(MODEL),,$(RANDOM_27B))
-	@$(BIN)/python -m tests.bench_jobs "$${MODEL:-$(RANDOM_27B)}"
+	@$(BIN)/python -m tests.tools.bench_jobs "$${MODEL:-$(RANDOM_27B)}"
 
 $(RANDOM_27B): | setup
 	@echo "Writing a 7.2 GB model to $@." >&2
@@ -62,29 +62,29 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror cuda/*
+	$(BIN)/clang-format --dry-run --Werror cuda/*.cu cuda/*/*
 
 # Prints registers and spills.
 kernels: setup
-	$(BIN)/python -m bonsai_run.gpu_build
+	$(BIN)/python -m bonsai_run.gpu.build
 
 wheel: setup
 	$(BIN)/pip wheel -q --disable-pip-version-check --no-deps -w dist .
 
 oracle: setup
 	$(BIN)/pip install -q llama-cpp-python==0.3.36
-	$(BIN)/python -m tests.oracle
-	$(BIN)/python -m tests.oracle_tokens
+	$(BIN)/python -m tests.tools.oracle
+	$(BIN)/python -m tests.tools.oracle_tokens
 
 # LLAMA_CPP is the vendor/llama.cpp folder of llama-cpp-python 0.3.36's sources, for its headers.
 oracle-drafts: setup
 	$(BIN)/pip install -q llama-cpp-python==0.3.36
-	$(BIN)/python -m tests.oracle_drafts $(LLAMA_CPP)
+	$(BIN)/python -m tests.tools.oracle_drafts $(LLAMA_CPP)
 
 # Needs llama-perplexity on the PATH.
 oracle-logits: setup
-	$(BIN)/python -m tests.oracle_logits
+	$(BIN)/python -m tests.tools.oracle_logits
 
 demo: setup
 	$(BIN)/pip install -q torch
-	$(BIN)/python -m tests.train_demo
+	$(BIN)/python -m tests.tools.train_demo

@@ -5,7 +5,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from bonsai_run.cli_output import Console
+from bonsai_run.cli.output import Console
 from bonsai_run.errors import BonsaiError, UsageError
 from bonsai_run.system import STOP_SIGNALS, fill_closed_streams
 
@@ -23,8 +23,8 @@ def run(arguments: list[str]) -> int:
     try:
         from typer.main import get_command
 
-        from bonsai_run.cli import app
-        from bonsai_run.cli_arguments import review
+        from bonsai_run.cli.app import app
+        from bonsai_run.cli.arguments import review
 
         # Typer's own main loop would turn a closed pipe into a failure and draw boxes around messages.
         command, warnings = get_command(app), list[str]()

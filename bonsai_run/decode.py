@@ -11,7 +11,7 @@ import numpy as np
 
 from bonsai_run.engine import NO_TOKEN, Draw, Engine, LogitsSink, Pick, Progress, Row, Sequence, Ticket, ignore
 from bonsai_run.errors import NotFiniteError
-from bonsai_run.file_packs import Floats
+from bonsai_run.files.packs import Floats
 from bonsai_run.sampling import Mask
 from bonsai_run.speculate import Drafts
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-from bonsai_run.file_packs import Bytes, Floats
+from bonsai_run.files.packs import Bytes, Floats
 from bonsai_run.sampling import GREEDY, Logprobs, Mask, Sampling
 
 STEP_ROWS = 8  # the most that one step takes

@@ -5,16 +5,16 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from bonsai_run.chat import CLOSE_THINKING, Prompt
 from bonsai_run.decode import Job
 from bonsai_run.engine import Draw, Pick
 from bonsai_run.errors import BonsaiError, Json, NotFiniteError, Warn
-from bonsai_run.generate_text import ReplyText
 from bonsai_run.request import Request
-from bonsai_run.tokenizer import Tokenizer
+from bonsai_run.text.prompt import CLOSE_THINKING, Prompt
+from bonsai_run.text.reply import ReplyText
+from bonsai_run.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from bonsai_run.constraint import Guide
+    from bonsai_run.text.constraint import Guide
 
 DEFAULT_TOKENS = 8192
 RESCUE_TOKENS = 1024  # more for the answer, if thinking has used those

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bonsai_run.errors import UsageError
-from bonsai_run.file_packs import Floats
+from bonsai_run.files.packs import Floats
 
 
 class KvType(IntEnum):

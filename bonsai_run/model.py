@@ -11,30 +11,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
 from bonsai_run import __version__
-from bonsai_run.chat import Prompt, encode_prompt
+from bonsai_run.cpu.engine import CpuEngine
 from bonsai_run.decode import Decoder
 from bonsai_run.engine import Engine, LogitsSink, Progress, ignore
 from bonsai_run.errors import BonsaiError, Json, NoGpuError, UsageError, Warn
-from bonsai_run.file_checkpoint import open_checkpoint
-from bonsai_run.file_packs import Pack
+from bonsai_run.files.checkpoint import open_checkpoint
+from bonsai_run.files.packs import Pack
 from bonsai_run.generate import Generation
-from bonsai_run.gpu_budget import HEADROOM_BYTES, Compact, Vram, choose_plan, vram_needed
-from bonsai_run.gpu_engine import GpuEngine
-from bonsai_run.gpu_fit import fit_rows_geometry
-from bonsai_run.gpu_plan import Plan, Taps
+from bonsai_run.gpu.engine import GpuEngine
+from bonsai_run.gpu.fit import fit_rows_geometry
+from bonsai_run.gpu.plan import Plan, Taps
+from bonsai_run.gpu.vram import HEADROOM_BYTES, Compact, Vram, choose_plan, vram_needed
 from bonsai_run.kv import KvType, parse_types
-from bonsai_run.reference_engine import CpuEngine
 from bonsai_run.request import KEYWORDS, Request, random_seed
 from bonsai_run.reuse import SequencePool
 from bonsai_run.sampling import GREEDY, Sampling
 from bonsai_run.schedule import Batch, Scheduler, Source
 from bonsai_run.speculate import Drafters, Speculation
 from bonsai_run.system import gpu_index
-from bonsai_run.tokenizer import Tokenizer
+from bonsai_run.text.prompt import Prompt, encode_prompt
+from bonsai_run.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from bonsai_run.gpu_driver import Device
-    from bonsai_run.reuse_file import PromptCache
+    from bonsai_run.gpu.driver import Device
+    from bonsai_run.prompt_cache import PromptCache
 
 DEMO = Path(__file__).parent / "demo.gguf"
 _AUTO_TEMPERATURE = 0.7
@@ -48,7 +48,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 
 def open_device(index: int, warn: Warn) -> "Device":
-    from bonsai_run.gpu_driver import Device  # slow to import, and the CPU does without
+    from bonsai_run.gpu.driver import Device  # slow to import, and the CPU does without
 
     return Device(index, warn=warn)
 
@@ -95,7 +95,7 @@ class Model:
         self.checkpoint = open_checkpoint(locate(path))
         self.compact = compact
         if kv_mean_center is not None:
-            from bonsai_run.file_means import with_means
+            from bonsai_run.files.means import with_means
 
             self.checkpoint = with_means(self.checkpoint, Path(kv_mean_center).expanduser())
         if context > (limit := self.checkpoint.config.context):
@@ -202,7 +202,7 @@ class Model:
     def _open_cache(self, engine: Engine) -> "PromptCache | None":
         if self._cache_path is None:
             return None
-        from bonsai_run.reuse_file import PromptCache
+        from bonsai_run.prompt_cache import PromptCache
 
         drafter = self._drafter and self._drafter.file and (self._drafter.kind, self._drafter.file.status.st_size)
         settings = f"{__version__}; {engine.arithmetic}; {self.kv.keys.name} {self.kv.values.name}; {drafter}"
@@ -237,7 +237,7 @@ class Model:
         if request.reasoning_budget is not None and not prompt.is_chat:
             self._warn("--raw and --ids set no thinking apart, so --reasoning-budget is ignored")
         if request.is_constrained:
-            from bonsai_run.constraint import open_guide
+            from bonsai_run.text.constraint import open_guide
 
             guide = open_guide(request, prompt, tokenizer, self._warn)
         generation = Generation(request, prompt, tokenizer, self._warn, guide)
@@ -281,7 +281,7 @@ class Model:
         if parallel is not None and parallel < 1:
             raise UsageError("-np (parallel) must be 1 or more")
         if shared.is_constrained:
-            from bonsai_run.constraint import compile_grammar
+            from bonsai_run.text.constraint import compile_grammar
 
             compile_grammar(shared, self._warn)
         _ = self.tokenizer

@@ -8,10 +8,10 @@ from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any, Self
 
-from bonsai_run.chat import Chat
 from bonsai_run.engine import LogitsSink, ignore
 from bonsai_run.errors import Json, UsageError, Warn, check_text, whole
 from bonsai_run.sampling import GREEDY, MAX_LOGPROBS, Sampling
+from bonsai_run.text.prompt import Chat
 
 _SWITCH = {"on": True, "off": False, "auto": None}
 _LISTS = {"stop": str, "documents": str, "messages": dict, "tools": dict}

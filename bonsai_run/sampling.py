@@ -1,4 +1,4 @@
-"""How a token is drawn from logits. `cuda/sample.cuh` does the same on the GPU."""
+"""How a token is drawn from logits. `cuda/step/sample.cuh` does the same on the GPU."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_run.errors import UsageError
-from bonsai_run.file_packs import Floats
+from bonsai_run.files.packs import Floats
 
 MAX_LOGPROBS = 20
 Mask = NDArray[np.uint32]  # a bit for each token that is allowed, lowest first

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from bonsai_run.draft_ngram import NgramTable
 from bonsai_run.engine import Engine, Sequence
 from bonsai_run.errors import BonsaiError, UsageError, Warn
-from bonsai_run.file_checkpoint import Checkpoint
-from bonsai_run.file_drafter import DFLASH, DSPARK, MTP, DraftModel, open_drafter
+from bonsai_run.files.checkpoint import Checkpoint
+from bonsai_run.files.drafter import DFLASH, DSPARK, MTP, DraftModel, open_drafter
+from bonsai_run.ngram import NgramTable
 
 NGRAM = "ngram-mod"
 MAX_PAUSE = 256  # tokens
@@ -214,7 +214,7 @@ class Drafters:
         self.most = min(options.draft_n_max, model.max_drafts) if model else 0  # tokens from the model drafter
         self.table = NgramTable(options.ngram_n_match) if options.uses_ngram else None
         if self.table and options.lookup_cache is not None:
-            from bonsai_run.draft_lookup import LookupCache
+            from bonsai_run.lookup_cache import LookupCache
 
             vocabulary = target.metadata.need("tokenizer.ggml.tokens", list)
             self._file = LookupCache(Path(options.lookup_cache).expanduser(), self.table, vocabulary, warn)

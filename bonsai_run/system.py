@@ -144,7 +144,7 @@ def gpu_index(device: str) -> int | None:
 def warm_up(device: str) -> None:
     """Creates the GPU's context while Python imports and parses; the process keeps it until it ends.
 
-    It goes around the bindings, whose own import is part of that wait. `gpu_driver.py` reports any failure.
+    It goes around the bindings, whose own import is part of that wait. `gpu/driver.py` reports any failure.
     """
 
     def create_context(index: int) -> None:

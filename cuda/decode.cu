@@ -1,10 +1,10 @@
 // A step of one row, and the small kernels that every run needs.
-#include "attention.cuh"
-#include "deltanet.cuh"
-#include "embed.cuh"
-#include "matvec.cuh"
-#include "repack.cuh"
-#include "sample.cuh"
+#include "step/attention.cuh"
+#include "step/deltanet.cuh"
+#include "step/embed.cuh"
+#include "step/matvec.cuh"
+#include "step/sample.cuh"
+#include "weights/repack.cuh"
 
 // Runs phases first..last-1 of a step: all of them for the megakernel, one at a time for the graph.
 KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepLaunch launch) {

@@ -1,6 +1,6 @@
 // What drafters need beyond the prompt's kernels, whose attention and embedding they share.
-#include "dense.cuh"
-#include "sample.cuh"
+#include "step/sample.cuh"
+#include "weights/dense.cuh"
 
 KERNEL(CONVERT_THREADS, 1) convert(PARAMETER Convert job) {
     convert_weight(job, blockIdx.x * CONVERT_THREADS + threadIdx.x);

@@ -1,8 +1,8 @@
 // The entry points that read a prompt, up to PREFILL_TOKENS at a time.
-#include "embed.cuh"
-#include "flash.cuh"
-#include "prepare.cuh"
-#include "recurrence.cuh"
+#include "prompt/flash.cuh"
+#include "prompt/prepare.cuh"
+#include "prompt/recurrence.cuh"
+#include "step/embed.cuh"
 
 KERNEL(THREADS, 1) embed_tokens(PARAMETER Prefill job) {
     await_last_kernel();

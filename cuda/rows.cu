@@ -4,11 +4,11 @@
 // first step. The first residuals and the KV cache have no tags, so a grid barrier follows them.
 // Apart from the products, a job is one of decode.cu's ops, pointed at one token or one run of them.
 #define SEVERAL_ROWS
-#include "attention.cuh"
-#include "columns.cuh"
-#include "embed.cuh"
-#include "gates.cuh"
-#include "pick.cuh"
+#include "step/attention.cuh"
+#include "step/columns.cuh"
+#include "step/embed.cuh"
+#include "step/gates.cuh"
+#include "step/pick.cuh"
 
 DEVICE void sync_grid() {
     sync_consumers();

@@ -6,16 +6,16 @@ from functools import cache
 import numpy as np
 import pytest
 
+from bonsai_run.cpu.engine import CpuEngine
 from bonsai_run.errors import NoGpuError
-from bonsai_run.file_checkpoint import open_checkpoint
-from bonsai_run.gpu_abi import Card
-from bonsai_run.gpu_engine import GpuEngine
-from bonsai_run.gpu_plan import Plan
+from bonsai_run.files.checkpoint import open_checkpoint
+from bonsai_run.gpu.abi import Card
+from bonsai_run.gpu.engine import GpuEngine
+from bonsai_run.gpu.plan import Plan
 from bonsai_run.kv import F16_KV
-from bonsai_run.reference_engine import CpuEngine
-from tests import emulator
-from tests.models import CASES
-from tests.oracle import DATA
+from tests.support import emulator
+from tests.support.models import CASES
+from tests.tools.oracle import DATA
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -40,7 +40,7 @@ def devices(*names):
 
 @cache
 def _open(name):
-    from bonsai_run.gpu_driver import Device
+    from bonsai_run.gpu.driver import Device
 
     return Device(0, GPUS[name]) if name in GPUS else emulator.EmulatedDevice((EMULATORS | _MORE_EMULATORS)[name])
 
@@ -92,7 +92,7 @@ def says(monkeypatch):
 
     def script(model, text):
         tokens = iter(model.tokenizer.encode(text))
-        monkeypatch.setattr("bonsai_run.reference_engine.draw_token", lambda *_: next(tokens))
+        monkeypatch.setattr("bonsai_run.cpu.engine.draw_token", lambda *_: next(tokens))
 
     return script
 

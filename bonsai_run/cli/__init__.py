@@ -1,0 +1,1 @@
+"""The commands: options in, text out. Nothing outside this package prints."""

@@ -1,0 +1,201 @@
+"""The model in plain NumPy: what the kernels are tested against, and what the CPU engine runs.
+
+Activations are [tokens, channels]. Weights stay packed in the mapped file.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from bonsai_run.engine import ignore
+from bonsai_run.files.checkpoint import Checkpoint, Tensor
+from bonsai_run.files.config import CONV_KERNEL, EMBEDDING, OUTPUT_NORM, Config, tensor_name
+from bonsai_run.files.packs import Floats
+from bonsai_run.kv import F16_KV, VALUE_ROTATION, KvTypes, rounded
+
+SLICE_WEIGHTS = 1 << 20  # dequantised at once by each thread: smaller slices starve BLAS and fight for the GIL
+ROWS_AT_ONCE = 64  # of products, attention scores and logits
+_THREADS = min(16, os.cpu_count() or 1)
+_POOL = ThreadPoolExecutor(_THREADS)
+
+
+def sigmoid(x: Floats) -> Floats:
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
+
+
+def silu(x: Floats) -> Floats:
+    return x * sigmoid(x)
+
+
+def rms_norm(x: Floats, weight: Floats, eps: float) -> Floats:
+    return np.asarray(weight * x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps))
+
+
+def hadamard(x: Floats, block: int) -> Floats:
+    y = x
+    for stage in range(block.bit_length() - 1):
+        pairs = y.reshape(-1, 2, 1 << stage)
+        y = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], axis=1)
+    return y.reshape(x.shape) / np.float32(block**0.5)
+
+
+def matmul(x: Floats, weights: Tensor) -> Floats:
+    step = max(1, SLICE_WEIGHTS // weights.width)
+    starts = range(0, weights.rows, step)
+    y = np.empty((len(x), weights.rows), np.float32)
+
+    @np.errstate(all="ignore")
+    def multiply(thread: int) -> None:
+        for start in starts[thread::_THREADS]:
+            part = weights.floats(slice(start, start + step)).T
+            for first in range(0, len(x), ROWS_AT_ONCE):
+                y[first : first + ROWS_AT_ONCE, start : start + step] = x[first : first + ROWS_AT_ONCE] @ part
+
+    list((_POOL.map if len(starts) > 1 else map)(multiply, range(min(_THREADS, len(starts)))))
+    return y
+
+
+def rope(x: Floats, position: int, config: Config) -> Floats:
+    """Turns [tokens, heads, channels] in split-half pairs."""
+    angles = np.arange(position, position + len(x))[:, None, None] * config.rope_frequencies()
+    cos, sin = ((config.rope_gain * turn(angles)).astype(np.float32) for turn in (np.cos, np.sin))
+    a, b, rest = np.split(x, [config.rope_size // 2, config.rope_size], axis=-1)
+    return np.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1)
+
+
+def attend(queries: Floats, keys: Floats, values: Floats, window: int = 0) -> Floats:
+    """Attention of the last tokens' [tokens, heads, D] over [KV heads, positions, D].
+
+    It is causal, unless a window makes the tokens a drafter's block: those see each other, and that far back.
+    """
+    tokens, heads, size = queries.shape
+    grouped = queries.reshape(tokens, len(keys), -1, size).transpose(1, 2, 0, 3) * size**-0.5
+    result, past = np.empty_like(grouped), keys.shape[1] - tokens
+    for start in range(0, tokens, ROWS_AT_ONCE):
+        end = min(tokens, start + ROWS_AT_ONCE)
+        scores = grouped[:, :, start:end] @ keys[:, None, : past + end].swapaxes(-1, -2)
+        distance = np.arange(past + start, past + end)[:, None] - np.arange(past + end)
+        scores[..., distance >= window if window else distance < 0] = -np.inf
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        result[:, :, start:end] = weights @ values[:, None, : past + end] / weights.sum(axis=-1, keepdims=True)
+    return np.asarray(result.transpose(2, 0, 1, 3).reshape(tokens, heads, size))
+
+
+def delta_rule(state: Floats, q: Floats, k: Floats, v: Floats, decay: Floats, beta: Floats) -> Floats:
+    """Updates [heads, value, key] in place, token by token."""
+    output = np.empty_like(v)
+    for t in range(len(v)):
+        state *= decay[t, :, None, None]
+        error = beta[t, :, None] * (v[t] - (state @ k[t, :, :, None])[..., 0])
+        state += error[:, :, None] * k[t, :, None, :]
+        output[t] = (state @ q[t, :, :, None])[..., 0]
+    return output / np.float32(v.shape[-1] ** 0.5)
+
+
+class Memory:
+    """What a sequence remembers, by layer: a delta net's state and conv history, or attention's keys and values."""
+
+    def __init__(self, config: Config, context: int) -> None:
+        c = config
+        delta = ((c.value_heads, c.state_size, c.state_size), (CONV_KERNEL - 1, c.conv_width))
+        kv = ((c.kv_heads, context, c.head_size),) * 2
+        self.layers = [[np.zeros(shape, np.float32) for shape in (delta if r else kv)] for r in c.recurrent]
+        self.recurrent = [part for r, parts in zip(c.recurrent, self.layers, strict=True) if r for part in parts]
+        self.kv = [part for r, parts in zip(c.recurrent, self.layers, strict=True) if not r for part in parts]
+
+
+class Reference:
+    attend = staticmethod(attend)
+
+    def __init__(self, checkpoint: Checkpoint, kv: KvTypes = F16_KV) -> None:
+        self.checkpoint = checkpoint
+        self.config = checkpoint.config
+        self.rotation = checkpoint.rotation
+        self.kv = kv
+
+    def project(self, x: Floats, name: str) -> Floats:
+        if name in self.rotation.names:
+            x = hadamard(x * self.rotation.signs[x.shape[-1]], self.rotation.block)
+        return matmul(x, self.checkpoint.tensors[name])
+
+    def norm(self, x: Floats, name: str) -> Floats:
+        return rms_norm(x, self.checkpoint.vector(name), self.config.eps)
+
+    def embed(self, tokens: list[int]) -> Floats:
+        x = self.checkpoint.tensors[EMBEDDING].floats(tokens)
+        return hadamard(x, self.rotation.block) * self.rotation.signs[x.shape[-1]] if self.rotation.embedding else x
+
+    def attention(self, memory: Memory, start: int, layer: int, *inputs: Floats) -> Floats:
+        q, k, v = inputs
+        c, tokens = self.config, len(q)
+        q, gate = np.split(q.reshape(tokens, c.heads, -1), [c.head_size], axis=-1)
+        k = k.reshape(tokens, c.kv_heads, -1)
+        v = v.reshape(tokens, c.kv_heads, -1)
+        q = rope(self.norm(q, tensor_name(layer, "attn_q_norm")), start, c)
+        k = rope(self.norm(k, tensor_name(layer, "attn_k_norm")), start, c)
+        keys, values = (part[:, : start + tokens] for part in memory.layers[layer])
+        key_type, value_type = self.kv
+        # Rotating a quantised head cuts its rounding error; a block of 1 leaves it as it is.
+        key_block = c.head_size if key_type else 1
+        value_block = VALUE_ROTATION if value_type else 1
+        k = hadamard(k, key_block) - self.checkpoint.mean_keys.get(layer, 0)
+        keys[:, start:] = rounded(k, key_type).swapaxes(0, 1)
+        values[:, start:] = rounded(hadamard(v, value_block), value_type).swapaxes(0, 1)
+        result = hadamard(self.attend(hadamard(q, key_block), keys, values), value_block)
+        return (result * sigmoid(gate) if c.gated_queries else result).reshape(tokens, -1)
+
+    def delta_net(self, memory: Memory, layer: int, *inputs: Floats) -> Floats:
+        qkv, z, alpha, beta = inputs
+        c = self.config
+        tokens = len(qkv)
+        state, history = memory.layers[layer]
+        kernel = self.checkpoint.tensors[tensor_name(layer, "ssm_conv1d")].floats()
+        window = np.concatenate([history, qkv])
+        history[:] = window[tokens:]
+        mixed = silu(np.sum([kernel[:, i] * window[i : i + tokens] for i in range(CONV_KERNEL)], axis=0))
+        q, k, v = np.split(mixed.reshape(tokens, -1, c.state_size), [c.key_heads, 2 * c.key_heads], axis=1)
+        key_head = np.arange(c.value_heads) % c.key_heads
+        q, k = ((x / np.sqrt(np.sum(x * x, axis=-1, keepdims=True) + c.eps))[:, key_head] for x in (q, k))
+        rate, bias = (self.checkpoint.vector(tensor_name(layer, part)) for part in ("ssm_a", "ssm_dt.bias"))
+        output = delta_rule(state, q, k, v, np.exp(rate * np.logaddexp(0, alpha + bias)), sigmoid(beta))
+        output = self.norm(output, tensor_name(layer, "ssm_norm")) * silu(z.reshape(output.shape))
+        if self.rotation.regroup and tensor_name(layer, "ssm_out") in self.rotation.names:
+            output = output.reshape(tokens, -1, c.key_heads, c.state_size).swapaxes(1, 2)
+        return output.reshape(tokens, -1)
+
+    def _project_all(self, layer: int, h: Floats, *parts: str) -> list[Floats]:
+        return [self.project(h, tensor_name(layer, part)) for part in parts]
+
+    def mixer(self, memory: Memory, position: int, layer: int, x: Floats) -> Floats:
+        """What the first half of a layer adds to the residual."""
+        h = self.norm(x, tensor_name(layer, "attn_norm"))
+        if self.config.recurrent[layer]:
+            inputs = self._project_all(layer, h, "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta")
+            return self.project(self.delta_net(memory, layer, *inputs), tensor_name(layer, "ssm_out"))
+        inputs = self._project_all(layer, h, "attn_q", "attn_k", "attn_v")
+        return self.project(self.attention(memory, position, layer, *inputs), tensor_name(layer, "attn_output"))
+
+    def feed_forward(self, layer: int, x: Floats) -> Floats:
+        """What the second half adds."""
+        h = self.norm(x, tensor_name(layer, self.config.second_norm))
+        gate, up = self._project_all(layer, h, "ffn_gate", "ffn_up")
+        return self.project(silu(gate) * up, tensor_name(layer, "ffn_down"))
+
+    @np.errstate(all="ignore")  # the logits show what went wrong
+    def forward(
+        self, memory: Memory, position: int, tokens: list[int], on_layer: Callable[[int, Floats], None] = ignore
+    ) -> Floats:
+        """The last residual. `on_layer` gets each layer's input, and then the head's."""
+        x = self.embed(tokens)
+        for layer in range(len(self.config.recurrent)):
+            on_layer(layer, x)
+            x = x + self.mixer(memory, position, layer, x)
+            x = x + self.feed_forward(layer, x)
+        on_layer(len(self.config.recurrent), x)
+        return x
+
+    @np.errstate(all="ignore")
+    def head(self, x: Floats) -> Floats:
+        return self.project(self.norm(x, OUTPUT_NORM), self.config.head)

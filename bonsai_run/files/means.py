@@ -1,0 +1,76 @@
+"""`--kv-mean-center`: each attention layer's mean key, after the cache's rotation, in PrismML's GGUF format."""
+
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bonsai_run.errors import BonsaiError
+from bonsai_run.files.checkpoint import Checkpoint
+from bonsai_run.files.config import tensor_name
+from bonsai_run.files.container import open_container
+from bonsai_run.files.packs import F32, Floats
+from bonsai_run.files.writer import write_gguf
+
+KIND, VERSION = "kv-mean-center", 1
+_ROTATED = "kv_mean_center.k_rot"
+_OWN_VERSION, _OWN_MODEL = "bonsai_run.version", "bonsai_run.model"  # the fork neither writes nor reads these
+_REMEDY = "make one with `bonsai-run perplexity --kv-mean-out FILE`"
+_LARGEST = 6e4  # what a cache's fp16 scales can follow
+
+
+def _names(checkpoint: Checkpoint) -> dict[int, str]:
+    kinds = enumerate(checkpoint.config.recurrent)
+    return {layer: f"kv_bar.blk.{layer}.k" for layer, recurrent in kinds if not recurrent}
+
+
+def _fingerprint(checkpoint: Checkpoint) -> int:
+    """Of weights' values, so that it is the same for all packs of a model."""
+    rows = (checkpoint.tensors[tensor_name(layer, "attn_k")].floats(slice(8)) for layer in _names(checkpoint))
+    return zlib.crc32(b"".join((own + 0).tobytes() for own in rows))  # adding 0 turns -0 into 0
+
+
+def _read(path: Path, checkpoint: Checkpoint) -> dict[int, Floats]:
+    if not path.is_file():
+        raise BonsaiError(f"there is no such file; {_REMEDY}")
+    file = open_container(path)
+    names = _names(checkpoint)
+    config = checkpoint.config
+    keys, size = file.metadata, config.kv_heads * config.head_size
+    if keys.need("general.type", str, KIND) != KIND or not any(name.startswith("kv_bar.") for name in file.tensors):
+        raise BonsaiError(f"it holds no mean keys; {_REMEDY}")
+    if (version := keys.need(_OWN_VERSION, int, VERSION)) != VERSION:
+        raise BonsaiError(f"its version {version} is unknown; look for a newer bonsai-run")
+    if keys.get(_ROTATED) is not True:
+        raise BonsaiError(f"it was not measured after the cache's rotation; {_REMEDY}")
+    fits = file.tensors.keys() == set(names.values()) and all(t.shape == (size,) for t in file.tensors.values())
+    if not fits or keys.need(_OWN_MODEL, int, own := _fingerprint(checkpoint)) != own:
+        raise BonsaiError(f"it was made for another model; {_REMEDY}")
+    if all(t.type_id == F32.type_id and t.offset + 4 * size <= len(file.data) for t in file.tensors.values()):
+        means = {i: np.frombuffer(file.data, "<f4", size, file.tensors[name].offset) for i, name in names.items()}
+        if all((np.abs(mean) < _LARGEST).all() for mean in means.values()):
+            return {layer: mean.reshape(config.kv_heads, -1).copy() for layer, mean in means.items()}
+    raise BonsaiError(f"it is damaged; {_REMEDY}")
+
+
+def with_means(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+    try:
+        return replace(checkpoint, mean_keys=_read(path, checkpoint))
+    except BonsaiError as error:
+        raise BonsaiError(f"--kv-mean-center {path}: {error}") from error
+
+
+def holds_means(path: Path) -> bool:
+    try:
+        return str(open_container(path).metadata.get("general.type")) == KIND
+    except BonsaiError:
+        return False
+
+
+def write_means(path: Path, checkpoint: Checkpoint, means: Floats) -> None:
+    """`means` is [attention layer, KV head, channel]."""
+    tensors = dict(zip(_names(checkpoint).values(), means.reshape(len(means), -1), strict=True))
+    keys = {"general.architecture": checkpoint.config.architecture, "general.type": KIND, _ROTATED: True}
+    keys |= {_OWN_VERSION: VERSION, _OWN_MODEL: _fingerprint(checkpoint)}
+    write_gguf(path, keys, {name: (mean.shape, F32) for name, mean in tensors.items()}, tensors.__getitem__)

@@ -1,0 +1,272 @@
+"""Checked calls into the CUDA driver. It and `gpu/sensors.py` alone import `cuda`."""
+
+import ctypes
+import os
+import threading
+import warnings
+import weakref
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import astuple
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from bonsai_run.errors import BonsaiError, NoGpuError, OutOfMemoryError, Warn
+from bonsai_run.gpu.abi import Card, Launch
+from bonsai_run.gpu.build import MODULES, TIERS, Target, choose_target
+from bonsai_run.system import available_memory
+
+_PATIENCE = 1.0  # seconds
+OLDEST_DRIVER = 12000
+_UPDATE = "install a newer NVIDIA driver (580 or later)"
+_TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INVALID_PTX", "INVALID_IMAGE", "NEWER_DRIVER")
+_FAULTS = ("LAUNCH_FAILED", "ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "LAUNCH_TIMEOUT", "MISALIGNED_ADDRESS")
+Handle = Any  # a stream, event, graph or function
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    try:
+        status, *results = getattr(cu, name)(*arguments)
+    except RuntimeError as error:  # how the bindings report a call that the driver lacks
+        raise NoGpuError(f"the NVIDIA driver is too old ({name} is missing); {_UPDATE}") from error
+    if not status:
+        return results[0] if len(results) == 1 else results
+    if status.name.endswith(_TOO_OLD):
+        raise NoGpuError(f"the NVIDIA driver is too old for these kernels ({status.name}); {_UPDATE}")
+    if status.name.endswith("OUT_OF_MEMORY"):
+        raise OutOfMemoryError("the GPU ran out of memory; close other programs that use it, or lower -c")
+    if status.name.endswith((*_FAULTS, "COOPERATIVE_LAUNCH_TOO_LARGE")):
+        raise BonsaiError(f"a GPU kernel failed ({status.name}); if other programs share the GPU, try --graph")
+    raise BonsaiError(f"the CUDA driver reports {status.name} in {name}; see whether `nvidia-smi` works")
+
+
+def _start(index: int) -> int:
+    """Returns the driver's CUDA version."""
+    try:
+        (status,) = cu.cuInit(0)
+    except (RuntimeError, OSError) as error:  # without the library, the bindings raise instead of returning a code
+        raise NoGpuError("no NVIDIA driver was found; install one to use a GPU") from error
+    if status:
+        raise NoGpuError(
+            f"the NVIDIA driver offers no GPU ({status.name}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        )
+    version: int = _call("cuDriverGetVersion")
+    if version < OLDEST_DRIVER:
+        raise NoGpuError(f"the NVIDIA driver is too old (CUDA {version // 1000}.{version % 1000 // 10}); {_UPDATE}")
+    if index >= (count := _call("cuDeviceGetCount")):
+        raise NoGpuError(f"there is no GPU cuda:{index}; this machine has {count}, counted from cuda:0")
+    return version
+
+
+def _limits() -> Card | None:
+    """BONSAI_GPU_LIMITS=tier,multiprocessors,shared bytes makes a large card stand in for a small one."""
+    if not (text := os.environ.get("BONSAI_GPU_LIMITS")):
+        return None
+    try:
+        card = Card(*map(int, text.split(",")))
+    except (TypeError, ValueError):
+        card = Card(0, 0, 0)
+    if card.tier not in TIERS or card.multiprocessors < 1:
+        raise BonsaiError(f"BONSAI_GPU_LIMITS={text} is not tier,multiprocessors,shared bytes, such as 80,28,101376")
+    return card
+
+
+def _release(device: Handle, context: Handle, modules: dict[str, Handle]) -> None:
+    cu.cuCtxSetCurrent(context)
+    for module in modules.values():
+        cu.cuModuleUnload(module)
+    cu.cuDevicePrimaryCtxRelease(device)
+
+
+@lru_cache(256)  # making one takes longer than the launch
+def _early_config(*shape: Any) -> Any:
+    config, overlap = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
+    overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = shape[3:6]
+    config.sharedMemBytes, config.hStream = shape[6:]
+    config.attrs, config.numAttrs = [overlap], 1
+    return config
+
+
+class Device:
+    """One GPU with the kernels loaded."""
+
+    def __init__(self, index: int = 0, limits: Card | None = None, warn: Warn = warnings.warn) -> None:
+        self._version, self._warn = _start(index), warn
+        self._device = _call("cuDeviceGet", index)
+
+        def attribute(name: str) -> int:
+            key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_call("cuDeviceGetAttribute", key, self._device))
+
+        self.name: str = _call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
+        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        if capability < TIERS[-1]:
+            raise NoGpuError(f"the {self.name} is too old (compute capability {capability / 10}); 7.0 is the least")
+        whole = Card(TIERS[0], attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        limits = limits or _limits() or whole
+        self._target = choose_target(capability, limits.tier)
+        multiprocessors = min(whole.multiprocessors, limits.multiprocessors)
+        self.card = Card(self._target.tier, multiprocessors, min(whole.shared_bytes, limits.shared_bytes))
+        self.cooperative = bool(attribute("COOPERATIVE_LAUNCH"))
+        self._is_integrated = bool(attribute("INTEGRATED"))
+        self._context = _call("cuDevicePrimaryCtxRetain", self._device)
+        self._modules: dict[str, Handle] = {}
+        self._kernels: dict[str, Handle] = {}
+        self.close = weakref.finalize(self, _release, self._device, self._context, self._modules)
+        self.close.atexit = False
+        try:
+            self.enter()
+            self._settle_target()
+        except BonsaiError:
+            self.close()
+            raise
+
+    def enter(self) -> None:
+        """Each thread calls this before anything else. If it fails, so does the next call."""
+        cu.cuCtxSetCurrent(self._context)
+
+    def _settle_target(self) -> None:
+        """A Jetson may refuse a cubin that its compute capability should allow."""
+        try:
+            self._module(MODULES[0])
+        except NoGpuError:
+            if not self._target.is_cubin:
+                raise
+            self._target = Target(self._target.tier, self._target.tier, is_cubin=False)
+            self._module(MODULES[0])
+
+    def _module(self, name: str) -> Handle:
+        if name not in self._modules:
+            if not (path := self._target.path(name)).exists():
+                raise NoGpuError(f"the compiled kernels are missing ({path.name}); install the package with pip")
+            with nullcontext() if self._target.is_cubin else self._saying_if_slow():
+                self._modules[name] = _call("cuModuleLoadData", path.read_bytes() + b"\0")
+        return self._modules[name]
+
+    @contextmanager
+    def _saying_if_slow(self) -> Iterator[None]:
+        """The driver keeps what it has compiled, and does not tell whether it has."""
+        notice = threading.Timer(_PATIENCE, self._warn, ["compiling the kernels for this card; later runs are quick"])
+        notice.start()
+        try:
+            yield
+        finally:
+            notice.cancel()
+
+    def kernel(self, qualified_name: str) -> Handle:
+        """Its module is loaded when it is first needed."""
+        if qualified_name not in self._kernels:
+            module, name = qualified_name.split(".")
+            function = _call("cuModuleGetFunction", self._module(module), name.encode())
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call("cuFuncSetAttribute", function, limit, self.card.shared_bytes)
+            self._kernels[qualified_name] = function
+        return self._kernels[qualified_name]
+
+    @property
+    def arithmetic(self) -> str:
+        """All that decides how this device rounds."""
+        code = b"".join(self._target.path(module).read_bytes() for module in MODULES)
+        return f"{self.name} {astuple(self.card)} {zlib.crc32(code):08x}"
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes. Where the GPU shares the host's memory, the driver counts cached files as used."""
+        self.enter()
+        free, total = _call("cuMemGetInfo")
+        return max(free, min(total, available_memory())) if self._is_integrated else free, total
+
+    def bus_id(self) -> str:
+        return str(_call("cuDeviceGetPCIBusId", 32, self._device).split(b"\0")[0].decode())
+
+    def in_use(self) -> int:
+        """Bytes, by all programs."""
+        free, total = self.memory()
+        return total - free
+
+    def allocate(self, size: int) -> int:
+        return int(_call("cuMemAlloc", size))
+
+    def allocate_pinned(self, size: int) -> np.ndarray:
+        """Host bytes that kernels can address too."""
+        address = int(_call("cuMemHostAlloc", size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    def stream(self) -> Handle:
+        return _call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+
+    def event(self) -> Handle:
+        return _call("cuEventCreate", cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+    def free(self, thing: Handle) -> None:
+        """Frees what this device made. Unchecked, so that it cannot hide the failure that led here."""
+        if isinstance(thing, np.ndarray):
+            cu.cuMemFreeHost(thing.ctypes.data)
+        else:
+            by_type = {
+                cu.CUstream: cu.cuStreamDestroy,
+                cu.CUevent: cu.cuEventDestroy,
+                cu.CUgraphExec: cu.cuGraphExecDestroy,
+            }
+            by_type.get(type(thing), cu.cuMemFree)(thing)
+
+    def drain(self, stream: Handle) -> None:
+        """Waits like `synchronize`, but unchecked like `free`."""
+        cu.cuStreamSynchronize(stream)
+
+    def synchronize(self, stream: Handle) -> None:
+        _call("cuStreamSynchronize", stream)
+
+    def record(self, event: Handle, stream: Handle) -> None:
+        _call("cuEventRecord", event, stream)
+
+    def wait(self, event: Handle) -> None:
+        _call("cuEventSynchronize", event)
+
+    def zero(self, address: int, size: int, stream: Handle) -> None:
+        _call("cuMemsetD8Async", address, 0, size, stream)
+
+    def write(self, address: int, array: np.ndarray, stream: Handle) -> None:
+        """Pinned memory must stay as it is until the stream has passed; other memory is copied at once."""
+        array = np.ascontiguousarray(array)
+        _call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, stream)
+
+    def read(self, address: int, array: np.ndarray, stream: Handle) -> np.ndarray:
+        _call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, stream)
+        self.synchronize(stream)
+        return array
+
+    def copy(self, target: int, source: int, size: int, stream: Handle) -> None:
+        _call("cuMemcpyAsync", target, source, size, stream)
+
+    def launch(self, launch: Launch, stream: Handle) -> None:
+        kernel = self.kernel(launch.kernel)
+        pointer = ctypes.c_void_p(ctypes.addressof(launch.argument))
+        arguments = ctypes.addressof(pointer)
+        shape = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream)
+        if launch.cooperative:
+            _call("cuLaunchCooperativeKernel", kernel, *shape, arguments)
+        elif launch.early and self._target.architecture >= 90 and self._version >= 12030:
+            _call("cuLaunchKernelEx", _early_config(*shape), kernel, arguments, 0)
+        else:
+            _call("cuLaunchKernel", kernel, *shape, arguments, 0)
+
+    def capture(self, launches: list[Launch], stream: Handle) -> Handle:
+        _call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            for launch in launches:
+                self.launch(launch, stream)
+        finally:
+            graph = _call("cuStreamEndCapture", stream)
+        executable = _call("cuGraphInstantiate", graph, 0)
+        _call("cuGraphDestroy", graph)
+        return executable
+
+    def replay(self, graph: Handle, stream: Handle) -> None:
+        _call("cuGraphLaunch", graph, stream)

@@ -1,0 +1,114 @@
+"""A CUDA stream, which owns the memory that its work uses."""
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from bonsai_run.errors import OutOfMemoryError
+from bonsai_run.gpu.abi import Buffer, Launch
+from bonsai_run.gpu.fit import lay_out
+from bonsai_run.gpu.vram import SLACK_BYTES
+
+if TYPE_CHECKING:
+    from bonsai_run.gpu.driver import Device
+
+Buffers = dict[str, Buffer]
+T = TypeVar("T")
+
+
+def carve(whole: Buffer, sizes: dict[str, int]) -> Buffers:
+    return {name: whole.part(offset, sizes[name]) for name, offset in lay_out(sizes)[0].items()}
+
+
+class Stream:
+    """It counts its own bytes against the room that it found, because the driver's count drifts as kernels load."""
+
+    def __init__(self, device: "Device") -> None:
+        device.enter()
+        self.device, self.handle = device, device.stream()
+        self.held = self._limit = 0
+        self._buffers: set[Buffer] = set()
+        self._pinned: dict[Buffer, np.ndarray] = {}
+        self._others: list[Any] = [self.handle]
+        self.spare_pinned: list[np.ndarray] = []  # from one upload to the next: pinning is slow
+        self.limit()
+
+    def limit(self) -> int:
+        """The bytes that it may hold. That grows if other programs give memory back."""
+        self._limit = max(self._limit, self.held + self.device.memory()[0] - SLACK_BYTES)
+        return self._limit
+
+    def own(self, thing: T) -> T:
+        """Frees an event, a graph or pinned memory on closing."""
+        self._others.append(thing)
+        return thing
+
+    def allocate(self, size: int) -> Buffer:
+        self.device.enter()
+        if self.held + size > self._limit and self.held + size > self.limit():
+            raise OutOfMemoryError("the GPU ran out of memory; close other programs that use it, or lower -c")
+        self._buffers.add(buffer := Buffer(self.device.allocate(max(size, 1)), size))
+        self.held += size
+        return buffer
+
+    def allocate_anywhere(self, size: int) -> Buffer:
+        """In the host's memory if VRAM is full. It is good for copies."""
+        try:
+            return self.allocate(size)
+        except OutOfMemoryError:
+            return self.allocate_on_host(size)
+
+    def allocate_on_host(self, size: int) -> Buffer:
+        pinned = self.device.allocate_pinned(max(size, 1))
+        self._pinned[buffer := Buffer(pinned.ctypes.data, size)] = pinned
+        return buffer
+
+    def allocate_zeroed(self, sizes: dict[str, int]) -> Buffers:
+        self.zero(whole := self.allocate(lay_out(sizes)[1]))
+        return carve(whole, sizes)
+
+    def upload(self, array: np.ndarray) -> Buffer:
+        self.write(buffer := self.allocate(array.nbytes), array)
+        return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        if buffer in self._buffers or buffer in self._pinned:
+            if buffer in self._buffers:
+                self.held -= buffer.size
+                self._buffers.remove(buffer)
+            self.device.enter()
+            self.device.drain(self.handle)
+            self.device.free(self._pinned.pop(buffer, buffer.address))
+
+    def close(self) -> None:
+        self.device.enter()
+        self.device.drain(self.handle)
+        for buffer in (*self._buffers, *self._pinned):
+            self.free(buffer)
+        while self._others:
+            self.device.free(self._others.pop())
+
+    def synchronize(self) -> None:
+        self.device.synchronize(self.handle)
+
+    def zero(self, buffer: Buffer) -> None:
+        if buffer.size:
+            self.device.zero(buffer.address, buffer.size, self.handle)
+
+    def write(self, buffer: Buffer, array: np.ndarray) -> None:
+        self.device.write(buffer.part(0, array.nbytes).address, array, self.handle)
+
+    def read(self, buffer: Buffer, dtype: type, count: int = -1) -> np.ndarray:
+        array: np.ndarray = np.empty(buffer.size // np.dtype(dtype).itemsize if count < 0 else count, dtype)
+        return self.device.read(buffer.part(0, array.nbytes).address, array, self.handle)
+
+    def copy(self, targets: list[Buffer], sources: list[Buffer]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            if source.size:
+                self.device.copy(target.part(0, source.size).address, source.address, source.size, self.handle)
+
+    def launch(self, *launches: Launch) -> None:
+        for launch in launches:
+            if launch.clears:
+                self.zero(launch.clears)
+            self.device.launch(launch, self.handle)

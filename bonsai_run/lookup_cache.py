@@ -1,0 +1,93 @@
+"""`--lookup-cache`: the n-gram table between runs.
+
+Version 1, little-endian: the magic, a u32 version, a u32 n-gram length, the vocabulary's SHA-256, a u32 CRC
+of the rest, then (slot, token) pairs of i32 for the slots in use.
+"""
+
+import hashlib
+import os
+import struct
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from bonsai_run.errors import Warn
+from bonsai_run.ngram import EMPTY, MAX_FILL, NgramTable
+from bonsai_run.system import replacing
+
+MAGIC, VERSION = b"BONSAI-NGRAM", 1
+_HEADER = struct.Struct("<12sII32sI")
+
+
+class _UnusableError(Exception):
+    pass
+
+
+class LookupCache:
+    """Fills a table from a file. A file that is not this model's is left as it is."""
+
+    def __init__(self, path: Path, table: NgramTable, vocabulary: list[bytes], warn: Warn) -> None:
+        self.path = Path(os.path.realpath(path))
+        self._table, self._warn, self._tokens = table, warn, len(vocabulary)
+        self._digest = hashlib.sha256(b"\n".join(vocabulary)).digest()
+        self._loaded: np.ndarray | None = None
+        try:
+            table.slots[:] = self._loaded = self._read()
+        except (_UnusableError, OSError) as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        cause = error.strerror if isinstance(error, OSError) else error
+        self._warn(f"the lookup cache {self.path} is not used and not written ({cause}); name another file")
+
+    def _read(self) -> np.ndarray:
+        table = np.full_like(self._table.slots, EMPTY)
+        if self.path.exists() and not self.path.is_file():
+            raise _UnusableError("it is not a plain file")
+        data = b""
+        with suppress(FileNotFoundError), open(self.path, "rb") as file:
+            data = file.read(_HEADER.size + 8 * len(table) + 1)
+        if not data:  # also as `mktemp` leaves it
+            return table
+        magic, version, match, digest, checksum = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size))
+        body = data[_HEADER.size :]
+        for holds, problem in (
+            (magic == MAGIC, "it is no lookup cache of bonsai-run's"),
+            (version == VERSION, f"its version {version} is unknown"),
+            (len(body) % 8 == 0 and zlib.crc32(body) == checksum, "it is damaged"),
+            (digest == self._digest, "it belongs to another vocabulary"),
+            (match == self._table.match, f"it was made with --spec-ngram-mod-n-match {match}"),
+        ):
+            if not holds:
+                raise _UnusableError(problem)
+        slots, tokens = np.frombuffer(body, "<u4").reshape(-1, 2).T
+        if (slots >= len(table)).any() or (tokens >= self._tokens).any():
+            raise _UnusableError("it is damaged")
+        table[slots] = tokens
+        return table
+
+    def _write(self, table: np.ndarray, partial: Path) -> None:
+        slots = np.flatnonzero(table != EMPTY)
+        body = np.column_stack([slots, table[slots]]).astype("<i4").tobytes()
+        with open(partial, "wb") as file:
+            if self.path.exists():
+                partial.chmod(self.path.stat().st_mode)
+            file.write(_HEADER.pack(MAGIC, VERSION, self._table.match, self._digest, zlib.crc32(body)) + body)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def close(self) -> None:
+        """Adds what this run learned to what the file holds by now, which another run may have changed."""
+        own = self._table.slots
+        if self._loaded is None or not (learned := (own != self._loaded) & (own != EMPTY)).any():
+            return
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self.path, exclusive=True) as partial:
+                merged = np.where(learned, own, self._read())
+                is_full = np.count_nonzero(merged != EMPTY) > MAX_FILL * len(merged)
+                self._write(np.where(learned, own, EMPTY) if is_full else merged, partial)
+        except (_UnusableError, OSError) as error:
+            self._give_up(error)

@@ -1,0 +1,1 @@
+"""Between text and tokens: templates, replies, tool calls and constraints. It knows no engine."""

@@ -1,0 +1,164 @@
+"""Byte-level BPE from a file's own vocabulary, giving llama.cpp's ids."""
+
+import heapq
+import unicodedata
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import accumulate, pairwise
+
+import numpy as np
+import regex
+
+from bonsai_run.errors import BonsaiError
+from bonsai_run.files.container import Metadata
+
+NORMAL = 1
+CONTROL = 3
+USER_DEFINED = 4
+UNUSED = 5
+STOP_TEXTS = (b"<|im_end|>", b"<|endoftext|>", b"<|fim_pad|>", b"<|repo_name|>", b"<|file_sep|>")
+_LETTERS = {"qwen2": r"\p{L}", "qwen35": r"\p{L}\p{M}"}
+_WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[@]+|\p{N}| ?[^\s@\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LONG_WORD = 4096  # characters
+_SHIELD = "\ud800"  # a lone surrogate, so no valid text holds it
+
+# Vocabularies spell each byte as a printable character.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+ALPHABET = [chr(byte if byte in _PRINTABLE else 256 + _UNPRINTABLE.index(byte)) for byte in range(256)]
+_SPELLING = [letter.encode() for letter in ALPHABET]
+_BYTES = {letter: bytes([byte]) for byte, letter in enumerate(ALPHABET)}
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(regex.escape(text) for text in sorted(texts, key=len, reverse=True)) or "(?!)"
+
+
+class Tokenizer:
+    def __init__(self, metadata: Metadata, vocabulary: int) -> None:
+        model, pre = (metadata.need(f"tokenizer.ggml.{key}", str) for key in ("model", "pre"))
+        if model != "gpt2" or pre not in _LETTERS:
+            raise BonsaiError(f"the model's tokenizer ({model}, {pre}) is not supported; use a Bonsai model")
+        self.vocabulary = vocabulary
+        template = metadata.get("tokenizer.chat_template")
+        self.chat_template = template if isinstance(template, str) else None
+        self._tokens: list[bytes] = metadata.need("tokenizer.ggml.tokens", list)
+        self._types = metadata.need("tokenizer.ggml.token_type", np.ndarray)
+        self._ids = dict(zip(self._tokens, range(len(self._tokens)), strict=True))
+        if not len(self._types) == len(self._tokens) <= vocabulary or not all(s in self._ids for s in _SPELLING):
+            raise BonsaiError("the model's vocabulary is incomplete or does not fit its embedding; download it again")
+        merges = metadata.need("tokenizer.ggml.merges", list)
+        if not merges and np.count_nonzero(self._types == NORMAL) > len(ALPHABET):
+            raise BonsaiError("the model is damaged: its vocabulary has no merges; download it again")
+        self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
+        self._words = regex.compile(_WORD.replace("@", _LETTERS[pre]))
+        self._word_ids = lru_cache(1 << 16)(self._merge)
+
+        def marked(kind: int) -> dict[str, int]:
+            ids = np.flatnonzero(self._types == kind).tolist()
+            return {self._tokens[i].decode(errors="replace"): i for i in ids if self._tokens[i]}
+
+        controls = marked(CONTROL)
+        self.special = controls | marked(USER_DEFINED)
+        self._specials = regex.compile(f"({_any_of(self.special)})")
+        self._starts = [regex.compile(f"(?={_any_of(texts)}).", regex.DOTALL) for texts in (controls, self.special)]
+        stops = [
+            metadata.need("tokenizer.ggml.eos_token_id", int, -1),
+            *(self._ids.get(text, -1) for text in STOP_TEXTS),
+        ]
+        self.stops = frozenset(token for token in stops if 0 <= token < vocabulary)
+        self.end = next((token for token in (stops[1], *stops) if token in self.stops), -1)  # of a turn
+
+    def shield(self, text: str, tags: bool = False) -> str:
+        """Marks a user's text so that `encode` finds no control token in it, wherever a template puts it.
+
+        With `tags`, it finds no other special token either.
+        """
+        return self._starts[tags].sub(lambda match: match[0] + _SHIELD, text)
+
+    def encode(self, text: str, composed: bool = False, most: int | None = None) -> list[int]:
+        """`composed` applies NFC, as Qwen's own tokenizer does. It refuses a text far over `most` tokens early."""
+        ids: list[int] = []
+        for index, piece in enumerate(self._specials.split(text)):
+            if index % 2:
+                ids.append(self.special[piece])
+                continue
+            piece = piece.replace(_SHIELD, "")
+            for word in self._words.findall(unicodedata.normalize("NFC", piece) if composed else piece):
+                if most is not None and (
+                    len(ids) > 2 * most + _LONG_WORD or (len(word) > _LONG_WORD and self._exceeds(word, most))
+                ):
+                    raise BonsaiError(
+                        f"the prompt has far more tokens than the {most} that the context holds; shorten it"
+                    )
+                ids += self._word_ids(word) if len(word) < 64 else self._merge(word)
+        return ids
+
+    def _exceeds(self, word: str, most: int) -> bool:
+        """Cutting a word adds only a few tokens, and spares merging all of it."""
+        parts = (word[at : at + _LONG_WORD] for at in range(0, len(word), _LONG_WORD))
+        counts = accumulate(len(self._word_ids(part)) - 8 for part in parts)
+        return len(word.encode()) > most and any(count > most for count in counts)
+
+    def _merge(self, word: str) -> list[int]:
+        """Joins the best-ranked neighbours until none is left; a heap keeps a very long word near-linear."""
+        symbols = [_SPELLING[byte] for byte in word.encode()]
+        count = len(symbols)
+        before, after = list(range(-1, count)), list(range(1, count + 1))
+        heap: list[int] = []
+
+        def rank_at(left: int) -> int | None:
+            if left < 0 or after[left] >= count:
+                return None
+            return self._ranks.get(symbols[left] + b" " + symbols[after[left]])
+
+        def offer(left: int) -> None:
+            if rank := rank_at(left):
+                heapq.heappush(heap, rank * count + left)
+
+        for left in range(count - 1):
+            offer(left)
+        while heap:
+            rank, left = divmod(heapq.heappop(heap), count)
+            if rank_at(left) == rank:  # else a neighbour has merged since
+                right = after[left]
+                symbols[left], symbols[right] = symbols[left] + symbols[right], b""
+                after[left], after[right] = after[right], count
+                before[after[left]] = left
+                offer(before[left])
+                offer(left)
+        try:
+            return [self._ids[symbol] for symbol in symbols if symbol]
+        except KeyError as error:
+            raise BonsaiError("the model's merges do not fit its vocabulary; download it again") from error
+
+    def piece(self, token: int) -> bytes:
+        """What a token prints: nothing for control tokens and padding."""
+        if token >= len(self._tokens) or self._types[token] in (CONTROL, UNUSED):
+            return b""
+        if self._types[token] == USER_DEFINED:
+            return self._tokens[token]
+        return b"".join(_BYTES.get(letter, letter.encode()) for letter in self._tokens[token].decode(errors="replace"))
+
+    def name(self, token: int) -> str:
+        """For people: its text, or a control token's spelling."""
+        spelled = self._tokens[token] if token < len(self._tokens) else b""
+        return (self.piece(token) or spelled).decode(errors="replace")
+
+    def plain_pieces(self) -> list[bytes]:
+        """All tokens' pieces at once, and nothing for special ones."""
+        is_plain = (self._types == NORMAL) | (self._types > UNUSED)
+        spelled = b"\0".join(
+            [token if plain else b"" for token, plain in zip(self._tokens, is_plain.tolist(), strict=True)]
+        )
+        letters = np.frombuffer(f"\0{spelled.decode(errors='replace')}\0".encode("utf-32-le"), np.uint32)
+        table = np.full(0x110000, -1, np.int16)
+        table[[0, *map(ord, ALPHABET)]] = [0, *range(256)]
+        if (codes := table[letters]).min() < 0 or np.count_nonzero(letters == 0) != len(
+            self._tokens
+        ) + 1:  # odd spellings
+            pieces = [self.piece(token) * plain for token, plain in enumerate(is_plain.tolist())]
+        else:
+            data = codes.astype(np.uint8).tobytes()
+            pieces = [data[start + 1 : end] for start, end in pairwise(np.flatnonzero(letters == 0).tolist())]
+        return pieces + [b""] * (self.vocabulary - len(pieces))

@@ -1,0 +1,168 @@
+// Causal attention for a prompt's tokens. `mixer` holds its queries in fp16; results go to `parts`, before the gate.
+#pragma once
+#include "common/kv.cuh"
+#include "prompt/halves.cuh"
+
+// A warp to each head of each token: queries are prepared, keys and values go into the cache.
+template <int D> DEVICE void append_heads(const Prefill& job) {
+    constexpr int N = D / 32;
+    const Step& step = job.step;
+    const int slots = step.heads + 2 * step.kv_heads;
+    const int index = blockIdx.x * SMALL_WARPS + warp_id();
+    const int token = index / slots;
+    const int slot = index % slots;
+    if (token >= job.tokens) return;
+    const Row& own = step.table->rows.all[0];
+    const int position = own.position + job.offset + token;
+    const int past_queries = slot - step.heads;
+    const bool is_query = past_queries < 0;
+    const bool is_value = past_queries >= step.kv_heads;
+    const float* source =
+        job.wide + u64(token) * job.stride + (is_query ? slot * query_stride(step) : key_start(step, past_queries));
+    float x[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+        x[i] = source[lane_id() * N + i];
+    if (!is_value)
+        HeadTransform<N>(step, job.phase.constants + !is_query * D, position).apply(step, x);
+    else if (step.value_type != F16)
+        rotate_lanes<VALUE_ROTATION>(x);
+    if (!is_query && !is_value) centre_key(job.phase, past_queries, x);
+    if (is_query)
+        store_halves((u16*)job.mixer + (token * step.heads + slot) * D, x);
+    else
+        Cache(step, job.phase, own, !is_value, past_queries % step.kv_heads).store(position, x);
+}
+
+constexpr int KEY_TILES = FLASH_KEYS / TILE_SIZE;
+
+// FLASH_KEYS keys or values on their way from the cache to shared memory, where they are fp16 whatever its type.
+template <int D> struct CacheTile {
+    static constexpr int ROW = D / 8;
+    static constexpr int KEYS_AT_ONCE = FLASH_THREADS / ROW;
+    uint4 pieces[FLASH_KEYS / KEYS_AT_ONCE];
+
+    // `kept` stops a pointer for each cache and type from being held through the loop.
+    DEVICE void request(const Cache& cache, int first, int length) {
+        const int left = length - first - threadIdx.x / ROW;
+        cache.request(
+            pieces, kept(first * ROW + threadIdx.x), [](int i) { return i * FLASH_THREADS; },
+            [&](int i) { return i * KEYS_AT_ONCE < left; });
+    }
+    DEVICE void store(const Cache& cache, Halves target) {
+        cache.widen(pieces);
+#pragma unroll
+        for (int i = 0; i < FLASH_KEYS / KEYS_AT_ONCE; ++i)
+            *(uint4*)target.piece(i * KEYS_AT_ONCE | threadIdx.x / ROW % KEYS_AT_ONCE, threadIdx.x % ROW) = pieces[i];
+        fence_copies();
+    }
+};
+
+// The running softmax of a lane's two rows.
+template <int D> struct Softmax {
+    float top[2] = {-infinity(), -infinity()};
+    float total[2] = {};
+
+    // Turns scores into weights, and fades the earlier sums to match.
+    DEVICE void weigh(Tile (&scores)[KEY_TILES], Left (&weights)[KEY_TILES], Tile (&sums)[D / TILE_SIZE]) {
+        const float scale = LOG2_E * rsqrtf(D);
+        float highest[2] = {-infinity(), -infinity()};
+        float fade[2];
+#pragma unroll
+        for (Tile& tile : scores)
+            for_each_value(tile, [&](float score, int half, int) { highest[half] = fmaxf(highest[half], score); });
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const float old = top[half];
+            top[half] = fmaxf(old, max_of_row(highest[half]) * scale);
+            fade[half] = fast_exp2(old - top[half]);
+            total[half] *= fade[half];
+        }
+#pragma unroll
+        for (int n = 0; n < KEY_TILES; ++n) {
+            for_each_value(scores[n], [&](float& score, int half, int) {
+                score = fast_exp2(fmaf(score, scale, -top[half]));
+                total[half] += score;
+            });
+            weights[n] = Left::of(scores[n]);
+        }
+        if (!__ballot_sync(ALL_LANES, fade[0] != 1 || fade[1] != 1)) return;  // usual once the maxima have settled
+#pragma unroll
+        for (Tile& tile : sums)
+            for_each_value(tile, [&](float& sum, int half, int) { sum *= fade[half]; });
+    }
+};
+
+// A block takes up to FLASH_ROWS pairs of token and query head that share a KV head, 16 to a warp. Tiles of keys
+// start at fixed positions and hidden keys weigh exactly nothing, so a token's bits do not depend on its batch.
+template <int D> DEVICE void flash(const Prefill& job) {
+    constexpr int ROW = D / 8;
+    const Halves queries = {shared_memory(), FLASH_ROWS};
+    const Halves keys = {queries.start + FLASH_ROWS * D * sizeof(u16), FLASH_KEYS};
+    const Halves values = {keys.start + FLASH_KEYS * D * sizeof(u16), FLASH_KEYS};
+    const Step& step = job.step;
+    const Row& own = step.table->rows.all[0];
+    const int group = step.query_group;
+    const int kv_head = blockIdx.x % step.kv_heads;
+    const int block_row = (gridDim.x - 1 - blockIdx.x) / step.kv_heads * job.block_rows;  // longest first
+    const int end_row = min(block_row + job.block_rows, job.tokens * group);
+    const int start = own.position + job.offset;
+    // With a window, the tokens are a drafter's block, and all see each other.
+    const int length = start + (job.window ? job.tokens : (end_row - 1) / group + 1);
+    const int first_key = job.window ? max(0, start - job.window) : 0;
+    const bool has_rows = TIER >= 90 || block_row + warp_id() * TILE_SIZE < end_row;  // the other warps only stage
+    auto row_of = [&](int half) { return block_row + warp_id() * TILE_SIZE + 8 * half + tile_row(); };
+    auto head_of = [&](int row) { return (row / group * step.heads + kv_head * group + row % group) * D; };
+
+    const Cache key_cache(step, job.phase, own, true, kv_head);
+    const Cache value_cache(step, job.phase, own, false, kv_head);
+    CacheTile<D> staged;
+    staged.request(key_cache, first_key, length);
+#pragma unroll 8
+    for (int row = threadIdx.x / ROW; row < FLASH_ROWS; row += FLASH_THREADS / ROW) {
+        const u16* query = (const u16*)job.mixer + head_of(min(block_row + row, end_row - 1));
+        *(uint4*)queries.piece(row, threadIdx.x % ROW) = __ldg((const uint4*)query + threadIdx.x % ROW);
+    }
+    staged.store(key_cache, keys);
+    staged.request(value_cache, first_key, length);
+    __syncthreads();
+
+    Tile sums[D / TILE_SIZE] = {};
+    Softmax<D> softmax;
+    for (int first = first_key; first < length; first += FLASH_KEYS) {
+        Tile scores[KEY_TILES] = {};
+        Left weights[KEY_TILES];
+        if (has_rows) start_dots<D>(scores, queries, keys);
+        staged.store(value_cache, values);
+        staged.request(key_cache, first + FLASH_KEYS, length);
+        await_sums(scores);
+        if (has_rows && (job.window || first + FLASH_KEYS > start)) {
+            const int positions[2] = {start + min(row_of(0), end_row - 1) / group,
+                                      start + min(row_of(1), end_row - 1) / group};
+#pragma unroll
+            for (int n = 0; n < KEY_TILES; ++n)
+                for_each_value(scores[n], [&](float& score, int half, int column) {
+                    const int key = first + n * TILE_SIZE + column;
+                    const int behind = positions[half] - key;
+                    if (job.window ? key >= length || behind >= job.window : behind < 0) score = -infinity();
+                });
+        }
+        if (has_rows) softmax.weigh(scores, weights, sums);
+        __syncthreads();
+
+        if (has_rows) start_mix(sums, weights, values);
+        staged.store(key_cache, keys);
+        staged.request(value_cache, first + FLASH_KEYS, length);
+        await_sums(sums);
+        __syncthreads();
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const float scale = __fdividef(1, sum_of_row(softmax.total[half]));
+        if (row_of(half) >= end_row) continue;
+        float* out = job.parts + head_of(row_of(half)) + tile_column();
+#pragma unroll
+        for (int n = 0; n < D / 8; ++n)
+            *(float2*)(out + 8 * n) = {sums[n / 2][n % 2][2 * half] * scale, sums[n / 2][n % 2][2 * half + 1] * scale};
+    }
+}

@@ -1,0 +1,164 @@
+// Y = W X for a prompt's tokens, from the same packed weights as decoding: how the work is cut up, and where results
+// go. A warp unpacks its tiles in registers, in pairs (a gate and an up tile, where they alternate).
+// `product_warpgroup.cuh` and `product_grouped.cuh` do the arithmetic, and choose the form of the inputs.
+#pragma once
+#include "step/handoff.cuh"
+#include "weights/layouts.cuh"
+
+constexpr int WARP_PAIRS = WARP_TILES / 2;
+constexpr int BLOCK_TILES = MATMUL_WARPS * WARP_TILES;
+constexpr int PREPARE_WARPS = PREPARE_THREADS / 32;
+
+// A token's input, on its way to that form.
+struct PrepareScratch {
+    float sums[PREPARE_WARPS];
+    float tops[PREPARE_WARPS];
+    uint4 packets[MAX_WIDTH / 8];  // of bf16, as far as the product is wide
+};
+static_assert(sizeof(PrepareScratch) == PREPARE_HEADER_BYTES + 2 * MAX_WIDTH, "gpu/abi.py disagrees");
+
+// Inputs lie in stages, each a few of the inputs for all tokens.
+DEVICE u8* stage_of(const Prefill& job, int stage, int token) {
+    return job.tiles + (stage * PREFILL_TOKENS + token) * STAGE_TOKEN_BYTES;
+}
+
+// A block's piece of the work: all segments of the inputs, or one. Blocks that run together share their weights.
+// A matrix's segments do not depend on the count of tokens, so neither do the bits of its results.
+template <int N> struct Unit {
+    int token;
+    int tile;  // this warp's first
+    int share;
+    int first;  // these two count chunks
+    int last;
+
+    static DEVICE int count(const Prefill& job) { return (job.tokens + N - 1) / N * job.shares * row_blocks(job); }
+    static DEVICE int start_of(const Prefill& job, int segment) { return job.phase.columns * segment / job.segments; }
+    static DEVICE int row_blocks(const Prefill& job) {
+        return (job.phase.rows / TILE_ROWS + BLOCK_TILES - 1) / BLOCK_TILES;
+    }
+    DEVICE Unit(const Prefill& job, int index, int warp) {
+        const int token_blocks = (job.tokens + N - 1) / N;
+        const int rest = index / token_blocks;
+        token = index % token_blocks * N;
+        tile = rest % row_blocks(job) * BLOCK_TILES + warp * WARP_TILES;
+        share = rest / row_blocks(job);
+        first = start_of(job, share);
+        last = job.shares > 1 ? start_of(job, share + 1) : job.phase.columns;
+    }
+    DEVICE int tile_within(const Prefill& job, int i) const { return min(tile + i, job.phase.rows / TILE_ROWS - 1); }
+};
+
+// A warp's tiles, a chunk at a time.
+template <class Layout> struct WarpTiles {
+    typename Layout::PromptReader readers[WARP_TILES];
+
+    template <int N> DEVICE void request(const Prefill& job, const Unit<N>& unit, int chunk) {
+        constexpr int LANES = 32 / WARP_TILES;
+        auto address = [&](int i) {
+            return job.phase.weights + u64(unit.tile_within(job, i) * job.phase.columns + chunk) * Layout::CHUNK_BYTES;
+        };
+        if (chunk == unit.last) return;
+#pragma unroll
+        for (int i = 0; i < WARP_TILES; ++i)
+            readers[i].request(address(i));
+        if (chunk + 1 < unit.last)
+            prefetch_lines<LANES>(address(lane_id() / LANES) + Layout::CHUNK_BYTES, Layout::CHUNK_BYTES);
+    }
+    DEVICE void open() {
+#pragma unroll
+        for (auto& reader : readers)
+            reader.open();
+    }
+    DEVICE void advance(int pair) {
+#pragma unroll
+        for (auto& reader : readers)
+            reader.advance(pair);
+    }
+};
+
+// In lane 4r + q, [n][2t + j] is row r of a pair's tile t, for token 8n + 2q + j.
+template <int N> using PairSums = float[N / 8][4];
+
+template <int N> DEVICE void apply_token_scales(const Prefill& job, const Unit<N>& unit, PairSums<N>& c) {
+#pragma unroll
+    for (int n = 0; n < N / 8; ++n) {
+        const float2 scales = ((const float2*)(job.token_scales + unit.token))[4 * n + lane_id() % 4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            c[n][i] *= i % 2 ? scales.y : scales.x;
+    }
+}
+
+template <int N> DEVICE void store_results(const Prefill& job, const Unit<N>& unit, int tile, const PairSums<N>& c) {
+    const int kind = job.phase.kind;
+    const int tiles = job.phase.rows / TILE_ROWS;
+    const int token = unit.token + lane_id() % 4 * 2;
+    const int stride = kind == RESIDUAL ? job.phase.rows : job.stride;
+    const int left = tile < tiles ? job.tokens - token : 0;
+    float* out = kind == RESIDUAL ? job.parts + u64(unit.share) * job.tokens * stride : job.wide;
+    out += u64(token) * stride + (kind == SWIGLU ? tile / 2 : tile) * TILE_ROWS + lane_id() / 4;
+    auto for_each_token = [&](auto take) {
+#pragma unroll
+        for (int i = 0; i < N / 4; out += i++ % 2 ? 7 * stride : stride)
+            take(i / 2 * 8 + i % 2, c[i / 2][i % 2], c[i / 2][2 + i % 2]);
+    };
+    if (kind == SWIGLU)
+        return for_each_token([&](int ahead, float gate, float up) {
+            const float value = silu(gate) * up;
+            if (ahead < left) *out = value;
+        });
+    for_each_token([&, second_left = tile + 1 < tiles ? left : 0](int ahead, float first, float second) {
+        if (ahead < left) out[0] = first;
+        if (ahead < second_left) out[TILE_ROWS] = second;
+    });
+}
+
+// A block that takes all segments keeps their running total here: registers have no room for it.
+template <int N> struct Totals {
+    static constexpr int STRIDE = MATMUL_WARPS * 32;
+    static constexpr int PAIR = N / 8 * STRIDE;
+    float4* own;
+
+    DEVICE Totals(const Prefill& job, int pair) {
+        float4* shared = (float4*)(shared_memory() + MATMUL_HEADER_BYTES + MATMUL_STAGES * N * STAGE_TOKEN_BYTES);
+        own = (job.totals ? job.totals + blockIdx.x * WARP_PAIRS * PAIR : shared) + pair * PAIR + threadIdx.x;
+    }
+    DEVICE void add_to(PairSums<N>& c) const {
+#pragma unroll
+        for (int n = 0; n < N / 8; ++n) {
+            const float4 total = own[n * STRIDE];
+            c[n][0] += total.x;
+            c[n][1] += total.y;
+            c[n][2] += total.z;
+            c[n][3] += total.w;
+        }
+    }
+    DEVICE void keep(const PairSums<N>& c) const {
+#pragma unroll
+        for (int n = 0; n < N / 8; ++n)
+            own[n * STRIDE] = {c[n][0], c[n][1], c[n][2], c[n][3]};
+    }
+};
+
+// A product can `start` a unit, and `multiply` its segments in order.
+template <int N, class Product> DEVICE void multiply_units(const Prefill& job, Product& product) {
+    for (int index = blockIdx.x; index < Unit<N>::count(job); index += gridDim.x) {
+        const Unit<N> unit(job, index, uniform_warp());
+        product.start(job, unit);
+        for (int segment = unit.share, first = unit.first; first < unit.last; ++segment) {
+            const int last = Unit<N>::start_of(job, segment + 1);
+            PairSums<N> c[WARP_PAIRS] = {};
+            product.multiply(job, unit, first, last, c);
+            first = last;
+#pragma unroll
+            for (int pair = 0; pair < WARP_PAIRS; ++pair) {
+                apply_token_scales(job, unit, c[pair]);
+                if (segment > unit.share) Totals<N>(job, pair).add_to(c[pair]);
+                if (last < unit.last)
+                    Totals<N>(job, pair).keep(c[pair]);
+                else
+                    store_results(job, unit, unit.tile + 2 * pair, c[pair]);
+            }
+        }
+    }
+}

@@ -1,0 +1,172 @@
+// The products of all tiers but Hopper, in int8. Each group of 64 inputs is summed exactly, and then gets the scales
+// of its weights and of its token. A stage is a pair of groups, which all threads bring into shared memory.
+#pragma once
+#include "prompt/matmul.cuh"
+
+constexpr int MATMUL_THREADS = MATMUL_WARPS * 32;
+
+// An integer that is not negative is a subnormal float already, in units of 2^-149. So a sum starts from an offset,
+// and one fma with its token's scale and bias undoes that, and turns codes into signed weights. The offset is no
+// larger than it must be, because the bias rounds in proportion to it.
+constexpr int DOT_OFFSET = 1 << 21;
+constexpr float SCALE_GAIN = 0x1p85f, SUM_UNIT = 0x1p-64f;  // 2^149 in two parts, which each fit a float
+static_assert(GROUP * 127 * 255 <= DOT_OFFSET, "a sum could be negative");
+
+// A pair of groups of eight tokens.
+struct PairInputs {
+    uint4 values[2][8][GROUP / 16];
+    float scales[8][2];
+    float biases[8][2];
+};
+static_assert(sizeof(PairInputs) == 8 * STAGE_TOKEN_BYTES && MATMUL_STAGES == 2, "gpu/abi.py disagrees");
+
+// Two that share a weight scale save an fma, and share a bias. Volta has no registers for both.
+DEVICE constexpr int groups_at_once(int scale_width) { return TIER >= 75 && scale_width > GROUP ? 2 : 1; }
+
+// Returns the token's scale.
+DEVICE float store_inputs(const Prefill& job, int token, PrepareScratch& shared) {
+    const int code_step = job.phase.layout == Binary::ID ? 2 : 1;
+    const bool is_signed = job.phase.layout == EightBit::ID;
+    for (int i = threadIdx.x; i < job.phase.columns * CHUNK_WIDTH / 8; i += PREPARE_THREADS) {
+        const int odd = i / 8 % 2;
+        const int shift = i / 8 & job.phase.shift_mask;
+        float x[8];
+        unpack(shared.packets[i], x);
+        const auto [values, group] = quantise(x, unshifting_gain(shift), shift);
+        const float bias = group.scale * SUM_UNIT * ((is_signed ? 0 : group.offset) - code_step * DOT_OFFSET);
+        const float both = bias + swap_lanes(bias, 8);
+        PairInputs& inputs = *(PairInputs*)stage_of(job, i / 16, token & ~7);
+        ((uint2*)inputs.values[odd][token % 8])[i % 8] = values;
+        if (i % 8) continue;
+        inputs.scales[token % 8][odd] = group.scale * SCALE_GAIN * code_step;
+        with_layout(job.phase.layout, [&](auto layout) {
+            inputs.biases[token % 8][odd] = groups_at_once(layout.SCALE_WIDTH) > 1 ? both : bias;
+        });
+    }
+    return 1 / SUM_UNIT;
+}
+
+using GroupValues = uint4[8][GROUP / 16];
+
+// A group of a tile, as a lane needs it for `add_dots`.
+#if TIER >= 75
+struct RowOperand {
+    uint4 words;
+
+    static DEVICE RowOperand of(uint4 own) { return {own}; }
+};
+
+template <bool SIGNED>
+DEVICE void add_dots(int (&c)[4], const RowOperand& upper, const RowOperand& lower, const GroupValues& values) {
+    const uint4 x = ((const uint4*)values)[lane_id()];
+    constexpr auto mma = SIGNED ? mma_s8_s8 : mma_u8_s8;
+    mma(c, {upper.words.x, lower.words.x, upper.words.y, lower.words.y}, x.x, x.y);
+    mma(c, {upper.words.z, lower.words.z, upper.words.w, lower.words.w}, x.z, x.w);
+}
+#else
+// Without tensor cores a lane needs all 64 inputs of its rows and tokens. Its quarter i is that of lane q ^ i.
+struct RowOperand {
+    uint4 quarters[4];
+
+    static DEVICE RowOperand of(uint4 own) {
+        auto from = [&](int i) {
+            return uint4{swap_lanes(own.x, i), swap_lanes(own.y, i), swap_lanes(own.z, i), swap_lanes(own.w, i)};
+        };
+        return {{own, from(1), from(2), from(3)}};
+    }
+};
+
+template <bool SIGNED>
+DEVICE void add_dots(int (&c)[4], const RowOperand& upper, const RowOperand& lower, const GroupValues& values) {
+    constexpr auto dp4a = SIGNED ? dp4a_s8_s8 : dp4a_u8_s8;
+    const u32 q = threadIdx.x % 4;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+        const uint4 w = (i & 2 ? lower : upper).quarters[i / 4];
+        const uint4 x = values[2 * q + i % 2][q ^ i / 4];
+        c[i % 4] = dp4a(w.x, x.x, dp4a(w.y, x.y, dp4a(w.z, x.z, dp4a(w.w, x.w, c[i % 4]))));
+    }
+}
+#endif
+
+template <int N, class Layout> struct GroupedProduct {
+    static constexpr bool SIGNED = Layout::CODE_BITS == 8;
+    static constexpr int GROUPS = groups_at_once(Layout::SCALE_WIDTH);
+    static constexpr int RUNS = Layout::SCALE_WIDTH < GROUP ? 2 : 1;  // of a group, each with its own scale
+    static constexpr int STAGE_BYTES = N * STAGE_TOKEN_BYTES;
+    static constexpr bool REQUESTS_EARLY = TIER >= 75 && N == FEW_TOKENS;  // else its registers are needed
+    WarpTiles<Layout> tiles;
+    Staged<STAGE_BYTES / 16, MATMUL_THREADS> staged;
+
+    DEVICE void request_stage(const Prefill& job, const Unit<N>& unit, int stage) {
+        if (stage < unit.last * CHUNK_PAIRS)
+            staged.request([&](int first) { return stage_of(job, stage, unit.token) + first * 16; });
+    }
+    DEVICE void start(const Prefill& job, const Unit<N>& unit) {
+        tiles.request(job, unit, unit.first);
+        request_stage(job, unit, unit.first * CHUNK_PAIRS);
+    }
+
+    // Adds what lies under one weight scale, from group `first` of the pair on.
+    DEVICE void add_run(PairSums<N> (&c)[WARP_PAIRS], const PairInputs* inputs, int first, int run) const {
+        const u32 mask = RUNS == 1 || lane_id() / 2 % 2 == run ? ~0u : 0;
+        RowOperand rows[GROUPS][WARP_TILES];
+        float scales[WARP_TILES];
+#pragma unroll
+        for (int i = 0; i < GROUPS * WARP_TILES; ++i) {
+            const auto& reader = tiles.readers[i / GROUPS];
+            auto word = [&](int j) { return reader.in_place(first + i % GROUPS, j) & mask; };
+            rows[i % GROUPS][i / GROUPS] = RowOperand::of({word(0), word(1), word(2), word(3)});
+            scales[i / GROUPS] = reader.scale(first, run);
+        }
+#pragma unroll
+        for (int n = 0; n < N / 8; ++n) {
+            const float4 token_scales = ((const float4*)inputs[n].scales)[threadIdx.x % 4];
+            const float4 biases = ((const float4*)inputs[n].biases)[threadIdx.x % 4];
+            auto of = [](float4 v, int i, int odd) { return i % 2 ? odd ? v.w : v.z : odd ? v.y : v.x; };
+#pragma unroll
+            for (int pair = 0; pair < WARP_PAIRS; ++pair) {
+                float sums[4] = {of(biases, 0, first), of(biases, 1, first), of(biases, 0, first),
+                                 of(biases, 1, first)};
+#pragma unroll
+                for (int group = 0; group < GROUPS; ++group) {
+                    int dots[4] = {DOT_OFFSET, DOT_OFFSET, DOT_OFFSET, DOT_OFFSET};
+                    add_dots<SIGNED>(dots, rows[group][2 * pair], rows[group][2 * pair + 1],
+                                     inputs[n].values[first + group]);
+#pragma unroll
+                    for (int i = 0; i < 4; ++i)
+                        sums[i] = fma_subnormal(__int_as_float(dots[i]), of(token_scales, i, first + group), sums[i]);
+                }
+#pragma unroll
+                for (int i = 0; i < 4; ++i)
+                    c[pair][n][i] = fmaf(sums[i], scales[2 * pair + i / 2], c[pair][n][i]);
+            }
+        }
+    }
+
+    DEVICE void multiply(const Prefill& job, const Unit<N>& unit, int first, int last, PairSums<N> (&c)[WARP_PAIRS]) {
+#pragma unroll 1
+        for (int chunk = first; chunk < last; ++chunk) {
+            tiles.open();
+            if (REQUESTS_EARLY) tiles.request(job, unit, chunk + 1);
+#pragma unroll 1
+            for (int pair = 0; pair < CHUNK_PAIRS; tiles.advance(++pair)) {
+                PairInputs* inputs = (PairInputs*)(shared_memory() + MATMUL_HEADER_BYTES + pair % 2 * STAGE_BYTES);
+                staged.store(inputs);
+                __syncthreads();
+                request_stage(job, unit, chunk * CHUNK_PAIRS + pair + 1);
+#pragma unroll
+                for (int group = 0; group < 2; group += GROUPS)
+#pragma unroll 1
+                    for (int run = 0; run < RUNS; ++run)
+                        add_run(c, inputs, group, run);
+            }
+            if (!REQUESTS_EARLY) tiles.request(job, unit, chunk + 1);
+        }
+    }
+};
+
+template <int N, class Layout> DEVICE void matmul(const Prefill& job) {
+    GroupedProduct<N, Layout> product;
+    multiply_units<N>(job, product);
+}

@@ -1,0 +1,176 @@
+// Hopper's products. Its tensor cores leave no time for a scale on each group, so both kinds sum whole rows.
+//
+// In bf16, weights are unpacked with their scale. Rotated inputs have no outliers, so they can take int8 with one
+// scale a token; each group's scale is then folded into its weights, as a whole multiple of one step for the row.
+// A stage is 128 swizzled bytes for each token, in the order that lanes meet their codes. One warp copies the stages
+// into a ring in shared memory.
+#pragma once
+#include "prompt/matmul.cuh"
+
+constexpr int MATMUL_THREADS = MATMUL_WARPS * 32 + 32;
+static_assert(STAGE_TOKEN_BYTES == 128 && WARP_PAIRS == 1, "wgmma's swizzle, and its 16 rows to a warp");
+
+// Returns the token's scale.
+DEVICE float store_inputs(const Prefill& job, int token, PrepareScratch& shared) {
+    const int packets = job.phase.columns * CHUNK_WIDTH / 8;
+    auto store = [&](int index, auto word) {  // a piece has a word for each of a row's four lanes
+        ((uint4*)stage_of(job, index / 8, token))[index % 8 ^ token % 8] = {word(0), word(1), word(2), word(3)};
+    };
+    if (!job.row_steps) {
+        for (int i = threadIdx.x; i < packets; i += PREPARE_THREADS)
+            store(i, [&](int q) { return ((const u32*)shared.packets)[i / 8 * 32 + 8 * q + i % 8]; });
+        return 1;
+    }
+    float top = 0;
+    for (int i = threadIdx.x; i < packets; i += PREPARE_THREADS) {
+        float x[8];
+        unpack(shared.packets[i], x);
+        top = max_or_nan(top, largest_of(x));
+    }
+    shared.tops[warp_id()] = lane_max(top);
+    __syncthreads();
+    top = lane_max<PREPARE_WARPS>(shared.tops[lane_id() % PREPARE_WARPS]);
+    const float inverse = __fdividef(127, top);
+    for (int i = threadIdx.x; i < packets / 2; i += PREPARE_THREADS)
+        store(i, [&](int q) {
+            const uint2 four = ((const uint2*)shared.packets)[i / 4 * 16 + 4 * q + i % 4];
+            const float x[4] = {low_bf16(four.x), high_bf16(four.x), low_bf16(four.y), high_bf16(four.y)};
+            return to_bytes(x, inverse);
+        });
+    return top * (1.f / 127);
+}
+
+// A warp finds a tile's steps: each row's largest weight is 127 of them, or 126 if it is a doubled scale.
+template <class Layout> DEVICE void measure_rows(const Prefill& job) {
+    const int tile = blockIdx.x * SMALL_WARPS + warp_id();
+    if (tile * TILE_ROWS >= job.phase.rows) return;
+    typename Layout::PromptReader reader;
+    float top = 0;
+    for (int chunk = 0; chunk < job.phase.columns; ++chunk) {
+        reader.request(job.phase.weights + u64(tile * job.phase.columns + chunk) * Layout::CHUNK_BYTES);
+        reader.open();
+#pragma unroll
+        for (int pair = 0; pair < CHUNK_PAIRS; reader.advance(++pair))
+#pragma unroll
+            for (int i = 0; i < 8; ++i)
+                top = max_or_nan(top,
+                                 fabsf(reader.scale(i / 4)) * (reader.has_fourth_code(i / 4, i % 4) ? 127.f / 63 : 1));
+    }
+    job.row_steps[tile * TILE_ROWS + lane_id() / 4] = lane_max<4>(top) * (1.f / 127);
+}
+
+template <int N> struct StageRing {
+    u64 full[MATMUL_STAGES];
+    u64 empty[MATMUL_STAGES];
+
+    static DEVICE StageRing& shared() { return *(StageRing*)shared_memory(); }
+    static DEVICE u8* slot(int index) { return shared_memory() + MATMUL_HEADER_BYTES + index * N * STAGE_TOKEN_BYTES; }
+
+    DEVICE void feed(const Prefill& job, int chunk_stages) {
+        Cursor at = {0, 0};
+        for (int index = blockIdx.x; index < Unit<N>::count(job); index += gridDim.x) {
+            const Unit<N> unit(job, index, 0);
+            for (int stage = unit.first * chunk_stages; stage < unit.last * chunk_stages; ++stage) {
+                barrier_wait(empty + at.slot, at.lap ^ 1);
+                copy_async<false>(slot(at.slot), stage_of(job, stage, unit.token), N * STAGE_TOKEN_BYTES,
+                                  full + at.slot);
+                at.advance(1, MATMUL_STAGES);
+            }
+        }
+    }
+    template <class T> DEVICE void multiply(Cursor& at, T (&c)[N / 8][4], uint4 (&a)[4]) {
+        pin(a);
+        barrier_wait(full + at.slot, at.lap);
+        __syncwarp();
+        pin(c);
+        warpgroup_begin();
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            warpgroup_mma(c, a[i], described(slot(0)) + at.slot * (N * STAGE_TOKEN_BYTES / 16) + 2 * i);
+        warpgroup_commit();
+        warpgroup_await(c);
+        if (!lane_id()) barrier_arrive(empty + at.slot);
+        at.advance(1, MATMUL_STAGES);
+    }
+};
+static_assert(sizeof(StageRing<8>) <= MATMUL_HEADER_BYTES, "the stages would overlap");
+
+template <int N, class Layout, bool FOLDED> struct WarpgroupProduct {
+    static constexpr int STAGES = FOLDED ? CHUNK_PAIRS : CHUNK_GROUPS;  // of a chunk
+    WarpTiles<Layout> tiles;
+    Cursor at = {0, 0};
+    float inverse_steps[2];
+
+    DEVICE float step_of(const Prefill& job, const Unit<N>& unit, int tile) const {
+        return job.row_steps[unit.tile_within(job, tile) * TILE_ROWS + lane_id() / 4];
+    }
+    DEVICE void start(const Prefill& job, const Unit<N>& unit) {
+        tiles.request(job, unit, unit.first);
+#pragma unroll
+        for (int tile = 0; tile < 2 && FOLDED; ++tile)
+            inverse_steps[tile] = __fdividef(1, fmaxf(step_of(job, unit, tile), 1e-30f));
+    }
+
+    // Inputs 32i..32i+31 of a stage in int8, or 16i..16i+15 in bf16, for one tile.
+    DEVICE uint2 weights(int stage, int i, int tile) const {
+        const auto& reader = tiles.readers[tile];
+        if constexpr (FOLDED) {
+            const int multiple =
+                __float_as_uint(fmaf(reader.scale(i / 2), inverse_steps[tile], float(ROUNDING_OFFSET))) -
+                ROUNDING_OFFSET_BITS;
+            return {reader.bytes(i / 2, i % 2 * 2, multiple), reader.bytes(i / 2, i % 2 * 2 + 1, multiple)};
+        } else {
+            return reader.bf16(stage % 2, i);
+        }
+    }
+
+    template <class T>
+    DEVICE void add_chunks(const Prefill& job, const Unit<N>& unit, int first, int last, T (&c)[N / 8][4]) {
+        // Few tokens give a load less time to arrive, and many leave no registers for it to wait in.
+        constexpr int REQUESTING_STAGE = N == FEW_TOKENS ? 0 : STAGES - 1;
+#pragma unroll 1
+        for (int chunk = first; chunk < last; ++chunk) {
+            tiles.open();
+#pragma unroll
+            for (int stage = 0; stage < STAGES; ++stage) {
+                uint4 a[4];
+#pragma unroll
+                for (int i = 0; i < 4; ++i) {
+                    const uint2 upper = weights(stage, i, 0);
+                    const uint2 lower = weights(stage, i, 1);
+                    a[i] = {upper.x, lower.x, upper.y, lower.y};
+                }
+                if (FOLDED || stage % 2) tiles.advance((stage + 1) * CHUNK_PAIRS / STAGES);
+                if (stage == REQUESTING_STAGE) tiles.request(job, unit, chunk + 1);
+                StageRing<N>::shared().multiply(at, c, a);
+            }
+        }
+    }
+
+    DEVICE void multiply(const Prefill& job, const Unit<N>& unit, int first, int last, PairSums<N> (&c)[1]) {
+        if constexpr (FOLDED) {
+            int sums[N / 8][4] = {};
+            add_chunks(job, unit, first, last, sums);
+            const float steps[2] = {step_of(job, unit, 0), step_of(job, unit, 1)};
+#pragma unroll
+            for (int i = 0; i < N / 2; ++i)
+                c[0][i / 4][i % 4] = sums[i / 4][i % 4] * steps[i / 2 % 2];
+        } else {
+            add_chunks(job, unit, first, last, c[0]);
+        }
+    }
+};
+
+template <int N, class Layout, bool FOLDED = false> DEVICE void matmul(const Prefill& job) {
+    StageRing<N>& ring = StageRing<N>::shared();
+    WarpgroupProduct<N, Layout, FOLDED> product;
+    if (threadIdx.x < MATMUL_STAGES) {
+        barrier_init(ring.full + threadIdx.x, COPY_LANES);
+        barrier_init(ring.empty + threadIdx.x, MATMUL_WARPS);
+    }
+    __syncthreads();
+    if (uniform_warp() < MATMUL_WARPS)
+        multiply_units<N>(job, product);
+    else if (is_copying_lane())
+        ring.feed(job, product.STAGES);
+}

@@ -1,0 +1,282 @@
+// The delta net over a prompt, in spans of 16 tokens on tensor cores.
+//
+// With S the state before a span, and d(t, s) the product of the decays after token s up to token t:
+//   changes  U = (V - S K' diag d(t, -1)) T',  where T solves for what the span's own earlier tokens have stored
+//   outputs  O = S Q' diag d(t, -1) + U M',    where M(t, s) = d(t, s) q(t) . k(s)
+//   state    S = S d(15, -1) + U diag d(15, s) K
+// T and M do not depend on S, so all spans get them at once. Operands are fp16; sums and the state are fp32.
+#pragma once
+#include "prompt/halves.cuh"
+#include "step/deltanet.cuh"
+
+static_assert(DELTA_SPAN == TILE_SIZE, "a span's tokens are one tile");
+constexpr int HEAD_TILES = DELTA_SIZE / TILE_SIZE;
+constexpr int SLAB_BYTES = DELTA_SPAN * Halves::ROW_BYTES;
+constexpr int HEAD_BYTES = DELTA_SPAN * DELTA_SIZE * sizeof(u16);
+
+// One slab: T, M, then each token's d(t, -1) and d(15, t).
+struct Factors : Halves {
+    static constexpr int SOLVER = 0;
+    static constexpr int MIXER = 1;
+    DEVICE float2& decays(int token) const { return *(float2*)piece(token, 4); }
+};
+
+// What `mixer` holds for a span: each head of q, k and v with a row for each token, then each value head's factors.
+struct Span {
+    u8* heads;
+    u8* factors;
+
+    DEVICE Span(const Prefill& job, int index) {
+        const int head_bytes = conv_width(job.step) / DELTA_SIZE * HEAD_BYTES;
+        heads = (u8*)job.mixer + index * (head_bytes + job.step.value_heads * SLAB_BYTES);
+        factors = heads + head_bytes;
+    }
+    DEVICE u8* head_at(int channel) const { return heads + channel / DELTA_SIZE * HEAD_BYTES; }
+};
+
+DEVICE float* in_state(const Prefill& job, int offset) { return (float*)(job.step.table->rows.all[0].state + offset); }
+
+// A warp takes a span of one head of q, k or v, four channels to a lane. `take` gets each token's as halves.
+template <class Take> DEVICE void convolve(const Prefill& job, int first, int head, int part, Take take) {
+    constexpr int PAST = CONV_KERNEL - 1;
+    const Step& step = job.step;
+    const int channel = delta_source(step, head, part) + 4 * lane_id();
+    const float4* history = (float4*)in_state(job, job.phase.history) + (head * 3 + part) * DELTA_SIZE + 4 * lane_id();
+    float raw[DELTA_SPAN + PAST][4];
+#pragma unroll
+    for (int i = 0; i < DELTA_SPAN + PAST; ++i) {
+        if (first == 0 && i < PAST)
+            for (int c = 0; c < 4; ++c)
+                raw[i][c] = ((const float*)(history + c))[i];
+        else
+            *(float4*)raw[i] =
+                *(const float4*)(job.wide + u64(min(first + i - PAST, job.tokens - 1)) * job.stride + channel);
+    }
+    float4 kernel[4];
+#pragma unroll
+    for (int c = 0; c < 4; ++c)
+        kernel[c] = ((const float4*)job.phase.constants)[channel + c];
+#pragma unroll
+    for (int t = 0; t < DELTA_SPAN; ++t) {
+        auto conv = [&](int c) {
+            return silu(dot(kernel[c], {raw[t][c], raw[t + 1][c], raw[t + 2][c], raw[t + 3][c]}));
+        };
+        const float4 y = {conv(0), conv(1), conv(2), conv(3)};
+        const float norm = rsqrtf(lane_sum(dot(y, y)) + step.eps);
+        const float scale = part == 2 ? 1 : norm;
+        take(t, uint2{to_half_pair(y.x * scale, y.y * scale), to_half_pair(y.z * scale, y.w * scale)});
+    }
+}
+
+struct SpanScratch {
+    u8 heads[2][HEAD_BYTES];
+    float overlaps[2][DELTA_SPAN][DELTA_SPAN];  // of q, and of k, with k
+};
+static_assert(sizeof(SpanScratch) == SPAN_SHARED_BYTES, "gpu/abi.py disagrees");
+
+// Lane s works out column s of T and M. Decays are only ever multiplied, so those near 0 do no harm.
+DEVICE void find_factors(const Prefill& job, int first, int head, const SpanScratch& shared, Factors factors) {
+    const Step& step = job.step;
+    const int s = lane_id() % DELTA_SPAN;
+    const float* wide = job.wide + u64(min(first + s, job.tokens - 1)) * job.stride;
+    const float* rates = job.phase.constants + CONV_KERNEL * conv_width(step);
+    const float alpha = wide[gate_index(step, head, 0)] + rates[step.value_heads + head];
+    const bool is_padding = first + s >= job.tokens;  // which must change nothing
+    const float own_decay = is_padding ? 1 : decay_of(alpha, rates[head]);
+    const float own_beta = is_padding ? 0 : sigmoid(wide[gate_index(step, head, 1)]);
+    float solved[DELTA_SPAN];  // as if nothing decayed
+    float until = 1;
+    float since = 1;
+#pragma unroll
+    for (int t = 0; t < DELTA_SPAN; ++t) {
+        (t <= s ? until : since) *= from_lane(own_decay, t);
+        float rest = t == s;
+#pragma unroll
+        for (int r = 0; r < t; ++r)
+            rest = fmaf(-shared.overlaps[1][t][r], solved[r], rest);
+        solved[t] = from_lane(own_beta, t) * rest;
+        const float value = lane_id() / DELTA_SPAN == Factors::SOLVER ? solved[t] : shared.overlaps[0][t][s];
+        factors.at(t, lane_id()) = to_half(t < s ? 0 : value * since);
+    }
+    factors.decays(s) = {until, since};
+}
+
+// A block takes a span of a key head, and of the value heads that share it.
+DEVICE void prepare_span(const Prefill& job) {
+    SpanScratch& shared = *(SpanScratch*)shared_memory();
+    const Step& step = job.step;
+    const int key_head = blockIdx.x % step.key_heads;
+    const int first = blockIdx.x / step.key_heads * DELTA_SPAN;
+    const int repeats = step.value_heads / step.key_heads;
+    const int warps = blockDim.x / 32;
+    const Span span(job, first / DELTA_SPAN);
+    for (int slot = warp_id(); slot < 2 + repeats; slot += warps) {
+        const int part = min(slot, 2);
+        const int head = key_head + (slot - part) * step.key_heads;
+        const Halves target = {span.head_at(delta_source(step, head, part)), DELTA_SPAN};
+        convolve(job, first, head, part, [&](int t, uint2 halves) {
+            (uint2&)target.at(t, 4 * lane_id()) = halves;
+            if (part < 2) (uint2&)Halves{shared.heads[part], DELTA_SPAN}.at(t, 4 * lane_id()) = halves;
+        });
+    }
+    __syncthreads();
+    if (warp_id() < 2) {
+        Tile overlaps = {};
+#pragma unroll
+        for (int i = 0; i < HEAD_TILES; ++i)
+            Left::of({shared.heads[warp_id()], DELTA_SPAN}, i).add_dots(overlaps, {shared.heads[1], DELTA_SPAN}, i);
+        for_each_value(overlaps, [&](float value, int half, int column) {
+            shared.overlaps[warp_id()][8 * half + tile_row()][column] = value;
+        });
+    }
+    __syncthreads();
+    for (int head = key_head + warp_id() * step.key_heads; head < step.value_heads; head += warps * step.key_heads)
+        find_factors(job, first, head, shared, {{span.factors + head * SLAB_BYTES, DELTA_SPAN}});
+}
+
+constexpr int RECUR_THREADS = RECUR_ROWS / TILE_SIZE * 32;
+static_assert(RECUR_ROWS * sizeof(u16) == Halves::ROW_BYTES && RECUR_THREADS * 16 == SLAB_BYTES, "a slab at a time");
+
+struct RecurStage {
+    u8 queries[HEAD_BYTES];
+    u8 keys[HEAD_BYTES];
+    u8 values[SLAB_BYTES];
+    u8 factors[SLAB_BYTES];
+};
+static_assert(2 * sizeof(RecurStage) == RECUR_SHARED_BYTES, "gpu/abi.py disagrees");
+
+// Takes a warp's 16 rows of the state through a span, and leaves their outputs for each token.
+DEVICE void advance_span(Tile (&state)[HEAD_TILES], RecurStage& stage, Tile& outputs) {
+    const Halves keys = {stage.keys, DELTA_SPAN};
+    const Halves values = {stage.values, DELTA_SPAN};
+    const Factors factors = {{stage.factors, DELTA_SPAN}};
+    Tile recalled = {};
+#pragma unroll
+    for (int i = 0; i < HEAD_TILES; ++i) {
+        const Left left = Left::of(state[i]);
+        left.add_dots(recalled, keys, i);
+        left.add_dots(outputs, {stage.queries, DELTA_SPAN}, i);
+    }
+    for_each_value(recalled, [&](float& value, int half, int t) {
+        const float wanted = from_half(values.at(t, warp_id() * TILE_SIZE + 8 * half + tile_row()));
+        value = fmaf(-factors.decays(t).x, value, wanted);
+    });
+    Tile changes = {};
+    Left::of(recalled).add_dots(changes, factors, Factors::SOLVER);
+    for_each_value(outputs, [&](float& value, int, int t) { value *= factors.decays(t).x; });
+    Left::of(changes).add_dots(outputs, factors, Factors::MIXER);
+    for_each_value(changes, [&](float& value, int, int t) { value *= factors.decays(t).y; });
+    const Left left = Left::of(changes);
+    const float decay = factors.decays(DELTA_SPAN - 1).x;
+#pragma unroll
+    for (int i = 0; i < HEAD_TILES; ++i) {
+        for_each_value(state[i], [&](float& value, int, int) { value *= decay; });
+        left.add_mix(state[i], keys, i);
+    }
+}
+
+// The conv has read the old history by now.
+DEVICE void keep_history(const Prefill& job, int head, int first_channel) {
+    for (int i = threadIdx.x; i < 3 * RECUR_ROWS; i += RECUR_THREADS) {
+        const int part = i / RECUR_ROWS;
+        const int channel = first_channel + i % RECUR_ROWS;
+        float4& kept = ((float4*)in_state(job, job.phase.history))[(head * 3 + part) * DELTA_SIZE + channel];
+        const float4 old = kept;
+        const float* inputs = job.wide + delta_source(job.step, head, part) + channel;
+        auto back = [&](int by) {
+            const int t = job.tokens - by;
+            return t >= 0 ? inputs[u64(t) * job.stride] : t == -1 ? old.z : old.y;
+        };
+        kept = {back(3), back(2), back(1), 0};
+    }
+}
+
+// Rows of the state do not mix, so a block keeps RECUR_ROWS of them in registers for all the spans.
+DEVICE void prefill_recur(const Prefill& job) {
+    RecurStage* stages = (RecurStage*)shared_memory();
+    const Step& step = job.step;
+    const int head = blockIdx.x / (DELTA_SIZE / RECUR_ROWS);
+    const int slab = blockIdx.x % (DELTA_SIZE / RECUR_ROWS);
+    const int row = head * DELTA_SIZE + slab * RECUR_ROWS + warp_id() * TILE_SIZE + tile_row();
+    Staged<sizeof(RecurStage) / 16, RECUR_THREADS> staged;
+    auto request = [&](int first) {
+        const Span span(job, first / DELTA_SPAN);
+        staged.request([&](int piece) {
+            const int part = piece * 16 / HEAD_BYTES;
+            const int at = piece * 16 % HEAD_BYTES;
+            if (part == 2 && at) return span.factors + head * SLAB_BYTES;
+            return span.head_at(delta_source(step, head, part)) + (part == 2 ? slab * SLAB_BYTES : at);
+        });
+    };
+    request(0);
+    Tile state[HEAD_TILES];
+    auto for_each_pair = [&, stored = in_state(job, job.phase.state) + row * DELTA_SIZE + tile_column()](auto take) {
+#pragma unroll
+        for (int i = 0; i < 4 * HEAD_TILES; ++i)
+            take(state[i / 4][i / 2 % 2] + i % 2 * 2, *(float2*)(stored + i % 2 * 8 * DELTA_SIZE + i / 2 * 8));
+    };
+    for_each_pair([](float* own, float2 stored) {
+        own[0] = stored.x;
+        own[1] = stored.y;
+    });
+    keep_history(job, head, slab * RECUR_ROWS);
+#pragma unroll 1
+    for (int first = 0; first < job.tokens; first += DELTA_SPAN) {
+        RecurStage& stage = stages[first / DELTA_SPAN % 2];
+        staged.store(&stage);
+        __syncthreads();
+        if (first + DELTA_SPAN < job.tokens) request(first + DELTA_SPAN);
+        Tile outputs = {};
+        advance_span(state, stage, outputs);
+        for_each_value(outputs, [&](float value, int half, int t) {
+            if (first + t < job.tokens)
+                job.parts[(first + t) * step.value_heads * DELTA_SIZE + row + 8 * half] = value * rsqrtf(DELTA_SIZE);
+        });
+    }
+    for_each_pair([](const float* own, float2& stored) { stored = {own[0], own[1]}; });
+}
+
+// Alpha and beta from dense rows, for inputs that `mixer` holds in fp16. A block takes 16 rows and GATE_TOKENS
+// tokens, and its warps share out the inputs.
+DEVICE void prefill_gates(const Prefill& job) {
+    static_assert(GATE_TOKENS * TILE_SIZE == THREADS, "a thread to a result");
+    const Step& step = job.step;
+    const int rows = 2 * step.value_heads;
+    const int row_blocks = (rows + TILE_SIZE - 1) / TILE_SIZE;
+    const int first_token = blockIdx.x / row_blocks * GATE_TOKENS;
+    const int first_row = blockIdx.x % row_blocks * TILE_SIZE;
+    const int g = lane_id() / 4;
+    const int q = lane_id() % 4;
+    float c[GATE_TOKENS / 8][4] = {};
+#pragma unroll 2
+    for (int k = warp_id() * 32 + 8 * q; k < step.hidden; k += WARPS * 32) {
+        auto halves = [&](int row) {
+            const float4* from = (const float4*)(job.phase.constants + min(row, rows - 1) * step.hidden + k);
+            const float4 low = from[0];
+            const float4 high = from[1];
+            return uint4{to_half_pair(low.x, low.y), to_half_pair(low.z, low.w), to_half_pair(high.x, high.y),
+                         to_half_pair(high.z, high.w)};
+        };
+        const uint4 upper = halves(first_row + g);
+        const uint4 lower = halves(first_row + g + 8);
+#pragma unroll
+        for (int n = 0; n < GATE_TOKENS / 8; ++n) {
+            const int token = min(first_token + 8 * n + g, job.tokens - 1);
+            const uint4 x = *(const uint4*)((const u16*)job.mixer + token * step.hidden + k);
+            mma_f16(c[n], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+            mma_f16(c[n], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+        }
+    }
+    float (*sums)[THREADS] = (float (*)[THREADS])shared_memory();
+#pragma unroll
+    for (int i = 0; i < GATE_TOKENS / 2; ++i)
+        sums[warp_id()][(i / 4 * 8 + 2 * q + i % 2) * TILE_SIZE + i / 2 % 2 * 8 + g] = c[i / 4][i % 4];
+    __syncthreads();
+    float sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp)
+        sum += sums[warp][threadIdx.x];
+    const int token = first_token + threadIdx.x / TILE_SIZE;
+    const int row = first_row + threadIdx.x % TILE_SIZE;
+    if (token < job.tokens && row < rows) job.wide[u64(token) * job.stride + gate_index(step, row / 2, row % 2)] = sum;
+}

@@ -1,0 +1,261 @@
+// y = W x for up to 8 tokens, rounding exactly as `matvec.cuh` does for one.
+//
+// A column warp keeps one chunk's worth of all tokens' inputs in registers, and goes down that column of the
+// block's tiles, a pair at a time. Wide matrices take several windows of columns. It leaves its sums in the
+// ring's slot, over the weights that they came from. The summing warps add them up, two tokens to a warp, and
+// free the slot.
+#pragma once
+#include "step/gather.cuh"
+#include "step/result.cuh"
+#include "step/ring.cuh"
+
+static_assert(STEP_ROWS == 8 && SUMMING_WARPS == 4, "the tokens are an mma's columns");
+constexpr int ROUND_PAIRS = 4;
+constexpr int ROUND_TILES = 2 * ROUND_PAIRS;  // whose sums stay in registers from window to window
+
+DEVICE int window_width(int columns) {
+    const int windows = (columns + COLUMN_WARPS - 1) / COLUMN_WARPS;
+    return small_quotient(columns + windows - 1, windows);
+}
+
+// Whether a layout's weights come through the ring. If not, its slots carry only the sums.
+DEVICE constexpr bool is_streamed(int chunk_bytes) { return TIER >= 80 && chunk_bytes <= MAX_WINDOW_CHUNK_BYTES; }
+DEVICE constexpr int column_stride(int chunk_bytes) {
+    return is_streamed(chunk_bytes) ? chunk_bytes : COLUMN_SUM_BYTES;
+}
+
+// The order of a share's pieces: by round, then window, then pair of tiles. Each tile has half of the slot.
+struct Windows {
+    static constexpr int COPIES = 2;
+    static constexpr bool WRITES_SLOTS = true;
+    static constexpr bool PREFETCHES_CACHE = false;
+    static constexpr int LOOK_AHEAD = 80 << 10;
+
+    static DEVICE int key(const Phase& phase) { return phase.columns; }
+    static DEVICE int piece_chunks(const Phase& phase) {
+        return window_width(max(phase.columns, 1)) * (is_streamed(phase.chunk_bytes) ? 1 : -1);
+    }
+    template <class Copy> static DEVICE void cut(int bytes, int tile, int piece, Copy copy) {
+        constexpr int LEAST = 16;  // bytes of a copy that only counts as an arrival
+        const int window = max(piece, -piece);
+        for (int round = 0; round < bytes; round += ROUND_TILES * tile) {
+            for (int start = 0; start < tile; start += window)
+#pragma unroll 1
+                for (int at = round, end = min(round + ROUND_TILES * tile, bytes); at < end; at += 2 * tile) {
+                    const int size = piece < 0 ? LEAST : min(window, tile - start);
+                    const bool is_pair = at + tile < end;
+                    copy({{at + start, size}, {at + start + is_pair * tile, is_pair ? size : LEAST}});
+                }
+        }
+    }
+};
+
+// A product's input for all tokens, in packets of three words and a tag. Lane q of a token gets 36 words for each
+// column: its 16 inputs of each group, then the GroupScales of groups 2q and 2q + 1.
+struct QuantisedInput {
+    uint4 inverse_rms[STEP_ROWS];
+    uint4 packets[MAX_WIDTH / CHUNK_WIDTH][COLUMN_PACKETS][STEP_ROWS][4];
+
+    // Products take turns at two of these, so that a slow block can still read the last.
+    static DEVICE QuantisedInput& of(const Now& now) {
+        return ((QuantisedInput*)now.step().quantised)[now.phase().kind == RESIDUAL];
+    }
+    static DEVICE u32 tag(const Now& now) { return now.index + 1; }
+
+    // Posts one of a column's packets, from what `gather` left for it.
+    DEVICE void post_part(const Now& now, int column, int place, const u32* activations) {
+        const int q = place % 4;
+        auto word = [&](int i) {
+            const int own = place / 4 * 3 + i;
+            return activations[own / 4 * 16 + 4 * q + own % 4];
+        };
+        post(&packets[column][place / 4][now.token][q], {word(0), word(1), word(2), tag(now)});
+    }
+
+    DEVICE void await_column(const Now& now, int column, bool is_early, uint4 (&words)[CHUNK_GROUPS + 1]) const {
+        const uint4* own = &packets[column][0][min(lane_id() / 4, now.step().tokens - 1)][lane_id() % 4];
+        // Polls slow the stores that they wait for, so they go to one packet.
+        for (Patience patience; is_early && peek(&own->w) != tag(now);)
+            patience.spend();
+        __syncwarp();
+        uint4 loaded[COLUMN_PACKETS];
+        for (Patience patience;; patience.spend()) {
+            u32 wrong = 0;
+#pragma unroll
+            for (int i = 0; i < COLUMN_PACKETS; ++i)
+                loaded[i] = peek(own + i * STEP_ROWS * 4);
+#pragma unroll
+            for (const uint4& packet : loaded)
+                wrong |= packet.w ^ tag(now);
+            if (!__ballot_sync(ALL_LANES, wrong)) break;
+        }
+        auto word = [&](int i) { return word_of(loaded[i / 3], i % 3); };
+#pragma unroll
+        for (int i = 0; i <= CHUNK_GROUPS; ++i)
+            words[i] = {word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3)};
+    }
+
+    DEVICE float await_inverse_rms(const Now& now, int token) const {
+        uint4 packet;
+        for (Patience patience; (packet = peek(inverse_rms + token)).w != tag(now);)
+            patience.spend();
+        return __uint_as_float(packet.x);
+    }
+};
+static_assert(sizeof(QuantisedInput) == QUANTISED_BYTES, "gpu/abi.py disagrees");
+
+struct ColumnScratch {
+    uint2 groups[COLUMN_WARPS][CHUNK_GROUPS][STEP_ROWS];
+    static DEVICE ColumnScratch& shared() { return *(ColumnScratch*)scratch(); }
+};
+static_assert(sizeof(ColumnScratch) <= MIXER_BYTES, "the ring would overlap");
+
+// Where a column keeps the float4 that `multiply_many` returns for a row and two tokens. It spares the banks.
+DEVICE int sum_offset(int row, int tokens) { return sizeof(float4) * (tokens * TILE_ROWS + (row ^ 2 * tokens)); }
+static_assert(32 * sizeof(float4) == COLUMN_SUM_BYTES, "gpu/abi.py disagrees");
+
+DEVICE Cursor& saved_cursor() { return *(Cursor*)(header().readers + warp_id()); }
+
+DEVICE void open_columns(const Step& step) {
+    if (threadIdx.x < step.slots) {
+        barrier_init(header().full + threadIdx.x, Windows::COPIES * COPY_LANES);
+        barrier_init(header().summed + threadIdx.x, COLUMN_WARPS);
+        barrier_init(header().empty + threadIdx.x, SUMMING_WARPS);
+    }
+    if (warp_id() < WARPS) saved_cursor() = {};
+}
+
+// A window of 10 columns then leaves the scheduler that also feeds the ring with two, not three.
+DEVICE int own_column() { return warp_id() ^ 2; }
+
+// Takes this warp's column of `count` tiles. A warp without one has a negative column, and only passes things on.
+template <class Layout> OP void multiply_window(Now now, int tile, int count, int column) {
+    constexpr int CHUNK = Layout::CHUNK_BYTES;
+    ColumnScratch& shared = ColumnScratch::shared();
+    uint4 words[CHUNK_GROUPS + 1] = {};
+    if (column >= 0) {
+        QuantisedInput::of(now).await_column(now, column, column < COLUMN_WARPS, words);
+        const uint4 pair = words[CHUNK_GROUPS];
+        shared.groups[own_column()][lane_id() % 4 * 2][lane_id() / 4] = {pair.x, Layout::many_offset(pair.y)};
+        shared.groups[own_column()][lane_id() % 4 * 2 + 1][lane_id() / 4] = {pair.z, Layout::many_offset(pair.w)};
+    }
+    if (column < COLUMN_WARPS) now.mark(2);
+    if (!threadIdx.x) *(volatile int*)&header().supplied_phase = now.index;
+    const uint4 x[CHUNK_GROUPS] = {words[0], words[1], words[2], words[3], words[4], words[5], words[6], words[7]};
+    const int first_slot = kept(now.step().ring_offset + own_column() * column_stride(CHUNK));
+    const u32 lane = kept(lane_id());
+    const int groups_at = kept((u8*)shared.groups[own_column()] - shared_memory() + lane % 4 * sizeof(uint4));
+    Cursor at = saved_cursor();
+#pragma unroll 1
+    for (const int end = tile + count; tile < end; tile += 2, at.advance(1, now.step().slots)) {
+        const int slot_bytes = now.step().slot_bytes;
+        u8* own = shared_memory() + first_slot + at.slot * slot_bytes;
+        const u8* chunks[2] = {own, own + slot_bytes / 2};  // a last odd tile has stale bytes for a partner
+        if constexpr (!is_streamed(CHUNK)) {
+            const int tile_bytes = now.phase().columns * CHUNK;
+            for (int i = 0; i < 2; ++i) {
+                chunks[i] = now.phase().weights + u64(min(tile + i, end - 1)) * tile_bytes + column * CHUNK;
+                if (column >= 0 && tile + 2 + i < end) prefetch_lines<32>(chunks[i] + 2 * tile_bytes, CHUNK);
+            }
+        }
+        TIER >= 80 ? barrier_wait(header().full + at.slot, at.lap) : barrier_wait(header().empty + at.slot, at.lap ^ 1);
+        __syncwarp();
+        if (column >= 0)
+            *(float4*)(own + sum_offset(lane / 4, lane % 4)) =
+                Layout::multiply_many(chunks, lane, x, (const uint4*)(shared_memory() + groups_at));
+        __syncwarp();
+        if (!lane) barrier_arrive(header().summed + at.slot);
+    }
+    saved_cursor() = at;
+    __syncwarp();
+}
+
+// Of a block's tiles: a round, or all if one window is enough, by some of their columns.
+struct Window {
+    int tile;
+    int tiles;  // none past the last window
+    int column;  // this warp's
+};
+
+OP Window window_at(Now now, int index) {
+    const Share share(now.phase());
+    const int columns = now.phase().columns;
+    const int width = window_width(columns);
+    const int windows = (columns + COLUMN_WARPS - 1) / COLUMN_WARPS;
+    const int round = windows == 1 ? share.last - share.first : ROUND_TILES;
+    const int tile = share.first + small_quotient(index, windows) * round;
+    const int start = small_remainder(index, windows) * width;
+    return {tile, min(round, share.last - tile),
+            own_column() < min(width, columns - start) ? start + own_column() : -1};
+}
+
+// Only the index lives across calls: the products leave no registers.
+DEVICE void multiply_columns(const Now& now) {
+    for (int index = 0;; ++index) {
+        const Window window = window_at(now, index);
+        if (window.tiles <= 0) return;
+        with_layout(now.phase().layout, [&](auto layout) {
+            multiply_window<decltype(layout)>(now, window.tile, window.tiles, window.column);
+        });
+    }
+}
+
+// Brings the next of a round's values to the front, because a loop cannot index registers.
+DEVICE void rotate(float (&values)[ROUND_PAIRS]) {
+    const float first = values[0];
+#pragma unroll
+    for (int i = 0; i < ROUND_PAIRS; ++i)
+        values[i] = i + 1 < ROUND_PAIRS ? values[i + 1] : first;
+}
+
+// Lane 16h + r finishes row r of each pair of tiles, for one of its warp's two tokens.
+OP void sum_columns(Now step_now) {
+    const int token = 2 * (warp_id() - COLUMN_WARPS) + lane_id() / 16;
+    const Now now = step_now.at(token);
+    const Phase& phase = now.phase();
+    const Share share(phase);
+    const int columns = phase.columns;
+    const int width = window_width(columns);
+    const int kind = phase.kind;
+    const u32 tag = now.tag(phase.output_tag);
+    const bool is_used = token < now.step().tokens;
+    const int stride = column_stride(phase.chunk_bytes);
+    const int slots = now.step().slots;
+    const int slot_bytes = now.step().slot_bytes;
+    const int first_slot = now.step().ring_offset + sum_offset(lane_id() % TILE_ROWS, token / 2) +
+                           sizeof(float) * (lane_id() / TILE_ROWS % 2 * 2 + token % 2);
+    const float scale = kind == RESIDUAL || !is_used ? 1 : QuantisedInput::of(now).await_inverse_rms(now, token);
+    Cursor at = saved_cursor();
+    for (int tile = share.first; tile < share.last; tile += ROUND_TILES) {
+        auto row_of = [&](int pair) { return (tile + 2 * pair) * TILE_ROWS + lane_id() % 16; };
+        auto is_live = [&](int pair) { return is_used && row_of(pair) < share.last * TILE_ROWS; };
+        float sums[ROUND_PAIRS] = {};
+        float gains[ROUND_PAIRS];
+        float residuals[ROUND_PAIRS];
+#pragma unroll
+        for (int pair = 0; pair < ROUND_PAIRS; ++pair) {
+            gains[pair] = is_live(pair) && phase.gain ? fetch(phase.gain + output_of(kind, row_of(pair))) : 1;
+            residuals[pair] =
+                is_live(pair) && kind == RESIDUAL ? fetch(now.own(now.step().residual) + row_of(pair)) : 0;
+        }
+        for (int start = 0; start < columns; start += width)
+#pragma unroll 1
+            for (int pair = 0; pair < ROUND_PAIRS; ++pair, rotate(sums), rotate(gains), rotate(residuals)) {
+                if (tile + 2 * pair >= share.last) continue;
+                const u8* parts = shared_memory() + first_slot + at.slot * slot_bytes;
+                barrier_wait(header().summed + at.slot, at.lap);
+#pragma unroll
+                for (int column = 0; column < COLUMN_WARPS; ++column)
+                    sums[0] += column < min(width, columns - start) ? *(const float*)(parts + column * stride) : 0;
+                __syncwarp();
+                if (!lane_id()) barrier_arrive(header().empty + at.slot);
+                at.advance(1, slots);
+                if (start + width >= columns)
+                    finish_row(now, kind, row_of(pair), sums[0] * scale, gains[0], residuals[0], tag, is_live(pair));
+            }
+    }
+    __syncwarp();
+    saved_cursor() = at;
+}
+
+DEVICE void multiply_tokens(const Now& now) { warp_id() < COLUMN_WARPS ? multiply_columns(now) : sum_columns(now); }

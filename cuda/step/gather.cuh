@@ -1,0 +1,105 @@
+// The start of every product: wait for the input, rotate it if the model asks, and quantise it to int8
+// in shared memory. A thread takes packets of 8 values, so 8 lanes make a group and a warp 256 inputs.
+#pragma once
+#include "common/hadamard.cuh"
+#include "step/handoff.cuh"
+#include "weights/layouts.cuh"
+
+DEVICE u8* activations() { return scratch(); }
+
+// The warps count from the end, so that those with an extra packet are not those that own rows.
+DEVICE u32 gatherer() { return threadIdx.x ^ (THREADS - 32); }
+
+// Part of a product's input.
+struct Slice {
+    const uint4* packets;
+    int width;
+    int columns;
+};
+
+constexpr int FEW_LATE = IS_ONE_ROW ? 10 : 32;  // with several rows, few blocks poll
+
+struct Ignore {
+    template <class T> DEVICE void operator()(const T&) const {}
+};
+
+// For at most N packets a thread. Rotating stages them in scratch. `take` sees them first.
+template <int N, bool ROTATED, class Take = Ignore>
+DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
+    const Phase& phase = now.phase();
+    const uint4* input = slice.packets + gatherer();
+    const int count = slice.width / 8 - gatherer();
+    const int rotation = phase.rotation;
+    const u32 tag = now.tag(phase.input_tag);
+    const int warp_count =
+        slice.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // the last chunk is padded with zeros
+
+    uint4 packets[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+        packets[i] = i * THREADS < count ? peek(input + i * THREADS) : uint4{tag, 0, 0, 0};
+    for (Patience patience;; patience.spend()) {
+        u32 wrong = 0;
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            wrong |= packets[i].x ^ tag;
+        const u32 late = __ballot_sync(ALL_LANES, wrong & 1);
+        if (!late) break;
+        // Polls slow the stores that they wait for, so one lane does it while many are missing.
+        if (__popc(late) > FEW_LATE && (late & -late) == 1u << lane_id()) {
+            int at = 0;
+#pragma unroll
+            for (int i = 1; i < N; ++i)
+                if (stale(packets[i].x, tag)) at = i * THREADS;
+            for (Patience patience; stale(peek((const u32*)(input + at)), tag);)
+                patience.spend();
+        }
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            if (stale(packets[i].x, tag)) packets[i] = peek(input + i * THREADS);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+        packets[i].x &= ~1;
+    now.mark(1);
+    take(packets);
+
+    const int group = gatherer() / 8 % 8;
+    const bool is_all_highest = IS_ONE_ROW && TIER >= 80 && phase.layout == Binary::ID;  // see `group_dots`
+    const int shift = (is_all_highest ? ~0 : group) & phase.shift_mask;
+    float gain = unshifting_gain(shift);
+    auto store = [&](int column, Quantised quantised) {
+        u8* target = activations() + column * ACTIVATION_BYTES;
+        ((uint2*)target)[gatherer() % 64] = quantised.values;
+        if (gatherer() % 8 == 0) ((GroupScale*)(target + CHUNK_WIDTH))[group] = quantised.group;
+    };
+    float x[N][8];
+    if constexpr (ROTATED) {
+        uint4* staged = (uint4*)scratch() + gatherer();
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            if (i * THREADS < warp_count) staged[i * THREADS] = packets[i];
+        sync_consumers();
+        hadamard(staged, warp_count, gatherer() / 32, rotation, x);
+        gain *= rsqrtf(rotation);
+        sync_consumers();  // the results overwrite the staged packets
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            unpack(packets[i], x[i]);
+    }
+    // A branch between two packets would keep their work from overlapping, so there is only this one.
+    auto convert = [&](int count) {
+        Quantised results[N] = {};
+#pragma unroll
+        for (int i = 0; i < count; ++i)
+            results[i] = quantise(x[i], gain, shift);
+#pragma unroll
+        for (int i = 0; i < count; ++i)
+            if (count == N || i * THREADS < warp_count) store(gatherer() / 64 + i * (THREADS / 64), results[i]);
+        // A pair of chunks may run on into the next tile, so the first column follows an odd count of them again.
+        if (IS_ONE_ROW && slice.columns % 2 && gatherer() < 64) store(slice.columns, results[0]);
+    };
+    (N - 1) * THREADS < warp_count ? convert(N) : convert(N - 1);
+}

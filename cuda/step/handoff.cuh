@@ -1,0 +1,187 @@
+// How phases pass vectors without a grid barrier: each word or 16-byte packet carries a tag, and readers
+// poll the data itself. One bit is enough for a buffer that every step rewrites, because every block
+// works in every product and so can never be two writes ahead. Other buffers carry a whole serial number.
+#pragma once
+#include "common/table.cuh"
+
+struct Header {
+    Step step;
+    Rows rows;
+    Phase phases[2];  // this one and the next
+    u64 full[MAX_SLOTS];
+    u64 empty[MAX_SLOTS];
+    u64 summed[MAX_PAIR_SLOTS];  // see columns.cuh
+    int4 readers[WARPS];
+    u32 epoch;
+    u32 barriers;
+    int helper_phase;  // -1 sends the helper home
+    float inverse_rms;
+    u8* unstored_state;  // that waits in the ring, from this slot on, or null
+    int unstored_slot;
+    int supplied_phase;  // the last product whose input has arrived
+};
+static_assert(sizeof(Header) <= HEADER_BYTES, "the scratch area would overlap the header");
+
+DEVICE Header& header() { return *(Header*)shared_memory(); }
+DEVICE u8* scratch() { return shared_memory() + HEADER_BYTES; }
+
+DEVICE void request_phase(const Step& step, int index) {
+    const u32 word = THREADS - 1 - threadIdx.x;  // the last warp has the least to do
+    const u32 source = min(index, step.last - 1) * (sizeof(Phase) / 4) + word;
+    if (word < sizeof(Phase) / 4)
+        copy_word((u32*)(header().phases + (index & 1)) + word, (const u32*)step.phases + source);
+}
+
+// The start of a kernel. The header is whole after a barrier.
+DEVICE void fill_header(const StepLaunch& launch) {
+    static_assert(sizeof(Table) / 4 <= THREADS, "a thread to a word");
+    const Step& step = launch.step;
+    const u32* table = (const u32*)(launch.brings_table ? &launch.table : step.table);
+    request_phase(step, step.first);
+    if (threadIdx.x < sizeof(Rows) / 4) ((u32*)&header().rows)[threadIdx.x] = table[threadIdx.x];  // they come first
+    if (launch.brings_table && !blockIdx.x && threadIdx.x < sizeof(Table) / 4)
+        ((u32*)step.table)[threadIdx.x] = table[threadIdx.x];
+    if (threadIdx.x == THREADS / 2) header().step = step;
+    if (threadIdx.x == 0) header().supplied_phase = -1;
+    if (threadIdx.x == 1) header().unstored_state = nullptr;
+    finish_copies();
+}
+
+// A row that continues a queued step finds its token in the sequence.
+DEVICE void resolve_tokens(const Step& step) {
+    if (threadIdx.x >= step.tokens) return;
+    Row& row = header().rows.all[threadIdx.x];
+    if (row.token == NO_TOKEN) row.token = tokens_of(row)[row.position];
+}
+
+#ifdef SEVERAL_ROWS
+constexpr bool IS_ONE_ROW = false;
+#else
+constexpr bool IS_ONE_ROW = true;
+#endif
+
+// What an op knows about the moment it runs in, and the token that it works for.
+struct Now {
+#ifdef SEVERAL_ROWS
+    int index : 24;  // of the phase; registers are scarce
+    int token : 8;
+    DEVICE Now at(int other) const { return {index, other}; }
+    DEVICE int run() const { return row().run; }
+#else
+    int index;
+    static constexpr int token = 0;
+    static DEVICE constexpr int run() { return 1; }
+#endif
+
+    DEVICE const Step& step() const { return header().step; }
+    DEVICE const Phase& phase() const { return header().phases[index & 1]; }
+    DEVICE const Row& row() const { return header().rows.all[token]; }
+    DEVICE int position() const { return row().position; }
+    // This token's copy of a hand-off buffer.
+    template <class T> DEVICE T* own(T* first) const { return (T*)((const u8*)first + token * step().stride); }
+    DEVICE const u32* input() const { return own((const u32*)phase().input); }
+    DEVICE u32 tag(int both) const { return both >> (header().epoch & 1) & 1; }
+    DEVICE u32 serial() const { return header().epoch << 10 | phase().serial; }
+    DEVICE void mark(int which) const {
+#ifdef TIMELINE
+        if (!threadIdx.x) step().timeline[(index * gridDim.x + blockIdx.x) * MARKS + which] = nanoseconds();
+#endif
+    }
+};
+
+DEVICE bool stale(u32 word, u32 tag) { return (word ^ tag) & 1; }
+DEVICE float untagged(u32 word) { return __uint_as_float(word & ~1); }
+DEVICE u32 tagged(float value, u32 tag) { return (__float_as_uint(value) & ~1) | tag; }
+DEVICE void post_float(u32* word, float value, u32 tag) { post(word, tagged(value, tag)); }
+
+// One look at the words at `address(i)`, with all the loads in flight together.
+template <int N> struct Glimpse {
+    u32 words[N];
+
+    template <class Address> DEVICE explicit Glimpse(Address address) {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            words[i] = peek(address(i));
+    }
+    // Returns whether all had arrived.
+    DEVICE bool fill(float (&values)[N], u32 tag) const {
+        u32 wrong = 0;
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            wrong |= words[i] ^ tag;
+            values[i] = untagged(words[i]);
+        }
+        return !(wrong & 1);
+    }
+};
+
+template <int N, class Address> DEVICE void await_floats(float (&values)[N], Address address, u32 tag) {
+    for (Patience patience; !Glimpse<N>(address).fill(values, tag);)
+        patience.spend();
+}
+DEVICE float await_float(const u32* word, u32 tag) {
+    float value[1];
+    await_floats(value, [&](int) { return word; }, tag);
+    return value[0];
+}
+
+// Each run of 8 lanes posts its values as one packet of bf16, which no activation can overflow.
+// The tag takes the first value's last bit. The whole warp must call.
+DEVICE void post_packet(uint4* packets, int index, float value, u32 tag, bool live) {
+    const bool leader = lane_id() % 8 == 0;
+    const u32 unit = leader ? 0x20000 : 0x10000;
+    const u32 bits = (__float_as_uint(fminf(value, infinity())) + unit / 2) & -unit;  // NaN would round to zero
+    const u32 pair = __byte_perm(bits, swap_lanes(bits, 1), 0x7632);
+    const uint4 packet = {pair | tag, swap_lanes(pair, 2), swap_lanes(pair, 4), swap_lanes(pair, 6)};
+    if (live && leader) post(packets + index / 8, packet);
+}
+
+DEVICE void unpack(uint4 packet, float (&values)[8]) {
+    const u32 pairs[4] = {packet.x, packet.y, packet.z, packet.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        values[2 * i] = low_bf16(pairs[i]);
+        values[2 * i + 1] = high_bf16(pairs[i]);
+    }
+}
+
+// Where a sequence keeps the residual that a phase left at a position.
+DEVICE float* tap_of(const Step& step, const Phase& phase, const Row& row, int position) {
+    return (float*)(row.state + phase.tap) + position % step.tap_positions * step.tap_stride;
+}
+
+// A channel's owner keeps it in fp32, and posts it already multiplied by the next norm's weight.
+// The norm's other factor, 1 / rms, is applied after the product that reads it.
+DEVICE void post_residual(const Now& now, int channel, float value, float gain, u32 tag, bool live) {
+    const Step& step = now.step();
+    post_packet(now.own(step.scaled), channel, value * gain, tag, live);
+    const float squares = lane_sum<8>(value * value);
+    if (live && channel % 8 == 0) post_float(now.own(step.squares) + channel / 8, squares, tag);
+    if (live) now.own(step.residual)[channel] = value;
+    if (live && now.phase().tap != NO_TAP) tap_of(step, now.phase(), now.row(), now.position())[channel] = value;
+}
+
+// One warp's work.
+DEVICE float await_inverse_rms(const Now& now) {
+    const Step& step = now.step();
+    const u32* squares = now.own(step.squares);
+    const u32 tag = now.tag(now.phase().scaled_tag);
+    constexpr int N = MAX_HIDDEN / 8 / 4 / 32;
+    const int count = step.hidden / 32 - lane_id();
+    uint4 words[N];
+    for (Patience patience;; patience.spend()) {
+        u32 wrong = 0;
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            words[i] = 32 * i < count ? peek((const uint4*)squares + 32 * i + lane_id()) : uint4{tag, tag, tag, tag};
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            wrong |= (words[i].x ^ tag) | (words[i].y ^ tag) | (words[i].z ^ tag) | (words[i].w ^ tag);
+        if (!(wrong & 1)) break;
+    }
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+        sum += (untagged(words[i].x) + untagged(words[i].y)) + (untagged(words[i].z) + untagged(words[i].w));
+    return inverse_rms(lane_sum(sum), step.hidden, step.eps);
+}

@@ -1,0 +1,18 @@
+// The end of every product in a step: what becomes of a row's sum.
+#pragma once
+#include "step/handoff.cuh"
+
+// Gate and up tiles alternate.
+DEVICE int output_of(int kind, u32 row) { return kind == SWIGLU ? row / 16 * 8 + row % 8 : row; }
+
+// Posts a row's result. The whole warp calls it, for consecutive rows.
+DEVICE void finish_row(const Now& now, int kind, int row, float y, float gain, float residual, u32 tag, bool live) {
+    void* output = now.own(now.phase().output);
+    if (kind == RESIDUAL)
+        post_residual(now, row, residual + y, gain, tag, live);
+    else if (kind == SWIGLU)
+        post_packet((uint4*)output, output_of(kind, row), silu(y) * swap_lanes(y, 8) * gain, tag,
+                    live && row % 16u < 8);
+    else if (live)
+        post((u32*)output + row, kind == LOGITS ? __float_as_uint(y) : tagged(y, tag));
+}

@@ -1,0 +1,249 @@
+// Weights depend on no activation, so one warp of each block copies its share of every matrix into a
+// ring in shared memory, running ahead through the hand-offs. Tier 70 has no ring and reads VRAM directly.
+#pragma once
+#include "common/kv.cuh"
+#include "step/handoff.cuh"
+#include "weights/layouts.cuh"
+
+constexpr int TEAM_WARPS = WARPS / TEAMS;
+
+// The tiles of a phase that this block owns.
+struct Share {
+    int first;
+    int last;
+    DEVICE explicit Share(const Phase& phase) {
+        auto start = [&](int block) {
+            return (block * phase.block_units + min(block, phase.extra_units)) * phase.unit_tiles;
+        };
+        first = start(blockIdx.x);
+        last = start(blockIdx.x + 1);
+    }
+};
+
+// Jobs smaller than the grid go to the last blocks, which have the fewest tiles.
+DEVICE int first_job() { return gridDim.x - 1 - blockIdx.x; }
+
+constexpr int HEAD_STATE_BYTES = DELTA_SIZE * DELTA_SIZE * sizeof(float);
+
+// Where there is room, a head's state comes and goes through the ring in a step of one row: its loads and stores
+// would hold up the hand-offs. Each team gets a quarter of its rows, in two pieces.
+constexpr int STATE_PIECES = HEAD_STATE_BYTES / STATE_PIECE_BYTES;
+static_assert(STATE_PIECES == 2 * TEAMS, "gpu/abi.py disagrees");
+
+DEVICE bool streams_state(const Step& step) {
+    return IS_ONE_ROW && BULK_COPIES && step.slots >= 2 * STATE_PIECES && gridDim.x >= step.value_heads;
+}
+DEVICE int state_offset(int piece) { return (piece % TEAMS * 2 + piece / TEAMS) * STATE_PIECE_BYTES; }
+
+// The helper's work, once the hand-off after the delta rule is over.
+DEVICE void store_state() {
+#if BULK_COPIES
+    u8* state = header().unstored_state;
+    if (!state) return;
+    const Step& step = header().step;
+    auto slot_of = [&](int piece) {
+        Cursor at = {header().unstored_slot, 0};
+        at.advance(piece, step.slots);
+        return at.slot;
+    };
+    if (is_copying_lane()) {
+#pragma unroll 1
+        for (int piece = 0; piece < STATE_PIECES; ++piece)
+            store_async(state + state_offset(piece),
+                        shared_memory() + step.ring_offset + slot_of(piece) * step.slot_bytes, STATE_PIECE_BYTES);
+        finish_stores();
+    }
+    __syncwarp();
+    static_assert(STATE_PIECES * TEAM_WARPS == 32, "a lane stands in for a warp");
+    barrier_arrive(header().empty + slot_of(lane_id() / TEAM_WARPS));
+    header().unstored_state = nullptr;
+#endif
+}
+
+// This block's share of the delta net's heads, in all of a step's sequences. `take` also gets the first row.
+template <class Take> DEVICE void for_each_head(Take take) {
+    const int heads = header().step.value_heads;
+#ifdef SEVERAL_ROWS
+    for (int job = first_job(); job < header().rows.sequences * heads; job += gridDim.x)
+        take(header().rows.firsts[job / heads], job % heads);
+#else
+    for (int head = first_job(); head < heads; head += gridDim.x)
+        take(0, head);
+#endif
+}
+
+// A warp's place in the ring. Its team takes every TEAMS-th slot.
+struct __align__(16) Reader {
+    Cursor at;
+    int piece;  // its next one, counted from the start of the round
+    int slots;
+
+    static DEVICE Reader& saved() { return *(Reader*)(header().readers + warp_id()); }
+    static DEVICE void start(const Step& step) {
+        saved() = {{warp_id() / TEAM_WARPS, 0}, warp_id() / TEAM_WARPS, step.slots};
+    }
+    static DEVICE const u8* source(const Step& step, const u8* round) {
+        return TIER >= 80 ? shared_memory() + step.ring_offset : round;
+    }
+
+    // Returns how many slots from `source` the piece lies.
+    DEVICE int acquire() const {
+#if TIER >= 80
+        barrier_wait(header().full + at.slot, at.lap);
+#endif
+        return TIER >= 80 ? at.slot : piece;
+    }
+    DEVICE void release(int stride) {
+#if TIER >= 80
+        __syncwarp();
+        if (!lane_id()) barrier_arrive(header().empty + at.slot);
+        at.advance(stride, slots);
+#endif
+        piece += stride;
+    }
+};
+
+struct Piece {
+    int offset;  // in the share
+    int size;
+};
+
+// The order of a share's pieces when decoding: as they lie, with each round starting a slot.
+// `cut` gets a phase's `key` and `piece_chunks` in bytes.
+struct WholeRows {
+    static constexpr int COPIES = 1;  // to a slot
+    static constexpr bool WRITES_SLOTS = false;
+    static constexpr bool PREFETCHES_CACHE = true;
+    static constexpr int LOOK_AHEAD = 0;  // bytes that go into L2 while the ring is full
+
+    static DEVICE int key(const Phase& phase) { return phase.round_tiles * phase.columns; }
+    static DEVICE int piece_chunks(const Phase& phase) { return phase.slot_chunks; }
+    template <class Copy> static DEVICE void cut(int bytes, int round, int piece, Copy copy) {
+        for (int start = 0; start < bytes; start += round)
+#pragma unroll 1
+            for (int at = start, end = min(start + round, bytes); at < end; at += piece)
+                copy({{at, min(piece, end - at)}});
+    }
+};
+
+#if TIER >= 80
+DEVICE void open_ring(const Step& step) {
+    if (threadIdx.x < step.slots) {
+        barrier_init(header().full + threadIdx.x, COPY_LANES);
+        barrier_init(header().empty + threadIdx.x, TEAM_WARPS);
+    }
+}
+
+// Asks for a range in L2, and waits for the middle of it: many at once would hold up the hand-offs.
+DEVICE void prefetch_paced(const u8* start, int bytes) {
+    prefetch(start, bytes);
+    if (peek((const u32*)start + bytes / 8) == 1) prefetch_line(start);  // any use makes it wait
+}
+
+// Asks for the first tiles that `attention.cuh` will give this block, in a step of one row.
+OP void prefetch_cache(const Phase& phase) {
+    constexpr int TILES = 3;
+    const Step& step = header().step;
+    const Row& row = header().rows.all[0];
+    const int split = first_job() / step.kv_heads;
+    const int tile = TILE_VALUES / step.head_size;
+    const int stride = step.max_splits * tile;
+    if (!split || split > step.max_splits) return;
+    for (int first = (split - 1) * tile; first < min(row.position, TILES * stride); first += stride)
+        for (int is_keys = 1; is_keys >= 0; --is_keys) {
+            const Cache cache(step, phase, row, is_keys, first_job() % step.kv_heads);
+            const int key_bytes = step.head_size / 8 * cache.piece_bytes();
+            prefetch_paced(cache.codes + first * key_bytes, min(tile, row.position - first) * key_bytes);
+        }
+}
+
+// Few copies are in flight while a product's input is still on its way, because hand-offs queue behind them; more
+// once the block is waiting for weights. The inner loop must stay short: it has 370 ns for a slot on an H100, and
+// shares its scheduler with four busy warps.
+template <class Order> OP void feed_ring() {
+    constexpr int STATES = -1;  // for a key
+    constexpr int PREFETCH_CACHE = -2;
+    constexpr int PACED_BYTES = 24 << 10;
+    const Step& step = header().step;
+    const int slots = step.slots;
+    const int slot_bytes = step.slot_bytes;
+    u8* const ring = shared_memory() + step.ring_offset;
+    Cursor next = {0, 0};
+    const int in_flight = step.in_flight;
+    const int in_flight_ahead = step.in_flight_ahead;
+    for (int base = step.first; base < step.last; base += 32) {
+        // A lane to a phase, so that the copies stop for descriptors once in 32 phases.
+        const Phase& mine = step.phases[min(base + lane_id(), step.last - 1)];
+        const Share share(mine);
+        const int tile_bytes = mine.columns * mine.chunk_bytes;
+        const int my_piece = Order::piece_chunks(mine) * mine.chunk_bytes;
+        const float* my_gates = mine.kind == PROJECT && blockIdx.x < 2 * step.value_heads ? mine.constants : nullptr;
+        const u8* my_start = mine.weights + u64(share.first) * tile_bytes;
+        int my_bytes = 0;
+        int my_key = 0;
+        if (mine.kind <= LOGITS) {
+            my_bytes = (share.last - share.first) * tile_bytes;
+            my_key = Order::key(mine) * mine.chunk_bytes;
+        } else if (mine.kind == DELTA) {
+            my_bytes = HEAD_STATE_BYTES;
+            my_start = (const u8*)u64(mine.state);
+            my_key = STATES;
+        } else if (mine.kind == ATTEND) {
+            my_bytes = 2 * sizeof(float) * step.head_size;
+            my_start = (const u8*)mine.constants;
+            my_key = PREFETCH_CACHE;
+        }
+
+        for (int i = 0, count = min(32, step.last - base); i < count; ++i) {
+            const int bytes = from_lane(my_bytes, i);
+            const int key = from_lane(my_key, i);
+            const int piece = from_lane(my_piece, i);
+            const u8* source = (const u8*)from_lane(u64(my_start), i);
+            const float* gates = (const float*)from_lane(u64(my_gates), i);
+            if (!bytes || !is_copying_lane()) continue;
+            auto copy = [&](const Piece(&pieces)[Order::COPIES], const u8* start) {
+                const bool is_ahead = base + i > *(volatile int*)&header().supplied_phase;
+                barrier_wait(header().empty + next.slot, next.lap ^ 1);
+                const int oldest = next.slot - (is_ahead ? in_flight_ahead : in_flight);
+                barrier_wait(header().full + (oldest < 0 ? oldest + slots : oldest), next.lap ^ (oldest < 0));
+                if (Order::WRITES_SLOTS) fence_copies();
+#pragma unroll
+                for (int part = 0; part < Order::COPIES; ++part)
+                    copy_async<true>(ring + next.slot * slot_bytes + part * (slot_bytes / 2),
+                                     start + pieces[part].offset, pieces[part].size, header().full + next.slot);
+                next.advance(1, slots);
+            };
+            if (gates) prefetch(gates + blockIdx.x * step.hidden, step.hidden * sizeof(float));
+            if (key == PREFETCH_CACHE) {
+                if (!blockIdx.x) prefetch(source, bytes);
+                if (Order::PREFETCHES_CACHE) prefetch_cache(step.phases[base + i]);
+            } else if (key == STATES) {
+                for_each_head([&](int first, int head) {
+                    const u8* state = header().rows.all[first].state + u64(source) + head * HEAD_STATE_BYTES;
+                    if (streams_state(step)) {
+#pragma unroll 1
+                        for (int piece = 0; piece < STATE_PIECES; ++piece)
+                            copy({{state_offset(piece), STATE_PIECE_BYTES}}, state);
+                    } else {
+                        prefetch(state, bytes);
+                    }
+                });
+            } else {
+                int asked = 0;
+                Order::cut(bytes, key, piece, [&](const Piece(&pieces)[Order::COPIES]) {
+                    const int end = min(bytes, pieces[0].offset + Order::LOOK_AHEAD);
+                    for (asked = max(asked, pieces[0].offset); Order::LOOK_AHEAD && asked < end; asked += PACED_BYTES) {
+                        if (barrier_passed(header().empty + next.slot, next.lap ^ 1)) break;
+                        prefetch_paced(source + asked, min(PACED_BYTES, end - asked));
+                    }
+                    copy(pieces, source);
+                });
+            }
+        }
+    }
+    finish_copies();
+}
+#else
+DEVICE void open_ring(const Step&) {}
+template <class Order> DEVICE void feed_ring() {}
+#endif

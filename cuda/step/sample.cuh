@@ -1,0 +1,321 @@
+// Draws the next token from the logits: mask, penalties, top-k, top-p, min-p, temperature, a block to a row.
+// Each filter becomes a threshold on the logits, so nothing is sorted, and the draw is the best logit
+// after Gumbel noise keyed by seed, position and token. `sampling.py` states the same in NumPy.
+#pragma once
+#include "common/table.cuh"
+
+constexpr int FEW_KEYS = 64;  // that are quicker to compare each with each than to bisect
+
+struct SampleScratch {
+    uint4 keys[FEW_KEYS / 4];
+    u32 kth_key;
+    u64 sums[32];
+    Best bests[32];
+    int2 slices[SAMPLE_THREADS];  // the first token of each, and its end
+    int longest;  // of the slices: the first
+    int slice_count;
+    int count;
+};
+
+static_assert(sizeof(SampleScratch) <= SAMPLE_SHARED_BYTES && SAMPLE_THREADS == 32 * 32, "gpu/abi.py disagrees");
+
+constexpr float MASKED = -3e38f;  // below any logit, yet finite
+constexpr int MASS_BITS = 40;  // of the best token's probability, as an integer
+
+DEVICE u32 order_key(float x) {  // sorts as the floats do
+    const u32 bits = __float_as_uint(x);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+DEVICE float from_key(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
+
+DEVICE int lowest_bit(u32 bits) { return __popc(~bits & (bits - 1)); }
+
+DEVICE float gumbel(u64 seed, int position, int token) {
+    u64 x = seed * 0x9E3779B97F4A7C15ull + (u64(position) << 32 | token);
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBull;
+    return -logf(-logf((u32((x ^ x >> 31) >> 41) + .5f) * (1.f / (1 << 23))));
+}
+
+// The highest key of that many bits that `enough` accepts; it must accept every lower one too.
+template <int BITS = 32, class Test> DEVICE u32 highest_key(Test enough) {
+    u32 key = 0;
+#pragma unroll 1
+    for (int bit = 31; bit >= 32 - BITS; --bit)
+        if (enough(key | 1u << bit)) key |= 1u << bit;
+    return key;
+}
+
+// The k-th highest of the threads' values, or a little less.
+template <int BITS> DEVICE u32 kth_key(float own, int k) {
+    return highest_key<BITS>([&](u32 key) { return __syncthreads_count(order_key(own) >= key) >= k; });
+}
+
+struct Sampler {
+    const Sample& job;
+    SampleScratch& shared = *(SampleScratch*)shared_memory();
+    int threads = blockDim.x;  // a power of two
+    Outbox outbox = {*job.table, int(blockIdx.x), job.ahead};
+    const Draw& s = job.table->draws[blockIdx.x];
+    int position = outbox.row.position + job.ahead + 1;  // of the token to draw
+    float* logits = (float*)((u8*)job.logits + u64(blockIdx.x) * job.stride);
+    int* list = job.lists + 2 * blockIdx.x * job.vocabulary;
+    float* unpenalised = s.penalty_window ? (float*)list + job.vocabulary : logits;
+
+    // The k-th highest of a short list.
+    DEVICE u32 kth_of_few(float value, int k) {
+        const u32 own = order_key(value);
+        if (threadIdx.x < FEW_KEYS) ((u32*)shared.keys)[threadIdx.x] = own;
+        if (!threadIdx.x) shared.kth_key = ~0u;
+        __syncthreads();
+        if (threadIdx.x < shared.count) {
+            int higher = 0;
+            for (int i = 0; 4 * i < shared.count; ++i) {
+                const uint4 keys = shared.keys[i];
+                higher += (keys.x > own) + (keys.y > own) + (keys.z > own) + (keys.w > own);
+            }
+            if (higher < k) atomicMin(&shared.kth_key, own);
+        }
+        __syncthreads();
+        return shared.kth_key;
+    }
+
+    DEVICE Best best_of_all(Best best) {
+        best.across_warp();
+        __syncthreads();
+        if (!lane_id()) shared.bests[warp_id()] = best;
+        __syncthreads();
+        best = shared.bests[lane_id() & (threads / 32 - 1)];
+        best.across_warp();
+        return best;
+    }
+
+    DEVICE u64 sum_of_all(u64 sum) {
+        sum = lane_sum(sum);
+        __syncthreads();
+        if (!lane_id()) shared.sums[warp_id()] = sum;
+        __syncthreads();
+        return lane_sum(lane_id() < threads / 32 ? shared.sums[lane_id()] : 0);
+    }
+
+    static DEVICE u64 mass_of(float logit, float top) { return u64(fast_exp2(LOG2_E * (logit - top) + MASS_BITS)); }
+
+    DEVICE bool is_masked() const { return job.table->masked >> blockIdx.x & 1; }
+
+    // The mask lies in the host's memory, so each word is read once.
+    DEVICE void apply_mask() {
+        const int words = (job.vocabulary + 31) / 32;
+        for (int first = warp_id() * 32; first < words; first += threads) {
+            const u32 own = job.table->masks[blockIdx.x * words + min(first + lane_id(), words - 1)];
+#pragma unroll 8
+            for (int i = 0; i < 32; ++i) {
+                const int token = (first + i) * 32 + lane_id();
+                if (!(from_lane(own, i) >> lane_id() & 1) && token < job.vocabulary) logits[token] = MASKED;
+            }
+        }
+        __syncthreads();
+    }
+
+    // `list` counts the tokens meanwhile.
+    DEVICE void penalise() {
+        auto for_each_recent = [&](auto take) {
+            for (int i = threadIdx.x; i < min(position, s.penalty_window); i += threads)
+                take(tokens_of(outbox.row)[position - 1 - i]);
+            __syncthreads();
+        };
+        for_each_recent([&](int token) { list[token] = 0; });
+        for_each_recent([&](int token) { atomicAdd(list + token, 1); });
+        for_each_recent([&](int token) {
+            const int count = atomicExch(list + token, 0);
+            const float logit = count ? logits[token] : MASKED;
+            if (logit != MASKED)
+                logits[token] = (logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty) -
+                                (count * s.frequency_penalty + s.presence_penalty);
+        });
+    }
+
+    DEVICE void keep_unpenalised() {
+        const float* __restrict__ source = logits;
+        float* __restrict__ target = unpenalised;
+#pragma unroll 16
+        for (int i = threadIdx.x; i < job.vocabulary; i += threads)
+            target[i] = source[i];
+    }
+
+    // Its place in the list, from 1. Counting stops once that is past `most`.
+    DEVICE int rank_of(Best own, int most) {
+        int rank = 1;
+        for (int i = 0; i < shared.count && rank <= most; ++i)
+            rank += Best{logits[list[i]], list[i]}.beats(own);
+        return rank;
+    }
+
+    // Reports the likeliest tokens, and returns the logarithm of the softmax's divisor.
+    DEVICE float report_likeliest(Logprobs& report) {
+        const float top = shortlist(max(s.logprobs, 1), !is_masked());
+        u64 mass = 0;
+#pragma unroll 16
+        for (int i = threadIdx.x; i < job.vocabulary; i += threads)
+            mass += mass_of(logits[i], top);
+        if (s.penalty_window) keep_unpenalised();
+        const float divisor = top + logf(float(sum_of_all(mass)) / (1ull << MASS_BITS));
+        for (int i = threadIdx.x; i < max(shared.count, s.logprobs); i += threads) {
+            const Best own = i < shared.count ? Best{logits[list[i]], list[i]} : Best{-infinity(), NO_TOKEN};
+            const int rank = i < shared.count ? rank_of(own, s.logprobs) : i + 1;
+            if (rank > s.logprobs) continue;
+            report.tokens[rank] = own.index;
+            report.values[rank] = own.value - divisor;
+        }
+        __syncthreads();  // what follows changes the list
+        return divisor;
+    }
+
+    DEVICE bool is_unchanged() const { return !is_masked() && !s.penalty_window; }
+    DEVICE uint4 candidate(int block) const { return job.candidates[blockIdx.x * job.blocks + block]; }
+
+    // The best of this thread's slice of the logits: a block's share of the head, or its turn at each run of four.
+    DEVICE Best best_of_slice(bool by_blocks) const {
+        Best best = {-infinity(), 0};
+        if (by_blocks) {
+            if (threadIdx.x >= job.blocks) return best;
+            const uint4 own = candidate(threadIdx.x);
+            return {__uint_as_float(own.x), int(own.y)};
+        }
+#pragma unroll 4
+        for (int first = 4 * threadIdx.x; first < job.vocabulary; first += 4 * threads) {
+            const float4 run = *(const float4*)(logits + first);  // the logits are padded
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const float logit = fabsf((&run.x)[i]) < infinity() ? (&run.x)[i] : infinity();
+                if (logit > best.value && first + i < job.vocabulary) best = {logit, first + i};
+            }
+        }
+        return best;
+    }
+
+    DEVICE Best greediest() { return best_of_all(best_of_slice(job.blocks && is_unchanged())); }
+
+    // Warps take turns at the slices. Few runs hold anything, so they are only marked while the loads are in flight.
+    DEVICE void list_from(u32 floor, int stride) {
+        constexpr int AT_ONCE = 10;
+        const float least = from_key(floor);
+        const int turns = (shared.longest + AT_ONCE * 32 * stride - 1) / (AT_ONCE * 32 * stride);
+        for (int turn = warp_id(); turn < shared.slice_count * turns; turn += threads / 32) {
+            const int2 slice = shared.slices[turn / turns];
+            const int first = slice.x + (turn % turns * AT_ONCE * 32 + lane_id()) * stride;
+            u32 marked = 0;
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i) {
+                const float4 run = *(const float4*)(logits + min(first + 32 * i * stride, (slice.y - 1) & ~3));
+                marked |= u32(fmaxf(fmaxf(run.x, run.y), fmaxf(run.z, run.w)) >= least) << i;
+            }
+            for (; marked; marked &= marked - 1) {
+                const int start = first + 32 * lowest_bit(marked) * stride;
+                const float4 run = *(const float4*)(logits + min(start, (slice.y - 1) & ~3));
+                u32 hits = 0;
+#pragma unroll
+                for (int i = 0; i < 4; ++i)
+                    hits |= u32((&run.x)[i] >= least && start + i < slice.y) << i;
+                for (; hits; hits &= hits - 1)
+                    list[atomicAdd(&shared.count, 1)] = start + lowest_bit(hits);
+            }
+        }
+    }
+
+    // Lists a superset of the top k and returns the best logit. The k-th best of the slices' maxima
+    // is a floor, and only the slices that reach it are read again.
+    DEVICE float shortlist(int top_k, bool is_fresh) {
+        const bool by_blocks = is_fresh && 2 * top_k <= job.blocks;
+        const float top = best_of_slice(by_blocks).value;
+        int2 slice = {4 * int(threadIdx.x), job.vocabulary};
+        if (by_blocks && threadIdx.x < job.blocks)
+            slice = {int(candidate(threadIdx.x).z),
+                     threadIdx.x + 1 < job.blocks ? int(candidate(threadIdx.x + 1).z) : job.vocabulary};
+        if (!threadIdx.x) {
+            shared.slice_count = shared.count = 0;
+            shared.longest = slice.y;
+        }
+        const u32 floor = max(order_key(MASKED) + 1, kth_key<16>(top, top_k));
+        if (order_key(top) >= floor) shared.slices[atomicAdd(&shared.slice_count, 1)] = slice;
+        const float highest = best_of_all({top, 0}).value;
+        list_from(floor, by_blocks ? 4 : 4 * threads);
+        __syncthreads();
+        return highest;
+    }
+
+    // Calls `take(token, logit)` for those that reach the floor. Without top-k there is no list.
+    template <class Take> DEVICE void for_each_from(u32 floor, Take take) const {
+        constexpr int AT_ONCE = 4;
+        const bool is_listed = s.top_k < job.vocabulary;
+        const int count = is_listed ? shared.count : job.vocabulary;
+#pragma unroll 1
+        for (int first = threadIdx.x; first < count; first += AT_ONCE * threads) {
+            Best own[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i) {
+                const int at = min(first + i * threads, count - 1);
+                own[i].index = is_listed ? list[at] : at;
+                own[i].value = logits[own[i].index];
+            }
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i)
+                if (first + i * threads < count && order_key(own[i].value) >= floor) take(own[i].index, own[i].value);
+        }
+    }
+
+    // Sums are integers, so the list's order does not matter.
+    template <class Measure> DEVICE u64 total_from(u32 floor, Measure measure) {
+        u64 sum = 0;
+        for_each_from(floor, [&](int, float logit) { sum += measure(logit); });
+        return sum_of_all(sum);
+    }
+
+    DEVICE u32 top_k_floor() {
+        if (s.top_k >= job.vocabulary || shared.count <= s.top_k) return order_key(MASKED) + 1;
+        if (shared.count > threads)
+            return highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
+        const float own = threadIdx.x < shared.count ? logits[list[threadIdx.x]] : -infinity();
+        return shared.count <= FEW_KEYS ? kth_of_few(own, s.top_k) : kth_key<32>(own, s.top_k);
+    }
+
+    // Picks the best of logit + bonus(token) among those that the filters leave. Top-p needs no search: a winner
+    // that falls outside it takes all below it along, and the rest compete again.
+    template <class Bonus> DEVICE Best filtered_best(Bonus bonus) {
+        const float top = s.top_k < job.vocabulary ? shortlist(s.top_k, is_unchanged()) : greediest().value;
+        if (top == infinity()) return {top, 0};
+        auto mass = [&](float logit) { return mass_of(logit, top); };
+        u32 floor = top_k_floor();
+        const u64 needed = s.top_p < 1 ? u64(float(total_from(floor, mass)) * s.top_p) + 1 : 0;
+        floor = min(max(floor, order_key(top + logf(s.min_p))), order_key(top));
+        for (;;) {
+            Best best = {-infinity(), 0};
+            for_each_from(floor, [&](int token, float logit) { best.take({logit - top + bonus(token), token}); });
+            best = best_of_all(best);
+            floor = order_key(logits[best.index]) + 1;
+            if (!needed || best.value == -infinity() || total_from(floor, mass) < needed) return {top, best.index};
+        }
+    }
+
+    template <class Bonus> DEVICE void run(Bonus bonus) {
+        if (tokens_of(outbox.row)[outbox.row.position] == NO_TOKEN) {
+            if (!warp_id()) outbox.send({}, true);
+            return;
+        }
+        if (is_masked()) apply_mask();
+        Logprobs* report = job.table->logprobs + blockIdx.x;
+        const float divisor = s.has_logprobs ? report_likeliest(*report) : 0;
+        if (s.penalty_window) penalise();
+        const Best best = s.top_k == 1 ? greediest() : filtered_best(bonus);
+        if (s.has_logprobs && !threadIdx.x) {
+            report->tokens[0] = best.index;
+            report->values[0] = unpenalised[best.index] - divisor;
+        }
+        if (!warp_id()) outbox.send(best, false);
+    }
+};
+
+DEVICE void draw(const Sample& job) {
+    Sampler sampler{job};
+    sampler.run([&](int token) { return sampler.s.temperature * gumbel(sampler.s.seed, sampler.position, token); });
+}

@@ -1,0 +1,58 @@
+// What all layouts of weights in VRAM have in common. `gpu/abi.py` has their sizes.
+//
+// A matrix is a list of 8-row tiles, a tile a list of chunks, a chunk 8 rows x 512 inputs. A layout offers
+//   repack        a warp writes a chunk, from a file's blocks
+//   weight_at     one weight, for the embedding
+//   SHIFT_MASK    of a group's number: the power of two that its products come out multiplied by
+//   multiply_one  a chunk times one token
+//   multiply_many two chunks times STEP_ROWS tokens, rounding exactly as `multiply_one` does
+//   PromptReader  a tile for `matmul.cuh`: `request` a chunk, `open` it, and `advance` to each pair of groups. Of
+//                 a group, lane 4r + q gets row r's `scale`, and its weights 16q + 4i..+3 `in_place` or in `bf16`
+#pragma once
+#include "weights/blocks.cuh"
+
+constexpr int CHUNK_GROUPS = CHUNK_WIDTH / GROUP;
+constexpr int CHUNK_PAIRS = CHUNK_GROUPS / 2;
+// Floats this large step by one, so adding it rounds a small number into the low bits.
+constexpr int ROUNDING_OFFSET = 3 << 22;
+constexpr int ROUNDING_OFFSET_BITS = 0x4b400000;
+static_assert(TILE_ROWS == 8 && CHUNK_GROUPS == 8, "a warp's lanes and an mma's columns are laid out for these");
+
+// What faces a chunk: 512 int8 values, then for each group its scale and the sum that turns codes into
+// signed weights. Both allow for that power of two.
+struct GroupScale {
+    float scale;
+    int offset;
+};
+static_assert(CHUNK_WIDTH + CHUNK_GROUPS * sizeof(GroupScale) == ACTIVATION_BYTES, "gpu/abi.py disagrees");
+
+// Four values times a factor, rounded to int8.
+DEVICE u32 to_bytes(const float* x, float factor) {
+    auto byte = [&](int i) { return __float_as_uint(fmaf(x[i], factor, float(ROUNDING_OFFSET))); };
+    return __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40), 0x5410);
+}
+DEVICE float largest_of(const float (&x)[8]) {
+    float top = 1e-30f;  // so that it can divide
+#pragma unroll
+    for (float value : x)
+        top = max_or_nan(top, fabsf(value));
+    return top;
+}
+
+struct Quantised {
+    uint2 values;
+    GroupScale group;
+};
+
+// Eight lanes take a group, whose codes will come out shifted. Its scale is multiplied by `gain`.
+DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
+    const float top = lane_max<8>(largest_of(x));
+    const float inverse = __fdividef(127, top);
+    const uint2 values = {to_bytes(x, inverse), to_bytes(x + 4, inverse)};
+    const int sum = lane_sum<8>(dp4a_u8_s8(EACH_BYTE, values.x, dp4a_u8_s8(EACH_BYTE, values.y, 0)));
+    return {values, {top * gain, -sum * (1 << shift)}};
+}
+DEVICE float unshifting_gain(int shift) { return __uint_as_float((127 - shift) << 23) * (1.f / 127); }
+
+DEVICE float sum_quarters(const float (&p)[4]) { return (p[0] + p[1]) + (p[2] + p[3]); }  // as four lanes do
+DEVICE uint4 masked(uint4 v, u32 mask) { return {v.x & mask, v.y & mask, v.z & mask, v.w & mask}; }

@@ -1,0 +1,125 @@
+// Signed bytes with an fp16 scale to 32, for matrices of any other type. A chunk holds [group][row][64 codes], then
+// [row][16 scales].
+#pragma once
+#include "weights/chunk.cuh"
+
+struct EightBit : EightBitSizes {
+    static_assert(2 * SCALE_WIDTH == GROUP, "two lanes of a row share a scale");
+    static constexpr int ROW_SCALES = CHUNK_WIDTH / SCALE_WIDTH;
+
+    static DEVICE u32 many_offset(int) { return 0; }
+    static DEVICE int code_offset(int row, int k) { return (k / GROUP * TILE_ROWS + row) * GROUP + k % GROUP; }
+    static DEVICE int scale_offset(int row, int k) { return CODE_BYTES + 2 * (row * ROW_SCALES + k / SCALE_WIDTH); }
+
+    // Here the source's row gives an input's value, and a scale for its run of them.
+    template <class SourceRow> static DEVICE void repack(u8* chunk, const SourceRow& row) {
+        for (int first = lane_id() % 4 * SCALE_WIDTH; first < CHUNK_WIDTH; first += 4 * SCALE_WIDTH) {
+            float top = 0;
+            for (int k = first; k < first + SCALE_WIDTH; ++k)
+                top = max_or_nan(top, fabsf(row.value(k)));
+            const u16 scale = row.byte_scale(first, top);
+            *(u16*)(chunk + scale_offset(lane_id() / 4, first)) = scale;
+            for (int k = first; k < first + SCALE_WIDTH; k += 4) {
+                u32 word = 0;
+                for (int i = 0; i < 4; ++i)
+                    word |= (byte_code(row.value(k + i), scale) & 0xff) << 8 * i;
+                *(u32*)(chunk + code_offset(lane_id() / 4, k)) = word;
+            }
+        }
+    }
+
+    static DEVICE float weight_at(const u8* chunk, int row, int k) {
+        return half_at(chunk + scale_offset(row, k)) * (signed char)chunk[code_offset(row, k)];
+    }
+
+    static DEVICE float group_sum(int first, int second, u32 scales) {
+        return float(first) * from_half(scales) + float(second) * from_half(scales >> 16);
+    }
+    static DEVICE float scale_pair(float even, float odd, u32 even_bits, u32 odd_bits) {
+        return fmaf(odd, __uint_as_float(odd_bits), even * __uint_as_float(even_bits));
+    }
+
+    // Lane 4r + q takes groups 2q and 2q + 1, in an order of its own that spares the banks.
+    static DEVICE float multiply_one(const u8* chunk, const u8* activations) {
+        const int q = lane_id() % 4;
+        float sums[2];
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+            const int first = (2 * q + odd) * GROUP;
+            int dots[2] = {};
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const uint4 w = ((const uint4*)(chunk + code_offset(lane_id() / 4, first)))[i ^ q];
+                const uint4 x = ((const uint4*)(activations + first))[i ^ q];
+                dots[i / 2] =
+                    dp4a_s8_s8(w.x, x.x, dp4a_s8_s8(w.y, x.y, dp4a_s8_s8(w.z, x.z, dp4a_s8_s8(w.w, x.w, dots[i / 2]))));
+            }
+            const u32 scales = *(const u32*)(chunk + scale_offset(lane_id() / 4, first));
+            sums[odd] = group_sum(q < 2 ? dots[0] : dots[1], q < 2 ? dots[1] : dots[0], scales);
+        }
+        const int4 groups = ((const int4*)(activations + CHUNK_WIDTH))[q];
+        return scale_pair(sums[0], sums[1], groups.x, groups.z);
+    }
+
+    // An mma's first 8 rows take a group's first 32 inputs, and its other 8 the rest.
+    static DEVICE float4 multiply_many(const u8* const (&chunks)[2], u32 lane, const uint4 (&x)[CHUNK_GROUPS],
+                                       const uint4* groups) {
+        const u32 first = lane % 4 < 2 ? ~0u : 0;
+        float2 totals[2];
+#pragma unroll
+        for (int tile = 0; tile < 2; ++tile) {
+            float parts[2][4];
+#pragma unroll
+            for (int pair = 0; pair < 4; ++pair) {
+                const uint2 scales = *(const uint2*)(chunks[tile] + scale_offset(lane / 4, 2 * pair * GROUP));
+                int c[2][4] = {};
+#pragma unroll
+                for (int odd = 0; odd < 2; ++odd) {
+                    const int group = 2 * pair + odd;
+                    const uint4 w = ((const uint4*)(chunks[tile] + code_offset(0, group * GROUP)))[lane];
+                    mma_s8_s8(c[odd], {w.x & first, w.x & ~first, w.y & first, w.y & ~first}, x[group].x, x[group].y);
+                    mma_s8_s8(c[odd], {w.z & first, w.z & ~first, w.w & first, w.w & ~first}, x[group].z, x[group].w);
+                }
+#pragma unroll
+                for (int t = 0; t < 2; ++t)
+                    parts[t][pair] =
+                        scale_pair(group_sum(c[0][t], c[0][2 + t], scales.x), group_sum(c[1][t], c[1][2 + t], scales.y),
+                                   word_of(groups[8 * pair], 2 * t), word_of(groups[8 * pair + 4], 2 * t));
+            }
+            totals[tile] = {sum_quarters(parts[0]), sum_quarters(parts[1])};
+        }
+        return {totals[0].x, totals[0].y, totals[1].x, totals[1].y};
+    }
+
+    // A chunk would take too many registers, so it loads a pair of groups at a time.
+    struct PromptReader {
+        const u8* next;
+        const u8* chunk;
+        uint4 codes[2];
+        uint2 scales;
+
+        DEVICE void load(int pair) {
+#pragma unroll
+            for (int odd = 0; odd < 2; ++odd)
+                codes[odd] = fetch((const uint4*)(chunk + code_offset(0, (2 * pair + odd) * GROUP)) + lane_id());
+            scales = fetch((const uint2*)(chunk + scale_offset(lane_id() / 4, 2 * pair * GROUP)));
+        }
+        DEVICE void request(const u8* wanted) { next = wanted; }
+        DEVICE void open() {
+            chunk = next;
+            load(0);
+        }
+        DEVICE void advance(int pair) {
+            if (pair < CHUNK_PAIRS) load(pair);
+        }
+
+        DEVICE float scale(int odd, int run) const { return from_half((odd ? scales.y : scales.x) >> 16 * run); }
+        DEVICE u32 in_place(int odd, int i) const { return word_of(codes[odd], i); }
+        DEVICE uint2 bf16(int odd, int i) const {
+            auto weight = [&](int at) {
+                return scale(odd, lane_id() / 2 % 2) * (signed char)(in_place(odd, i) >> 8 * at);
+            };
+            return {to_bf16_pair(weight(0), weight(1)), to_bf16_pair(weight(2), weight(3))};
+        }
+    };
+};

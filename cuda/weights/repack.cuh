@@ -1,0 +1,35 @@
+// From a file's blocks to a layout of `layouts.cuh`. A thread writes what one lane will read from one chunk.
+#pragma once
+#include "weights/layouts.cuh"
+
+// One chunk's worth of a row. Past the matrix's edge, codes and scales are zero.
+struct SourceRow {
+    const Blocks& source;
+    const u8* blocks;
+    int width;
+
+    DEVICE const u8* block(int k) const { return blocks + (k >> __popc(source.block_size - 1)) * source.block_bytes; }
+    DEVICE u32 codes(int k) const {
+        return k < width ? four_codes(source.type_id, block(k), k & (source.block_size - 1)) : 0;
+    }
+    DEVICE u16 scale(int k) const { return k < width ? block_scale(source, block(k)) : 0; }
+    DEVICE float value(int k) const {
+        return k < width ? block_element(source, block(k), k & (source.block_size - 1)) : 0;
+    }
+    DEVICE u16 byte_scale(int k, float top) const { return k < width ? ::byte_scale(source, block(k), top) : 0; }
+};
+
+DEVICE void repack_chunk(const Repack& job, int index) {
+    const int columns = (job.width + CHUNK_WIDTH - 1) / CHUNK_WIDTH;
+    const int tile = index / columns;
+    const int column = index % columns;
+    if (tile * TILE_ROWS >= job.rows) return;
+    const int row = tile * TILE_ROWS + lane_id() / 4;
+    const int first = column * CHUNK_WIDTH;
+    const u64 block = u64(row) * (job.width / job.source.block_size) + first / job.source.block_size;
+    const SourceRow source = {job.source, job.source.data + block * job.source.block_bytes,
+                              row < job.rows ? job.width - first : 0};
+    with_layout(job.layout, [&](auto layout) {
+        layout.repack(job.target + (u64(tile) * job.tile_stride * columns + column) * layout.CHUNK_BYTES, source);
+    });
+}

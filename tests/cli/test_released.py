@@ -1,0 +1,113 @@
+"""What users of a release rely on. Later versions may add to all of this, and change none of it.
+
+`data/released/` was written by commit 15cf9bd.
+"""
+
+import dataclasses
+import inspect
+import json
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+import bonsai_run
+from bonsai_run.cli.app import app
+from tests.cli.test_cli import ANSWER, CPU, QUESTION, as_json, cli
+
+DATA = Path(__file__).parents[1] / "data" / "released"
+FLAGS = json.loads((DATA / "flags.json").read_text())
+ANSWER_KEYS = "text reasoning prompt_tokens tokens stop_reason timings"
+TIMING_KEYS = "prompt_n prompt_ms prompt_per_second predicted_n predicted_ms predicted_per_second"
+BENCH_KEYS = """model_filename model_type model_size gpu_info engine type_k type_v n_prompt n_gen n_depth avg_ns
+    stddev_ns avg_ts stddev_ts samples_ts gb_per_s bandwidth_share vram_bytes"""
+INFO_KEYS = """architecture layers delta_net_layers parameters vocabulary max_context pack rotation_block file_bytes
+    context vram_bytes"""
+
+
+def has_keys(result, keys):
+    return set(keys.split()) <= result.keys()
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_flags(name):
+    command = get_command(app).commands[name] if name else get_command(app)
+    is_switch = {flag: getattr(option, "is_flag", False) for option in command.params for flag in option.opts}
+    released = {flag: kind == "switch" for kind, flags in FLAGS[name].items() for flag in flags.split()}
+    assert released.items() <= is_switch.items()
+
+
+def test_json_keys():
+    result = as_json(*CPU, "-p", QUESTION, "--spec-type", "draft-mtp")
+    assert has_keys(result, ANSWER_KEYS) and has_keys(result["timings"], f"{TIMING_KEYS} draft_n draft_n_accepted")
+    out, _ = cli(*CPU, "--batch", "-", stdin=b'{"id": 1, "prompt": "Hello", "system": "Hi"}\n{"id": 2}', status=1)
+    good, bad = map(json.loads, out.splitlines())
+    assert has_keys(good, f"id {ANSWER_KEYS}") and has_keys(bad, "id error line")
+    assert has_keys(json.loads(cli("info", "-m", "demo", "--json")[0]), INFO_KEYS)
+    bench = ("bench", *CPU, "-p", "0", "-n", "2", "-r", "1", "-o", "json")
+    assert has_keys(json.loads(cli(*bench)[0])[0], BENCH_KEYS)
+    drafting = json.loads(cli(*bench, "--spec-type", "ngram-mod")[0])[0]
+    assert has_keys(drafting, "test n_depth avg_ms stddev_ms plain_steps avg_ts")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (("-p", QUESTION), 0),
+        (("-p", QUESTION, "--reasoning", "off", "-n", "2"), 0),
+        (("-p", QUESTION, "-n", "2"), 1),
+        (("-f", "absent"), 1),
+        (("-p", QUESTION, "--top-p", "2"), 2),
+    ],
+)
+def test_exit_statuses(arguments, status):
+    """`test_cli.py` holds those for a closed pipe and for Ctrl-C."""
+    assert bool(cli(*CPU, *arguments, "-q", status=status)[1]) == bool(status)
+
+
+def defaults_of(function):
+    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+
+
+def test_python_names_and_their_modules():
+    homes = {"errors": "BonsaiError", "generate": "Generation", "sampling": "Sampling", "speculate": "Speculation"}
+    for module, name in (*homes.items(), ("model", "Model"), ("model", "load")):
+        assert getattr(bonsai_run, name) is getattr(import_module(f"bonsai_run.{module}"), name)
+
+
+def test_python_signatures():
+    load = dict(device="auto", engine=None, context=0, cache_type_k="f16", cache_type_v="f16", speculation=None)
+    assert load.items() <= defaults_of(bonsai_run.load).items() and next(iter(defaults_of(bonsai_run.load))) == "path"
+    generate = defaults_of(bonsai_run.Model.generate)
+    unset = dict.fromkeys(
+        ("system", "template", "max_tokens", "reasoning", "reasoning_effort", "reasoning_budget", "on_logits")
+    )
+    assert (
+        unset | dict(raw=False, sampling=bonsai_run.Sampling(), stop=(), ignore_eos=False)
+    ).items() <= generate.items()
+    assert list(generate)[1] == "prompt" and "on_reasoning" in generate
+    sampling = dict(temperature=0, top_k=20, top_p=0.95, min_p=0, repeat_penalty=1, presence_penalty=0, seed=0)
+    speculation = dict(types=(), draft_model=None, draft_n_max=3, ngram_n_match=24, ngram_n_min=48, ngram_n_max=64)
+    for kind, fields in (("Sampling", sampling), ("Speculation", speculation | {"lookup_cache": None})):
+        in_order = list(dataclasses.asdict(getattr(bonsai_run, kind)()).items())
+        assert in_order[: len(fields)] == list(fields.items())
+
+
+def test_python_objects():
+    with bonsai_run.load("demo", device="cpu") as model:
+        assert model.sampling(temperature=0.5, top_k=None, seed=3) == bonsai_run.Sampling(0.5, seed=3)
+        tokens = model.tokenizer.encode(QUESTION)
+        assert b"".join(map(model.tokenizer.piece, tokens)).decode() == QUESTION
+        reply = model.generate(QUESTION)
+        assert reply.stop_reason is None and "".join(reply) == reply.text == ANSWER
+        assert has_keys(vars(reply), ANSWER_KEYS) and has_keys(reply.timings, TIMING_KEYS)
+
+
+def test_lookup_cache_version_1(tmp_path):
+    cache = shutil.copy(DATA / "lookup-cache-1", tmp_path)
+    options = ("--lookup-cache", cache, "--spec-ngram-mod-n-match", "4", "--spec-ngram-mod-n-min", "2")
+    out, err = cli(*CPU, "-p", QUESTION, "--json", *options)
+    result = json.loads(out)
+    assert not err and result["text"] == ANSWER and result["timings"]["draft_n_accepted"] > 0.7 * len(result["tokens"])

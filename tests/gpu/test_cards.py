@@ -1,0 +1,205 @@
+"""Cards and systems that cannot be tried here: their cubins, a mock driver, and Python without the POSIX names."""
+
+import json
+import struct
+import subprocess
+import sys
+import time
+import types
+
+import numpy as np
+import pytest
+
+from bonsai_run.errors import NoGpuError
+from bonsai_run.files import packs
+from bonsai_run.gpu import build as gpu_build
+from bonsai_run.gpu import driver as gpu_driver
+from bonsai_run.gpu import fit as gpu_fit
+from bonsai_run.gpu import sensors as gpu_sensors
+from bonsai_run.gpu.abi import Card, Launch, Read
+from tests.cli.test_cli import ANSWER, CPU, ENVIRONMENT, QUESTION
+from tests.gpu.test_engine import published_plan
+
+# The low 12 bits of an instruction, from Volta to Blackwell.
+SPILLS, TENSOR_CORES = (0x387, 0x983), (0x236, 0x237, 0x23C)
+MOST_SPILLS = {"decode": 50, "rows": 220, "prefill": 160, "draft": 10}  # in one kernel, with all that it calls
+
+
+def opcodes(module, architecture):
+    """For each kernel."""
+    data = gpu_build.choose_target(architecture).path(module).read_bytes()
+    start, size, count, names_index = struct.unpack_from("<Q10xHHH", data, 0x28)
+    sections = [struct.unpack_from("<I20xQQ", data, start + i * size) for i in range(count)]
+    named = {data[sections[names_index][1] + name :].split(b"\0", 1)[0].decode(): rest for name, *rest in sections}
+    return {
+        name[6:]: np.frombuffer(data, "<u2", length // 2, offset)[::8] & 0xFFF
+        for name, (offset, length) in named.items()
+        if name.startswith(".text.")
+    }
+
+
+@pytest.mark.parametrize("architecture", gpu_build.CUBINS)
+@pytest.mark.parametrize("module", gpu_build.MODULES)
+def test_spills_stay_few(module, architecture):
+    """A spill in a step costs more than its instructions: L1 is too small to keep it."""
+    spills = {name: int(np.isin(code, SPILLS).sum()) for name, code in opcodes(module, architecture).items()}
+    assert spills and max(spills.values()) <= MOST_SPILLS[module], spills
+
+
+def test_turing_reads_prompts_on_tensor_cores_and_spills_nothing_between_them():
+    kernels = {name: code for name, code in opcodes("prefill", 75).items() if name.startswith(("matmul", "flash"))}
+    for name, code in kernels.items():
+        products = np.flatnonzero(np.isin(code, TENSOR_CORES))
+        assert len(products) and not np.isin(code[products[0] : products[-1]], SPILLS).any(), name
+    assert any(np.isin(code, SPILLS).any() for code in opcodes("rows", 75).values()), "the opcodes are others"
+
+
+def test_blackwell_has_bulk_copies_and_ampere_no_cache_hints():
+    bulk_copy = 0x3BA
+    has_them = {arch: bulk_copy in opcodes("decode", arch)["run_phases"] for arch in (80, 90, 100, 120)}
+    assert has_them == {80: False, 90: True, 100: True, 120: True}
+    ptx = "".join(gpu_build.Target(80, 80, False).path(module).read_text() for module in gpu_build.MODULES)
+    assert "cp.async.cg" in ptx and "cache_hint" not in ptx
+
+
+@pytest.mark.parametrize("name", ["2-9B", "2-27B"])
+def test_rotated_models_keep_seven_slots_in_99_kb(name):
+    assert gpu_fit.fit_geometry(published_plan(name, packs.PQ2_0), Card(80, 28, 101376)).slots >= 7
+
+
+class Driver:
+    """Answers every call with success, and notes it."""
+
+    def __init__(self, capability, integrated=False, refuses_cubins=False, compiles_for=0, version=13000):
+        self.calls, self.loaded, self.real = [], [], gpu_driver.cu
+        attributes = {"MAJOR": capability // 10, "MINOR": capability % 10, "INTEGRATED": integrated, "OPTIN": 101376}
+
+        def load(image):
+            if image.startswith(b"\x7fELF") and refuses_cubins:
+                return (self.real.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU,)
+            if not image.startswith(b"\x7fELF") and version < 12090:
+                return (self.real.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,)
+            time.sleep(compiles_for)
+            self.loaded.append(image)
+            return 0, 1
+
+        self.answers = {
+            "cuInit": lambda _: (0,),
+            "cuDriverGetVersion": lambda: (0, version),
+            "cuDeviceGetName": lambda *_: (0, b"Mock"),
+            "cuDeviceGetAttribute": lambda key, _: (0, attributes.get(key.name.split("_")[-1], 16)),
+            "cuMemGetInfo": lambda: (0, 1 << 20, 1 << 50),
+            "cuModuleLoadData": load,
+        }
+
+    def __getattr__(self, name):
+        if not name.startswith("cu"):
+            return getattr(self.real, name)
+        self.calls.append(name)
+        return self.answers.get(name, lambda *_: (0, 1))
+
+
+@pytest.fixture
+def mock_card(monkeypatch):
+    devices = []
+
+    def open_card(*arguments, warn=print, **options):
+        monkeypatch.setattr(gpu_driver, "cu", driver := Driver(*arguments, **options))
+        devices.append(gpu_driver.Device(warn=warn))
+        return devices[-1], driver
+
+    yield open_card
+    for device in devices:
+        device.close()
+
+
+def launches_early(device, driver):
+    device.launch(Launch("decode.read_all", 1, 32, 0, Read(), early=True), 0)
+    return "cuLaunchKernelEx" in driver.calls
+
+
+def test_a_b200_runs_everything_on_a_driver_that_cannot_read_our_ptx(mock_card):
+    device, driver = mock_card(100, version=12080)
+    device.kernel("timeline.run_phases")
+    assert len(driver.loaded) == 2 and launches_early(device, driver)
+
+
+@pytest.mark.parametrize("capability", [87, 121])
+def test_a_refused_cubin_gives_way_to_ptx(capability, mock_card):
+    device, driver = mock_card(capability, refuses_cubins=True)
+    assert b".target sm_80" in driver.loaded[0] and not launches_early(device, driver), "that PTX never waits"
+
+
+def test_it_is_an_error_if_the_ptx_is_refused_too(mock_card):
+    with pytest.raises(NoGpuError, match="too old for these kernels"):
+        mock_card(87, refuses_cubins=True, version=12060)
+
+
+@pytest.mark.parametrize(("capability", "seconds", "says"), [(130, 0.5, True), (130, 0, False), (89, 0.5, False)])
+def test_a_slow_compilation_is_announced(capability, seconds, says, mock_card, monkeypatch):
+    monkeypatch.setattr(gpu_driver, "_PATIENCE", 0.2)
+    mock_card(capability, compiles_for=seconds, warn=(warnings := []).append)
+    assert ("compiling" in "".join(warnings)) == says
+
+
+@pytest.mark.parametrize("integrated", [False, True])
+def test_unified_memory_counts_cached_files_as_free(integrated, mock_card):
+    assert (mock_card(121, integrated=integrated)[0].memory()[0] > 1 << 20) == integrated
+
+
+def test_sensors(monkeypatch):
+    import cuda.bindings
+
+    readings = iter([0, 1_000, 151_000])  # mJ
+    nvml = types.SimpleNamespace(init_v2=list, device_get_handle_by_pci_bus_id_v2=len)
+    nvml.device_get_total_energy_consumption = lambda _: next(readings)
+    monkeypatch.setattr(cuda.bindings, "nvml", nvml, raising=False)
+    monkeypatch.setattr(gpu_sensors, "time", types.SimpleNamespace(perf_counter=iter([0, 9, 9.5]).__next__))
+    sensors = gpu_sensors.Sensors("0:0.0")
+    sensors.restart()
+    assert (sensors.watts(), sensors.celsius()) == (300, None)
+
+
+WITHOUT_POSIX = """
+import os, select, signal, subprocess, sys
+sys.modules["fcntl"] = None
+del os.preadv, os.pread, os.fchmod, select.poll, select.POLLIN, select.POLLHUP, signal.SIGHUP, signal.SIGPIPE
+from bonsai_run.__main__ import main
+main()
+"""
+
+
+def test_without_the_posix_names(tmp_path):
+    def run(*arguments, stdin=b""):
+        command = [sys.executable, "-c", WITHOUT_POSIX, *CPU, *arguments]
+        done = subprocess.run(command, input=stdin, capture_output=True, env=ENVIRONMENT, cwd=tmp_path, timeout=120)
+        assert done.returncode == 0 and b"cache" not in done.stderr, done.stderr.decode()
+        return json.loads(done.stdout)
+
+    assert run("--json", stdin=QUESTION.encode())["text"] == ANSWER
+    kept = (
+        "--prompt-cache",
+        "prompt",
+        "--spec-type",
+        "ngram-mod",
+        "--lookup-cache",
+        "lookup",
+        "-n",
+        "3",
+        "-rea",
+        "off",
+        "--json",
+    )
+    cached = [
+        run("-sys", system * 30, "-p", "Why?", *kept)["timings"]["cache_n"] for system in ("Oak. ", "Oak. ", "Elm. ")
+    ]
+    assert cached[0] == 0 < cached[1] and sorted(path.name for path in tmp_path.iterdir()) == ["lookup", "prompt"]
+
+
+def test_nvrtc_is_found_in_its_windows_wheel(monkeypatch):
+    names = ("nvrtc64_120_0.alt.dll", "nvrtc-builtins64_129.dll", "nvrtc64_120_0.dll")
+    files = [types.SimpleNamespace(name=name, locate=f"bin/{name}".__str__) for name in names]
+    monkeypatch.setattr("importlib.metadata.files", lambda _: files)
+    monkeypatch.setattr(gpu_build.ctypes, "CDLL", (loaded := []).append)
+    gpu_build._load_nvrtc()
+    assert loaded == [f"bin/{name}" for name in names[1:]]

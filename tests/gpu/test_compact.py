@@ -1,0 +1,146 @@
+"""Small cards: the 1.75-bit layout, an embedding in the host's memory, and refusals whose advice works."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import bonsai_run
+from bonsai_run.decode import logits_of
+from bonsai_run.errors import BonsaiError, OutOfMemoryError
+from bonsai_run.files import packs
+from bonsai_run.files.checkpoint import open_checkpoint
+from bonsai_run.files.synth import RandomModel
+from bonsai_run.gpu import abi
+from bonsai_run.gpu.abi import Card
+from bonsai_run.gpu.plan import Plan, Saving
+from bonsai_run.gpu.vram import HEADROOM_BYTES, Budget, choose_plan, vram_needed
+from bonsai_run.kv import parse_types
+from bonsai_run.sampling import GREEDY
+from tests.cli.test_cli import cli
+from tests.conftest import GPUS, devices, engine_for
+from tests.gpu.test_engine import damaged, published_plan
+from tests.loop.test_verify import check_against_plain
+from tests.support.emulator import EmulatedDevice
+from tests.support.models import CASES, cut
+
+SMALL_CARD, Q4 = Card(80, 28, 101376), parse_types("q4_0", "q4_0")
+
+
+def check_same_bits(device, checkpoint, tokens, read):
+    runs = []
+    for saving in (Saving.NONE, Saving.COMPACT):
+        with engine_for(device, checkpoint, verifies=True, saving=saving) as engine:
+            runs.append(logits_of(engine, tokens, read=read))
+            if saving:
+                check_against_plain(engine, [7], [(1, 3)], GREEDY)
+    assert np.array_equal(*runs) and abi.COMPACT in {matrix.layout for matrix in engine.plan.products}
+    return engine.plan
+
+
+@devices("emulator", "emulator-90", "emulator-70")
+def test_compact_weights_give_the_same_bits_emulated(device, checkpoint_of):
+    check_same_bits(device, checkpoint_of("rotated-tied"), [5, 200, 17, 3], 3)
+
+
+@devices(*GPUS)
+@pytest.mark.parametrize("name", ["rotated-tied", "qwen3-PQ2_0", "qwen35-PQ2_0", "width-2-27B"])
+def test_compact_weights_give_the_same_bits(name, device, checkpoint_of):
+    tokens = np.resize(CASES[name].tokens, 150).tolist()
+    for read in (20, 140):
+        check_same_bits(device, checkpoint_of(name), tokens[: read + 6], read)
+
+
+@devices("emulator", "gpu")
+def test_a_matrix_with_the_fourth_code_stays_at_two_bits(device, tmp_path):
+    checkpoint = damaged("qwen35-PQ2_0", tmp_path, "blk.0.ffn_up.weight", lambda data: data[-1, -1:].fill(0xC0))
+    plan = check_same_bits(device, checkpoint, [1, 2, 3], 2)
+    assert [matrix.name for matrix in plan.products if matrix.layout != abi.COMPACT] == ["blk.0.ffn_gate.weight"]
+    assert plan.on_host == "token_embd.weight"
+
+
+@pytest.mark.parametrize("pack", [packs.PQ2_0, packs.TQ2_0], ids=lambda pack: pack.name)
+def test_a_scale_is_no_code(pack):
+    blocks = pack.encode(np.ones((2, pack.group), np.int8), np.array([0x3FFF] * 2, np.uint16).view(np.float16))
+    assert not pack.has_fourth_code(blocks)
+    blocks[1, 9] = 0x0C
+    assert pack.has_fourth_code(blocks)
+
+
+def test_the_rotated_27b_fits_an_8_gb_card():
+    free, plain = 7_400_000_000 - 560_000_000, published_plan("2-27B", packs.PTQ1_0, kv=Q4)  # less the driver's own
+    plan = choose_plan(plain, SMALL_CARD, "auto", free, 32768)
+    assert plan.saving == Saving.COMPACT and Budget(plan, SMALL_CARD).context(free, 32768, 32768) == 32768
+
+
+@pytest.mark.parametrize(
+    ("compact", "free", "saving"),
+    [("auto", 9e9, 0), ("auto", 7.6e9, 1), ("auto", 7e9, 2), ("off", 7e9, 1), ("on", 9e9, 2)],
+)
+def test_it_saves_only_what_it_must(compact, free, saving):
+    assert choose_plan(published_plan("27B", packs.PTQ1_0), SMALL_CARD, compact, free, 4096).saving == saving
+
+
+def test_a_context_that_nobody_asked_for_leaves_headroom():
+    budget = Budget(plan := published_plan("27B", packs.PQ2_0), SMALL_CARD)
+    context = budget.context(10**10, 10, 100_000)
+    assert 0 <= 10**10 - HEADROOM_BYTES - sum(vram_needed(plan, SMALL_CARD, context)) < 5e6
+    assert budget.context(10**10, context + 7000, context + 7000) == context + 7000
+    tight = sum(vram_needed(plan, SMALL_CARD, 3000))
+    assert budget.context(tight, 10, 100_000) == 2058, "a short answer comes first"
+
+
+@pytest.mark.parametrize(
+    ("pack", "free", "context", "named"),
+    [
+        (packs.PTQ1_0, 9.0e9, 32768, ["q8_0", "q4_0", "--compact on", "Q1_0", "-c"]),
+        (packs.PTQ1_0, 8.3e9, 32768, ["q4_0", "--compact on", "Q1_0", "-c"]),
+        (packs.Q2_0, 7.2e9, 4096, ["PQ2_0", "Q1_0"]),
+        (packs.Q1_0, 3e9, 4096, []),
+    ],
+)
+def test_a_refusal_names_what_fits(pack, free, context, named):
+    def fits(pack=pack, context=context, saving=Saving.NONE, **options):
+        return sum(vram_needed(published_plan("27B", pack, saving=saving, **options), SMALL_CARD, context)) <= free
+
+    with pytest.raises(OutOfMemoryError) as caught:
+        Budget(published_plan("27B", pack), SMALL_CARD).context(int(free), context, context)
+    shorter = re.search(r"fits is -c (\d+)", message := str(caught.value))
+    ways = {
+        "q8_0": ("-ctk q8_0" in message, fits(kv=parse_types("q8_0", "q8_0"))),
+        "q4_0": ("-ctk q4_0" in message, fits(kv=Q4)),
+        "--compact on": ("with --compact on" in message, fits(saving=Saving.COMPACT)),
+        "PQ2_0": ("PQ2_0" in message, fits(packs.PTQ1_0, saving=Saving.COMPACT)),
+        "Q1_0": ("(Q1_0)" in message, fits(packs.Q1_0)),
+        "-c": (bool(shorter), shorter and fits(context=int(shorter[1]))),
+    }
+    assert [way for way, (is_named, works) in ways.items() if is_named] == named
+    assert all(ways[way][1] for way in named)
+
+
+@devices("emulator")
+def test_a_full_card_takes_the_compact_layout_by_itself(device, tmp_path, monkeypatch):
+    path = RandomModel(cut("8B", 1, hidden=512, feed_forward=1024, heads=1, kv_heads=1), packs.PQ2_0).write(
+        tmp_path / "m"
+    )
+    needs = vram_needed(Plan(open_checkpoint(path), saving=Saving.COMPACT), device.card, 64)
+    monkeypatch.setattr("bonsai_run.model.open_device", lambda *_: EmulatedDevice(device.card, sum(needs) + 4096))
+    with bonsai_run.load(path, context=64) as model:
+        reply = model.generate([1, 2], max_tokens=2, ignore_eos=True)
+        reply.read()
+        assert len(reply.tokens) == 2 and model.vram.weights == needs.weights and model.vram.cache > 0
+    with bonsai_run.load(path, context=64, compact="off") as model, pytest.raises(BonsaiError, match="too little"):
+        model.generate([1, 2])
+
+
+def test_info_splits_the_vram():
+    plain, compact = (cli("info", "-m", "demo", "--json", "--compact", switch)[0] for switch in ("auto", "on"))
+    plain, compact = map(json.loads, (plain, compact))
+    assert list(plain["vram_split"]) == ["weights", "cache", "state", "scratch", "driver"]
+    assert sum(plain["vram_split"].values()) == plain["vram_bytes"] > compact["vram_bytes"]
+
+
+@devices("gpu")
+def test_verbose_splits_the_vram(device):
+    assert re.search(r"weights [\d.]+, cache [\d.]+, state [\d.]+, scratch", cli("-m", "demo", "-p", "Hello", "-v")[1])

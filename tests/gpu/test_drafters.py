@@ -1,0 +1,259 @@
+"""A wrong drafter still gives the right text, so these compare its scores and tokens."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from bonsai_run.cpu.drafter import ReferenceDrafter
+from bonsai_run.cpu.reference import Memory, Reference
+from bonsai_run.decode import Job, run
+from bonsai_run.engine import Draw, Row
+from bonsai_run.errors import BonsaiError
+from bonsai_run.files import packs
+from bonsai_run.files.config import EMBEDDING, OUTPUT
+from bonsai_run.files.drafter import DFLASH, DSPARK, MTP, open_drafter
+from bonsai_run.files.synth import RandomDrafter, RandomModel
+from bonsai_run.files.writer import write_gguf
+from bonsai_run.gpu import abi
+from bonsai_run.gpu.abi import Launch
+from tests.conftest import devices, engine_for
+from tests.files.test_checkpoint import edited
+from tests.support.drafters import DRAFTERS, PROMPTS, draft_count, open_pair, small
+from tests.support.models import CASES, KINDS, cut, random_blocks, relative_error
+from tests.tools.oracle_drafts import DATA
+
+
+def in_q8_0(name):
+    """The device keeps this type exactly, which leaves only bf16's rounding in a comparison."""
+    return replace(DRAFTERS[name], stored=packs.Q8_0)
+
+
+def reference_taps(target, model, tokens):
+    inputs = {}
+    Reference(target).forward(Memory(target.config, len(tokens)), 0, tokens, inputs.__setitem__)
+    return np.hstack([inputs[layer] for layer in model.taps])
+
+
+def reference_after(target, model, tokens, taps=None):
+    drafter = ReferenceDrafter(model, Reference(target), len(tokens) + 16)
+    drafter.feed(0, tokens, reference_taps(target, model, tokens) if taps is None else taps)
+    return drafter
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_reference_drafts_as_llama_cpp_does(name, tmp_path):
+    pair, count = open_pair(DRAFTERS[name], tmp_path), draft_count(DRAFTERS[name])
+    drafts = [reference_after(*pair, prompt[:-1]).draft(len(prompt) - 1, prompt[-1], count) for prompt in PROMPTS]
+    assert drafts == json.loads(DATA.read_text())[name]
+
+
+def check_draft(engine, sequence, history, count):
+    """The reference reads the device's own taps, after checking them, so only the drafter's error remains."""
+    target, model, length = engine.plan.checkpoint, engine.plan.drafter.model, len(history) - 1
+    taps = reference_taps(target, model, history[:-1])
+    kept = abi.PREFILL_TOKENS - abi.STEP_ROWS  # rejected drafts overwrite the oldest
+    for position in range(max(0, length - kept), length):
+        own = engine.stream.read(sequence.taps(position), np.float32)
+        assert relative_error(own, taps[position]) < 0.05
+        taps[position] = own
+    reference = reference_after(target, model, history[:-1], taps)
+
+    # Only the logits of the head's last launch are left: of one draft for MTP, else of up to a step's rows.
+    at_once = 1 if model.kind == MTP else abi.STEP_ROWS
+    for first in range(0, count, at_once):
+        size = min(count, first + at_once)
+        drafts = engine.draft(sequence, history[-1], size)
+        reference.draft(length, history[-1], size, forced=drafts)
+        for j in range(first, size):
+            row = engine.stream.read(engine.rows.logits(j - first), np.float32)
+            want = reference.logits[j] if model.kind == DFLASH else reference.scores[j]
+            assert relative_error(row, want) < 0.02
+            scores = reference.scores[j]
+            if model.kind == DFLASH:  # its scores are never stored, but the reference can redo them from these logits
+                scores = reference.block_scores(reference.states[j], row, ([history[-1], *drafts])[j])
+            assert scores[drafts[j]] > scores.max() - 0.03 * want.std()
+
+
+def check_drafter(device, pair, prompt, count):
+    target, model = pair
+    with engine_for(device, target, verifies=True, drafter=model) as engine:
+        sequence = engine.open(len(prompt) + 24)
+        for _ in range(1 + (len(prompt) > 100)):  # a second sequence must not see the first
+            sequence.clear()
+            history = prompt + run(engine, Job(sequence, prompt, 1))[0]
+            check_draft(engine, sequence, history, count)
+        history += run(engine, Job(sequence, history[-1:], 2, decodes=True))[0]
+        picks = engine.submit([Row(sequence, token, Draw()) for token in (history[-1], 1, 2)])()
+        history += [pick.token for pick in picks if pick]
+        check_draft(engine, sequence, history, count)
+
+
+@devices("emulator", "gpu", "gpu-80-28", "gpu-70-28")
+@pytest.mark.parametrize("name", ["mtp-rotated", "dflash-rotated", "dspark-snr-plain"])
+def test_kernels_draft_as_the_reference_does(name, device, tmp_path):
+    check_drafter(device, open_pair(in_q8_0(name), tmp_path), PROMPTS[1], draft_count(DRAFTERS[name]))
+
+
+@devices("emulator", "gpu")
+def test_a_block_of_16(device, tmp_path):
+    drafter = replace(small(DFLASH, "qwen35-PQ2_0", max_drafts=15), stored=packs.Q8_0)
+    target, model = open_pair(drafter, tmp_path)
+    assert model.max_drafts == 15
+    check_drafter(device, (target, model), PROMPTS[0][:5], 15)
+
+
+@devices("gpu")
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_kernels_after_a_long_prompt(name, device, tmp_path):
+    check_drafter(device, open_pair(in_q8_0(name), tmp_path), CASES["long-qwen35"].tokens[:1101], 2)
+
+
+@devices("gpu")
+@pytest.mark.parametrize("kind", [MTP, DFLASH, DSPARK])
+def test_published_widths(kind, device, tmp_path):
+    drafter = RandomDrafter.published(kind, RandomModel(cut("2-27B", 2), packs.PQ2_0))
+    if kind != MTP:
+        config = replace(drafter.model.config, recurrent=(False,))
+        drafter = replace(drafter, model=replace(drafter.model, config=config, taps=(0, 1, 2)))
+    check_drafter(device, open_pair(drafter, tmp_path), PROMPTS[0], 2 if kind == MTP else drafter.model.max_drafts)
+
+
+def write_old_dspark(drafter, path):
+    """The published layout: other names and keys, layers counted from one less, and tables of its own."""
+    old = {"enc.output_norm": "hidden_norm", "markov_w1": "markov_head_a", "markov_w2": "markov_head_b"}
+    old |= {name: name for name in ("fc", "log_snr_fc1", "log_snr_fc2")}
+    names = {}
+    for name in drafter.table:
+        stem, suffix = name.rsplit(".", 1)
+        names[f"dspark.{old[stem]}.{suffix}" if stem in old else name] = name
+    target = replace(drafter.target, pack=packs.Q2_0_LEGACY)
+    table = {new: drafter.table[name] for new, name in names.items()}
+    table |= {"dspark.confidence_head.weight": ((448,), packs.F32)} | {
+        name: target.table[name] for name in (OUTPUT, EMBEDDING)
+    }
+    keys = {
+        key.replace("dflash.", "dspark."): value for key, value in drafter.metadata.items() if "tokenizer" not in key
+    }
+    keys["dspark.dspark.target_layers"] = [layer - 1 for layer in keys.pop("dspark.target_layers")]
+    keys |= {"general.architecture": "dspark", "dspark.dspark.mask_token_id": drafter.model.mask_token}
+
+    def data(name):
+        return (
+            drafter.data(names[name]) if name in names else np.zeros(448, "f4") if "conf" in name else target.data(name)
+        )
+
+    write_gguf(path, keys, table, data)
+    return path
+
+
+@devices("emulator", "gpu")
+def test_old_dspark_layout(device, tmp_path):
+    target, new = open_pair(DRAFTERS["dspark-snr-plain"], tmp_path)
+    old = open_drafter(target, write_old_dspark(DRAFTERS["dspark-snr-plain"], tmp_path / "old.gguf"))
+    assert old.tensors[EMBEDDING].type is packs.Q2_0_LEGACY
+    drafts = [reference_after(target, model, PROMPTS[0]).draft(len(PROMPTS[0]), 5, 4) for model in (old, new)]
+    assert drafts[0] == drafts[1]
+    check_drafter(device, (target, old), PROMPTS[0][:5], 4)
+
+
+@devices("emulator", "gpu")
+@pytest.mark.parametrize("kind", packs.ON_GPU, ids=lambda kind: kind.name)
+def test_weights_convert_as_gguf_decodes_them(kind, device, checkpoint_of):
+    data = random_blocks(kind, (512, 3), np.random.default_rng(0), 0.05).view(np.uint8).reshape(3, -1)
+    with engine_for(device, checkpoint_of("qwen3-Q1_0")) as engine:
+        stream, (source, codes, scales) = engine.stream, (engine.buffers[name] for name in ("wide", "parts", "mixer"))
+        stream.write(source, data)
+        blocks = abi.Blocks(source.address, kind.type_id, kind.group, kind.block_bytes, kind.scale_at)
+        stream.launch(
+            Launch("draft.convert", 6, 256, 0, abi.Convert(blocks, abi.Dense(codes.address, scales.address, 3, 512)))
+        )
+        codes, scales = stream.read(codes, np.uint8, 1536), stream.read(scales, np.float16, 48)
+    got = (codes.reshape(-1, 32) - 128.0) * scales[:, None]
+    assert relative_error(got.reshape(3, -1), kind.dequantise(data)) <= (0.01 if kind.scale_at < 0 else 0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "cause"),
+    [
+        ({"general.architecture": "qwen3"}, {}, "not a DFlash2, DSpark or MTP drafter"),
+        ({"dflash.embedding_length": 512}, {}, "it is 512 wide and the model 384"),
+        ({"dflash.target_layers": [1, 9]}, {}, r"reads layers \[1, 9\]"),
+        ({"dflash.block_size": None}, {}, "lacks dflash.block_size"),
+        ({"dflash.logit_scale": 2.0}, {}, "another family"),
+        ({"tokenizer.ggml.mask_token_id": 301}, {}, "mask token"),
+        ({"tokenizer.ggml.tokens": ["a"] * 301}, {}, "vocabulary differs"),
+        ({}, {"selector_successor.weight": ((64, 500), packs.F32)}, r"shape \[64, 500\]"),
+        ({}, {"fc.weight": None}, "fc.weight is missing"),
+        ({}, {"fc.weight": ((768, 384), packs.Plain("I32", 26, 4))}, "type 26"),
+        ({}, {"selector_hidden.weight": None, "selector_successor.weight": None}, "DFlash 1"),
+        ({}, {"d2t": ((301,), packs.F32)}, "d2t table"),
+    ],
+)
+def test_drafter_that_does_not_fit(keys, tensors, cause, tmp_path, checkpoint_of):
+    with pytest.raises(BonsaiError, match=cause):
+        open_drafter(checkpoint_of("qwen35-PQ2_0"), edited(tmp_path, DRAFTERS["dflash-plain"], keys, tensors))
+
+
+def rewritten(drafter, path, change, extra=()):
+    """`change` gets a tensor's name, shape and type, and gives its new shape and type, or None to drop it.
+
+    `extra` has the shape, type and data of further tensors.
+    """
+    table = {name: entry for name, own in drafter.table.items() if (entry := change(name, *own))}
+    extra = dict(extra)
+
+    def data(name):
+        if name in extra:
+            return extra[name][2]
+        shape, kind = table[name]
+        return (
+            drafter.data(name)
+            if table[name] == drafter.table[name]
+            else random_blocks(kind, shape, np.random.default_rng(0), 0.05)
+        )
+
+    write_gguf(path, drafter.metadata, table | {name: entry[:2] for name, entry in extra.items()}, data)
+    return path
+
+
+@devices("emulator", "gpu")
+@pytest.mark.parametrize("name", ["dflash-rotated", "dspark-rotated"])
+def test_a_short_head_and_other_types(name, device, tmp_path):
+    drafter, tokens = DRAFTERS[name], np.arange(299, 0, -3, dtype="<i8")
+    head = random_blocks(KINDS["Q5_K"], (512, len(tokens)), np.random.default_rng(1), 0.1)
+
+    extra = {
+        OUTPUT: ((512, len(tokens)), KINDS["Q5_K"], head),
+        "d2t": ((len(tokens),), packs.Plain("I64", 27, 8), tokens),
+    }
+
+    def change(name, shape, kind):
+        if name == "markov_w2.weight":
+            return (shape[0], len(tokens)), packs.Q8_0
+        return shape, KINDS["Q2_K"] if "ffn_up" in name else KINDS["Q5_0"] if "attn_v" in name else kind
+
+    target = open_pair(drafter, tmp_path)[0]
+    model = open_drafter(target, rewritten(drafter, tmp_path / "short.gguf", change, extra))
+    with engine_for(device, target, verifies=True, drafter=model) as engine:
+        engine.read(sequence := engine.open(20), PROMPTS[0][:5])
+        drafts, reference = engine.draft(sequence, 7, 3), reference_after(target, model, PROMPTS[0][:5])
+        row = engine.stream.read(engine.rows.logits(0), np.float32)
+    reference.draft(5, 7, 3, forced=drafts)
+    want = reference.logits[0] if model.kind == DFLASH else reference.scores[0]
+    assert set(drafts) <= set(tokens) and relative_error(row[tokens], want[tokens]) < 0.05
+
+
+def test_an_mtp_block_in_a_file_of_its_own(tmp_path, checkpoint_of):
+    drafter, target = DRAFTERS["mtp-plain"], checkpoint_of("qwen35-PQ2_0")
+    path = rewritten(drafter, tmp_path / "block.gguf", lambda name, *own: own if name.startswith("blk.3.") else None)
+    drafts = reference_after(target, open_drafter(target, path), PROMPTS[0][:-1]).draft(
+        len(PROMPTS[0]) - 1, PROMPTS[0][-1], 3
+    )
+    assert drafts == json.loads(DATA.read_text())["mtp-plain"][0]
+
+
+def test_model_without_an_mtp_block(checkpoint_of):
+    with pytest.raises(BonsaiError, match="no MTP block"):
+        open_drafter(checkpoint_of("qwen35-PQ2_0"), None)

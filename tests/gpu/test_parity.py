@@ -1,0 +1,119 @@
+"""Logits against llama.cpp's on an F32 twin of the same weights: see `oracle.py`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import cycle
+
+import numpy as np
+import pytest
+
+from bonsai_run.cpu.engine import CpuEngine
+from bonsai_run.decode import logits_of
+from bonsai_run.files.checkpoint import open_checkpoint
+from bonsai_run.files.packs import PQ2_0, PTQ1_0, Q1_0, Q2_0, Pack
+from bonsai_run.files.synth import RandomModel
+from bonsai_run.gpu.abi import LAYOUTS
+from bonsai_run.sampling import GREEDY
+from tests.conftest import GPUS, devices, engine_for
+from tests.loop.test_verify import check_against_plain
+from tests.support.models import CASES, KEPT_LOGITS, SMALL_HYBRID, relative_error
+
+
+def error_against_llama(name, logits, oracle):
+    assert np.isfinite(logits).all()
+    return relative_error(logits[CASES[name].compared, :KEPT_LOGITS], oracle[name])
+
+
+def check_parity(name, logits, oracle):
+    ratio = error_against_llama(name, logits, oracle) / oracle[f"{name} error"]
+    print(f"{name}: {ratio:.2f} times llama.cpp's own error")
+    assert ratio < (2 if CASES[name].model.outliers else 1.5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reference(name, checkpoint_of, oracle):
+    assert error_against_llama(name, logits_of(CpuEngine(checkpoint_of(name)), CASES[name].tokens), oracle) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["qwen3-PQ2_0", "rotated-tied"])
+def test_reference_gives_the_same_in_a_batch_and_token_by_token(name, checkpoint_of):
+    reference, tokens = CpuEngine(checkpoint_of(name)), CASES[name].tokens
+    assert relative_error(logits_of(reference, tokens, read=2), logits_of(reference, tokens)) < 1e-5
+
+
+@devices(*GPUS)
+@pytest.mark.parametrize("name", CASES)
+def test_both_engines(name, device, checkpoint_of, oracle):
+    runs, tokens = [], CASES[name].tokens
+    for mega in (True, False):
+        with engine_for(device, checkpoint_of(name), mega) as engine:
+            runs += [logits_of(engine, tokens, read=0) for _ in range(1 + mega)]
+    check_parity(name, runs[0], oracle)
+    assert np.array_equal(runs[0], runs[1]), "a second run differs"
+    assert np.array_equal(runs[0], runs[2]), "the graph differs from the megakernel"
+
+
+@devices(*GPUS)
+@pytest.mark.parametrize("name", CASES)
+def test_prefill(name, device, checkpoint_of, oracle):
+    with engine_for(device, checkpoint_of(name)) as engine:
+        runs = [logits_of(engine, CASES[name].tokens) for _ in range(2)]
+    check_parity(name, runs[0], oracle)
+    assert np.array_equal(*runs), "a second run differs"
+
+
+@devices(*GPUS)
+@pytest.mark.parametrize("name", ["long-qwen3", "long-qwen35"])
+def test_prefill_then_decode_around_every_edge(name, device, checkpoint_of, oracle):
+    edges = [edge + step for edge in (3, 8, 16, 32, 64, 128, 256, 384, 512, 1024) for step in (-1, 0, 1)] + [514, 515]
+    tokens = CASES[name].tokens[: max(edges) + 8]
+    want = logits_of(CpuEngine(checkpoint_of(name)), tokens)
+    with engine_for(device, checkpoint_of(name)) as engine:
+        for length in edges:
+            got, around = logits_of(engine, tokens[: length + 8], read=length), slice(max(0, length - 8), length + 8)
+            assert relative_error(got[around], want[around]) < 1.5 * oracle[f"{name} error"], length
+
+
+@devices("emulator")
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.small and "_g128" not in name])
+def test_emulated_prefill_then_decode(name, device, checkpoint_of, oracle):
+    with engine_for(device, checkpoint_of(name)) as engine:
+        check_parity(name, logits_of(engine, CASES[name].tokens, read=16), oracle)
+
+
+@devices("emulator-90")
+def test_a_streamed_state_gives_the_same_bits_in_both_engines_and_in_rows(device, checkpoint_of):
+    checkpoint, runs = checkpoint_of("qwen35-Q1_0"), []
+    for mega in (False, True):
+        with engine_for(device, checkpoint, mega, verifies=True) as engine:
+            assert engine.geometry.slots >= 16 and engine.geometry.blocks >= checkpoint.config.value_heads
+            runs.append(logits_of(engine, [3, 1, 4], read=0))
+            check_against_plain(engine, [7], [(1, 2)], GREEDY)
+    assert np.array_equal(*runs)
+
+
+@dataclass(frozen=True)
+class MixedPacks(RandomModel):
+    """The tensors take turns at the packs."""
+
+    @cached_property
+    def table(self):
+        packs = cycle([Q1_0, PQ2_0, Q1_0, Q2_0, PTQ1_0, Q1_0, Q1_0])
+        return {
+            name: (shape, next(packs) if kind is self.pack else kind) for name, (shape, kind) in super().table.items()
+        }
+
+    def data(self, name):
+        kind = self.table[name][1]
+        return RandomModel(self.shape, kind if isinstance(kind, Pack) else self.pack).data(name)
+
+
+@devices("emulator", *GPUS)
+def test_each_matrix_has_its_own_layout(device, tmp_path, oracle):
+    checkpoint = open_checkpoint(MixedPacks(SMALL_HYBRID, PQ2_0).write(tmp_path / "model.gguf"))
+    tokens = CASES["qwen35-PQ2_0"].tokens[:12]
+    with engine_for(device, checkpoint, verifies=True) as engine:
+        assert {matrix.layout for matrix in engine.plan.products} == set(LAYOUTS[:3])
+        error = relative_error(logits_of(engine, tokens, read=8), logits_of(CpuEngine(checkpoint), tokens))
+        check_against_plain(engine, [7], [(2, 7)], GREEDY)
+    assert error < 1.5 * oracle["qwen35-PQ2_0 error"]

@@ -1,0 +1,104 @@
+"""A trained model against transformers on the same weights: run `make test-trained`, which downloads it.
+
+Random weights have no outlier channels and attend evenly, so they hide errors. This gates every change of arithmetic.
+"""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bonsai_run
+from bonsai_run.cli import check as cli_quality
+from bonsai_run.cli.perplexity import Scorer
+from bonsai_run.engine import ignore
+from tests.conftest import GPUS, devices
+from tests.tools import trained_model
+from tests.tools.trained_model import FORMS
+
+STORY, MANUAL = ((Path(__file__).parents[1] / "data" / name).read_text("utf-8") for name in ("story.txt", "manual.txt"))
+REQUEST = "Write a long story about a lighthouse keeper."
+MAX_PROMPT_DIVERGENCE, MAX_SAMPLED_DIVERGENCE = 0.006, 0.005
+original = cache(trained_model.in_transformers)
+
+
+in_each_form = pytest.mark.parametrize("form", FORMS)
+
+
+def divergence(device, prompt, count, kv="f16", form="plain", **options):
+    """The mean KL divergence over the prompt or, if there are any, over the sampled tokens."""
+    rows, sampling = [], bonsai_run.Sampling(temperature=0.8, top_k=40, seed=1)
+    with bonsai_run.load(FORMS[form].path, device=device, cache_type_k=kv, cache_type_v=kv, **options) as model:
+        reply = model.generate(prompt, max_tokens=count, sampling=sampling, ignore_eos=True, on_logits=rows.append)
+        reply.read()
+    first = len(reply.prompt_tokens) * bool(count)
+    want = original(FORMS[form])(reply.prompt_tokens + reply.tokens[:-1])[first:]
+    result = cli_quality.compare(np.concatenate(rows)[first:, : want.shape[1]], want)
+    what = f"{result.positions} {'sampled' if count else 'prompt'} tokens"
+    print(f"\n{form}, {kv}, {[*options]}, {what}: KL {result.divergence:.5f}", end=" ")
+    return result.divergence
+
+
+@in_each_form
+def test_the_reference(form):
+    assert divergence("cpu", STORY[:300], 0, form=form) < 1e-5
+
+
+@devices(*GPUS)
+@in_each_form
+def test_a_prompt(form, device, on_device):
+    assert divergence(on_device, STORY, 0, form=form) <= MAX_PROMPT_DIVERGENCE
+
+
+@devices(*GPUS)
+@in_each_form
+def test_sampled_tokens(form, device, on_device):
+    assert divergence(on_device, REQUEST, 601, form=form) <= MAX_SAMPLED_DIVERGENCE
+
+
+@devices("gpu", "gpu-75-68")
+@in_each_form
+def test_the_compact_layout(form, device, on_device):
+    assert divergence(on_device, STORY, 0, form=form, compact="on") <= MAX_PROMPT_DIVERGENCE
+    assert divergence(on_device, REQUEST, 601, form=form, compact="on") <= MAX_SAMPLED_DIVERGENCE
+
+
+@devices("gpu")
+def test_mean_keys_improve_the_smallest_cache(device, on_device, tmp_path):
+    """They are measured on another text."""
+    with bonsai_run.load(FORMS["plain"].path, device=on_device, cache_type_k="q4_0") as model:
+        scorer = Scorer(model, ignore, str(tmp_path / "means.gguf"))
+        scorer.measure(MANUAL, 512, None, None)
+        scorer.write_means()
+    for prompt, count in ((STORY, 0), (REQUEST, 601)):
+        centred = divergence(on_device, prompt, count, "q4_0", kv_mean_center=tmp_path / "means.gguf")
+        assert centred < divergence(on_device, prompt, count, "q4_0")
+
+
+@devices("gpu")
+@pytest.mark.parametrize(("kv", "most"), [("q8_0", 0.006), ("q4_0", 0.06)])
+def test_quantised_caches(kv, most, device, on_device):
+    assert divergence(on_device, STORY, 0, kv) <= most
+    assert divergence(on_device, REQUEST, 601, kv) <= most
+
+
+@devices(*GPUS)
+def test_it_answers_and_passes_check(device, on_device):
+    with bonsai_run.load(FORMS["plain"].path, device=on_device) as model:
+        report = cli_quality.check(model)
+        answer = model.generate("What is the capital of France?", max_tokens=30).read()
+    print(f"\n{answer!r}; {report.logits}; {report.worst}", end=" ")
+    assert report.passed and "Paris" in answer
+
+
+@devices("gpu")
+def test_it_extracts_fields(device, on_device):
+    fields = {"name": {"type": "string"}, "city": {"type": "string"}, "age": {"type": "integer"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    with bonsai_run.load(FORMS["plain"].path, device=on_device) as model:
+        text = "Maria is 34 years old and lives in Lisbon."
+        answer = model.generate("Extract the name, city and age as JSON.", documents=[text], json_schema=schema).read()
+    print(f"\n{answer}", end=" ")
+    assert json.loads(answer) == {"name": "Maria", "city": "Lisbon", "age": 34}

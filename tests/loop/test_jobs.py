@@ -1,0 +1,291 @@
+"""Many prompts at once, and beginnings that are read once: always with the bits of a lone, cold run."""
+
+import gc
+import json
+import os
+import pty
+import signal
+import subprocess
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import bonsai_run
+from bonsai_run import Generation, Sampling, Speculation
+from bonsai_run.engine import Sequence, Snapshot
+from bonsai_run.files.drafter import MTP
+from bonsai_run.gpu import vram as gpu_budget
+from tests.cli.test_cli import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, cli
+from tests.conftest import GPUS, devices
+from tests.support.drafters import DRAFTERS
+from tests.support.emulator import EmulatedDevice
+from tests.support.models import CASES
+
+TOKENS = CASES["long-qwen35"].tokens
+SYSTEM = "You answer questions about small trees, briefly and with care. " * 2
+
+
+def bits(generation):
+    """Log-probabilities stand for the logits, which a resumed prompt does not have for its beginning."""
+    generation.read()
+    return generation.tokens, [[entry["logprob"] for entry in step["top_logprobs"]] for step in generation.logprobs]
+
+
+def lines_of(prompts, counts):
+    draws = (Sampling(temperature=1.5 * (i % 3), presence_penalty=i % 2, seed=i) for i in range(len(prompts)))
+    return [
+        dict(prompt=prompt, max_tokens=count, sampling=draw, logprobs=3, ignore_eos=True)
+        for prompt, count, draw in zip(prompts, counts, draws, strict=True)
+    ]
+
+
+def cold(model, line):
+    model.engine(1)  # which forgets all
+    result = bits(generation := model.generate(**line))
+    assert generation.timings["cache_n"] == 0
+    return result
+
+
+def check_batch(path, device, lines, speculation=None, parallel=None, **options):
+    with bonsai_run.load(path, device=device, **options) as model:
+        want = [cold(model, line) for line in lines]
+    with bonsai_run.load(path, device=device, speculation=speculation, **options) as model:
+        done = list(model.generate_many(lines, parallel=parallel))
+    assert list(map(bits, done)) == want
+    return [generation.timings for generation in done]
+
+
+@pytest.fixture
+def most_open(monkeypatch):
+    """The most sequences that have had rows queued together."""
+    seen, queued, place_row = [0], set(), Sequence.place_row
+
+    def counting(sequence):
+        queued.add(sequence)
+        position = place_row(sequence)
+        seen[0] = max(seen[0], sum(own.queued > 0 for own in queued))
+        return position
+
+    monkeypatch.setattr(Sequence, "place_row", counting)
+    return seen
+
+
+@devices("cpu", "emulator")
+@pytest.mark.parametrize(("name", "kv"), [("rotated-tied", "q8_0"), ("qwen3-Q1_0", "f16")])
+def test_lines_share_steps_and_beginnings_emulated(name, kv, device, on_device, checkpoint_of, most_open):
+    lines = lines_of([[*TOKENS[:17], 1], [*TOKENS[:17], 2, 3], [9], TOKENS[:18]], [5, 2, 4, 1])
+    timings = check_batch(checkpoint_of(name).path, on_device, lines, cache_type_k=kv, cache_type_v=kv)
+    shared = 16 if device and name == "rotated-tied" else 17  # whole spans of a delta net's
+    assert [own["cache_n"] for own in timings] == [0, shared, 0, shared] and most_open[0] > 1
+
+
+@devices(*GPUS)
+@pytest.mark.parametrize(("name", "kv"), [("long-qwen35", "f16"), ("rotated-tied", "q8_0"), ("long-qwen3", "q4_0")])
+def test_lines_share_steps_and_beginnings(name, kv, device, on_device, checkpoint_of, most_open):
+    edges = [edge + side for edge in (32, 64, 128, 512, 1024) for side in (-1, 0, 1)]
+    prompts = [[i, *TOKENS[: edge - 1], *[j] * (1 + 40 * j)] for i, edge in enumerate(edges) for j in range(2)]
+    lines = lines_of(prompts, [(40, 1, 25, 60, 7)[i % 5] for i in range(len(prompts) - 1)] + [120])
+    timings = check_batch(checkpoint_of(name).path, on_device, lines, cache_type_k=kv, cache_type_v=kv)
+    grain = 1 if name == "long-qwen3" else 16
+    assert [own["cache_n"] for own in timings[1::2]] == [edge - edge % grain for edge in edges] and most_open[0] == 8
+
+
+@devices("cpu", "gpu", "gpu-80-28")
+@pytest.mark.parametrize("name", ["ngram", "mtp-rotated", "dflash-plain", "dspark-snr-plain"])
+def test_spare_rows_go_to_drafts(name, device, on_device, tmp_path):
+    drafter = DRAFTERS["mtp-plain" if name == "ngram" else name]
+    path = (drafter if drafter.model.kind == MTP else drafter.target).write(tmp_path / "model.gguf")
+    if name == "ngram":
+        speculation = Speculation(["ngram-mod"], ngram_n_match=1, ngram_n_min=1)
+    else:
+        speculation = (
+            Speculation([MTP])
+            if drafter.model.kind == MTP
+            else Speculation([], drafter.write(tmp_path / "drafter.gguf"))
+        )
+    scale = 12 if device else 1
+    lines = lines_of([[*TOKENS[: 16 * scale], 1], [*TOKENS[: 16 * scale], 2]], [3 * scale, 5 * scale])
+    with bonsai_run.load(path, device="cpu") as model:  # so that the n-gram drafter has something to say
+        seen = list(range(model.tokenizer.vocabulary)) * (name == "ngram")
+    if seen:
+        speculation = replace(speculation, lookup_cache=tmp_path / "lookup")
+        with bonsai_run.load(path, device="cpu", speculation=speculation) as model:
+            model.generate(seen, max_tokens=0).read()
+    timings = check_batch(path, on_device, lines, speculation)
+    assert timings[1]["cache_n"] == 16 * scale and all(own["draft_n"] for own in timings)
+
+
+@devices("cpu", "gpu")
+def test_parallel_limits_the_lines(device, on_device, most_open):
+    check_batch("demo", on_device, lines_of([[1], [2], [3], [4]], [9] * 4), parallel=2)
+    assert most_open[0] == 2
+
+
+@pytest.mark.parametrize("sequences", [1, 2])
+@devices("emulator")
+def test_fewer_run_when_vram_is_short(sequences, device, checkpoint_of, monkeypatch, most_open):
+    """With room for one, even the snapshot has to go into the host's memory."""
+    path, small = checkpoint_of("qwen35-Q1_0").path, EmulatedDevice(device.card)
+    monkeypatch.setattr("bonsai_run.model.open_device", lambda *_: small)
+    lines = lines_of([[*TOKENS[:16], 1], [*TOKENS[:16], 2], [3]], [4, 4, 3])
+    with bonsai_run.load(path, device="cuda") as model:
+        want, engine = [cold(model, line) for line in lines], model.engine(1)
+    size = engine.plan.sequence.size(30)
+    small.vram = sum(gpu_budget.vram_needed(engine.plan, device.card, 30)) + (sequences - 1) * (2 * size) + size // 4
+    with bonsai_run.load(path, device="cuda") as model:
+        *done, too_long = model.generate_many([*lines, [5] * 3000])
+    assert list(map(bits, done)) == want and done[1].timings["cache_n"] == 16 and "too little VRAM" in too_long.error
+    assert most_open[0] == sequences
+
+
+@devices("cpu", "gpu")
+def test_calls_on_one_model_share_their_beginnings(device, on_device):
+    first, second = "An oak grows slowly. " * 40, "A pine stays green. " * 40
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "Hello"}]
+    with bonsai_run.load("demo", device=on_device) as model, bonsai_run.load("demo", device=on_device) as other:
+
+        def unread(prompt, **options):
+            options |= dict(prompt=prompt, max_tokens=5, logprobs=2, reasoning=False)
+            reply = model.generate(**options)
+            assert bits(reply) == cold(other, options)
+            return reply.timings["prompt_n"] - reply.timings["cache_n"]
+
+        assert unread("Why?", documents=[first]) > 300 and unread("Why?", documents=[second]) > 300
+        assert unread("How?", documents=[first]) < 30 and unread("How?", documents=[second]) < 30
+        assert unread(first * 4 + "Why?") > 1200 and unread(first * 4 + "How?") < 300
+        for _ in range(5):
+            assert unread(messages) < (200 if len(messages) == 2 else 60)
+            messages += [{"role": "assistant", "content": "Hello there."}, {"role": "user", "content": "And then?"}]
+
+
+def test_a_bad_request_fails_alone():
+    with bonsai_run.load("demo", device="cpu") as model:
+        done = list(
+            model.generate_many(
+                [
+                    QUESTION,
+                    b"bytes",
+                    {"prompt": "Hi", "top_k": -1},
+                    {"messages": [{"role": "user", "content": QUESTION}]},
+                ]
+            )
+        )
+        assert [reply.text for reply in done] == [ANSWER, "", "", ANSWER] and "top-k" in done[2].error
+        with pytest.raises(bonsai_run.BonsaiError, match="bytes"):
+            done[1].read()
+        replies = model.generate_many([QUESTION] * 20, max_tokens=2)
+        next(replies)
+        assert model.generate(QUESTION).read() == ANSWER
+        with pytest.raises(bonsai_run.BonsaiError, match="cut off"):
+            list(replies)
+
+
+def test_a_line_whose_logits_overflow_fails_alone(monkeypatch):
+    with bonsai_run.load("demo", device="cpu") as model:
+        embed = bonsai_run.cpu.reference.Reference.embed
+        monkeypatch.setattr(
+            "bonsai_run.cpu.reference.Reference.embed", lambda own, ids: embed(own, ids) * (np.nan if 7 in ids else 1)
+        )
+        done = list(model.generate_many([QUESTION, [1, 7], QUESTION]))
+    assert [reply.text for reply in done] == [ANSWER, "", ANSWER] and "not finite" in done[1].error
+
+
+@devices("cpu", "gpu")
+def test_a_long_batch_reads_little_ahead_and_does_not_grow(device, on_device):
+    count, taken, sizes = 2000 if device else 400, [0], []
+
+    def lines():
+        for taken[0] in range(count):
+            length = 1 + taken[0] * 37 % (300 if device else 20)
+            yield {"prompt": [taken[0] % 5] * length, "max_tokens": taken[0] % (30 if device else 2)}
+
+    with bonsai_run.load("demo", device=on_device) as model:
+        for index, reply in enumerate(model.generate_many(lines(), ignore_eos=True)):
+            assert reply.stop_reason == "length" and taken[0] - index <= 256
+            if index % (count // 10) == 0:
+                held = model._scheduler.decoder.engine.stream.held if device else 0
+                sizes.append(
+                    (sum(isinstance(thing, Generation | Snapshot | Sequence) for thing in gc.get_objects()), held)
+                )
+    assert index == count - 1 and (np.max(sizes[5:], axis=0) <= 1.5 * np.max(sizes[:5], axis=0)).all()
+
+
+def as_lines(*items):
+    return "".join(json.dumps(item) + "\n" for item in items).encode()
+
+
+def batch(*arguments, lines, status=0):
+    out, err = cli(*arguments, "--batch", "-", stdin=as_lines(*lines), status=status)
+    return [json.loads(line) for line in out.splitlines()], err
+
+
+def test_lines_take_their_own_options(demo):
+    wild = {
+        "prompt": "Hi",
+        "temperature": 9,
+        "top_k": 0,
+        "top_p": 1,
+        "min_p": 0,
+        "max_tokens": 12.0,
+        "reasoning": False,
+    }
+    lines = [
+        wild,
+        wild,
+        wild | {"seed": 4},
+        {"prompt": "Count to ten", "stop": ["three"], "logprobs": 1, "System": "x"},
+    ]
+    rows, err = batch(*demo, "--ignore-eos", lines=[*lines, {"prompt": "Hi", "seed": "4"}, lines[3]], status=1)
+    assert len({tuple(row["tokens"]) for row in rows[:3]}) == 3 and rows[2]["seed"] == 4 and "seed" not in rows[3]
+    assert rows[3]["text"] == "one, two, " and len(rows[3]["logprobs"]) == len(rows[3]["tokens"])
+    assert "whole number" in rows[4]["error"] and err.count('"System"') == 1
+    again, _ = batch(*demo, "--ignore-eos", "-s", str(rows[0]["seed"]), lines=lines[:3])
+    assert [row["tokens"] for row in again] == [rows[0]["tokens"], rows[0]["tokens"], rows[2]["tokens"]]
+
+
+def test_documents_and_the_system_prompt_are_read_once(demo, tmp_path):
+    (tmp_path / "system").write_text(SYSTEM)
+    (tmp_path / "doc").write_text("An oak grows slowly. " * 9)
+    options = (*demo, "-sysf", tmp_path / "system", "--doc", tmp_path / "doc", "--doc", tmp_path / "system", "-n", "0")
+    rows, _ = batch(*options, lines=[{"prompt": "Why?"}, {"prompt": "How?"}, {"prompt": "When?", "system": "Hi"}])
+    whole = cli(*demo, "-sys", SYSTEM, "-p", f"{'An oak grows slowly. ' * 9}\n\n{SYSTEM}\n\nHow?", "-n", "0", "--json")[
+        0
+    ]
+    assert rows[1]["prompt_tokens"] == json.loads(whole)["prompt_tokens"]
+    first, second, third = (row["timings"] for row in rows)
+    again = 0 if "cpu" in demo else 15  # a GPU resumes at a whole span
+    assert first["cache_n"] == third["cache_n"] == 0 and second["prompt_n"] - second["cache_n"] < 20 + again
+    read = second["prompt_per_second"] * second["prompt_ms"] / 1000
+    assert read == pytest.approx(second["prompt_n"] - second["cache_n"])
+
+
+def test_ctrl_c_keeps_what_was_finished():
+    quick, slow = {"prompt": QUESTION, "stop": "pot"}, {"prompt": "Hello", "max_tokens": 30_000}
+    reader, writer = pty.openpty()
+    command = [*COMMAND, *CPU, "--ignore-eos", "--batch", "-"]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, stderr=writer, env=ENVIRONMENT, bufsize=0) as process:
+        process.stdin.write(
+            as_lines(quick | {"stop": "tree"}, slow, {"prompt": "Hi", "max_tokens": 1, "reasoning": False})
+        )
+        first, shown = json.loads(process.stdout.readline()), b""
+        while b"1 lines done" not in shown:
+            shown += os.read(reader, 4096)
+        process.send_signal(signal.SIGINT)
+        rest = [json.loads(line) for line in process.stdout]
+    assert process.returncode == 130 and first["text"] == "A bonsai is a " and b"tok/s" in shown
+    assert rest[0] == {"error": "the run was interrupted", "line": 2} and len(rest[1]["tokens"]) == 1
+
+
+def test_a_closed_pipe_ends_a_batch_that_never_does():
+    with subprocess.Popen(
+        [*COMMAND, *CPU, "-n", "0", "--batch", "-"], stdin=-1, stdout=-1, env=ENVIRONMENT, bufsize=0
+    ) as process:
+        process.stdin.write(as_lines({"prompt": "Hi"}))
+        process.stdout.readline()
+        process.stdout.close()
+        with suppress(BrokenPipeError):
+            deque((process.stdin.write(as_lines({"prompt": "Hi"})) for _ in range(100_000)), 0)
+        assert process.wait(30) == 0

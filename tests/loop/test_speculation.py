@@ -1,0 +1,194 @@
+"""The n-gram drafter, its file, pacing, and speculation from the command line."""
+
+import json
+import subprocess
+
+import numpy as np
+import pytest
+
+from bonsai_run import lookup_cache as draft_lookup
+from bonsai_run.lookup_cache import LookupCache
+from bonsai_run.ngram import EMPTY, NgramTable
+from bonsai_run.speculate import MAX_PAUSE, NgramDrafter, Pace
+from tests.cli.test_cli import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_json, cli
+from tests.support.drafters import DRAFTERS, open_pair
+
+TEXT = np.random.default_rng(0).integers(0, 250_000, 400).tolist()
+VOCABULARY = [b"%d" % token for token in range(250_000)]
+SHORT_NGRAMS = ("--spec-ngram-mod-n-match", "4", "--spec-ngram-mod-n-min", "2", "--spec-ngram-mod-n-max", "96")
+
+
+def table_of(text=TEXT):
+    table = NgramTable(24)
+    table.insert(text)
+    return table
+
+
+def taught():
+    return NgramDrafter(table_of(), 48, 96)
+
+
+def test_slots_are_llama_cpps():
+    slot = 0
+    for token in TEXT[:24]:
+        slot = (slot * 6364136223846793005 + token) % 2**64
+    assert table_of().slots[slot % 2**22] == TEXT[24]
+
+
+def test_draft_lengths():
+    assert taught().draft(TEXT[:50], 1000, 1000) == TEXT[50:146]
+    assert taught().draft(TEXT[:352], 1000, 1000) == TEXT[352:]
+    assert taught().draft(TEXT[:353], 1000, 1000) == [] == taught().draft(TEXT[:23], 7, 1000)
+
+
+def test_a_long_draft_is_handed_out_to_its_end():
+    drafter, length = taught(), 304
+    while draft := drafter.draft(TEXT[:length], 7, 1000):
+        assert draft == TEXT[length : length + 7]
+        length += 8
+    assert length == 400
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_long_text_does_not_cut_drafts_short(at_once):
+    other = np.random.default_rng(1).integers(0, 250_000, 100_000).tolist()
+    table, alone = table_of(TEXT + other * at_once), table_of()
+    table.insert(other)
+    assert ((alone.slots != EMPTY) & (alone.slots != table.slots)).sum() > 3
+    assert table.follow(TEXT[:24], 376) == TEXT[24:]
+
+
+def test_five_poor_drafts_clear_the_table():
+    drafter, history = taught(), []
+    for attempt in range(6):
+        history += [attempt, *TEXT[40 * attempt : 40 * attempt + 24]]
+        assert bool(drafter.draft(history, 7, 1000)) == (attempt < 5)
+
+
+def test_pace():
+    poor, good, length, rounds = Pace(), Pace(), 0, 0
+    while length < 5000:
+        poor.record(-1, length + 1), good.record(2, length + 1)
+        length, rounds = max(length + 1, poor.resume_at), rounds + 1
+    assert rounds < 60 and poor.pause == MAX_PAUSE and good.resume_at == 0
+
+
+def opened(path, vocabulary=VOCABULARY):
+    table, warnings = NgramTable(24), []
+    return LookupCache(path, table, vocabulary, warnings.append), table, warnings
+
+
+def saved(path, text=TEXT):
+    cache, table, _ = opened(path)
+    table.insert(text)
+    cache.close()
+    return path
+
+
+def test_version_1_still_opens(tmp_path):
+    digest = "36bbe50ed96841d10443bcb670d6554f0a34b761be67ec9c4a8ad2c0c44ca42c"  # of the vocabulary below
+    (tmp_path / "cache").write_bytes(
+        b"BONSAI-NGRAM" + bytes.fromhex(f"01000000 18000000 {digest} 0dd1c22d 05000000 00000000")
+    )
+    _, table, warnings = opened(tmp_path / "cache", [b"abcde"])
+    assert not warnings and np.flatnonzero(table.slots != EMPTY).tolist() == [5]
+
+
+def test_two_runs_at_once_both_keep_what_they_learned(tmp_path):
+    (first, one, _), (second, two, _) = opened(tmp_path / "cache"), opened(tmp_path / "cache")
+    one.insert(TEXT[:200]), two.insert(TEXT[200:])
+    first.close(), second.close()
+    table = opened(tmp_path / "cache")[1]
+    assert table.follow(TEXT[:30], 50) == TEXT[30:80] and table.follow(TEXT[:230], 50) == TEXT[230:280]
+
+
+def test_a_kill_while_saving_leaves_the_old_file(tmp_path, monkeypatch):
+    before = saved(tmp_path / "cache").read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(draft_lookup.os, "fsync", lambda _: exit(9))
+        saved(tmp_path / "cache", TEXT[::-1])
+    assert (tmp_path / "cache").read_bytes() == before
+    assert len(saved(tmp_path / "cache", TEXT[::-1]).read_bytes()) > len(before) and len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "vocabulary", "cause"),
+    [
+        (lambda data: data[:-8], VOCABULARY, "damaged"),
+        (lambda data: data[:-1] + b"\1", VOCABULARY, "damaged"),
+        (lambda data: data[:12] + b"\2" + data[13:], VOCABULARY, "version 2"),
+        (lambda data: b"my notes", VOCABULARY, "no lookup cache"),
+        (lambda data: data, VOCABULARY[::-1], "another vocabulary"),
+    ],
+)
+def test_unusable_file_is_ignored_and_kept(change, vocabulary, cause, tmp_path):
+    (tmp_path / "cache").write_bytes(content := change(saved(tmp_path / "cache").read_bytes()))
+    cache, table, warnings = opened(tmp_path / "cache", vocabulary)
+    assert (table.slots == EMPTY).all()
+    table.insert(TEXT)
+    cache.close()
+    assert len(warnings) == 1 and cause in warnings[0] and (tmp_path / "cache").read_bytes() == content
+
+
+def test_the_demos_mtp_block_is_accepted(demo):
+    result = as_json(*demo, "-p", QUESTION, "--spec-type", "draft-mtp", "--spec-draft-n-max", "2")
+    assert result["text"] == ANSWER and result["timings"]["draft_n_accepted"] > 0.8 * result["timings"]["draft_n"] > 20
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        ("-n", "29", "--reasoning", "off"),
+        ("-c", "47", "--reasoning", "off"),
+        ("--stop", "small"),
+        ("--reasoning-budget", "6"),
+        ("--temp", "5", "-s", "1", "-n", "60", "--reasoning", "off", "--ignore-eos"),
+    ],
+    ids=lambda limit: limit[0],
+)
+def test_limits_hold_in_the_middle_of_a_draft(limit, demo, tmp_path):
+    results = []
+    for drafting in ((), ("--spec-type", "ngram-mod,draft-mtp", "--spec-draft-n-max", "7", *SHORT_NGRAMS)):
+        result = as_json(*demo, "-p", QUESTION, *limit, *drafting, "--logits-out", tmp_path / "logits.npy")
+        results.append(
+            (result["text"], result["tokens"], result["stop_reason"], (tmp_path / "logits.npy").read_bytes())
+        )
+    assert results[0] == results[1] and result["timings"]["draft_n"] > 0
+
+
+def test_the_table_lasts_across_batch_lines_and_runs(demo, tmp_path):
+    options = (*demo, "--lookup-cache", tmp_path / "cache", *SHORT_NGRAMS)
+    out, _ = cli(*options, "-np", "1", "--batch", "-", stdin=(json.dumps({"prompt": QUESTION}) + "\n").encode() * 2)
+    results = [*map(json.loads, out.splitlines()), as_json(*options, "-p", QUESTION)]
+    accepted = [result["timings"]["draft_n_accepted"] / len(result["tokens"]) for result in results]
+    assert all(result["text"] == ANSWER for result in results) and accepted[0] < 0.2 and min(accepted[1:]) > 0.7
+
+
+def test_parallel_runs_share_one_file(tmp_path):
+    options = (*CPU, "--lookup-cache", tmp_path / "cache", *SHORT_NGRAMS)
+    prompts = (QUESTION, "Count to ten", "Hello")
+    runs = [
+        subprocess.Popen([*COMMAND, *options, "-p", prompt], stdout=-3, stdin=-3, env=ENVIRONMENT) for prompt in prompts
+    ]
+    assert [run.wait(60) for run in runs] == [0, 0, 0]
+    assert all(as_json(*options, "-p", prompt)["timings"]["draft_n_accepted"] > 15 for prompt in prompts)
+
+
+def test_md_alone_picks_the_type(demo, tmp_path):
+    target, _ = open_pair(DRAFTERS["dflash-rotated"], tmp_path)
+    options = (*demo, "-m", target.path, "--ids", "1,2,3", "-n", "40", "--ignore-eos", "--temp", "1", "-s", "4")
+    drafted = as_json(*options, "-md", tmp_path / "drafter.gguf")
+    assert drafted["tokens"] == as_json(*options)["tokens"]
+    assert 0 < drafted["timings"]["draft_n"] < 30, "a drafter that does not pay should pause"
+    assert (
+        "is a draft-dflash drafter"
+        in cli(*options, "-md", tmp_path / "drafter.gguf", "--spec-type", "draft-dspark", status=1)[1]
+    )
+    assert "does not fit" in cli(*demo, "-p", "a", "-md", tmp_path / "drafter.gguf", status=1)[1]
+    assert "needs the drafter's file" in cli(*options, "--spec-type", "draft-dspark", status=2)[1]
+
+
+def test_bench_reports_speculation_apart(demo):
+    rows = json.loads(cli("bench", *demo, "--spec-type", "ngram-mod,draft-mtp", "-n", "8", "-r", "1", "-o", "json")[0])
+    assert [row["test"].split()[0] for row in rows] == ["plain", "verify", "n-gram", "n-gram", "round"]
+    assert all(row["avg_ms"] > 0 for row in rows)

@@ -1,0 +1,117 @@
+"""Runs the kernels' source on the CPU behind the interface of `gpu_driver.Device`, so that CI tests their logic."""
+
+import ctypes
+import hashlib
+import re
+import shutil
+import subprocess
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from bonsai_run.errors import OutOfMemoryError
+from bonsai_run.gpu import abi
+
+SOURCES = Path(__file__).parents[3] / "cuda"
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@cache
+def _library(module, tier):
+    files = {path.relative_to(SOURCES).as_posix(): path.read_text() for path in sorted(SOURCES.rglob("*.cu*"))}
+    files |= {f"common/{path.name}": path.read_text() for path in sorted(Path(__file__).parent.glob("*.cuh"))}
+    files["abi.cuh"] = abi.header()
+    kernels = re.findall(r"^KERNEL\(.*?\) (\w+)\(", files[f"{module}.cu"], re.MULTILINE)
+    if module == "prefill":  # macros make these
+        folding = ("matmul_few_folded", "matmul_many_folded", "measure_rows") * (tier >= 90)
+        kernels += [f"matmul_{size}_{layout.name}" for size in ("few", "many") for layout in abi.LAYOUTS]
+        kernels += [f"{kind}_{layout.name}" for kind in folding for layout in abi.LAYOUTS if layout.folds]
+    files["main.cpp"] = files[f"{module}.cu"] + "".join(f"EXPORT({name})\n" for name in kernels)
+    digest = hashlib.sha256(repr((files, tier)).encode()).hexdigest()[:16]
+    library = SOURCES.parent / ".emulator_cache" / f"{module}-{digest}.so"
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            for name, text in files.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_text(text)
+            flags = f"-std=c++17 -O2 -march=native -ffp-contract=off -fno-strict-aliasing -I. -DTIER={tier}"
+            flags += " -fno-gnu-unique -U_FORTIFY_SOURCE"  # libraries keep their own globals; fibers switch stacks
+            subprocess.run(["g++", *flags.split(), "-w", "-shared", "-fPIC", "main.cpp"], cwd=folder, check=True)
+            Path(folder, "a.out").replace(library)
+    return ctypes.CDLL(str(library))
+
+
+def available():
+    return shutil.which("g++") is not None
+
+
+class EmulatedDevice:
+    name = arithmetic = "emulator"
+    cooperative = True
+
+    def __init__(self, card, vram=1 << 34):
+        self.card, self.vram, self.allocations = card, vram, {}
+
+    def _nothing(self, *_):
+        pass
+
+    enter = close = drain = synchronize = record = wait = stream = event = _nothing
+
+    def kernel(self, qualified_name):
+        module, name = qualified_name.split(".")
+        tier = self.card.tier if module == "prefill" else min(self.card.tier, 80)  # only its assembly differs
+        return getattr(_library(module, tier), f"launch_{name}")
+
+    def bus_id(self):
+        return ""
+
+    def memory(self):
+        return self.vram - sum(array.size for array in self.allocations.values()), self.vram
+
+    def in_use(self):
+        return self.vram - self.memory()[0]
+
+    def allocate_pinned(self, size):
+        return np.full(size, 0xFF, np.uint8)
+
+    def allocate(self, size):
+        if size > self.memory()[0]:
+            raise OutOfMemoryError("the GPU ran out of memory")
+        array = np.full(size + 256, 0xFF, np.uint8)  # reads as NaN
+        address = -(-array.ctypes.data // 256) * 256
+        self.allocations[address] = array
+        return address
+
+    def free(self, thing):
+        if isinstance(thing, int):
+            self.allocations.pop(thing).fill(0xFF)  # so that a stale address shows
+
+    def zero(self, address, size, stream):
+        ctypes.memset(address, 0, size)
+
+    def write(self, address, array, stream):
+        ctypes.memmove(address, array.tobytes(), array.nbytes)
+
+    def read(self, address, array, stream):
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+        return array
+
+    def copy(self, target, source, size, stream):
+        ctypes.memmove(target, source, size)
+
+    def launch(self, job, stream):
+        assert job.shared_bytes <= self.card.shared_bytes
+        kernel = self.kernel(job.kernel)
+        with _ONE_AT_A_TIME:
+            kernel(job.blocks, job.threads, job.shared_bytes, ctypes.byref(job.argument), job.cooperative)
+
+    def capture(self, launches, stream):
+        return launches
+
+    def replay(self, graph, stream):
+        for job in graph:
+            self.launch(job, stream)
