@@ -8,18 +8,11 @@ if TYPE_CHECKING:
     from bonsai_run.generate import Generation
     from bonsai_run.model import Model, load
     from bonsai_run.sampling import Sampling
-    from bonsai_run.speculate import Speculation
+    from bonsai_run.settings import Speculation
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["BonsaiError", "Generation", "Model", "Sampling", "Speculation", "load"]
-_HOMES = {
-    "BonsaiError": "errors",
-    "Generation": "generate",
-    "Model": "model",
-    "Sampling": "sampling",
-    "Speculation": "speculate",
-    "load": "model",
-}
+_HOMES = dict(zip(__all__, ("errors", "generate", "model", "sampling", "settings", "model"), strict=True))
 
 
 def __getattr__(name: str) -> Any:

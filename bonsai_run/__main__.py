@@ -3,33 +3,49 @@
 import os
 import signal
 import sys
+import warnings
 from contextlib import suppress
+from importlib import import_module
 
-from bonsai_run.cli.output import Console
-from bonsai_run.errors import BonsaiError, UsageError
+from bonsai_run import __version__
+from bonsai_run.cli.commands import COMMANDS, MAIN, ConsoleOptions
+from bonsai_run.cli.help import help_text
+from bonsai_run.cli.output import Console, write
+from bonsai_run.cli.parser import parse
+from bonsai_run.errors import BonsaiError, BonsaiWarning, UsageError
 from bonsai_run.system import STOP_SIGNALS, fill_closed_streams
 
 
 class Terminated(KeyboardInterrupt):
-    """Another signal than Ctrl-C's, which is cleaned up after in the same way."""
+    """SIGTERM or SIGHUP, which get the same clean-up as Ctrl-C."""
 
 
 def _terminate(number: int, _frame: object) -> None:
     raise Terminated(number)
 
 
-def run(arguments: list[str]) -> int:
+def _dispatch(words: list[str], console: Console) -> None:
+    command = COMMANDS.get(words[0], MAIN) if words else MAIN
+    with warnings.catch_warnings(record=True) as early:  # until it is known whether -q is given
+        given = parse(command, words[command is not MAIN :])
+    own = ConsoleOptions.among(given)
+    console.configure(own.quiet or (own.log_disable and not own.verbose), own.verbose)
+    for warning in early:
+        console.warn(warning.message)
+    if own.help or own.help_all:
+        write(help_text(command, own.help_all))
+    elif own.version:
+        write(f"bonsai-run {__version__}\n")
+    else:
+        import_module(f"bonsai_run.cli.{command.name}").run(given, console)
+
+
+def run(words: list[str]) -> int:
     console = Console()
+    warnings.simplefilter("always", BonsaiWarning)
+    warnings.showwarning = lambda message, *_, **__: console.warn(message)
     try:
-        from typer.main import get_command
-
-        from bonsai_run.cli.app import app
-        from bonsai_run.cli.arguments import review
-
-        # Typer's own main loop would turn a closed pipe into a failure and draw boxes around messages.
-        command, warnings = get_command(app), list[str]()
-        with command.make_context("bonsai-run", review(command, arguments, warnings.append), obj=warnings) as context:
-            command.invoke(context)
+        _dispatch(words, console)
     except KeyboardInterrupt as interrupt:
         console.end_line()
         return 128 + (interrupt.args[0] if isinstance(interrupt, Terminated) else signal.SIGINT)
@@ -38,18 +54,12 @@ def run(arguments: list[str]) -> int:
     except BonsaiError as error:
         console.error(str(error))
         return 2 if isinstance(error, UsageError) else 1
-    except OSError as error:  # such as a full disk under --help
+    except OSError as error:
         console.error(f"{error.filename or 'input or output'}: {error.strerror}")
         return 1
     except MemoryError:
         console.error("the machine ran out of memory; lower -c, or use a smaller model")
         return 1
-    except Exception as error:
-        if not hasattr(error, "exit_code"):  # which Typer's usage errors and --help have
-            raise
-        if hasattr(error, "format_message"):
-            console.error(f"{error.format_message()} (see --help)")
-        return int(error.exit_code)
     return 0
 
 
@@ -58,7 +68,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     fill_closed_streams()
     for number in STOP_SIGNALS:
-        if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` has its way
+        if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` ignores SIGHUP, and that stays
             signal.signal(number, _terminate)
     status = run(sys.argv[1:])
     with suppress(OSError, AttributeError):

@@ -1,12 +1,13 @@
-"""What the CPU and the GPU both offer: sequences, and steps that take a row from each of some of them."""
+"""What the CPU and the GPU both offer: sequences, prefill, and steps that take a row from each of some sequences."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from enum import IntEnum
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from bonsai_run.files.packs import Bytes, Floats
-from bonsai_run.sampling import GREEDY, Logprobs, Mask, Sampling
+from bonsai_run.sampling import Mask, Sampled, SampleParams
 
 STEP_ROWS = 8  # the most that one step takes
 MAX_HALTS = 8
@@ -21,25 +22,39 @@ def ignore(*_: object) -> None:
     pass
 
 
-@dataclass(frozen=True)
-class Draw:
-    """How a token is picked from a row's logits."""
+class KvType(IntEnum):
+    """The KV cache's types, as llama.cpp defines them. Each halves the bytes of a code."""
 
-    sampling: Sampling = GREEDY
-    halts: tuple[int, ...] = ()  # picks that void the rows queued behind them: recurrent state cannot rewind
-    with_logits: bool = False
-    logprobs: int | None = None  # how many of the likeliest tokens to report beside the pick
+    F16 = 0
+    Q8_0 = 1
+    Q4_0 = 2
 
-    @property
-    def is_argmax(self) -> bool:
-        return self.sampling.temperature == 0 and not self.sampling.penalty_window and self.logprobs is None
+    def widths(self, head_size: int) -> tuple[int, ...]:
+        """Bytes of a token in one head: its codes, and any scales."""
+        codes = 2 * head_size >> self
+        return (codes,) if self is KvType.F16 else (codes, 2 * head_size // KV_BLOCK)
 
 
-@dataclass(frozen=True)
-class Pick:
-    token: int  # NO_TOKEN if the logits were not finite
-    logits: Floats | None = None
-    logprobs: Logprobs = ()
+class KvTypes(NamedTuple):
+    keys: KvType = KvType.F16
+    values: KvType = KvType.F16
+
+    @classmethod
+    def named(cls, keys: str, values: str) -> Self:
+        return cls(KvType[keys.upper()], KvType[values.upper()])
+
+
+KV_BLOCK = 32  # channels that share a scale
+VALUE_ROTATION = 64  # quantised keys are rotated as whole heads, and values in runs of this
+
+
+class Vram(NamedTuple):
+    """Bytes on the GPU."""
+
+    weights: int
+    cache: int
+    state: int
+    scratch: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +66,13 @@ class Snapshot:
 
 
 class Sequence(ABC):
-    """Tokens, and all that an engine remembers of them. Only `submit` may use one that has rows queued."""
+    """Tokens, and all that an engine remembers of them. While it has rows queued, only `forward` may use it."""
 
     def __init__(self, context: int) -> None:
         self.context = context  # tokens that it has room for
         self.tokens: list[int] = []  # that have been run
         self.queued = 0  # rows whose tickets are still out
-        self._last_pick = NO_TOKEN
+        self._next_token = NO_TOKEN  # what its last row sampled, unless that halts
 
     def place_row(self) -> int:
         """For an engine: counts one more row as queued, and returns its position."""
@@ -69,24 +84,24 @@ class Sequence(ABC):
         if len(self.tokens) + count > self.context:
             raise ValueError("the sequence would outgrow its context")
 
-    def input_of(self, row: "Row", is_draft: bool) -> int:
+    def input_of(self, row: "Row[Self]") -> int:
         """For an engine: the token that its oldest queued row runs, or NO_TOKEN if that row is void."""
-        if row.token is None or row.token == self._last_pick:
-            return self._last_pick
-        return NO_TOKEN if is_draft else row.token
+        if row.token is None or row.token == self._next_token:
+            return self._next_token
+        return NO_TOKEN if row.is_draft else row.token
 
-    def settle(self, token: int, pick: Pick, draw: Draw) -> Pick | None:
-        """For an engine: takes the result of its oldest queued row, which ran `token`."""
+    def settle(self, row: "Row[Self]", sampled: Sampled) -> Sampled | None:
+        """For an engine: takes the result of its oldest queued row."""
         self.queued -= 1
-        if token == NO_TOKEN:
-            self._last_pick = NO_TOKEN
+        if (token := self.input_of(row)) == NO_TOKEN:
+            self._next_token = NO_TOKEN
             return None
         self.tokens.append(token)
-        return self.note_pick(pick, draw)
+        return self.note_sampled(sampled, row.params)
 
-    def note_pick(self, pick: Pick, draw: Draw) -> Pick:
-        self._last_pick = NO_TOKEN if pick.token in draw.halts else pick.token
-        return pick
+    def note_sampled(self, sampled: Sampled, params: SampleParams) -> Sampled:
+        self._next_token = NO_TOKEN if sampled.token in params.halts else sampled.token
+        return sampled
 
     @abstractmethod
     def grow(self, context: int) -> None:
@@ -114,33 +129,51 @@ class Sequence(ABC):
     def close(self) -> None: ...
 
 
+S = TypeVar("S", bound=Sequence)
+
+
 @dataclass(frozen=True)
-class Row:
-    """One token for a step to run. A row that follows another of its sequence in one step is a draft, and is
-    void unless the row before it picked that token."""
+class Row(Generic[S]):
+    """One token for a step to run."""
 
-    sequence: Sequence
-    token: int | None  # None: what the sequence's last queued row picks, if that step has no drafts for it
-    draw: Draw
-    mask: Callable[[], Mask] | None = None  # called while the step runs; it collects all earlier tickets first
-
-
-def draft_flags(rows: list[Row]) -> list[bool]:
-    return [index > 0 and row.sequence is rows[index - 1].sequence for index, row in enumerate(rows)]
+    sequence: S
+    token: int | None  # None: whatever the sequence's last queued row samples
+    params: SampleParams
+    is_draft: bool = False  # follows its sequence's row in the same step, and is void unless that sampled this token
 
 
-# Waits for a step and returns a pick for each row, or None for a void one. Tickets are called in order, once.
-Ticket = Callable[[], list[Pick | None]]
+# Waits for a step, and returns what each row sampled, or None for a void row. Tickets are called in order, once.
+Ticket = Callable[[], list[Sampled | None]]
+# Queues the sampling of the logits that an engine has just been asked for, with a mask for each row that is masked.
+# Such rows need all earlier tickets collected first. It is good until the engine's next call.
+Sampler = Callable[[list[Mask | None]], Ticket]
 
 
-class Engine(Protocol):
+class Meter:
+    """What `bench` reads off a device, beside the time. The CPU offers none of it."""
+
+    bandwidth: float | None = None  # bytes a second when the device does nothing but read
+
+    def start(self) -> None:
+        pass
+
+    def read(self, depth: int) -> dict[str, float | None]:
+        """The power since `start`, the temperature and the VRAM in use, in a test at that depth."""
+        return dict.fromkeys(("vram_bytes", "watts", "celsius"))
+
+    def step_bytes(self, position: int) -> int | None:
+        return None
+
+
+class Engine(Protocol[S]):
     """Holds a model's weights. Whatever shares a step with a row, that row's logits are the same bits."""
 
     name: str
     width: int  # rows in a step
     depth: int  # tickets that may be out
-    verifies: bool  # whether rows may be drafts
     grain: int  # a prompt gives the same bits however it is cut, if each cut is at a multiple of this
+    prefill_tokens: int  # at once
+    max_drafts: int  # from one call of `draft`; 0 without a draft model
 
     @property
     def arithmetic(self) -> str:
@@ -149,23 +182,28 @@ class Engine(Protocol):
     def fit(self, least: int, wanted: int) -> int:
         """The context of a sequence that is alone: `wanted`, or as much of it as memory allows."""
 
-    def open(self, context: int) -> Sequence: ...
+    def could_fit_more(self, least: int, wanted: int) -> bool:
+        """Whether an engine opened for this context would store its weights more compactly, to make room."""
 
-    def read(
-        self, sequence: Sequence, tokens: list[int], on_logits: LogitsSink | None = None, progress: Progress = ignore
-    ) -> None:
-        """Runs a prompt, or more of one."""
+    def open(self, context: int) -> S: ...
 
-    def mean_keys(self, sequence: Sequence) -> Floats:
-        """Of those in its cache, as they lie there: [attention layer, KV head, channel]."""
+    def prefill(self, sequence: S, tokens: list[int], params: SampleParams, on_logits: LogitsSink | None) -> Sampler:
+        """Runs up to `prefill_tokens` of a prompt. The result samples the token that follows."""
 
-    def pick(self, row: Row) -> Ticket:
-        """Draws the token after those that were just read."""
+    def forward(self, rows: list[Row[S]]) -> Sampler:
+        """Queues a step. It waits only if a row wants its logits."""
 
-    def submit(self, rows: list[Row]) -> Ticket:
-        """Queues a step. It waits only if a row has a mask or wants its logits."""
+    def draft(self, sequence: S, anchor: int, count: int) -> list[int]:
+        """The draft model's guesses at what follows `anchor`, the token that the sequence runs next."""
 
-    def draft(self, sequence: Sequence, anchor: int, count: int) -> list[int]:
-        """The model drafter's guesses at what follows `anchor`, the token that the sequence runs next."""
+    def mean_keys(self, sequence: S) -> Floats:
+        """Of those in its KV cache, as they lie there: [attention layer, KV head, channel]."""
+
+    def vram(self) -> Vram | None: ...
+
+    def meter(self) -> Meter: ...
+
+    def synchronize(self) -> None:
+        """Waits for all that is queued."""
 
     def close(self) -> None: ...

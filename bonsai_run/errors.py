@@ -3,12 +3,12 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 MAX_CHARACTERS = 4 << 20  # 16 for each token of the largest context
 MAX_NESTING = 48  # of JSON
-Warn = Callable[[str], None]
 Json = dict[str, Any]
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # bytes that did not decode have become surrogates
 
@@ -31,9 +31,22 @@ class OutOfMemoryError(BonsaiError):
 
 class NotFiniteError(BonsaiError):
     def __init__(self) -> None:
-        super().__init__(
-            "the model produced logits that are not finite numbers; the file is probably damaged, so download it again"
-        )
+        super().__init__("the model's logits are not finite; the file is probably damaged, so download it again")
+
+
+class BonsaiWarning(UserWarning):
+    pass
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, BonsaiWarning, stacklevel=2)
+
+
+def require(*rules: tuple[object, str]) -> None:
+    """Each rule is what must hold, and the message if it does not."""
+    for holds, message in rules:
+        if not holds:
+            raise UsageError(message)
 
 
 def check_text(text: str, what: str) -> str:
@@ -49,9 +62,8 @@ def check_text(text: str, what: str) -> str:
 def check_json(value: Any, what: str, most: int = MAX_CHARACTERS) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        inner = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list | tuple)
-        )
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        inner = (item.values() if isinstance(item, dict) else item for item in containers)
         if len(level := [item for items in inner for item in items]) > most:
             break
     if level:
@@ -64,7 +76,7 @@ def check_json(value: Any, what: str, most: int = MAX_CHARACTERS) -> None:
         raise BonsaiError(f"{what} is over the limit of {most:,} characters")
 
 
-def parse_json(text: str, what: str, warn: Warn) -> Any:
+def parse_json(text: str, what: str, on_repeat: Callable[[str], None] = warn) -> Any:
     """Only what can be written back as JSON."""
 
     def number(digits: str) -> float:
@@ -76,7 +88,7 @@ def parse_json(text: str, what: str, warn: Warn) -> Any:
         result: dict[str, Any] = {}
         for key, value in pairs:
             if key in result:
-                warn(f"{what} has the key {json.dumps(key[:40])} twice; the last one counts")
+                on_repeat(f"{what} has the key {json.dumps(key[:40])} twice; the last one counts")
             result[key] = value
         return result
 
@@ -85,11 +97,6 @@ def parse_json(text: str, what: str, warn: Warn) -> Any:
     except (ValueError, RecursionError) as error:
         remedy = "; `jq -s` joins several values into a list" if "Extra data" in str(error) else ""
         raise BonsaiError(f"{what} is not JSON ({error}){remedy}") from error
-
-
-def whole(value: Any) -> Any:
-    """Tables export 3 as 3.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def missing_extra(feature: str, extra: str) -> BonsaiError:

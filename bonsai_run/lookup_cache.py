@@ -1,8 +1,4 @@
-"""`--lookup-cache`: the n-gram table between runs.
-
-Version 1, little-endian: the magic, a u32 version, a u32 n-gram length, the vocabulary's SHA-256, a u32 CRC
-of the rest, then (slot, token) pairs of i32 for the slots in use.
-"""
+"""`--lookup-cache`: the n-gram table between runs. `docs/speculation.md` has the format."""
 
 import hashlib
 import os
@@ -13,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run.errors import Warn
+from bonsai_run.errors import BonsaiError, warn
 from bonsai_run.ngram import EMPTY, MAX_FILL, NgramTable
 from bonsai_run.system import replacing
 
@@ -21,31 +17,28 @@ MAGIC, VERSION = b"BONSAI-NGRAM", 1
 _HEADER = struct.Struct("<12sII32sI")
 
 
-class _UnusableError(Exception):
-    pass
-
-
 class LookupCache:
     """Fills a table from a file. A file that is not this model's is left as it is."""
 
-    def __init__(self, path: Path, table: NgramTable, vocabulary: list[bytes], warn: Warn) -> None:
+    def __init__(self, path: Path, table: NgramTable, vocabulary: list[bytes]) -> None:
         self.path = Path(os.path.realpath(path))
-        self._table, self._warn, self._tokens = table, warn, len(vocabulary)
+        self._table = table
+        self._tokens = len(vocabulary)
         self._digest = hashlib.sha256(b"\n".join(vocabulary)).digest()
         self._loaded: np.ndarray | None = None
         try:
-            table.slots[:] = self._loaded = self._read()
-        except (_UnusableError, OSError) as error:
+            table.buckets[:] = self._loaded = self._read()
+        except (BonsaiError, OSError) as error:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
         cause = error.strerror if isinstance(error, OSError) else error
-        self._warn(f"the lookup cache {self.path} is not used and not written ({cause}); name another file")
+        warn(f"the lookup cache {self.path} is not used and not written ({cause}); name another file")
 
     def _read(self) -> np.ndarray:
-        table = np.full_like(self._table.slots, EMPTY)
+        table = np.full_like(self._table.buckets, EMPTY)
         if self.path.exists() and not self.path.is_file():
-            raise _UnusableError("it is not a plain file")
+            raise BonsaiError("it is not a plain file")
         data = b""
         with suppress(FileNotFoundError), open(self.path, "rb") as file:
             data = file.read(_HEADER.size + 8 * len(table) + 1)
@@ -58,19 +51,19 @@ class LookupCache:
             (version == VERSION, f"its version {version} is unknown"),
             (len(body) % 8 == 0 and zlib.crc32(body) == checksum, "it is damaged"),
             (digest == self._digest, "it belongs to another vocabulary"),
-            (match == self._table.match, f"it was made with --spec-ngram-mod-n-match {match}"),
+            (match == self._table.match, f"it was made with `ngram_n_match={match}`"),
         ):
             if not holds:
-                raise _UnusableError(problem)
-        slots, tokens = np.frombuffer(body, "<u4").reshape(-1, 2).T
-        if (slots >= len(table)).any() or (tokens >= self._tokens).any():
-            raise _UnusableError("it is damaged")
-        table[slots] = tokens
+                raise BonsaiError(problem)
+        buckets, tokens = np.frombuffer(body, "<u4").reshape(-1, 2).T
+        if (buckets >= len(table)).any() or (tokens >= self._tokens).any():
+            raise BonsaiError("it is damaged")
+        table[buckets] = tokens
         return table
 
     def _write(self, table: np.ndarray, partial: Path) -> None:
-        slots = np.flatnonzero(table != EMPTY)
-        body = np.column_stack([slots, table[slots]]).astype("<i4").tobytes()
+        buckets = np.flatnonzero(table != EMPTY)
+        body = np.column_stack([buckets, table[buckets]]).astype("<i4").tobytes()
         with open(partial, "wb") as file:
             if self.path.exists():
                 partial.chmod(self.path.stat().st_mode)
@@ -80,7 +73,7 @@ class LookupCache:
 
     def close(self) -> None:
         """Adds what this run learned to what the file holds by now, which another run may have changed."""
-        own = self._table.slots
+        own = self._table.buckets
         if self._loaded is None or not (learned := (own != self._loaded) & (own != EMPTY)).any():
             return
         try:
@@ -89,5 +82,5 @@ class LookupCache:
                 merged = np.where(learned, own, self._read())
                 is_full = np.count_nonzero(merged != EMPTY) > MAX_FILL * len(merged)
                 self._write(np.where(learned, own, EMPTY) if is_full else merged, partial)
-        except (_UnusableError, OSError) as error:
+        except (BonsaiError, OSError) as error:
             self._give_up(error)

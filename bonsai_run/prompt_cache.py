@@ -7,17 +7,16 @@ import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError, Warn
+from bonsai_run.errors import BonsaiError, warn
 from bonsai_run.files.packs import Bytes
-from bonsai_run.reuse import LEAST_GAIN, Slot, reach, shared_length
+from bonsai_run.reuse import LEAST_GAIN, CachedSequence, reach, shared_length
 from bonsai_run.system import OpenFile, replacing
 
 MAGIC, VERSION = b"BONSAI-PROMPT", 1
@@ -26,16 +25,11 @@ _MAX_INDEX_BYTES = 64 << 20
 _HASHED_BYTES = 8 << 20
 
 
-class _ForeignError(Exception):
-    """The file is not this model's to use or replace."""
-
-
 class _DamagedError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class _Segment:
+class _Segment(NamedTuple):
     """What takes a sequence from the segment before to `length` tokens."""
 
     length: int
@@ -43,7 +37,7 @@ class _Segment:
 
 
 class _Weights:
-    """Tells a model's files apart. Reading all of one takes a second, so a file that is known by its stamp is not."""
+    """Tells a model's files apart. Hashing one takes a second, so a file with a known stamp is not hashed."""
 
     def __init__(self, file: OpenFile) -> None:
         status = file.status
@@ -72,11 +66,12 @@ class _Weights:
 class PromptCache:
     """`settings` names all else that the state depends on. No failure here stops an answer."""
 
-    def __init__(self, path: Path, weights: OpenFile, settings: str, may_write: bool, warn: Warn) -> None:
+    def __init__(self, path: Path, weights: OpenFile, settings: str, may_write: bool) -> None:
         self.path = Path(os.path.realpath(path))
         self._weights = _Weights(weights)
         self._settings = settings
-        self._may_write, self._warn, self._is_stale = may_write, warn, False
+        self._may_write = may_write
+        self._is_stale = False
         self._tokens, self._ends = np.zeros(0, np.int32), list[int]()
         self._segments: list[_Segment] = []
         self._file: OpenFile | None = None
@@ -84,41 +79,41 @@ class PromptCache:
             if opened := self._open():
                 self._adopt(*opened)
             elif not may_write:
-                warn(f"the prompt cache {self.path} is empty or absent; fill it by a run without --prompt-cache-ro")
+                warn(f"the prompt cache {self.path} is empty or absent; fill it by a run that may write it")
         except _DamagedError:
             self._discard("is damaged")
-        except (_ForeignError, OSError, BonsaiError) as error:
+        except (OSError, BonsaiError) as error:
             self._give_up("neither used nor written", error)
 
     def _give_up(self, what: str, error: Exception) -> None:
         self._may_write = False
-        self._warn(f"the prompt cache {self.path} is {what}: {getattr(error, 'strerror', None) or error}")
+        warn(f"the prompt cache {self.path} is {what}: {getattr(error, 'strerror', None) or error}")
 
     def _discard(self, problem: str) -> None:
         self._segments = []
-        self._warn(f"the prompt cache {self.path} {problem}, so it is {'rebuilt' if self._may_write else 'not used'}")
+        warn(f"the prompt cache {self.path} {problem}, so it is {'rebuilt' if self._may_write else 'not used'}")
 
     def _open(self) -> tuple[OpenFile, dict[str, Any]] | None:
         """The file and its index, unless it is absent or empty, as `mktemp` leaves it."""
         if self.path.exists() and not self.path.is_file():
-            raise _ForeignError("it is not a plain file")
+            raise BonsaiError("it is not a plain file")
         if not self.path.exists() or not (size := (file := OpenFile(self.path)).status.st_size):
             return None
         file.read_into(0, memoryview(header := bytearray(min(size, _HEADER.size))))
         if not header.startswith(MAGIC):
-            raise _ForeignError("it is no prompt cache of bonsai-run's")
+            raise BonsaiError("it is no prompt cache of bonsai-run's")
         if size < _HEADER.size:
             raise _DamagedError
         _, version, offset, length, checksum = _HEADER.unpack(header)
         if version != VERSION:
-            raise _ForeignError(f"its version {version} is unknown")
+            raise BonsaiError(f"its version {version} is unknown")
         if offset + length != size or not 0 < length <= _MAX_INDEX_BYTES:
             raise _DamagedError
         file.read_into(offset, memoryview(text := bytearray(length)))
         with suppress(LookupError, TypeError, ValueError, RecursionError):
             if zlib.crc32(text) == checksum:
                 if not self._weights.made(index := json.loads(text)):
-                    raise _ForeignError("it was made for other weights")
+                    raise BonsaiError("it was made for other weights")
                 return file, index
         raise _DamagedError
 
@@ -129,9 +124,8 @@ class PromptCache:
             for segment in index["segments"]:
                 sizes, checksums = ([int(value) for value in segment[key]] for key in ("sizes", "crcs"))
                 *offsets, offset = accumulate(sizes, initial=offset)
-                self._segments.append(
-                    _Segment(int(segment["length"]), list(zip(offsets, sizes, checksums, strict=True)))
-                )
+                pieces = list(zip(offsets, sizes, checksums, strict=True))
+                self._segments.append(_Segment(int(segment["length"]), pieces))
             ends = [segment.length for segment in self._segments]
             settings = index["settings"]
         except (LookupError, TypeError, ValueError, OverflowError) as error:
@@ -145,7 +139,7 @@ class PromptCache:
             self._discard("was made with other cache types, drafter, card or release")
 
     def prefixes(self) -> list[np.ndarray]:
-        """That it held snapshots of, so that they are made again if it has to be rebuilt."""
+        """The beginnings that it held snapshots of, so that they are made again if it has to be rebuilt."""
         return [self._tokens[:end] for end in self._ends]
 
     def _fill(self, segment: _Segment, index: int, array: Bytes) -> None:
@@ -156,57 +150,56 @@ class PromptCache:
         if zlib.crc32(array.data) != checksum:
             raise _DamagedError
 
-    def load(self, slot: Slot) -> None:
-        """Takes the slot's sequence further along its prompt, if the file can."""
-        length = shared_length(self._tokens, slot.prompt[:-1])
-        sequence = slot.sequence
+    def load(self, cached: CachedSequence) -> None:
+        """Takes the sequence further along its prompt, if the file can."""
+        length = shared_length(self._tokens, cached.prompt[:-1])
+        sequence = cached.sequence
         usable = [segment for segment in self._segments if segment.length <= length]
         if not usable or usable[-1].length <= len(sequence.tokens):
             return
-        slot.snapshots = []
+        cached.snapshots = []
         sequence.clear()
         try:
             for segment in usable:
-                sequence.load(
-                    self._tokens[len(sequence.tokens) : segment.length].tolist(), partial(self._fill, segment)
-                )
-                slot.keep()
+                tokens = self._tokens[len(sequence.tokens) : segment.length].tolist()
+                sequence.load(tokens, partial(self._fill, segment))
+                cached.keep()
         except (_DamagedError, OSError, BonsaiError):
             self._discard("is damaged")
-            if slot.snapshots:
-                sequence.restore(slot.snapshots[-1], sequence)
+            if cached.snapshots:
+                sequence.restore(cached.snapshots[-1], sequence)
             else:
                 sequence.clear()
 
-    def _is_worth_writing(self, slot: Slot) -> bool:
-        length = shared_length(self._tokens, slot.prompt)
+    def _is_worth_writing(self, cached: CachedSequence) -> bool:
+        length = shared_length(self._tokens, cached.prompt)
         held = [segment.length for segment in self._segments]
         known = max((end for end in held if end <= length), default=0)
-        gain = reach(slot.snapshots) - known
+        gain = reach(cached.snapshots) - known
         if self._is_stale and gain >= 0 and known:
             return True
-        if slot.is_conversation and held[-1:] == [known]:
+        if cached.is_conversation and held[-1:] == [known]:
             return gain >= max(LEAST_GAIN, known // 32)
         return gain > 0 and gain >= min(known, max(256, known // 8))
 
-    def _write(self, slot: Slot, file: BinaryIO) -> None:
+    def _write(self, cached: CachedSequence, file: BinaryIO) -> None:
         segments, start = [], 0
         file.write(_HEADER.pack(MAGIC, VERSION, 0, 0, 0))
-        for snapshot in slot.snapshots:
-            pieces = [(file.write(piece.data), zlib.crc32(piece.data)) for piece in slot.sequence.save(snapshot, start)]
-            segments.append(
-                {"length": (start := snapshot.length), "sizes": [p[0] for p in pieces], "crcs": [p[1] for p in pieces]}
-            )
+        for snapshot in cached.snapshots:
+            pieces = cached.sequence.save(snapshot, start)
+            written = [(file.write(piece.data), zlib.crc32(piece.data)) for piece in pieces]
+            start = snapshot.length
+            segments.append({"length": start, "sizes": [p[0] for p in written], "crcs": [p[1] for p in written]})
         identity = {"weights": self._weights.digest, "stamp": self._weights.stamp, "settings": self._settings}
-        index = json.dumps(identity | {"tokens": slot.prompt[:start].tolist(), "segments": segments}).encode()
+        index = json.dumps(identity | {"tokens": cached.prompt[:start].tolist(), "segments": segments}).encode()
         header = _HEADER.pack(MAGIC, VERSION, file.tell(), len(index), zlib.crc32(index))
         file.write(index)
         file.seek(0)
         file.write(header)
 
-    def store(self, slot: Slot) -> None:
-        """Replaces the file with the slot's snapshots, unless little has changed."""
-        if not self._may_write or not self._is_worth_writing(slot):
+    def store(self, cached: CachedSequence) -> None:
+        """Replaces the file with the snapshots, unless little has changed."""
+        if not self._may_write or not self._is_worth_writing(cached):
             return
         if self._file:
             self._file.close()  # Windows replaces no file that is open
@@ -217,6 +210,6 @@ class PromptCache:
                     self._open()  # another file may have taken the name meanwhile
                 name.unlink(missing_ok=True)
                 with open(name, "xb", opener=partial(os.open, mode=0o600)) as file:
-                    self._write(slot, file)
-        except (_ForeignError, OSError, BonsaiError) as error:
+                    self._write(cached, file)
+        except (OSError, BonsaiError) as error:
             self._give_up("not written", error)

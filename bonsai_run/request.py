@@ -1,146 +1,132 @@
-"""All that one answer depends on, checked once, whether it comes from Python, the command line or a batch's line."""
+"""All that one answer depends on, whether it comes from Python, the command line or a batch's line."""
 
 import json
-import operator
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from numbers import Integral
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from bonsai_run.engine import LogitsSink, ignore
-from bonsai_run.errors import Json, UsageError, Warn, check_text, whole
-from bonsai_run.sampling import GREEDY, MAX_LOGPROBS, Sampling
-from bonsai_run.text.prompt import Chat
+from bonsai_run.errors import Json, UsageError, check_text, require, warn
+from bonsai_run.kinds import CALLBACK, FLAG, JSON, OBJECT, OBJECTS, PROMPT, SOURCE, SWITCH, TEXT, TEXTS, one_of, whole
+from bonsai_run.options import Declared, Group, check_keywords, option, options_of
+from bonsai_run.sampling import GREEDY, MAX_LOGPROBS, SAMPLING, Sampling
 
-_SWITCH = {"on": True, "off": False, "auto": None}
-_LISTS = {"stop": str, "documents": str, "messages": dict, "tools": dict}
-_NO_CONSTRAINT: Json = {"json_schema": None, "grammar": None, "choices": None}
-_LINE_SAMPLING = {
-    "temperature": (int, float),
-    "top_k": (int,),
-    "top_p": (int, float),
-    "min_p": (int, float),
-    "seed": (int,),
-}
-_LINE_KEYS = (
-    "prompt",
-    "system",
-    "messages",
-    "tools",
-    "max_tokens",
-    "stop",
-    "reasoning",
-    "json_schema",
-    "choices",
-    "logprobs",
-)
-
-
-def random_seed() -> int:
-    return int.from_bytes(os.urandom(4))
-
-
-def _items(value: Any, kind: type, name: str) -> tuple[Any, ...]:
-    """One text stands for a list of it."""
-    if value is None:
-        return ()
-    is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-    items = tuple(value) if is_list else (value,)
-    if not all(isinstance(item, kind) for item in items) or (items and kind is dict and not is_list):
-        raise UsageError(f"{name} must be a list of {'texts' if kind is str else 'objects'}")
-    return items
-
-
-def _is_count(value: Any, least: int, most: float = float("inf")) -> bool:
-    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
-    return value is None or (is_whole and least <= value <= most)
-
-
-def _split_prompt(prompt: Any) -> Json:
-    if isinstance(prompt, str):
-        return {}
-    if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | bytearray | Mapping):
-        if (items := list(prompt)) and all(isinstance(item, dict) for item in items):
-            return {"prompt": "", "messages": items}
-        if all(hasattr(item, "__index__") for item in items):
-            return {"prompt": list(map(operator.index, items))}
-    raise UsageError(f"the prompt must be text, token ids or a list of messages, not this {type(prompt).__name__}")
+CONSTRAINTS = ("json_schema", "grammar", "choices")
+_AUTO_TEMPERATURE = 0.7
+_prompt, _length, _shape = (partial(option, group=group) for group in (Group.PROMPT, Group.LENGTH, Group.SHAPE))
 
 
 @dataclass(frozen=True)
-class Request(Chat):
+class Request(Declared):
     """`docs/python.md` describes the options."""
 
-    max_tokens: int | None = None
-    sampling: Sampling = GREEDY
-    stop: Sequence[str] = ()
-    ignore_eos: bool = False
-    reasoning_budget: int | None = None
-    json_schema: Any = None
-    grammar: str | None = None
-    choices: Sequence[str] | None = None
-    logprobs: int | None = None
-    inline_reasoning: bool = False  # leaves the thinking in the answer
-    on_reasoning: Callable[[str], None] = ignore
-    on_logits: LogitsSink | None = None
+    prompt: str | list[int] = _prompt("", PROMPT)
+    documents: Sequence[str] = _prompt((), TEXTS, "", "Goes before the prompt. Repeatable.", from_file="--doc")
+    system: str | None = _prompt(
+        None, TEXT, "-sys --system-prompt", "Instructions before the prompt.", from_file="-sysf --system-prompt-file"
+    )
+    messages: Sequence[Json] = _prompt((), OBJECTS, "", "Earlier turns, as OpenAI's JSON.", from_file="--messages")
+    tools: Sequence[Json] = _prompt((), OBJECTS, "", "That the model may call. None is run.", from_file="--tools")
+    template: str | None = _prompt(None, SOURCE, "", "A Jinja chat template.", from_file="--chat-template-file")
+    template_kwargs: Json | None = _prompt(
+        None, OBJECT, "--chat-template-kwargs", "Variables for the template.", keys=("chat_template_kwargs",)
+    )
+    raw: bool = _prompt(False, FLAG, "--raw -no-cnv --no-conversation", "No template; control tokens are parsed.")
 
-    def _tidied(self) -> Json:
-        """The one form of each option that may come in several."""
-        tidied: Json = {name: _items(getattr(self, name), kind, name) for name, kind in _LISTS.items()}
-        tidied["choices"] = None if self.choices is None else _items(self.choices, str, "choices")
-        tidied["template_kwargs"] = self.template_kwargs or {}
-        tidied["reasoning"] = _SWITCH.get(str(self.reasoning), self.reasoning)
-        tidied["reasoning_budget"] = None if self.reasoning_budget == -1 else self.reasoning_budget
-        return tidied | _split_prompt(self.prompt)
+    max_tokens: int | None = _length(
+        None, whole(-1), "-n --n-predict", "At most 8192 by default. -1: no limit.", keys=("max_completion_tokens",)
+    )
+    stop: Sequence[str] = _length((), TEXTS, "--stop -r", "End the answer before this. Repeatable.")
+    ignore_eos: bool = _length(False, FLAG, "--ignore-eos", "Go on past stop tokens.")
+    reasoning: bool | None = _length(None, SWITCH, "--reasoning -rea", "auto follows the template.")
+    reasoning_effort: str | None = _length(None, TEXT, "--reasoning-effort", "For templates that have it.")
+    reasoning_budget: int | None = _length(None, whole(0), "--reasoning-budget", "Tokens of thinking.", also=(-1,))
+    reasoning_format: str = _length(
+        "auto", one_of("none", "deepseek", "auto"), "--reasoning-format", "none leaves the thinking in the answer."
+    )
+
+    json_schema: Any = _shape(
+        None, JSON, "-j --json-schema", "The answer is JSON that fits.", from_file="-jf --json-schema-file"
+    )
+    grammar: str | None = _shape(
+        None, TEXT, "--grammar", "The answer fits this.", metavar="GBNF", from_file="--grammar-file"
+    )
+    choices: Sequence[str] | None = _shape(None, TEXTS, "--choice", "The answer is one of these. Repeatable.")
+    logprobs: int | None = _shape(None, whole(0, MAX_LOGPROBS), "--logprobs", "With --json: the N likeliest tokens.")
+
+    sampling: Sampling = option(GREEDY, SAMPLING)
+    on_reasoning: Callable[[str], None] | None = option(None, CALLBACK)
+    on_logits: Callable[[Any], None] | None = option(None, CALLBACK)
 
     def __post_init__(self) -> None:
-        vars(self).update(self._tidied())  # it is frozen
-        for name in ("system", "template", "reasoning_effort", "grammar"):
-            if not isinstance(getattr(self, name), str | None):
-                raise UsageError(f"{name} must be text")
-        check_text(self.reasoning_effort or "", "--reasoning-effort")
+        super().__post_init__()
+        check_text(self.reasoning_effort or "", "`reasoning_effort`")
         for text in self.choices or ():
             check_text(text, "a choice")
-        for holds, rule in (
-            (self.reasoning in (True, False, None), "reasoning must be true or false"),
-            (all(self.stop), "--stop needs some text"),
-            (_is_count(self.max_tokens, -1), "-n (max_tokens) must be a whole number, -1 or more"),
-            (_is_count(self.reasoning_budget, 0), "--reasoning-budget must be 0 or more, or -1 for none"),
-            (_is_count(self.logprobs, 0, MAX_LOGPROBS), f"--logprobs must be from 0 to {MAX_LOGPROBS}"),
-            (isinstance(self.sampling, Sampling), "sampling must be a Sampling"),
-            (isinstance(self.template_kwargs, Mapping), "--chat-template-kwargs must be a JSON object"),
-            (self.choices is None or (self.choices and all(self.choices)), "--choice needs some text"),
-            (self._constraints < 2, "give one of --json-schema, --grammar and --choice"),
-            (not (self._constraints and self.ignore_eos), "a constrained answer must end; drop --ignore-eos"),
-        ):
-            if not holds:
-                raise UsageError(rule)
-
-    @property
-    def _constraints(self) -> int:
-        return sum(getattr(self, name) is not None for name in _NO_CONSTRAINT)
+        constraints = sum(getattr(self, name) is not None for name in CONSTRAINTS)
+        require(
+            (all(self.stop), "`stop` needs some text"),
+            (self.choices is None or (self.choices and all(self.choices)), "`choices` needs some text"),
+            (constraints < 2, "give one of `json_schema`, `grammar` and `choices`"),
+            (not (constraints and self.ignore_eos), "a constrained answer must end; drop `ignore_eos`"),
+        )
 
     @property
     def is_constrained(self) -> bool:
-        return self._constraints > 0
+        return any(getattr(self, name) is not None for name in CONSTRAINTS)
 
-    def with_line(self, line: Json, warn: Warn, known: Sequence[str] = _LINE_KEYS) -> Self:
-        """With a line's own prompt and options. A null is as good as no key."""
-        given = {key: whole(value) for key, value in line.items() if value is not None and key != "id"}
-        for key in given:
-            if key not in known and key not in _LINE_SAMPLING:
-                warn(f"the key {json.dumps(str(key)[:40])} of a batch's line is ignored")
-        own = {key: given[key] for key in known if key in given}
-        if "prompt" not in own and "messages" not in own:
-            raise UsageError('a line needs "prompt", which is text, or "messages"')
-        draws = {key: given[key] for key in _LINE_SAMPLING if key in given}
-        for key, value in draws.items():
-            if type(value) not in _LINE_SAMPLING[key]:
-                raise UsageError(f'"{key}" must be a {"number" if float in _LINE_SAMPLING[key] else "whole number"}')
-        draws |= {"seed": random_seed()} if draws.get("seed") == -1 else {}
-        request = replace(self, **(_NO_CONSTRAINT if own.keys() & _NO_CONSTRAINT else {}) | own)
-        return replace(request, sampling=replace(request.sampling, **draws)) if draws else request
+    @property
+    def is_raw(self) -> bool:
+        return self.raw or not isinstance(self.prompt, str)
+
+    @property
+    def shows_thinking(self) -> bool:
+        """Whether it stays in the answer. A constrained answer has no room for it."""
+        return self.reasoning_format == "none" and not self.is_constrained
 
 
-KEYWORDS = tuple(field.name for field in fields(Request))
+OPTIONS = options_of(Request, Sampling)
+_KEYWORD_OF = {key: name for name, own in OPTIONS.items() for key in (name, *own.keys)}
+
+
+def make_sampling(keywords: Json, metadata: Mapping[str, Any]) -> Sampling:
+    """From checked keywords. The rest comes from a `sampling` among them, or else the file's advice and a new seed."""
+
+    def advice(key: str, kind: type, most: float) -> Any:
+        value: Any = metadata.get(f"general.sampling.{key}")
+        return value if isinstance(value, kind) and 0 <= value <= most else None  # type: ignore[operator]
+
+    own = {name: keywords[name] for name in options_of(Sampling) if name in keywords}
+    if own.get("temperature") == "auto":
+        own["temperature"] = _AUTO_TEMPERATURE if (advised := advice("temp", float, 100)) is None else advised
+    if own.get("seed", 0 if "sampling" in keywords else -1) == -1:
+        own["seed"] = int.from_bytes(os.urandom(4))
+    base: Sampling = keywords.get("sampling") or Sampling(
+        top_k=advice("top_k", int, 1 << 30), top_p=advice("top_p", float, 1), min_p=advice("min_p", float, 1)
+    )
+    return replace(base, **own)
+
+
+def make_request(keywords: Json, metadata: Mapping[str, Any]) -> Request:
+    """From checked keywords, for a model with that metadata."""
+    own = {name: value for name, value in keywords.items() if name in options_of(Request)}
+    if isinstance(prompt := own.get("prompt"), list) and prompt and isinstance(prompt[0], dict):
+        own |= {"prompt": "", "messages": prompt}
+    if own.get("reasoning_budget") == -1:
+        del own["reasoning_budget"]
+    own["sampling"] = make_sampling(keywords, metadata)
+    return Request(**own)
+
+
+def with_line(shared: Json, line: Json) -> Json:
+    """The checked keywords of a batch's line: its own, over those that all lines share."""
+    for key in line.keys() - _KEYWORD_OF.keys() - {"id"}:
+        warn(f"the key {json.dumps(str(key)[:40])} of a batch's line is ignored")
+    given = {_KEYWORD_OF[key]: value for key, value in line.items() if key in _KEYWORD_OF and value is not None}
+    own = check_keywords(given, Request, Sampling)
+    if "prompt" not in own and "messages" not in own:
+        raise UsageError('a line needs "prompt", which is text, or "messages"')
+    replaced = list(options_of(Sampling)) if "sampling" in own else []
+    replaced += CONSTRAINTS if own.keys() & CONSTRAINTS else []
+    return {name: value for name, value in shared.items() if name not in replaced} | own

@@ -3,19 +3,23 @@
 Recurrent state cannot rewind, so a sequence keeps snapshots where the next prompt is likely to differ.
 """
 
-from collections.abc import Iterable
 from contextlib import suppress
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from bonsai_run.engine import Engine, Sequence, Snapshot
 from bonsai_run.errors import OutOfMemoryError
+from bonsai_run.files.packs import Bytes
+
+if TYPE_CHECKING:
+    from bonsai_run.prompt_cache import PromptCache
 
 LEAST_GAIN = 16  # tokens that a snapshot must save: it costs a pass over the weights
 _MOST_SNAPSHOTS = 4  # of a sequence: its first two and its latest two
 _WORTH_KEEPING = 256  # tokens for which an idle sequence is not overwritten
 _LEAST_KEPT = 3  # such sequences
+_NEAR_END, _LONG_GAP = 256, 1024  # tokens: an unmarked long text is likely to be followed by another question
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -24,7 +28,22 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-class Slot:
+class Marks(NamedTuple):
+    """Lengths at which a later prompt is likely to part from this one."""
+
+    shared_ends: tuple[int, ...]
+    last_turn_end: int
+    is_conversation: bool
+
+
+class Swapped(NamedTuple):
+    """A sequence in the host's memory. Prefilling its tokens again would change their bits."""
+
+    tokens: list[int]
+    pieces: list[Bytes]
+
+
+class CachedSequence:
     """A sequence, and its snapshots along the prompt that it read last."""
 
     def __init__(self, sequence: Sequence) -> None:
@@ -32,9 +51,11 @@ class Slot:
         self.prompt = np.zeros(0, np.int32)
         self.is_busy = False
         self.snapshots: list[Snapshot] = []
+        self.cuts: list[int] = []  # lengths at which it is still to take snapshots
         self.is_conversation = False  # whose next prompt is likely to continue this one
 
     def keep(self) -> None:
+        self.cuts = [cut for cut in self.cuts if cut > len(self.sequence.tokens)]
         if len(self.snapshots) == _MOST_SNAPSHOTS:
             del self.snapshots[2]
         with suppress(OutOfMemoryError):
@@ -45,90 +66,111 @@ class Slot:
         length = shared_length(self.prompt, prompt[:-1])
         return [snapshot for snapshot in self.snapshots if snapshot.length <= length]
 
+    def will_serve(self, prompt: np.ndarray) -> bool:
+        """Whether a snapshot that it has yet to take will be of use to that prompt."""
+        return bool(self.cuts) and self.cuts[0] <= shared_length(self.prompt, prompt[:-1])
+
+    def swap_out(self) -> Swapped:
+        """It is idle afterwards."""
+        sequence = self.sequence
+        pieces = [piece.copy() for piece in sequence.save(sequence.snapshot())] if sequence.tokens else []
+        self.is_busy = False
+        return Swapped(list(sequence.tokens), pieces)
+
 
 def reach(snapshots: list[Snapshot]) -> int:
     return snapshots[-1].length if snapshots else 0
 
 
-class Store(Protocol):
-    """Outlasts the process."""
-
-    def prefixes(self) -> list[np.ndarray]: ...
-
-    def load(self, slot: Slot) -> None: ...
-
-
 class SequencePool:
-    def __init__(self, engine: Engine, file: Store | None) -> None:
-        self._engine, self._file = engine, file
-        self.slots: list[Slot] = []  # the one that was taken last comes last
+    def __init__(self, engine: Engine[Any], file: "PromptCache | None" = None) -> None:
+        self.engine = engine
+        self._file = file
+        self.sequences: list[CachedSequence] = []  # the one that was taken last comes last
 
-    def _drop(self, slot: Slot) -> None:
-        self.slots.remove(slot)
-        slot.snapshots.clear()
-        slot.sequence.close()
+    def _drop(self, cached: CachedSequence) -> None:
+        self.sequences.remove(cached)
+        cached.snapshots.clear()
+        cached.sequence.close()
 
     def clear(self) -> None:
-        while self.slots:
-            self._drop(self.slots[0])
+        while self.sequences:
+            self._drop(self.sequences[0])
 
-    def _source(self, prompt: np.ndarray) -> Slot | None:
-        """The slot that has read the most of this prompt; an idle one needs no copy."""
-        usable = [slot for slot in self.slots if slot.usable(prompt)]
-        return max(usable, key=lambda slot: (reach(slot.usable(prompt)), not slot.is_busy), default=None)
+    def _source(self, prompt: np.ndarray) -> CachedSequence | None:
+        """The sequence that has read the most of this prompt; an idle one needs no copy."""
+        usable = [cached for cached in self.sequences if cached.usable(prompt)]
+        return max(usable, key=lambda cached: (reach(cached.usable(prompt)), not cached.is_busy), default=None)
 
-    def _room_in(self, target: Slot | None, source: Slot | None, context: int) -> Slot:
-        if target and (target is source or target.sequence.context >= context):
-            target.sequence.grow(context)
-            return target
-        if target:
-            self._drop(target)
-        self.slots.append(Slot(self._engine.open(context)))
-        return self.slots[-1]
+    def _room_in(self, chosen: CachedSequence | None, source: CachedSequence | None, context: int) -> CachedSequence:
+        if chosen and (chosen is source or chosen.sequence.context >= context):
+            chosen.sequence.grow(context)
+            return chosen
+        if chosen:
+            self._drop(chosen)
+        self.sequences.append(CachedSequence(self.engine.open(context)))
+        return self.sequences[-1]
 
-    def _target(self, prompt: np.ndarray, context: int) -> Slot:
-        """It gives up on what is kept, the source last, before it gives up on the prompt."""
+    def _choose(self, prompt: np.ndarray, context: int) -> CachedSequence:
+        """If memory is short, idle sequences are overwritten or dropped, the one with this prompt's beginning last."""
         source = self._source(prompt)
-        idle = [slot for slot in self.slots if not slot.is_busy]
+        idle = [cached for cached in self.sequences if not cached.is_busy]
         resumed = reach(source.usable(prompt)) if source else 0
-        cheap = [slot for slot in idle if reach(slot.snapshots) < resumed + _WORTH_KEEPING]
+        cheap = [cached for cached in idle if reach(cached.snapshots) < resumed + _WORTH_KEEPING]
         oldest = idle[0] if len(idle) >= _LEAST_KEPT else None
         preferred = source if source in cheap else next(iter(cheap), oldest)
         with suppress(OutOfMemoryError):
             return self._room_in(preferred, source, context)
-        for slot in sorted((slot for slot in idle if slot in self.slots), key=lambda slot: slot is source):
+        idle = [own for own in idle if own in self.sequences]
+        for cached in sorted(idle, key=lambda own: own is source):
             with suppress(OutOfMemoryError):
-                return self._room_in(slot, source, context)
-        if not any(slot.is_busy for slot in self.slots):
+                return self._room_in(cached, source, context)
+        if not any(cached.is_busy for cached in self.sequences):
             self.clear()
         return self._room_in(None, None, context)
 
-    def take(self, prompt: np.ndarray, context: int) -> Slot:
-        """A busy slot whose sequence has read as much of the prompt as is known. It may raise OutOfMemoryError."""
-        slot, source = self._target(prompt, context), self._source(prompt)
-        slot.snapshots = source.usable(prompt) if source else []
-        slot.prompt = prompt
+    def _plan_cuts(self, cached: CachedSequence, marks: Marks, known: list[np.ndarray], is_alone: bool) -> None:
+        """Snapshots go where the prompt is marked and where it parts from known ones, if each saves enough."""
+        ends = [*marks.shared_ends, *(shared_length(cached.prompt[:-1], other) for other in known)]
+        if is_alone:  # otherwise the next prompts are known
+            is_unmarked = marks.last_turn_end - max(ends, default=0) > _LONG_GAP
+            ends += [marks.last_turn_end, marks.last_turn_end - _NEAR_END * is_unmarked]
+        last = len(cached.sequence.tokens)
+        for end in sorted(end - end % self.engine.grain for end in ends):
+            if last + LEAST_GAIN <= end < len(cached.prompt):
+                cached.cuts.append(last := end)
+        cached.is_conversation = marks.is_conversation
+
+    def take(self, prompt: np.ndarray, context: int, marks: Marks | None, waiting: list[np.ndarray]) -> CachedSequence:
+        """A busy sequence that has read as much of the prompt as is known. It may raise OutOfMemoryError."""
+        known = waiting + [own.prompt for own in self.sequences] + (self._file.prefixes() if self._file else [])
+        cached, source = self._choose(prompt, context), self._source(prompt)
+        cached.snapshots = source.usable(prompt) if source else []
+        cached.prompt, cached.cuts = prompt, []
         if source:
-            slot.sequence.restore(slot.snapshots[-1], source.sequence)
+            cached.sequence.restore(cached.snapshots[-1], source.sequence)
         else:
-            slot.sequence.clear()
+            cached.sequence.clear()
         if self._file:
-            self._file.load(slot)
-        self.slots.remove(slot)
-        self.slots.append(slot)
-        slot.is_busy = True
-        return slot
+            self._file.load(cached)
+        if marks:
+            self._plan_cuts(cached, marks, known, not waiting)
+        self.sequences.remove(cached)
+        self.sequences.append(cached)
+        cached.is_busy = True
+        return cached
 
-    def likely_ends(self, prompt: np.ndarray, others: Iterable[np.ndarray]) -> list[int]:
-        """Where it parts from the prompts before it, and from these."""
-        known = [*others, *(slot.prompt for slot in self.slots), *(self._file.prefixes() if self._file else ())]
-        return [shared_length(prompt[:-1], other) for other in known]
+    def swap_in(self, swapped: Swapped, context: int) -> CachedSequence:
+        cached = self.take(np.zeros(0, np.int32), context, None, [])
+        if swapped.tokens:
+            cached.sequence.load(swapped.tokens, lambda index, array: np.copyto(array, swapped.pieces[index]))
+        return cached
 
-
-def choose_cuts(ends: Iterable[int], start: int, length: int, grain: int) -> list[int]:
-    """Those of the ends that are worth a snapshot, for a prompt that is read from `start`."""
-    cuts = [start]
-    for end in sorted(end - end % grain for end in ends):
-        if cuts[-1] + LEAST_GAIN <= end < length:
-            cuts.append(end)
-    return cuts[1:]
+    def close(self, saves: bool) -> None:
+        """With `saves`, the last prompt's snapshots go to the store."""
+        try:
+            if saves and self._file and self.sequences:
+                self._file.store(self.sequences[-1])
+        finally:
+            self.sequences.clear()
+            self.engine.close()

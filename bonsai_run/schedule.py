@@ -1,167 +1,288 @@
-"""Gives generations their sequences and jobs, and runs many of them at once, in order."""
+"""The one loop. `Scheduler.step` alone drives the engine, and whichever thread waits for a task calls it."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import NamedTuple
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
-import numpy as np
-
-from bonsai_run.decode import Decoder, Job
-from bonsai_run.engine import Progress, ignore
+from bonsai_run.engine import Engine, Progress, Row, Sampler, Ticket, ignore
 from bonsai_run.errors import BonsaiError, OutOfMemoryError
-from bonsai_run.generate import CUT_OFF, Generation
-from bonsai_run.reuse import SequencePool, Slot, choose_cuts
-from bonsai_run.speculate import Drafters
+from bonsai_run.reuse import CachedSequence, SequencePool, Swapped
+from bonsai_run.speculate import SharedDrafters
+from bonsai_run.task import Reader, Task
 
-_WINDOW = 256  # lines from the oldest that is unfinished to the newest that has been read
-_LOOK_AHEAD = 8  # lines that wait, and show where prompts will differ
-_NEAR_END, _LONG_GAP = 256, 1024  # tokens: an unmarked long text is likely to be followed by another question
+LOOK_AHEAD = 8  # waiting prompts that are compared with a new one, to find where they part
+_UNREAD_STEPS = 16  # that a task may share after its reader last asked, so that threads stay in step
+_PREFILLS_IN_A_ROW = 4  # whole chunks, before the tasks that decode get a step
+_CLOSED = "the model has been closed; load it again"
+OpenPool = Callable[[int, int, Progress], SequencePool]  # loads the weights, for the least and the wanted context
 
-# The next generation of a batch. Unless it is told to wait it may give None; after the last it raises StopIteration.
-Source = Callable[[bool], Generation | None]
 
-
-class _Running(NamedTuple):
-    generation: Generation
-    job: Job
-    slot: Slot
+@dataclass(eq=False)
+class _Entry:
+    task: Task
+    reader: Reader
+    context: int = 0  # that it was started with
+    cached: CachedSequence | None = None  # while it runs, unless the task brought its own sequence
+    swapped: Swapped | None = None  # while it waits again, having given up its sequence
 
 
 class Scheduler:
-    """`context` is the user's, or 0 for as much as a prompt and its answer need."""
+    """`context` is the user's, or 0."""
 
-    def __init__(self, decoder: Decoder, pool: SequencePool, drafters: Drafters, context: int, limit: int) -> None:
-        self.decoder = decoder
-        self.pool = pool
+    def __init__(self, open_pool: OpenPool, drafters: SharedDrafters | None = None, context: int = 0) -> None:
+        self.pool: SequencePool | None = None
+        self.steps = 0
+        self._open_pool = open_pool
         self._drafters = drafters
         self._context = context
-        self._limit = limit
-        self.running: list[_Running] = []
-        self.resets = 0
+        self._waiting: deque[_Entry] = deque()
+        self._running: list[_Entry] = []
+        self._queued: deque[tuple[Ticket, list[tuple[Task, int]]]] = deque()  # with each task's count of rows
+        self._most_active = 0  # that VRAM was found to hold, or 0
+        self._prefilled = 0  # tokens since the last step that decoded
+        self._reader = Reader()  # whose thread is making the step
+        self._is_closed = False
+        self._turn = threading.Lock()
+        self._turn_ended = threading.Condition()
 
-    def close(self) -> None:
-        """Ends all that runs, without waiting for the engine."""
-        self.resets += 1
-        for generation, _, slot in self.running:
-            generation.close()
-            slot.is_busy = False
-        self.running.clear()
+    # Any thread may call these at any time.
 
-    def reset(self) -> None:
-        self.close()
-        self.decoder.drain()
+    def add(self, task: Task, reader: Reader) -> None:
+        if self._is_closed:
+            raise BonsaiError(_CLOSED)
+        self._waiting.append(_Entry(task, reader))
 
-    def _ends(self, generation: Generation, tokens: np.ndarray, waiting: list[Generation]) -> list[int]:
-        prompt = generation.prompt
-        ends = [
-            *prompt.shared_ends,
-            *self.pool.likely_ends(tokens, (np.array(g.prompt_tokens, np.int32) for g in waiting)),
-        ]
-        if not waiting:  # else the next prompts are known
-            is_unmarked = prompt.last_turn_end - max(ends, default=0) > _LONG_GAP
-            ends.append(prompt.last_turn_end)
-            if is_unmarked:
-                ends.append(prompt.last_turn_end - _NEAR_END)
-        return ends
+    @staticmethod
+    def cancel(task: Task) -> None:
+        """The next step starts by freeing its sequence. This takes no lock, so finalisers may call it."""
+        task.is_cancelled = True
 
-    def start(
-        self, generation: Generation, waiting: list[Generation], keeps: bool = True, progress: Progress = ignore
-    ) -> None:
-        """It raises OutOfMemoryError if the generation does not fit beside those that run."""
-        engine, length = self.decoder.engine, len(generation.prompt_tokens)
-        wanted = min(length + generation.most_tokens, self._limit)
-        context = min(wanted, engine.fit(self._context or generation.least_context, self._context or wanted))
-        tokens = np.array(generation.prompt_tokens if generation.may_resume else [], np.int32)
-        ends = self._ends(generation, tokens, waiting) if keeps and generation.may_resume else []
-        slot = self.pool.take(tokens, context)
-        sequence = slot.sequence
-        request = generation.request
-        guide = generation.guide
-        slot.is_conversation = bool(request.messages)
-        drafts = self._drafters.for_sequence(engine, sequence, guide if engine.verifies else None)
-        pending = generation.prompt_tokens[len(sequence.tokens) :]
-        job = Job(sequence, pending, 0, generation.draw, drafts=drafts, on_logits=request.on_logits, progress=progress)
-        job.mask = guide.mask if guide else None
-        job.pauses = dict.fromkeys(choose_cuts(ends, len(sequence.tokens), length, engine.grain), slot.keep)
-        self.running.append(_Running(generation, job, slot))
-        generation.start(job, context - length, partial(self.decoder.step, [job]))
-
-    def step(self) -> None:
-        self.decoder.step([job for _, job, _ in self.running])
-        for entry in list(self.running):
-            if not entry.generation.is_over:
-                entry.generation.take_picks()
-            if entry.generation.is_over and not entry.job.tickets:
-                entry.slot.is_busy = False
-                self.running.remove(entry)
-
-
-class Batch:
-    """Iterate over it for each generation once it and all before it are over. One that fails has an `error`."""
-
-    def __init__(
-        self, scheduler: Scheduler, source: Source, parallel: int | None, on_step: Callable[[], None] = ignore
-    ) -> None:
-        self._scheduler = scheduler
-        self._source = source
-        self._on_step = on_step
-        self._parallel = min(parallel or _WINDOW, scheduler.decoder.engine.width)
-        self._resets = scheduler.resets
-        self._is_full = False
-        self._is_read = False
-        self._failure: Exception | None = None  # of the source, which waits for the lines before it
-        self._waiting: deque[Generation] = deque()
-        self._unreported: deque[Generation] = deque()
-
-    def _read_ahead(self) -> None:
-        """A line a step is enough, once two wait: the GPU does not wait for the tokenizer."""
-        while not self._is_read and len(self._waiting) < _LOOK_AHEAD and len(self._unreported) < _WINDOW:
-            try:
-                if not (generation := self._source(not self._unreported)):
-                    return
-            except Exception as error:
-                self._is_read = True
-                self._failure = None if isinstance(error, StopIteration) else error
+    def advance(self, reader: Reader) -> None:
+        """Makes a step, or waits for the one that another thread is making."""
+        with self._turn_ended:
+            reader.until, reader.thread = self.steps + _UNREAD_STEPS, threading.get_ident()
+            if self._turn.locked():
+                self._turn_ended.wait()
                 return
-            self._unreported.append(generation)
-            if not generation.is_over:
-                self._waiting.append(generation)
-            if len(self._waiting) >= 2:
-                return
+        with self._taking_turn():
+            self.step(reader)
+
+    def run(self, *tasks: Task) -> list[list[int]]:
+        """Takes tasks to their end, and returns each one's tokens."""
+        reader = Reader()
+        for task in tasks:
+            self.add(task, reader)
+        while not all(task.is_done for task in tasks):
+            self.advance(reader)
+        for task in tasks:
+            if task.failure:
+                raise task.failure
+        return [task.tokens for task in tasks]
+
+    def load(self, least: int, wanted: int, progress: Progress = ignore) -> Engine[Any]:
+        """Uploads the weights now, unless they are up."""
+        if pool := self.pool:
+            return pool.engine
+        with self._taking_turn():
+            return self._pool_for(least, wanted, progress).engine
+
+    def close(self, saves: bool = True) -> None:
+        """Ends all tasks, writes the prompt cache and frees the engine."""
+        self._is_closed = True
+        with self._taking_turn():
+            self._retire()
+            self._unload(saves)
+
+    # All that follows runs in one thread at a time.
+
+    @contextmanager
+    def _taking_turn(self) -> Iterator[None]:
+        try:
+            with self._turn:
+                yield
+        finally:
+            with self._turn_ended:
+                self._turn_ended.notify_all()
+
+    def step(self, reader: Reader) -> None:
+        """Queues a part of a prompt or a step of decoding, then takes in older ones while the device works."""
+        self._reader = reader
+        try:
+            self._retire()
+            self._admit()
+            tasks = [entry.task for entry in self._running if self._is_wanted(entry)]
+            is_launched = self._prefill(tasks) or self._decode(tasks)
+            # A row that falls free is wasted in every step that is already queued.
+            depth = min(self._engine.depth, 2 if len(tasks) > 1 else 4) if is_launched else len(self._queued)
+            while self._queued and len(self._queued) >= depth:
+                self._collect()
+        except BaseException as error:
+            self._abort(error)
+            raise
+        finally:
+            self.steps += 1
+
+    @property
+    def _engine(self) -> Engine[Any]:
+        assert self.pool
+        return self.pool.engine
+
+    def _is_wanted(self, entry: _Entry) -> bool:
+        """The thread that makes this step is reading nothing else."""
+        reader = entry.reader
+        is_read = reader is self._reader or (reader.thread != self._reader.thread and self.steps < reader.until)
+        return is_read and not entry.task.is_done
+
+    def _abort(self, error: BaseException) -> None:
+        """After Ctrl-C or a fault in the middle of a step, no running sequence can be trusted."""
+        self._queued.clear()
+        for entry in self._running:
+            entry.task.in_flight = 0
+            entry.task.fail(error if isinstance(error, BonsaiError) else BonsaiError("the run was interrupted"))
+            if entry.cached:
+                entry.cached.snapshots = []
+
+    def _retire(self) -> None:
+        for entry in (*self._running, *self._waiting.copy()):
+            task = entry.task
+            if self._is_closed or task.is_cancelled:
+                task.fail(BonsaiError(_CLOSED if self._is_closed else "this generation was cancelled; start it again"))
+            if task.is_done and not task.in_flight:
+                (self._running if entry in self._running else self._waiting).remove(entry)
+                if entry.cached:
+                    entry.cached.is_busy = False
+                    task.sequence = None
+
+    def _unload(self, saves: bool = False) -> None:
+        pool, self.pool = self.pool, None
+        self._queued.clear()
+        if pool:
+            pool.close(saves)
+
+    def _pool_for(self, least: int, wanted: int, progress: Progress) -> SequencePool:
+        if self._is_closed:
+            raise BonsaiError(_CLOSED)
+        self.pool = self.pool or self._open_pool(self._context or least, self._context or wanted, progress)
+        return self.pool
 
     def _admit(self) -> None:
-        """One at a time, so that each can use the snapshots of the one before."""
-        running = self._scheduler.running
-        if (
-            not self._waiting
-            or self._is_full
-            or len(running) >= self._parallel
-            or any(job.must_read for _, job, _ in running)
-        ):
-            return
-        generation, *others = self._waiting
-        try:
-            self._scheduler.start(generation, others)
-        except OutOfMemoryError as error:
-            self._is_full = bool(running)
-            if running:
+        """Starts all that fit, in order."""
+        for entry in self._waiting.copy():
+            active = [own for own in self._running if self._is_wanted(own) or own.task.in_flight]
+            if active and len(active) >= (self._most_active or self._engine.width):
                 return
-            generation.fail(str(error))
-        self._waiting.popleft()
+            if not self._is_wanted(entry) or sum(own.reader is entry.reader for own in active) == entry.reader.parallel:
+                continue
+            if any(own.cached and own.cached.will_serve(entry.task.resumable) for own in active):
+                return
+            try:
+                self._start_or_make_room(entry)
+            except OutOfMemoryError as error:
+                if self._running:
+                    self._most_active = len(active)
+                    return
+                entry.task.fail(error)
+            except BonsaiError as error:
+                entry.task.fail(error)
 
-    def __iter__(self) -> Iterator[Generation]:
-        scheduler = self._scheduler
-        while self._unreported or not self._is_read:
-            if scheduler.resets != self._resets:
-                raise BonsaiError(CUT_OFF)
-            self._read_ahead()
-            self._admit()
-            if count := len(scheduler.running):
-                scheduler.step()
-                self._is_full &= len(scheduler.running) == count
-                self._on_step()
-            while self._unreported and self._unreported[0].is_over and scheduler.resets == self._resets:
-                yield self._unreported.popleft()
-        if self._failure:
-            raise self._failure
+    def _start_or_make_room(self, entry: _Entry) -> None:
+        """Tasks that nobody is reading make room: their sequences move to the host's memory."""
+        try:
+            self._start(entry)
+        except OutOfMemoryError:
+            paused = [own for own in self._running if own.cached and not (self._is_wanted(own) or own.task.in_flight)]
+            if not paused:
+                raise
+            for own in paused:
+                own.swapped, own.cached = own.cached.swap_out() if own.cached else None, None
+                self._running.remove(own)
+                self._waiting.append(own)
+            self._start(entry)
+        self._most_active = 0
+        self._waiting.remove(entry)
+        self._running.append(entry)
+
+    def _start(self, entry: _Entry) -> None:
+        task, swapped = entry.task, entry.swapped
+        least, wanted = (entry.context,) * 2 if swapped else (task.least_context, task.wanted_context)
+        if task.sequence and not swapped:
+            engine = self._pool_for(least, wanted, task.progress).engine
+            return task.attach(task.sequence, [] if engine.width > 1 else None)
+        if self.pool and not self._context and self.pool.engine.could_fit_more(least, wanted):
+            if self._running:
+                raise OutOfMemoryError("the weights must be stored more compactly first")
+            self._unload()
+        pool = self._pool_for(least, wanted, task.progress)
+        context = min(wanted, pool.engine.fit(self._context or least, self._context or wanted))
+        if swapped:
+            entry.cached, entry.swapped = pool.swap_in(swapped, context), None
+        else:
+            others = (own.task.resumable for own in self._waiting.copy() if own is not entry and self._is_wanted(own))
+            entry.cached = pool.take(task.resumable, context, task.marks, list(islice(others, LOOK_AHEAD)))
+        sequence = entry.cached.sequence
+        drafters = self._drafters.for_sequence(pool.engine, sequence) if self._drafters else []
+        task.attach(sequence, drafters if pool.engine.width > 1 else None)
+        if not swapped:
+            entry.context = context
+            task.begin(context)
+
+    def _prefill(self, tasks: list[Task]) -> bool:
+        """Prompts come first, but a long one leaves a share of the time to the tasks that decode."""
+        if not (task := next((task for task in tasks if task.needs_prefill and not task.in_flight), None)):
+            return False
+        if self._prefilled >= _PREFILLS_IN_A_ROW * self._engine.prefill_tokens and any(t.wants_row for t in tasks):
+            return False
+        cached = next(entry.cached for entry in self._running if entry.task is task)
+        start = len(task.sequence.tokens)
+        try:
+            sampler = task.prefill(self._engine, cached.cuts[0] if cached and cached.cuts else len(task.history))
+        except Exception as error:
+            task.fail(error)
+            return True
+        self._prefilled += len(task.sequence.tokens) - start
+        if sampler:  # also if no token is wanted, because the ticket tells when the prompt has been read
+            self._sample(sampler, [(task, [Row(task.sequence, None, task.params)])])
+        elif cached and cached.cuts[:1] == [len(task.sequence.tokens)]:
+            cached.keep()
+        return True
+
+    def _decode(self, tasks: list[Task]) -> bool:
+        """A step costs much the same however full it is, so all tasks wait for one that needs its last token."""
+        if not (tasks := [task for task in tasks if task.wants_row]):
+            return False
+        tasks = sorted(tasks, key=lambda task: (task.in_flight, -task.room))[: self._engine.width]
+        spare = self._engine.width - len(tasks)
+        if not all(task.can_be_queued(spare) for task in tasks):
+            return False
+        shares = []
+        for index, task in enumerate(tasks):
+            shares.append((task, rows := task.rows(-(-spare // (len(tasks) - index)), len(tasks))))
+            spare -= len(rows) - 1
+        self._prefilled = 0
+        self._sample(self._engine.forward([row for _, rows in shares for row in rows]), shares)
+        return True
+
+    def _sample(self, sampler: Sampler, shares: list[tuple[Task, list[Row[Any]]]]) -> None:
+        """Masks follow from the tokens before them, and are worked out while the device runs the rows."""
+        for task, _ in shares:
+            task.in_flight += 1
+        while self._queued and any(task.params.is_masked for task, _ in shares):
+            self._collect()
+        masks = [mask for task, rows in shares for mask in task.masks([row.token or 0 for row in rows[1:]])]
+        self._queued.append((sampler(masks), [(task, len(rows)) for task, rows in shares]))
+
+    def _collect(self) -> None:
+        ticket, shares = self._queued.popleft()
+        results = iter(ticket())
+        for task, count in shares:
+            own = list(islice(results, count))
+            task.in_flight -= 1
+            try:
+                if not task.is_done:
+                    task.accept(own)
+            except Exception as error:  # one task's trouble must not end its neighbours
+                task.fail(error)

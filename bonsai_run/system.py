@@ -92,9 +92,8 @@ def stdin_may_hold_data() -> bool:
         status = os.fstat(0)
         if stat.S_ISREG(status.st_mode):
             return status.st_size > os.lseek(0, 0, os.SEEK_CUR)
-        return stat.S_ISFIFO(status.st_mode) and not (
-            hasattr(select, "poll") and _poll(0, select.POLLIN) == select.POLLHUP
-        )
+        has_ended = hasattr(select, "poll") and _poll(0, select.POLLIN) == select.POLLHUP
+        return stat.S_ISFIFO(status.st_mode) and not has_ended
     return False
 
 

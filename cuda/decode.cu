@@ -7,14 +7,14 @@
 #include "weights/repack.cuh"
 
 // Runs phases first..last-1 of a step: all of them for the megakernel, one at a time for the graph.
-KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepLaunch launch) {
+KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepArgs launch) {
     const Step& step = launch.step;
     release_next_kernel();
     check_shared_memory();
     open_ring(step);
     fill_header(launch);
     __syncthreads();
-    if (warp_id() == WARPS) return feed_ring<WholeRows>();
+    if (warp_id() == WARPS) return feed_ring<TileOrder>();
     if (warp_id() > WARPS) return help_with_norms();
 
     Reader::start(step);
@@ -22,49 +22,51 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepLaunch launch) {
     await_last_kernel();
     if (threadIdx.x == 32) header().epoch = peek(step.epoch);
     sync_consumers();
-    for (Now now = {step.first}; now.index < step.last; ++now.index) {
-        request_phase(step, now.index + 1);
-        now.mark(0);
-        const int kind = now.phase().kind;
-        if (kind <= LOGITS)
-            matvec(now);
+    for (OneRowOp op = {{step.first}}; op.index < step.last; ++op.index) {
+        request_phase(step, op.index + 1);
+        op.mark(STARTED);
+        const Kind kind = op.phase().kind;
+        if (is_product(kind))
+            matvec(op);
         else if (kind == DELTA)
-            for_each_head([&](int, int head) { delta_head<1>(now, head); });
+            for_each_head<OneRowOp>([&](int, int head) { delta_head<1>(op, head); });
         else if (kind == ATTEND)
-            step.head_size == 256 ? attend<256>(now) : attend<128>(now);
+            step.head_size == 256 ? attend<256>(op) : attend<128>(op);
         else if (kind == MERGE)
-            merge(now);
+            merge(op);
         else if (kind == EMBED)
-            embed(now);
+            embed(op);
         else
-            pick(now);
+            argmax(op);
         finish_copies();
         sync_consumers();
-        now.mark(4);
+        op.mark(POSTED);
     }
     if (!threadIdx.x) header().helper_phase = -1;
     sync_with_helper<INPUT_READY>();
 }
 
-KERNEL(THREADS, 1) set_table(PARAMETER SetTable job) {
+KERNEL(THREADS, 1) set_table(PARAMETER SetTableArgs args) {
     static_assert(sizeof(Table) / 4 <= THREADS, "a thread to a word");
-    if (threadIdx.x < sizeof(Table) / 4) ((u32*)job.table)[threadIdx.x] = ((const u32*)&job.value)[threadIdx.x];
+    if (threadIdx.x < sizeof(Table) / 4) ((u32*)args.table)[threadIdx.x] = ((const u32*)&args.value)[threadIdx.x];
 }
 
-KERNEL(SAMPLE_THREADS, 1) sample(PARAMETER Sample s) {
+KERNEL(SAMPLE_THREADS, 1) sample(PARAMETER SampleArgs args) {
     await_last_kernel();
-    draw(s);
+    sample_token(args);
 }
 
-KERNEL(32 * REPACK_WARPS, 1) repack(PARAMETER Repack job) { repack_chunk(job, blockIdx.x * REPACK_WARPS + warp_id()); }
+KERNEL(32 * REPACK_WARPS, 1) repack(PARAMETER RepackArgs args) {
+    repack_chunk(args, blockIdx.x * REPACK_WARPS + warp_id());
+}
 
 // Reads a buffer once, for the bandwidth that `bench` compares against.
-KERNEL(1024, 1) read_all(PARAMETER Read job) {
+KERNEL(1024, 1) read_all(PARAMETER ReadArgs args) {
     u32 seen = 0;
 #pragma unroll 8
-    for (u64 i = blockIdx.x * 1024ull + threadIdx.x; i < job.count; i += gridDim.x * 1024ull) {
-        const uint4 v = __ldcs(job.data + i);
+    for (u64 i = blockIdx.x * 1024ull + threadIdx.x; i < args.count; i += gridDim.x * 1024ull) {
+        const uint4 v = __ldcs(args.data + i);
         seen ^= v.x ^ v.y ^ v.z ^ v.w;
     }
-    if (seen == 0x9e3779b9) *job.sink = seen;  // keeps the loads alive
+    if (seen == 0x9e3779b9) *args.sink = seen;  // keeps the loads alive
 }

@@ -1,56 +1,77 @@
-// What drafters need beyond the prompt's kernels, whose attention and embedding they share.
+// What drafters need beside the prompt's kernels, which run their layers. Unless a kernel says otherwise, a block
+// takes VECTOR_THREADS channels of one token.
 #include "step/sample.cuh"
-#include "weights/dense.cuh"
+#include "weights/layouts.cuh"
 
-KERNEL(CONVERT_THREADS, 1) convert(PARAMETER Convert job) {
-    convert_weight(job, blockIdx.x * CONVERT_THREADS + threadIdx.x);
-}
-KERNEL(32 * DENSE_WARPS, 2) dense(PARAMETER DraftJob job) { dense_product(job); }
+DEVICE int own_token(int tokens) { return blockIdx.x % tokens; }
+DEVICE int own_channel(int tokens) { return blockIdx.x / tokens * VECTOR_THREADS + threadIdx.x; }
+DEVICE float* vector_at(const Vectors& vectors, int token) { return vectors.data + u64(token) * vectors.stride; }
 
-// An elementwise op on TRANSFORM_THREADS channels of a token.
-KERNEL(TRANSFORM_THREADS, 1) transform(PARAMETER DraftJob job) {
-    const int token = blockIdx.x % job.count;
-    const int c = blockIdx.x / job.count * TRANSFORM_THREADS + threadIdx.x;
-    const Row& row = job.table->rows.all[0];
-    const int position = row.position + job.offset + token;
-    const float* source = job.source + token * job.source_stride;
-    if (job.tap_positions)
-        source = (const float*)(row.state + job.tap) +
-                 (position + job.tap_positions) % job.tap_positions * job.source_stride;
-    const float* extra = job.extra + token * job.extra_stride;
-    float scale = 1;
-    if (job.transform == NORMALISE) {
-        float* sums = (float*)shared_memory();
-        float squares = 0;
-        for (int i = threadIdx.x; i < job.width; i += TRANSFORM_THREADS)
-            squares += source[i] * source[i];
-        sums[warp_id()] = lane_sum(squares);
-        __syncthreads();
-        scale = inverse_rms(lane_sum(sums[lane_id()]), job.width, job.eps);
-    }
-    if (c >= job.width) return;
-    float value = job.transform == LOOK_UP
-                      ? dense_at(job.matrix, tokens_of(row)[position], c) * (job.extra ? extra[c] : 1)
-                      : source[c];
-    if (job.transform == NORMALISE) value *= scale * job.weights[c];
-    if (job.transform == GATE_UP) value = silu(value) * source[job.width + c];
-    if (job.transform == GATE) value *= sigmoid(extra[c + (c / job.group + 1) * job.group]);
-    if (job.transform == CONVOLVE) {  // over this token and the one before, with weights that are partly static and
-                                      // partly the token's own
-        auto weight = [&](int t) { return job.weights[t * job.width + c] + extra[(t * job.width + c) / job.group]; };
-        value = weight(0) * value + (token ? weight(1) * source[c - job.source_stride] : 0);
-    }
-    float& target = job.target[token * job.target_stride + c];
-    target = job.accumulate ? target + value : value;
+// Copies the target model's residuals out of the sequence's ring.
+KERNEL(VECTOR_THREADS, 1) read_taps(PARAMETER TapsArgs args) {
+    await_last_kernel();
+    const int token = own_token(args.tokens);
+    const int c = own_channel(args.tokens);
+    const int place = (args.row->position + args.offset + token + args.positions) % args.positions;
+    const float* taps = (const float*)(args.row->state + args.start) + place * args.width;
+    if (c < args.width) vector_at(args.output, token)[c] = taps[c];
 }
 
-// DFlash2's choice among the best logits: each gains its successor row times the query.
-KERNEL(SAMPLE_THREADS, 1) select_successor(PARAMETER Select job) {
-    Sampler{job.sample}.run([&](int token) {
+KERNEL(VECTOR_THREADS, 1) normalise(PARAMETER NormArgs args) {
+    await_last_kernel();
+    const int token = own_token(args.tokens);
+    const int c = own_channel(args.tokens);
+    const float* input = vector_at(args.input, token);
+    float* sums = (float*)shared_memory();
+    float squares = 0;
+    for (int i = threadIdx.x; i < args.width; i += VECTOR_THREADS)
+        squares += input[i] * input[i];
+    sums[warp_id()] = lane_sum(squares);
+    __syncthreads();
+    const float scale = inverse_rms(lane_sum(sums[lane_id()]), args.width, args.eps);
+    if (c < args.width) vector_at(args.output, token)[c] = input[c] * scale * args.weights[c];
+}
+
+KERNEL(VECTOR_THREADS, 1) scatter(PARAMETER ScatterArgs args) {
+    await_last_kernel();
+    const int token = own_token(args.tokens);
+    const int c = own_channel(args.tokens);
+    if (c >= args.width) return;
+    float& output = vector_at(args.output, token)[args.places ? int(args.places[c]) : c];
+    output = vector_at(args.input, token)[c] + (args.accumulates ? output : 0);
+}
+
+// DFlash2's convolution over a token and the one before. Its weights are partly static and partly the token's own.
+KERNEL(VECTOR_THREADS, 1) convolve(PARAMETER ConvolveArgs args) {
+    await_last_kernel();
+    const int token = own_token(args.tokens);
+    const int c = own_channel(args.tokens);
+    if (c >= args.width) return;
+    float value = args.accumulates ? vector_at(args.output, token)[c] : 0;
+    for (int back = 0; back <= min(token, 1); ++back) {
+        float input = 0;
+        for (int share = 0; share < args.shares; ++share)
+            input += vector_at(args.input, share * args.tokens + token - back)[c];
+        const int at = back * args.width + c;
+        value += input * (args.weights[at] + vector_at(args.dynamic, token)[at / args.group]);
+    }
+    vector_at(args.output, token)[c] = value;
+}
+
+// DFlash2's choice among the best logits, in one block. Each gains the dot product of its successor vector with the
+// product of the two factors.
+KERNEL(SAMPLE_THREADS, 1) select_successor(PARAMETER SelectArgs args) {
+    await_last_kernel();
+    const Matrix& successors = args.successors;
+    Sampler{args.sample}.run([&](int token) {
+        const u8* tile = successors.weights + u64(token / TILE_ROWS) * successors.columns * EightBit::CHUNK_BYTES;
         float bonus = 0;
 #pragma unroll 16
-        for (int k = 0; k < job.successors.width; ++k)
-            bonus = fmaf(job.query[k], dense_at(job.successors, token, k), bonus);
+        for (int k = 0; k < successors.width; ++k) {
+            const u8* chunk = tile + k / CHUNK_WIDTH * EightBit::CHUNK_BYTES;
+            const float weight = EightBit::weight_at(chunk, token % TILE_ROWS, k % CHUNK_WIDTH);
+            bonus = fmaf(args.predecessor[k] * args.selector[k], weight, bonus);
+        }
         return bonus;
     });
 }

@@ -2,28 +2,28 @@
 #include "prompt/flash.cuh"
 #include "prompt/prepare.cuh"
 #include "prompt/recurrence.cuh"
-#include "step/embed.cuh"
+#include "weights/embedding.cuh"
 
-KERNEL(THREADS, 1) embed_tokens(PARAMETER Prefill job) {
+KERNEL(THREADS, 1) embed_tokens(PARAMETER EmbedArgs args) {
     await_last_kernel();
-    float* residual = job.residuals + blockIdx.x * job.step.hidden;
-    const Row& own = job.step.table->rows.all[0];
-    const int token = tokens_of(own)[own.position + job.offset + blockIdx.x];
-    embedding_row(job.phase, token, 0, job.step.hidden, (float*)shared_memory(), [&](int row, float value, bool live) {
-        if (live) residual[row] = value;
-    });
+    float* output = args.output + blockIdx.x * args.stride;
+    const int token = max(0, tokens_of(*args.row)[args.row->position + args.offset + blockIdx.x]);
+    embedding_row(args.matrix, args.signs, token, 0, args.matrix.width, (float*)shared_memory(),
+                  [&](int channel, float value, bool live) {
+                      if (live) output[channel] = value;
+                  });
 }
 
-KERNEL(PREPARE_THREADS, 4) prepare(PARAMETER Prefill job) {
+KERNEL(PREPARE_THREADS, 4) prepare(PARAMETER PrepareArgs args) {
     await_last_kernel();
-    prepare_token(job);
+    prepare_token(args);
 }
 
 // A kernel for each layout, so that none takes registers from another.
 #define MATMUL(name, ...)                                                                                              \
-    KERNEL(MATMUL_THREADS, 1) name(PARAMETER Prefill job) {                                                            \
+    KERNEL(MATMUL_THREADS, 1) name(PARAMETER MatmulArgs args) {                                                        \
         await_last_kernel();                                                                                           \
-        __VA_ARGS__(job);                                                                                              \
+        __VA_ARGS__(args);                                                                                             \
     }
 #define MATMULS(Layout)                                                                                                \
     MATMUL(matmul_many_##Layout, matmul<MATMUL_TOKENS, Layout>)                                                        \
@@ -33,31 +33,31 @@ FOR_EACH_LAYOUT(MATMULS)
 #define FOLDED_MATMULS(Layout)                                                                                         \
     MATMUL(matmul_many_folded_##Layout, matmul<MATMUL_TOKENS, Layout, true>)                                           \
     MATMUL(matmul_few_folded_##Layout, matmul<FEW_TOKENS, Layout, true>)                                               \
-    KERNEL(32 * SMALL_WARPS, 1) measure_rows_##Layout(PARAMETER Prefill job) { measure_rows<Layout>(job); }
+    KERNEL(32 * SMALL_WARPS, 1) measure_rows_##Layout(PARAMETER MeasureArgs args) { measure_rows<Layout>(args); }
 FOR_EACH_FOLDING_LAYOUT(FOLDED_MATMULS)
 #endif
 
-KERNEL(THREADS, 1) dense_gates(PARAMETER Prefill job) {
+KERNEL(THREADS, 1) dense_gates(PARAMETER GatesArgs args) {
     await_last_kernel();
-    prefill_gates(job);
+    prefill_gates(args);
 }
-KERNEL(32 * SPAN_WARPS, 3) spans(PARAMETER Prefill job) {
+KERNEL(32 * SPAN_WARPS, 3) spans(PARAMETER DeltaArgs args) {
     await_last_kernel();
-    prepare_span(job);
+    prepare_span(args);
 }
-KERNEL(RECUR_THREADS, 1) recur(PARAMETER Prefill job) {
+KERNEL(RECUR_THREADS, 1) recur(PARAMETER DeltaArgs args) {
     await_last_kernel();
-    prefill_recur(job);
+    prefill_recur(args);
 }
-KERNEL(32 * SMALL_WARPS, 1) append(PARAMETER Prefill job) {
+KERNEL(32 * SMALL_WARPS, 1) append(PARAMETER AttentionArgs args) {
     await_last_kernel();
-    job.step.head_size == 256 ? append_heads<256>(job) : append_heads<128>(job);
+    args.shape.head_size == 256 ? append_heads<256>(args) : append_heads<128>(args);
 }
-KERNEL(FLASH_THREADS, 1) flash_128(PARAMETER Prefill job) {
+KERNEL(FLASH_THREADS, 1) flash_128(PARAMETER AttentionArgs args) {
     await_last_kernel();
-    flash<128>(job);
+    flash<128>(args);
 }
-KERNEL(FLASH_THREADS, 1) flash_256(PARAMETER Prefill job) {
+KERNEL(FLASH_THREADS, 1) flash_256(PARAMETER AttentionArgs args) {
     await_last_kernel();
-    flash<256>(job);
+    flash<256>(args);
 }

@@ -2,68 +2,67 @@
 //
 // Every token has its own copy of the hand-off buffers. They start each step as zeros, as in decode.cu's
 // first step. The first residuals and the KV cache have no tags, so a grid barrier follows them.
-// Apart from the products, a job is one of decode.cu's ops, pointed at one token or one run of them.
-#define SEVERAL_ROWS
+// Apart from the products, an item is one of decode.cu's ops, pointed at one token or one run of them.
+#include "step/argmax.cuh"
 #include "step/attention.cuh"
 #include "step/columns.cuh"
 #include "step/embed.cuh"
 #include "step/gates.cuh"
-#include "step/pick.cuh"
 
 DEVICE void sync_grid() {
     sync_consumers();
     if (!threadIdx.x) {
         count_arrival(header().step.arrivals);
         const u32 wanted = header().barriers += gridDim.x;
-        for (Patience patience; arrivals(header().step.arrivals) < wanted;)
-            patience.spend();
+        for (SpinLimit spins; arrivals(header().step.arrivals) < wanted;)
+            spins.count();
     }
     sync_consumers();
 }
 
-// Shares out `op(token's now, part)` over the blocks, for each part of each token.
-template <class Op> DEVICE void for_each_job(Now now, int parts, Op op) {
-    for (int index = first_job(); index < now.step().tokens * parts; index += gridDim.x) {
-        op(now.at(small_remainder(index, now.step().tokens)), small_quotient(index, now.step().tokens));
+// Shares out `work(op for a row, part)` over the blocks, for each part of each token.
+template <class Work> DEVICE void for_each_item(MultiRowOp op, int parts, Work work) {
+    for (int index = first_item(); index < op.step().tokens * parts; index += gridDim.x) {
+        work(op.at(small_remainder(index, op.step().tokens)), small_quotient(index, op.step().tokens));
         sync_consumers();
     }
 }
 
-// A job quantises a slice of one token's input, or finds its 1 / rms.
-OP void quantise_inputs(Now step_now) {
+// An item quantises a slice of one token's input, or finds its 1 / rms.
+OP void quantise_inputs(MultiRowOp step_op) {
     constexpr int SLICE_COLUMNS = SLICE_WIDTH / CHUNK_WIDTH;
-    const Phase& phase = step_now.phase();
-    const int slices = (phase.width + SLICE_WIDTH - 1) / SLICE_WIDTH;
-    for_each_job(step_now, slices + (phase.kind != RESIDUAL), [&](Now now, int part) {
+    const Phase& phase = step_op.phase();
+    const int slices = (phase.matrix.width + SLICE_WIDTH - 1) / SLICE_WIDTH;
+    for_each_item(step_op, slices + (phase.kind != RESIDUAL), [&](MultiRowOp op, int part) {
         if (part == slices) {
             if (warp_id()) return;
-            const u32 factor = __float_as_uint(await_inverse_rms(now));
+            const u32 factor = __float_as_uint(await_inverse_rms(op));
             if (!lane_id())
-                post(QuantisedInput::of(now).inverse_rms + now.token, {factor, 0, 0, QuantisedInput::tag(now)});
+                post(QuantisedInput::of(op).inverse_rms + op.token, {factor, 0, 0, QuantisedInput::tag(op)});
             return;
         }
-        const int width = min(SLICE_WIDTH, phase.width - part * SLICE_WIDTH);
-        const int columns = min(SLICE_COLUMNS, phase.columns - part * SLICE_COLUMNS);
-        const Slice slice = {(const uint4*)now.input() + part * THREADS, width, columns};
-        phase.rotation ? gather_packets<1, true>(now, slice) : gather_packets<1, false>(now, slice);
+        const int width = min(SLICE_WIDTH, phase.matrix.width - part * SLICE_WIDTH);
+        const int columns = min(SLICE_COLUMNS, phase.matrix.columns - part * SLICE_COLUMNS);
+        const Slice slice = {(const uint4*)op.input() + part * THREADS, width, columns};
+        phase.matrix.rotation ? gather_packets<1, true>(op, slice) : gather_packets<1, false>(op, slice);
         sync_consumers();
         const int column = threadIdx.x / 64;
         const int place = threadIdx.x % 64;
         if (column < columns && place < 4 * COLUMN_PACKETS)
-            QuantisedInput::of(now).post_part(now, part * SLICE_COLUMNS + column, place,
-                                              (const u32*)(activations() + column * ACTIVATION_BYTES));
+            QuantisedInput::of(op).post_part(op, part * SLICE_COLUMNS + column, place,
+                                             (const u32*)(activations() + column * ACTIVATION_BYTES));
     });
 }
 
-OP void post_gates_of_rows(Now step_now) {
-    const Step& step = step_now.step();
+OP void post_gates_of_rows(MultiRowOp step_op) {
+    const Step& step = step_op.step();
     GateSums* sums = (GateSums*)scratch();
-    for (int row = blockIdx.x; row < gate_rows(step_now); row += gridDim.x) {
-        const GateRow weights(step_now, row);
+    for (int row = blockIdx.x; row < gate_rows(step_op); row += gridDim.x) {
+        const GateRow weights(step_op, row);
         sync_consumers();  // by now this block has seen all of the input arrive
 #pragma unroll 4
         for (int token = 0; token < STEP_ROWS; ++token) {
-            const uint4* input = (const uint4*)step_now.at(min(token, step.tokens - 1)).input() + gatherer();
+            const uint4* input = (const uint4*)step_op.at(min(token, step.tokens - 1)).input() + gatherer();
             uint4 packets[GATE_PACKETS] = {};
 #pragma unroll
             for (int i = 0; i < GATE_PACKETS; ++i) {
@@ -73,65 +72,67 @@ OP void post_gates_of_rows(Now step_now) {
             weights.multiply(packets, sums[token]);
         }
         sync_consumers();
-        if (const Now now = step_now.at(warp_id()); warp_id() < step.tokens)
-            post_gate(now, row, sums[now.token], QuantisedInput::of(now).await_inverse_rms(now, now.token));
+        if (const MultiRowOp op = step_op.at(warp_id()); warp_id() < step.tokens)
+            post_gate(op, row, sums[op.token], QuantisedInput::of(op).await_inverse_rms(op, op.token));
     }
 }
 
-struct CacheJob {
-    Now now;  // of a run's first row
-    SplitJob part;  // its split is 0 past the last job
+struct CacheItem {
+    MultiRowOp op;  // of a run's first row
+    SplitItem part;  // its split is 0 past the last item
 };
 
-// The jobs that share a split's tiles run side by side, so VRAM is read once for all of a run.
-OP CacheJob cache_job(Now step_now, int job) {
-    const Step& step = step_now.step();
+// The items that share a split's tiles run side by side, so VRAM is read once for all of a run.
+OP CacheItem cache_item(MultiRowOp step_op, int item) {
+    const Step& step = step_op.step();
 #pragma unroll 1
     for (int sequence = 0; sequence < header().rows.sequences; ++sequence) {
-        const Now now = step_now.at(header().rows.firsts[sequence]);
-        const int parts = (now.row().run * step.query_group + QUERY_SLOTS - 1) / QUERY_SLOTS;
-        const int jobs = parts * step.kv_heads * (active_splits(step, now.position() + now.row().run - 1) - 1);
-        if (job < jobs)
-            return {now, {job / parts % step.kv_heads, 1 + job / parts / step.kv_heads, job % parts * QUERY_SLOTS}};
-        job -= jobs;
+        const MultiRowOp op = step_op.at(header().rows.firsts[sequence]);
+        const int parts = (op.row().run * step.query_group + QUERIES_OF<MultiRowOp> - 1) / QUERIES_OF<MultiRowOp>;
+        const int items = parts * step.kv_heads * (active_splits(step, op.position() + op.row().run - 1) - 1);
+        if (item < items)
+            return {op,
+                    {item / parts % step.kv_heads, 1 + item / parts / step.kv_heads,
+                     item % parts * QUERIES_OF<MultiRowOp>}};
+        item -= items;
     }
     return {};
 }
 
-template <int D> DEVICE void attend_rows(Now step_now) {
-    const Step& step = step_now.step();
-    for_each_job(step_now, step.kv_heads, [&](Now now, int kv_head) { attend_token<D>(now, kv_head); });
+template <int D> DEVICE void attend_rows(MultiRowOp step_op) {
+    const Step& step = step_op.step();
+    for_each_item(step_op, step.kv_heads, [&](MultiRowOp op, int kv_head) { attend_token<D>(op, kv_head); });
     if (header().rows.sequences < step.tokens) sync_grid();  // drafts read each other's keys
     for (int index = blockIdx.x;; index += gridDim.x) {
-        const CacheJob job = cache_job(step_now, index);
-        if (!job.part.split) return;
-        attend_cache<D>(job.now, job.part);
+        const CacheItem item = cache_item(step_op, index);
+        if (!item.part.split) return;
+        attend_cache<D>(item.op, item.part);
         sync_consumers();
     }
 }
 
-OP void run_per_token(Now step_now) {
-    const Step& step = step_now.step();
-    const Phase& phase = step_now.phase();
+OP void run_per_token(MultiRowOp step_op) {
+    const Step& step = step_op.step();
+    const Phase& phase = step_op.phase();
     if (phase.kind == MERGE) {
         const int outputs = step.heads * step.head_size;
         const int warps = outputs / MERGE_WIDTH;
-        for (int job = first_job() * WARPS + warp_id(); job < step.tokens * warps; job += gridDim.x * WARPS)
-            merge_outputs(step_now.at(small_quotient(job, warps)), small_remainder(job, warps) * MERGE_WIDTH);
+        for (int item = first_item() * WARPS + warp_id(); item < step.tokens * warps; item += gridDim.x * WARPS)
+            merge_outputs(step_op.at(small_quotient(item, warps)), small_remainder(item, warps) * MERGE_WIDTH);
     } else if (phase.input) {  // a drafter's residuals, on their way to the head
-        for_each_job(step_now, 1, [&](Now now, int) {
-            const float* residual = (const float*)phase.input + now.token * step.hidden;
+        for_each_item(step_op, 1, [&](MultiRowOp op, int) {
+            const float* residual = (const float*)phase.input + op.token * step.hidden;
             for (int channel = threadIdx.x; channel < step.hidden; channel += THREADS)
-                post_residual(now, channel, residual[channel], phase.gain[channel], now.tag(phase.output_tag), true);
+                post_residual(op, channel, residual[channel], phase.gain[channel], op.tag(phase.output_tag), true);
         });
     } else {
-        for_each_job(step_now, (step.hidden + THREADS - 1) / THREADS, [&](Now now, int part) {
-            embed_rows(now, part * THREADS, min(step.hidden, (part + 1) * THREADS));
+        for_each_item(step_op, (step.hidden + THREADS - 1) / THREADS, [&](MultiRowOp op, int part) {
+            embed_rows(op, part * THREADS, min(step.hidden, (part + 1) * THREADS));
         });
     }
 }
 
-KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepLaunch launch) {
+KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepArgs launch) {
     const Step& step = launch.step;
     check_shared_memory();
     open_columns(step);
@@ -143,46 +144,46 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepLaunch launch) {
     resolve_tokens(step);
     sync_consumers();
     for (int index = 0; index < step.last; ++index) {
-        const Now now = {index, 0};
+        const MultiRowOp op = {{index, 0}};
         request_phase(step, index + 1);
-        now.mark(0);
-        const int kind = now.phase().kind;
-        if (kind <= LOGITS) {
-            quantise_inputs(now);
-            multiply_tokens(now);
-            now.mark(3);
-            if (kind == LOGITS) post_candidates(now);
-            if (now.phase().constants) post_gates_of_rows(now);
+        op.mark(STARTED);
+        const Kind kind = op.phase().kind;
+        if (is_product(kind)) {
+            quantise_inputs(op);
+            multiply_tokens(op);
+            op.mark(COMPUTED);
+            if (kind == LOGITS) post_candidates(op);
+            if (op.phase().gates) post_gates_of_rows(op);
         } else if (kind == DELTA) {
-            for_each_head([&](int first, int head) {
-                const Now own = now.at(first);
+            for_each_head<MultiRowOp>([&](int first, int head) {
+                const MultiRowOp own = op.at(first);
                 own.row().run == 1 ? delta_head<1>(own, head) : delta_head<STEP_ROWS>(own, head);
             });
         } else if (kind == ATTEND) {
-            step.head_size == 256 ? attend_rows<256>(now) : attend_rows<128>(now);
+            step.head_size == 256 ? attend_rows<256>(op) : attend_rows<128>(op);
         } else {
-            run_per_token(now);
+            run_per_token(op);
             if (kind == EMBED) sync_grid();
         }
         finish_copies();
         sync_consumers();
-        now.mark(4);
+        op.mark(POSTED);
     }
 }
 
-// After the picks: a block takes one head of one layer past each run's anchor and the drafts that were picked.
-KERNEL(THREADS, 2) keep_drafts(PARAMETER Replay job) {
-    const Rows& rows = job.table->rows;
-    const Phase& phase = job.phases[blockIdx.x / job.heads];
-    const int head = blockIdx.x % job.heads;
+// After sampling: a block takes one head of one layer past each run's anchor and the drafts that were accepted.
+KERNEL(THREADS, 2) keep_drafts(PARAMETER ReplayArgs args) {
+    const Rows& rows = args.table->rows;
+    const Phase& phase = args.phases[blockIdx.x / args.heads];
+    const int head = blockIdx.x % args.heads;
     for (int sequence = 0; sequence < rows.sequences; ++sequence) {
         const int first = rows.firsts[sequence];
         const Row& row = rows.all[first];
         if (row.run == 1) continue;
         const int next = min(first + lane_id() + 1, STEP_ROWS - 1);
-        const bool agrees = lane_id() + 1 < row.run && job.table->picks[next - 1] == rows.all[next].token;
+        const bool agrees = lane_id() + 1 < row.run && args.table->sampled[next - 1] == rows.all[next].token;
         const u32 ends = __ballot_sync(ALL_LANES, !agrees);
         const int count = __popc(ends ^ (ends - 1));
-        replay(row, phase, head, (const DeltaLog*)phase.log + head * STEP_ROWS + first, count);
+        replay(row, phase, head, (const DeltaLog*)phase.delta.log + head * STEP_ROWS + first, count);
     }
 }

@@ -1,59 +1,63 @@
-"""The package's shape: a module imports only from its own layer and those below it."""
+"""The few rules of the package's shape."""
 
 import ast
-from fnmatch import fnmatch
-from graphlib import TopologicalSorter
 from pathlib import Path
 
-PACKAGE = Path(__file__).parents[1] / "bonsai_run"
-LAYERS = """
-    __init__ __main__
-    cli cli_*
-    model
-    schedule
-    reuse reuse_*
-    generate generate_*
-    constraint constraint_*
-    request
-    decode
-    speculate draft_*
-    gpu_engine
-    gpu_step gpu_prefill gpu_drafter
-    gpu_sequence gpu_weights
-    gpu_memory
-    gpu_budget
-    gpu_fit
-    gpu_plan
-    gpu_driver gpu_sensors
-    gpu_abi gpu_build
-    reference reference_*
-    engine
-    chat chat_* tokenizer sampling kv
-    file_drafter file_checkpoint file_means
-    file_*
-    system errors
-""".strip().splitlines()
-MODULES = {path.stem: path for path in PACKAGE.glob("*.py")}
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MODULES = {
+    ".".join(path.relative_to(ROOT / "bonsai_run").with_suffix("").parts): path
+    for path in (ROOT / "bonsai_run").rglob("*.py")
+}
+BASICS = {"errors", "system", "kinds", "options", "sampling", "settings", "files"}
+# What each sub-package may import, beside itself. The GPU borrows a drafter's constants from the reference.
+MAY_IMPORT = {
+    "cpu": BASICS | {"engine"},
+    "gpu": BASICS | {"engine", "cpu"},
+    "text": BASICS | {"request"},
+    "files": BASICS | {"text"},
+}
 
 
-def layer_of(module):
-    return next(index for index, line in enumerate(LAYERS) if any(fnmatch(module, name) for name in line.split()))
+def imports_of(path):
+    nodes = [
+        node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom | ast.Import)
+    ]
+    return {f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for node in nodes for alias in node.names}
 
 
-def imports_of(module):
-    names = set()
-    for node in ast.walk(ast.parse(MODULES[module].read_text("utf-8"))):
-        if isinstance(node, ast.ImportFrom | ast.Import):
-            names |= {f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names}
-    return {name.split(".")[1] for name in names if name.startswith("bonsai_run.")} & MODULES.keys()
+def own_imports_of(module):
+    return {name.split(".")[1] for name in imports_of(MODULES[module]) if name.startswith("bonsai_run.")}
 
 
-def test_imports_point_down_and_form_no_cycle():
-    graph = {module: imports_of(module) for module in MODULES}
-    assert "decode" in graph["generate"]
-    assert not [(module, used) for module in graph for used in graph[module] if layer_of(used) < layer_of(module)]
-    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_sub_packages_know_only_what_they_need(package):
+    used = {name for module in MODULES if module.startswith(f"{package}.") for name in own_imports_of(module)}
+    assert used and used - {package} <= MAY_IMPORT[package]
 
 
-def test_the_package_is_flat():
-    assert set(PACKAGE.rglob("*.py")) == set(MODULES.values())
+def test_nothing_below_the_command_prints_or_imports_it():
+    below = [module for module in MODULES if not module.startswith(("cli.", "__main__"))]
+    assert not [
+        module for module in below if "cli" in own_imports_of(module) or "print(" in MODULES[module].read_text("utf-8")
+    ]
+
+
+def test_only_the_scheduler_steps_the_engine():
+    callers = {
+        module
+        for module, path in MODULES.items()
+        if any(f"engine.{call}(" in path.read_text("utf-8") for call in ("forward", "prefill"))
+    }
+    assert callers == {"schedule", "task"}
+
+
+def test_sub_packages_are_one_deep():
+    assert max(module.count(".") for module in MODULES) == 1
+
+
+def test_no_test_imports_another():
+    assert not [
+        path.name for path in (ROOT / "tests").rglob("*.py") if any(".test_" in name for name in imports_of(path))
+    ]

@@ -2,168 +2,154 @@
 
 import statistics
 import time
-import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from bonsai_run.decode import Job, run
-from bonsai_run.engine import Draw, Engine, Row, Sequence
-from bonsai_run.errors import BonsaiError
-from bonsai_run.gpu import abi
-from bonsai_run.gpu.engine import GpuEngine
-from bonsai_run.gpu.memory import Stream
-from bonsai_run.gpu.plan import Op
-from bonsai_run.gpu.sensors import Sensors
-from bonsai_run.gpu.step import Step
-from bonsai_run.model import Model, Needs
-from bonsai_run.sampling import GREEDY, Sampling
-from bonsai_run.speculate import Drafts
+from bonsai_run.cli import output
+from bonsai_run.cli.commands import BenchOptions
+from bonsai_run.cli.model import check_settings, open_model
+from bonsai_run.engine import STEP_ROWS, Engine, Sequence
+from bonsai_run.errors import Json, require
+from bonsai_run.model import Model
+from bonsai_run.reuse import SequencePool
+from bonsai_run.sampling import Sampled, SampleParams, Sampling
+from bonsai_run.schedule import Scheduler
+from bonsai_run.speculate import Drafter, ModelDrafter
+from bonsai_run.system import gpu_index
+from bonsai_run.task import Task
 
-Result = dict[str, Any]
-STAGES = ("arrived", "prepared", "computed", "posted")
+Rewind = Callable[[], list[Sequence]]
 _PROMPT_TOKENS, _ROUNDS = 32, 16  # of the speculation tests
+# Greedy text can fall into a loop, which would flatter the n-gram drafter.
+_VARIED = Sampling(temperature=2, top_k=40, top_p=1)
 
 
-@dataclass(frozen=True)
-class Tests:
-    prompts: list[int]
-    counts: list[int]
-    depths: list[int]
-    repetitions: int
-    sampling: Sampling = GREEDY
-    parallel: tuple[int, ...] = (1,)  # counts of sequences that decode at once
+@dataclass
+class _Unpaced(Drafter):
+    """Drafts in every step, whether or not that pays: what `_inner` drafts, or else wrong tokens."""
+
+    _inner: Drafter | None
+    cost = -float("inf")
+
+    def draft(self, history: list[int], limit: int, room: int) -> list[int]:
+        return self._inner.draft(history, limit, room) if self._inner else list(range(limit))
 
 
-def read_bandwidth(stream: Stream) -> float:
-    """The card's bytes a second when it does nothing but read."""
-    data = stream.allocate(min(2 << 30, (stream.limit() - stream.held) // 2))
-    passes = 8
-    seconds = []
-    job = abi.Read(data.address, data.size // 16, data.address)
-    for _ in range(3):
-        start = time.perf_counter()
-        stream.launch(*[abi.Launch("decode.read_all", 2 * stream.device.card.multiprocessors, 1024, 0, job)] * passes)
-        stream.synchronize()
-        seconds.append(time.perf_counter() - start)
-    stream.free(data)
-    return data.size * passes / min(seconds)
+class _Rounds(Task):
+    """Ends after that many steps that verify drafts."""
+
+    def __init__(self, sequence: Sequence, anchor: int, rounds: int, drafter: Drafter | None = None) -> None:
+        room = (rounds + 2) * STEP_ROWS
+        super().__init__([anchor], room, sequence=sequence, decodes=True, drafters=[_Unpaced(drafter)])
+        self._rounds = rounds
+
+    def accept(self, results: list[Sampled | None]) -> None:
+        super().accept(results)
+        self._rounds -= 1
+        if not self._rounds:
+            self.finish()
 
 
 def _random_tokens(model: Model, count: int) -> list[int]:
     return [*np.random.default_rng(0).integers(0, model.checkpoint.config.vocabulary, count).tolist()]
 
 
+def _load(model: Model, context: int, console: output.Console) -> Engine[Any]:
+    require((context <= model.context, f"this needs {context} tokens of context but there are {model.context}"))
+    return model.scheduler.load(context, context, console.progress)
+
+
 @contextmanager
-def _sequences_at(
-    engine: Engine, past: list[int], context: int, count: int = 1
-) -> Iterator[Callable[[], list[Sequence]]]:
+def _sequences_at(scheduler: Scheduler, past: list[int], context: int, count: int) -> Iterator[Rewind]:
     """Yields a function that returns sequences which have just read `past`."""
+    engine = scheduler.load(context, context)
     with ExitStack() as stack:
         sequences = [stack.enter_context(closing(engine.open(context))) for _ in range(count)]
         snapshot = None
         if past:
-            run(engine, Job(sequences[0], past, 0))
+            scheduler.run(Task(past, 0, sequence=sequences[0]))
             snapshot = sequences[0].snapshot()
 
         def rewind() -> list[Sequence]:
             for sequence in sequences:
-                if snapshot:
-                    sequence.restore(snapshot, sequences[0])
-                else:
-                    sequence.clear()
-            if isinstance(engine, GpuEngine):
-                engine.stream.synchronize()
+                sequence.restore(snapshot, sequences[0]) if snapshot else sequence.clear()
+            engine.synchronize()
             return sequences
 
         yield rewind
 
 
-def _seconds(engine: Engine, *jobs: Job) -> float:
+def _seconds(scheduler: Scheduler, tasks: list[Task]) -> float:
     start = time.perf_counter()
-    run(engine, *jobs)
+    scheduler.run(*tasks)
     return time.perf_counter() - start
 
 
-def measure(model: Model, tests: Tests) -> Iterator[Result]:
+def measure(model: Model, tests: BenchOptions, sampling: Sampling, console: output.Console) -> Iterator[Json]:
     """A prompt test ends with its first token. A decode test is that many steps, each token reaching the host."""
-    checkpoint, draw = model.checkpoint, Draw(tests.sampling)
+    checkpoint, params = model.checkpoint, SampleParams(sampling)
     sizes = [(size, 0, 1) for size in tests.prompts if size]
-    sizes += [(0, size, n_parallel) for size in tests.counts if size for n_parallel in tests.parallel]
-    engine = model.engine(context := max(tests.depths) + max(tests.prompts + tests.counts))
-    gpu = engine if isinstance(engine, GpuEngine) else None
-    tokens = _random_tokens(model, context)
-    sensors = Sensors(gpu.device.bus_id()) if gpu else None
-    bandwidth = read_bandwidth(gpu.stream) if gpu else None
+    sizes += [(0, size, n_parallel) for size in tests.counts if size for n_parallel in tests.widths]
+    engine = _load(model, context := max(tests.depths) + max(tests.prompts + tests.counts), console)
+    tokens, meter = _random_tokens(model, context), engine.meter()
+    deviation = statistics.stdev if tests.repetitions > 1 else statistics.pstdev
 
     def seconds(sequences: list[Sequence], n_prompt: int, n_gen: int) -> float:
         prompt = tokens[len(sequences[0].tokens) :][: n_prompt or 1]
-        return _seconds(engine, *(Job(own, prompt, n_gen or 1, draw, decodes=not n_prompt) for own in sequences))
+        tasks = [Task(prompt, n_gen or 1, params, sequence=own, decodes=not n_prompt) for own in sequences]
+        return _seconds(model.scheduler, tasks)
 
-    for depth in tests.depths:
-        for n_prompt, n_gen, n_parallel in sizes:
-            with _sequences_at(engine, tokens[:depth], context, n_parallel) as rewind:
-                seconds(rewind(), min(n_prompt, 2 * abi.PREFILL_TOKENS), min(n_gen, 8))  # warm-up
-                if sensors:
-                    sensors.restart()
-                samples = [seconds(rewind(), n_prompt, n_gen) for _ in range(tests.repetitions)]
-                watts, celsius = (sensors.watts(), sensors.celsius()) if sensors else (None, None)
-                vram = gpu.device.in_use() - gpu.plan.sequence.snapshot_bytes * bool(depth) if gpu else None
-            rates = [(n_prompt + n_gen * n_parallel) / sample for sample in samples]
-            rate = statistics.mean(rates)
-            traffic = gpu.plan.step_bytes(depth + n_gen // 2) * rate if gpu and n_gen and n_parallel == 1 else None
-            yield {
-                "model_filename": str(checkpoint.path),
-                "model_type": f"{checkpoint.config.architecture} {checkpoint.pack.name}",
-                "model_size": sum(tensor.data.size for tensor in checkpoint.tensors.values()),
-                "gpu_info": gpu.device.name if gpu else "",
-                "engine": engine.name,
-                "type_k": model.kv.keys.name.lower(),
-                "type_v": model.kv.values.name.lower(),
-                "n_prompt": n_prompt,
-                "n_gen": n_gen,
-                "n_depth": depth,
-                "n_parallel": n_parallel,
-                "avg_ns": round(1e9 * statistics.mean(samples)),
-                "stddev_ns": round(1e9 * _deviation(samples)),
-                "avg_ts": rate,
-                "stddev_ts": _deviation(rates),
-                "samples_ts": rates,
-                "gb_per_s": traffic and traffic / 1e9,
-                "bandwidth_share": traffic and bandwidth and traffic / bandwidth,
-                "vram_bytes": vram,
-                "watts": watts,
-                "celsius": celsius,
-                "tokens_per_joule": watts and rate / watts,
-            }
+    for depth, (n_prompt, n_gen, n_parallel) in product(tests.depths, sizes):
+        with _sequences_at(model.scheduler, tokens[:depth], context, n_parallel) as rewind:
+            seconds(rewind(), min(n_prompt, 1024), min(n_gen, 8))  # warm-up
+            meter.start()
+            samples = [seconds(rewind(), n_prompt, n_gen) for _ in range(tests.repetitions)]
+            readings = meter.read(depth)
+        rates = [(n_prompt + n_gen * n_parallel) / sample for sample in samples]
+        rate = statistics.mean(rates)
+        step_bytes = meter.step_bytes(depth + n_gen // 2) if n_gen and n_parallel == 1 else None
+        yield {
+            "model_filename": str(checkpoint.path),
+            "model_type": f"{checkpoint.config.architecture} {checkpoint.pack.name}",
+            "model_size": sum(tensor.data.size for tensor in checkpoint.tensors.values()),
+            "gpu_info": model.loader.device.name if model.loader.device else "",
+            "engine": engine.name,
+            "type_k": model.loader.settings.cache_type_k,
+            "type_v": model.loader.settings.cache_type_v,
+            "n_prompt": n_prompt,
+            "n_gen": n_gen,
+            "n_depth": depth,
+            "n_parallel": n_parallel,
+            "avg_ns": round(1e9 * statistics.mean(samples)),
+            "stddev_ns": round(1e9 * deviation(samples)),
+            "avg_ts": rate,
+            "stddev_ts": deviation(rates),
+            "samples_ts": rates,
+            "gb_per_s": step_bytes and step_bytes * rate / 1e9,
+            "bandwidth_share": step_bytes and meter.bandwidth and step_bytes * rate / meter.bandwidth,
+            **readings,
+            "tokens_per_joule": readings["watts"] and rate / readings["watts"],
+        }
 
 
-def _deviation(values: list[float]) -> float:
-    return statistics.stdev(values) if len(values) > 1 else 0.0
-
-
-def for_reading(rows: list[Result]) -> list[Result]:
-    with_sensors = any(row["watts"] or row["celsius"] for row in rows)
-    return [_for_reading(row, with_sensors) for row in rows]
-
-
-def _for_reading(row: Result, with_sensors: bool) -> Result:
+def _for_reading(result: Json, with_sensors: bool) -> Json:
     def shown(key: str, form: str, unit: float = 1) -> str:
-        return "" if row[key] is None else format(row[key] / unit, form)
+        return "" if result[key] is None else format(result[key] / unit, form)
 
-    test = f"pp{row['n_prompt']}" if row["n_prompt"] else f"tg{row['n_gen']}"
-    test += f" x {row['n_parallel']}" if row["n_parallel"] > 1 else ""
+    test = f"pp{result['n_prompt']}" if result["n_prompt"] else f"tg{result['n_gen']}"
+    test += f" x {result['n_parallel']}" if result["n_parallel"] > 1 else ""
     return {
-        "model": row["model_type"],
+        "model": result["model_type"],
         "size GB": shown("model_size", ".2f", 1e9),
-        "engine": row["engine"],
-        "test": test + (f" @ d{row['n_depth']}" if row["n_depth"] else ""),
-        "t/s": f"{row['avg_ts']:.1f} ± {row['stddev_ts']:.1f}",
+        "engine": result["engine"],
+        "test": test + (f" @ d{result['n_depth']}" if result["n_depth"] else ""),
+        "t/s": f"{result['avg_ts']:.1f} ± {result['stddev_ts']:.1f}",
         "GB/s": shown("gb_per_s", ".0f"),
         "of read limit": shown("bandwidth_share", ".0%"),
         "VRAM GB": shown("vram_bytes", ".2f", 1e9),
@@ -174,94 +160,93 @@ def _for_reading(row: Result, with_sensors: bool) -> Result:
     }
 
 
-def measure_drafting(model: Model, tests: Tests) -> Iterator[Result]:
-    """Rounds are timed whole, whether or not their drafts are accepted."""
-    depth = max(tests.depths)
-    count = max(tests.counts)
-    drafters = model.drafters
-    *past, anchor = _random_tokens(model, depth + _PROMPT_TOKENS)
-    engine = model.engine(context := len(past) + 1 + max(count, _ROUNDS * abi.STEP_ROWS + drafters.most))
+def measure_drafting(model: Model, tests: BenchOptions, sampling: Sampling, console: output.Console) -> Iterator[Json]:
+    """A token's time is that of all sequences over all their tokens. Rounds are timed for one sequence."""
+    scheduler, drafters = model.scheduler, model.drafters
+    context = max(tests.depths) + _PROMPT_TOKENS + max(*tests.counts, _ROUNDS * STEP_ROWS + 16)
+    engine = _load(model, context, console)
+    most = min(model.loader.settings.speculation.draft_n_max, engine.max_drafts)
+    sampling = sampling if sampling.temperature else _VARIED
 
-    def per_token(with_ngram: bool, sequence: Sequence, seed: int) -> float:
-        # Greedy text can fall into a loop, which would flatter the n-gram drafter.
-        draw = Draw(Sampling(temperature=2, top_k=40, top_p=1, seed=seed))
-        job = Job(
-            sequence, [anchor], count, draw, decodes=True, drafts=Drafts(*drafters.ngram()) if with_ngram else None
-        )
-        if job.drafts:
-            job.drafts.finish(job.history)  # as while a prompt is being read
-        seconds = _seconds(engine, job)
-        job.end()
-        return seconds / count
+    def per_token(ngram: Callable[[], list[Drafter]], count: int, sequences: list[Sequence], seed: int) -> float:
+        tasks = []
+        for index, sequence in enumerate(sequences):
+            params = SampleParams(replace(sampling, seed=seed * len(sequences) + index))
+            tasks.append(task := Task([anchor], count, params, sequence=sequence, decodes=True, drafters=ngram()))
+            for drafter in task.drafters:
+                drafter.finish(task.history)  # as while a prompt is being read
+        return _seconds(scheduler, tasks) / count / len(sequences)
 
-    def per_round(draft: Callable[[Sequence, int], list[int]], sequence: Sequence, _seed: int) -> float:
-        start, token = time.perf_counter(), anchor
-        for _ in range(_ROUNDS):
-            rows = [Row(sequence, own, Draw()) for own in (token, *draft(sequence, token))[: engine.width]]
-            token = [pick for pick in engine.submit(rows)() if pick][-1].token
-        return (time.perf_counter() - start) / _ROUNDS
+    def per_round(drafts: int, sequences: list[Sequence], _seed: int) -> float:
+        drafter = ModelDrafter(engine, sequences[0], drafts) if drafts else None
+        return _seconds(scheduler, [_Rounds(sequences[0], anchor, _ROUNDS, drafter)]) / _ROUNDS
 
-    order = {"plain token": partial(per_token, False)}
-    order |= {f"verify {engine.width} tokens": partial(per_round, lambda _, token: past[: engine.width])}
+    for depth, count, width in product(tests.depths, filter(None, tests.counts), tests.widths):
+        *past, anchor = _random_tokens(model, depth + _PROMPT_TOKENS)
+        order = {"plain token": partial(per_token, list, count)}
+        if width == 1:
+            order[f"verify {engine.width} tokens"] = partial(per_round, 0)
+        if drafters.table:
+            drafters.table.clear()
+            for test in ("n-gram token, fresh text", "n-gram token, text seen before"):
+                order[test] = partial(per_token, drafters.ngram, count)
+        if most and width == 1:
+            order[f"round of {most} drafts"] = partial(per_round, most)
+        with _sequences_at(scheduler, past, context, width) as rewind:
+            plain = 0.0
+            for test, seconds in order.items():
+                samples = [seconds(rewind(), seed) for seed in range(tests.repetitions + 1)][1:]  # the first warms up
+                mean = statistics.mean(samples)
+                plain = plain or mean
+                yield {
+                    "test": test,
+                    "n_depth": depth,
+                    "n_parallel": width,
+                    "avg_ms": round(1000 * mean, 3),
+                    "stddev_ms": round(1000 * statistics.pstdev(samples), 3),
+                    "plain_steps": round(mean / plain, 3),
+                    "avg_ts": round(1 / mean, 1) if seconds.func is per_token else None,
+                }
 
-    if drafters.table:
-        order |= dict.fromkeys(("n-gram token, fresh text", "n-gram token, text seen before"), partial(per_token, True))
-    if drafters.most:
-        order[f"round of {drafters.most} drafts"] = partial(per_round, partial(engine.draft, count=drafters.most))
-    with _sequences_at(engine, past, context) as rewind:
-        plain = 0.0
-        for test, seconds in order.items():
-            samples = [seconds(rewind()[0], seed) for seed in range(tests.repetitions + 1)][1:]  # the first warms up
-            mean = statistics.mean(samples)
-            plain = plain or mean
-            yield {
-                "test": test,
-                "n_depth": depth,
-                "avg_ms": round(1000 * mean, 3),
-                "stddev_ms": round(1000 * statistics.pstdev(samples), 3),
-                "plain_steps": round(mean / plain, 3),
-                "avg_ts": round(1 / mean, 1) if seconds.func is per_token else None,
-            }
 
-
-def measure_timeline(model: Model, tests: Tests) -> list[Result]:
+def measure_timeline(model: Model, tests: BenchOptions, sampling: Sampling, console: output.Console) -> Iterator[Json]:
     """Of a plain step or, with speculation, of one that verifies."""
-    depth, count = max(tests.depths), max(tests.counts)
-    with closing(model.open_engine(Needs(context := depth + count + abi.STEP_ROWS), timed=True)) as engine:
-        if not isinstance(engine, GpuEngine):
-            raise BonsaiError("--timeline needs a GPU")
-        with _sequences_at(engine, _random_tokens(model, depth), context, max(tests.parallel)) as rewind:
-            sequences = rewind()
-            if engine.plan.verifies:
-                for _ in range(count):
-                    engine.submit([Row(sequences[0], token, Draw()) for token in range(engine.width)])()
-            else:
-                run(engine, *(Job(sequence, [0], count, decodes=True) for sequence in sequences))
-            if engine.plan.verifies or len(sequences) > 1:
-                return _read_timeline(engine, engine.rows, engine.plan.ops[:-1])
-            return _read_timeline(engine, engine.one_row, engine.plan.ops)
+    from bonsai_run.gpu.meter import read_timeline
+
+    depth, count, verifies = max(tests.depths), max(tests.counts), model.loader.settings.speculation.is_on
+    context, params = depth + count + 3 * STEP_ROWS, SampleParams(sampling)
+    with closing(model.loader.open_gpu_engine(context, context, console.progress, timed=True)) as engine:
+        scheduler = Scheduler(lambda *_: SequencePool(engine))
+        with _sequences_at(scheduler, _random_tokens(model, depth), context, max(tests.widths)) as rewind:
+            scheduler.run(*(Task([0], count, params, sequence=own, decodes=True) for own in rewind()))
+            if verifies:
+                scheduler.run(_Rounds(rewind()[0], 0, 1))
+            is_wide = engine.width > 1 and (verifies or max(tests.widths) > 1)
+            yield from read_timeline(engine.rows if is_wide else engine.one_row)
 
 
-def _read_timeline(engine: GpuEngine, step: Step, ops: list[Op]) -> list[Result]:
-    """For each kind of phase in the last step: microseconds from the end of the phase before it until
-    the median block, and the last block, passed each stage."""
-    marks = engine.stream.read(engine.buffers["timeline"], np.int64, len(ops) * step.geometry.blocks * abi.MARKS)
-    marks = marks.reshape(len(ops), -1, abi.MARKS)
-    times = np.where(marks >= marks[..., :1], marks - marks[0, :, 0].min(), np.nan) / 1000  # idle blocks leave old ones
-    worked = np.isfinite(times[..., 1])
-    times[~worked & worked.any(axis=1, keepdims=True)] = np.nan
-    ends = np.concatenate([[0], np.nanmax(times[..., -1], axis=1)])
-    by_label = defaultdict(list)
-    for op, phase, start in zip(ops, times, ends, strict=False):
-        by_label[op.label].append(phase[:, 1:] - start)
-
-    rows = []
-    with warnings.catch_warnings(action="ignore"):  # some phases skip some stages
-        for label, phases in by_label.items():
-            median, last = (statistic(phases, axis=1).mean(axis=0) for statistic in (np.nanmedian, np.nanmax))
-            stages = {
-                stage: f"{a:.2f} / {b:.2f}" if np.isfinite(b) else ""
-                for stage, a, b in zip(STAGES, median, last, strict=True)
-            }
-            rows.append({"phase": label, "count": len(phases), **stages, "total_us": round(last[-1] * len(phases), 1)})
-    return rows
+def run(given: Json, console: output.Console) -> None:
+    tests, settings, results = BenchOptions.among(given), check_settings(given), []
+    drafts = settings.speculation.is_on
+    has_work = any(tests.counts if tests.timeline or drafts else tests.prompts + tests.counts)
+    require(
+        (has_work, "there is nothing to measure; give -p or -n above 0"),
+        (settings.speculation.lookup_cache is None, "bench would fill the --lookup-cache with random tokens; drop it"),
+        (not tests.timeline or gpu_index(settings.device) is not None, "--timeline needs a GPU"),
+    )
+    chosen = measure_timeline if tests.timeline else measure_drafting if drafts else measure
+    for file in (files := given.get("models", [None])):
+        with open_model(given | {"models": file}, settings, console) as model:
+            sampling = model.sampling(temperature=given.get("temperature"), top_k=given.get("top_k"))
+            label = {"model_filename": file} if files[1:] else {}
+            results += [label | result for result in chosen(model, tests, sampling, console)]
+    console.end_line()
+    if tests.form == "json":
+        output.write_json(results, indent=2)
+    elif tests.form == "csv":
+        output.write_csv([{key: value for key, value in own.items() if key != "samples_ts"} for own in results])
+    elif chosen is measure:
+        with_sensors = any(result["watts"] or result["celsius"] for result in results)
+        output.write_table([_for_reading(result, with_sensors) for result in results])
+    else:
+        output.write_table(results)

@@ -2,19 +2,24 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from bonsai_run.cli import output
+from bonsai_run.cli.model import check_settings, open_model
 from bonsai_run.cpu.reference import Memory, Reference
-from bonsai_run.decode import Job, run
 from bonsai_run.engine import Progress, ignore
-from bonsai_run.errors import NotFiniteError
+from bonsai_run.errors import BonsaiError, Json, NotFiniteError, require
 from bonsai_run.files.packs import Floats
 from bonsai_run.gpu.engine import GpuEngine
 from bonsai_run.gpu.plan import Taps
-from bonsai_run.model import Model, Needs
+from bonsai_run.model import Model
+from bonsai_run.reuse import SequencePool
+from bonsai_run.schedule import Scheduler
+from bonsai_run.system import gpu_index
+from bonsai_run.task import Task
 
 CHECK_TEXT = (
     "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\nAir scatters short waves of light "
@@ -31,8 +36,7 @@ def log_softmax(logits: Floats) -> np.ndarray:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(NamedTuple):
     positions: int
     agreement: float
     divergence: float  # mean KL divergence, in nats
@@ -44,13 +48,11 @@ class Comparison:
 
 def compare(got: Floats, want: Floats) -> Comparison:
     p, q = log_softmax(want), log_softmax(got)
-    return Comparison(
-        len(p), float(np.mean(p.argmax(1) == q.argmax(1))), abs(float((np.exp(p) * (p - q)).sum(1).mean()))
-    )
+    agreement, divergence = np.mean(p.argmax(1) == q.argmax(1)), (np.exp(p) * (p - q)).sum(1).mean()
+    return Comparison(len(p), float(agreement), abs(float(divergence)))
 
 
-@dataclass(frozen=True)
-class PartError:
+class PartError(NamedTuple):
     """Of what one part of the model adds, relative, when both sides start from the GPU's input."""
 
     part: str
@@ -62,8 +64,7 @@ class PartError:
         return self.error <= MAX_PART_ERROR
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(NamedTuple):
     logits: Comparison
     parts: list[PartError]
 
@@ -78,31 +79,31 @@ class Report:
 
 
 def _trace(engine: GpuEngine, tokens: list[int]) -> tuple[Floats, Floats, list[bool]]:
-    """The logits, the residuals as [tap, token, channel], and for each path whether it picked the best logits."""
-    third = len(tokens) // 3
+    """The logits, the residuals as [tap, token, channel], and for each path whether it found the argmax."""
+    third, scheduler = len(tokens) // 3, Scheduler(lambda *_: SequencePool(engine))
     sequence = engine.open(len(tokens))
     neighbour = engine.open(len(tokens))
-    rows: list[Floats] = []
-    picks_well = [True] * len(PATHS)
+    parts: list[Floats] = []
+    finds_argmax = [True] * len(PATHS)
     try:
         for position in (0, *range(third, len(tokens))):
             path = min(position // third, 2)
             pending = tokens[position : max(position + 1, third)]
-            jobs = [Job(neighbour, [0], 1, decodes=True)] if path == 2 else []
-            picks = run(engine, *jobs, Job(sequence, pending, 1, decodes=path > 0, on_logits=rows.append))
-            picks_well[path] &= picks[-1] == [rows[-1][-1].argmax()]
-        logits = np.concatenate(rows)
+            beside = [Task([0], 1, sequence=neighbour, decodes=True)] if path == 2 else []
+            task = Task(pending, 1, sequence=sequence, decodes=path > 0, on_logits=parts.append)
+            finds_argmax[path] &= scheduler.run(*beside, task)[-1] == [parts[-1][-1].argmax()]
+        logits = np.concatenate(parts)
     except NotFiniteError:  # the residuals still tell where
         logits = np.full((len(tokens), engine.plan.config.vocabulary), np.nan, np.float32)
     taps = np.stack([engine.stream.read(sequence.taps(position), np.float32) for position in range(len(tokens))])
-    return logits, taps.reshape(len(tokens), -1, engine.plan.config.hidden).swapaxes(0, 1), picks_well
+    return logits, taps.reshape(len(tokens), -1, engine.plan.config.hidden).swapaxes(0, 1), finds_argmax
 
 
 class _TwoSequences(Reference):
     """Takes two runs of tokens, one stacked on the other, so that the weights are decoded once for both."""
 
     def __init__(self, model: Model, tokens: int) -> None:
-        super().__init__(model.checkpoint, model.kv)
+        super().__init__(model.checkpoint, model.loader.kv)
         self._second = Memory(self.config, tokens)
 
     def attention(self, memory: Memory, start: int, layer: int, *inputs: Floats) -> Floats:
@@ -147,9 +148,26 @@ def check(model: Model, progress: Progress = ignore) -> Report:
     """Compares the logits, then each half of each layer alone. It brings an engine of its own."""
     tokens = model.tokenizer.encode(CHECK_TEXT)[:CHECK_TOKENS]
     layers = len(model.checkpoint.config.recurrent)
-    with closing(model.open_engine(Needs(2 * len(tokens)), Taps(tuple(range(2 * layers + 1)), len(tokens)))) as engine:
-        assert isinstance(engine, GpuEngine)
-        logits, taps, picks_well = _trace(engine, tokens)
+    everywhere = Taps(tuple(range(2 * layers + 1)), len(tokens))
+    with closing(model.loader.open_gpu_engine(2 * len(tokens), 2 * len(tokens), progress, everywhere)) as engine:
+        logits, taps, finds_argmax = _trace(engine, tokens)
     report = _follow(model, tokens, logits, taps, progress)
-    picks = [PartError("the pick", path, float(not well)) for path, well in zip(PATHS, picks_well, strict=True)]
-    return Report(report.logits, report.parts + picks)
+    sampled = [PartError("the sampler", path, float(not well)) for path, well in zip(PATHS, finds_argmax, strict=True)]
+    return Report(report.logits, report.parts + sampled)
+
+
+def run(given: Json, console: output.Console) -> None:
+    settings = check_settings(given)
+    require((gpu_index(settings.device) is not None, "check compares a GPU with the CPU; use --device cuda"))
+    with open_model(given, settings, console) as model:
+        report = check(model, console.progress)
+    console.end_line()
+    logits, worst = report.logits, report.worst
+    output.write(
+        f"top-1 agreement: {logits.agreement:.1%} of {logits.positions} positions\n"
+        f"KL divergence: {logits.divergence:.6f}\n"
+        f"{'largest error' if worst.passed else 'off'}: {worst.part}, by {worst.error:.1%} when {worst.path}\n"
+        f"{'pass' if report.passed else 'fail'}\n"
+    )
+    if not report.passed:
+        raise BonsaiError("the GPU disagrees with the reference on this file; do not trust its answers, and report it")

@@ -1,15 +1,18 @@
-"""Describes a file without a GPU."""
+"""`info`: describes a file without a GPU."""
 
 import math
 from contextlib import suppress
 from typing import Any
 
-from bonsai_run.errors import NoGpuError
+from bonsai_run.cli import output
+from bonsai_run.cli.commands import InfoOptions
+from bonsai_run.cli.model import check_settings, in_gigabytes, open_model
+from bonsai_run.engine import KvTypes
+from bonsai_run.errors import Json, NoGpuError
 from bonsai_run.files.checkpoint import Checkpoint
 from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.plan import Plan, Saving
-from bonsai_run.gpu.vram import gigabytes, split_in_gigabytes, vram_needed
-from bonsai_run.kv import KvTypes
+from bonsai_run.gpu.vram import gigabytes, vram_needed
 
 _CARD = Card(90, 132, 227 * 1024)  # the need hardly depends on the card
 _DRIVER_BYTES = 560_000_000  # a CUDA context on an H100; smaller cards take less
@@ -48,5 +51,13 @@ def for_reading(facts: dict[str, Any]) -> str:
         "VRAM": f"{gigabytes(vram)} at -c {facts['context']}" if vram else "this shape runs on the CPU only",
     }
     if split := facts["vram_split"]:
-        lines["of that, GB"] = split_in_gigabytes(split)
+        lines["of that, GB"] = in_gigabytes(split)
     return "".join(f"{name:<14}{value}\n" for name, value in lines.items())
+
+
+def run(given: Json, console: output.Console) -> None:
+    options = InfoOptions.among(given)
+    with open_model(given, settings := check_settings(given, device="cpu"), console) as model:
+        context = options.context or min(4096, model.context)
+        facts = describe(model.checkpoint, model.loader.kv, context, settings.compact == "on")
+    output.write_json(facts) if options.as_json else output.write(for_reading(facts))

@@ -10,25 +10,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
-from bonsai_run.errors import MAX_CHARACTERS, BonsaiError, UsageError, Warn, check_text, parse_json
+from bonsai_run.errors import MAX_CHARACTERS, BonsaiError, check_text, parse_json
 
 _MAX_SKIPPED = 16 * MAX_CHARACTERS  # of a batch's line that is too long; past this it is taken to be endless
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _LIKE = 'write one object a line, like {"prompt": "Hello"}'
 _IS_ARRAY = "is a JSON array; `jq -c '.[]'` turns it into one object a line"
+STDIN = ("-", "/dev/stdin")
 Line = tuple[int, str]  # with its number
 
 
-def from_argument(text: str, escapes: bool = False) -> str:
-    """An argument that the locale could not decode is taken as UTF-8."""
+def unescape(text: str) -> str:
+    def character(match: re.Match[str]) -> str:
+        byte = match[2] and bytes.fromhex(match[2]).decode(errors="surrogateescape")
+        return byte or _ESCAPES.get(match[1], match[1])
 
-    def unescape(match: re.Match[str]) -> str:
-        return (
-            bytes.fromhex(match[2]).decode(errors="surrogateescape") if match[2] else _ESCAPES.get(match[1], match[1])
-        )
-
-    text = re.sub(r"""\\([nrt'"\\]|x([0-9a-fA-F]{2}))""", unescape, text) if escapes else text
-    return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    text = re.sub(r"""\\([nrt'"\\]|x([0-9a-fA-F]{2}))""", character, text)
+    return text.encode(errors="surrogateescape").decode(errors="surrogateescape")  # joins escaped bytes of UTF-8
 
 
 def describe(name: str) -> str:
@@ -59,17 +57,10 @@ def read_text(name: str, raw: bool = False) -> str:
     return read_whole(name, "") if raw else read_whole(name).rstrip("\n")
 
 
-def read_json(name: str, warn: Warn) -> Any:
+def read_json(name: str) -> Any:
     if not (text := read_whole(name)).strip():
         raise BonsaiError(f"{describe(name)} is empty, where JSON is expected")
-    return parse_json(text, describe(name), warn)
-
-
-def parse_numbers(text: str, option: str) -> list[int]:
-    with suppress(ValueError):
-        if min(numbers := [int(part) for part in text.split(",")]) >= 0:
-            return numbers
-    raise UsageError(f"{option} takes whole numbers from 0, separated by commas, not {text[:40]!r}")
+    return parse_json(text, describe(name))
 
 
 def _lines(name: str) -> Iterator[Line]:
@@ -80,9 +71,7 @@ def _lines(name: str) -> Iterator[Line]:
             rest, skipped = line, 0
             while len(rest) > MAX_CHARACTERS and not rest.endswith("\n"):
                 if (skipped := skipped + len(rest)) > _MAX_SKIPPED:
-                    raise BonsaiError(
-                        f"line {number} of {describe(name)} is far over the limit of {MAX_CHARACTERS:,} characters"
-                    )
+                    raise BonsaiError(f"line {number} is far over the limit of {MAX_CHARACTERS:,} characters")
                 rest = file.readline(MAX_CHARACTERS + 1)
             if not (text := line.removeprefix("\ufeff").strip()):  # files joined by `cat` keep their BOMs
                 continue
@@ -102,7 +91,7 @@ class BatchLines:
         self._is_file = os.path.isfile(0 if name == "-" else name)
         self._arrived: queue.Queue[Line | Exception] = queue.Queue(16)
         if name != "-" and not os.path.exists(name):
-            next(self._lines)  # which says so, before the model loads
+            next(self._lines)  # raises the error now, before the model loads
         if not self._is_file:
             threading.Thread(target=self._read, daemon=True).start()
 
@@ -124,10 +113,10 @@ class BatchLines:
         return None
 
 
-def parse_batch_line(line: str, warn: Warn) -> dict[str, Any]:
+def parse_batch_line(line: str) -> dict[str, Any]:
     check_text(line, "the line")
     try:
-        item = parse_json(line, "the line", warn)
+        item = parse_json(line, "the line")
     except BonsaiError as error:
         raise BonsaiError(f"not JSON ({error.__cause__}); {_LIKE}") from error
     if not isinstance(item, dict):

@@ -1,83 +1,84 @@
-"""From the options that commands share to an open model. Imports nothing heavy until then."""
+"""From the options that commands share to an open model, and the lines that describe its run. Imports nothing heavy."""
 
 import os
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
 
 from bonsai_run import system
-from bonsai_run.cli.options import DeviceOptions, DraftOptions, JobOptions, ModelOptions
+from bonsai_run.cli.commands import SourceOptions
 from bonsai_run.cli.output import Console
-from bonsai_run.errors import UsageError
+from bonsai_run.errors import Json, require, warn
+from bonsai_run.sampling import Sampling
+from bonsai_run.settings import Settings, Speculation
 
 if TYPE_CHECKING:
     from bonsai_run.model import Model
 
-_NO_DRAFTS, _ONE_JOB = DraftOptions(), JobOptions()
 
-
-def device_name(device: DeviceOptions) -> str:
-    return "cpu" if device.gpu_layers == "0" else device.name
-
-
-def check_options(model: ModelOptions, device: DeviceOptions, drafts: DraftOptions) -> None:
+def check_settings(given: Json, **overrides: Any) -> Settings:
     """Then it starts on the GPU's context, which takes as long as the imports."""
-    for holds, rule in (
-        (model.lora is None, "--lora is not supported; use a model that has the LoRA adapter merged in"),
-        (not (model.files and model.repo), "give either -m or -hf, not both"),
-        (not (drafts.file and drafts.repo), "give either -md or -hfd, not both"),
-        (not (device.mega and device.graph), "give either --mega or --graph, not both"),
-        (model.repo or not model.hub_file, "-hff names a file in a repository; add -hf REPO"),
-        (
-            any(model.files or ()) or model.repo or os.environ.get("BONSAI_MODEL_PATH"),
-            "give a model: -m FILE, -hf REPO, or -m demo to try things out (see --help)",
-        ),
-    ):
-        if not holds:
-            raise UsageError(rule)
-    system.warm_up(device_name(device))
+    source = SourceOptions.among(given)
+    has_model = any(source.models) or source.repo or os.environ.get("BONSAI_MODEL_PATH")
+    require(
+        (source.lora is None, "--lora is not supported; use a model that has the LoRA adapter merged in"),
+        (not (source.models and source.repo), "give either -m or -hf, not both"),
+        (not ("draft_model" in given and source.draft_repo), "give either -md or -hfd, not both"),
+        (not (source.mega and source.graph), "give either --mega or --graph, not both"),
+        (source.repo or not source.hub_file, "-hff names a file in a repository; add -hf REPO"),
+        (has_model, "give a model: -m FILE, -hf REPO, or -m demo to try things out (see --help)"),
+        ("prompt_cache" in given or "prompt_cache_read_only" not in given, "--prompt-cache-ro needs --prompt-cache"),
+    )
+    settings = Settings.among(
+        given | ({"device": "cpu"} if source.gpu_layers == "0" else {}) | overrides,
+        engine="mega" if source.mega else "graph" if source.graph else None,
+        speculation=Speculation.among(given, draft_model=given.get("draft_model", source.draft_repo)),
+    )
+    system.warm_up(settings.device)
+    return settings
 
 
-def open_model(
-    console: Console,
-    model: ModelOptions,
-    device: DeviceOptions,
-    drafts: DraftOptions = _NO_DRAFTS,
-    context: int = 0,
-    job: JobOptions = _ONE_JOB,
-) -> "Model":
-    check_options(model, device, drafts)
-    from bonsai_run.kv import parse_types
+def open_model(given: Json, settings: Settings, console: Console) -> "Model":
     from bonsai_run.model import Model
-    from bonsai_run.speculate import Speculation
 
-    def progress(what: str, share: float) -> None:
-        system.check_reader()
-        console.progress(what, share)
-
-    ngram = (drafts.ngram_match, drafts.ngram_min, drafts.ngram_max, drafts.lookup_cache)
-    speculation = Speculation(drafts.types.split(","), drafts.file or drafts.repo, drafts.most, *ngram)
-    parse_types(model.key_type, model.value_type)  # before any download
-    *others, path = model.files or [os.environ.get("BONSAI_MODEL_PATH", "")]
+    source = SourceOptions.among(given)
+    *others, path = source.models or [os.environ.get("BONSAI_MODEL_PATH", "")]
     if others:
-        console.warn(f"-m is given {len(others) + 1} times, and only the last counts")
-    if model.repo or drafts.repo:
+        warn(f"-m is given {len(others) + 1} times, and only the last counts")
+    if source.repo or source.draft_repo:
         from bonsai_run.files.hub import download
 
-        path = str(download(model.repo, console.live, model.hub_file)) if model.repo else path
-        if drafts.repo:
-            speculation = replace(speculation, draft_model=download(drafts.repo, console.live, is_drafter=True))
-    return Model(
-        path,
-        device=device_name(device),
-        engine="mega" if device.mega else "graph" if device.graph else None,
-        context=context,
-        cache_type_k=model.key_type,
-        cache_type_v=model.value_type,
-        kv_mean_center=model.means,
-        compact=model.compact.value,
-        speculation=speculation,
-        prompt_cache=job.cache,
-        prompt_cache_read_only=job.read_only,
-        warn=console.warn,
-        progress=progress,
-    )
+        path = str(download(source.repo, console.live, source.hub_file)) if source.repo else path
+        if source.draft_repo:
+            drafter = download(source.draft_repo, console.live, is_drafter=True)
+            settings = replace(settings, speculation=replace(settings.speculation, draft_model=drafter))
+    return Model(path, **vars(settings))
+
+
+def in_gigabytes(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name} {size / 1e9:.2f}" for name, size in sizes.items())
+
+
+def describe_settings(model: "Model", sampling: Sampling, loaded: float) -> str:
+    file = model.checkpoint
+    rotation = f"Hadamard rotation in blocks of {file.rotation.block}" if file.rotation.block else "no rotation"
+    options = [f"{name.replace('_', '-')} {value}" for name, value in asdict(sampling).items()]
+    if not sampling.temperature:
+        options = ["greedy", *(own for own in options if "penalty" in own and sampling.penalty_window)]
+    where = model.loader.device.name if model.loader.device else "the CPU"
+    line = f"{file.path} ({file.pack.name}, {rotation}) on {where}, ready in {loaded:.2f} s; {', '.join(options)}"
+    return line + (f"\nGB of VRAM: {in_gigabytes(vram._asdict())}" if (vram := model.vram) else "")
+
+
+def describe_speed(model: "Model", t: dict[str, float], loaded: float) -> str:
+    parts = [
+        f"prompt {t['prompt_n'] - t['cache_n']} tokens at {t['prompt_per_second']:.0f} tok/s",
+        f"decode {t['predicted_n']} at {t['predicted_per_second']:.1f} tok/s",
+        f"first token after {loaded + t['prompt_ms'] / 1000:.2f} s",
+    ]
+    if t["cache_n"]:
+        parts.insert(1, f"{t['cache_n']} more from the cache")
+    if device := model.loader.device:
+        parts.append(f"VRAM {device.in_use() / 1e9:.2f} GB")
+    if "draft_n" in t:
+        parts.append(f"drafts accepted {t['draft_n_accepted']} of {t['draft_n']}")
+    return ", ".join(parts)

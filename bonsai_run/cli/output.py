@@ -6,16 +6,17 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from bonsai_run import system
-from bonsai_run.errors import BonsaiError, UsageError
-
-if TYPE_CHECKING:
-    from bonsai_run.files.packs import Floats
+from bonsai_run.cli.commands import MAIN
+from bonsai_run.cli.input import STDIN
+from bonsai_run.cli.parser import spell
+from bonsai_run.errors import BonsaiError, Json, UsageError, warn
 
 _MAX_WARNINGS = 100
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")  # a terminal obeys some, and some end lines for some readers
@@ -37,8 +38,16 @@ def write_json(value: Any, indent: int | None = None) -> None:
     write(_UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
 
 
+def write_result(result: Json, own_keys: Container[str] = ()) -> None:
+    """Its error names options by their flags, unless a batch's line gave them as its `own_keys`."""
+    if "error" in result:
+        flags = {name: own for name, own in MAIN.options.items() if name not in own_keys}
+        result["error"] = spell(result["error"], flags)
+    write_json(result)
+
+
 def write_answer(pieces: Iterable[str], is_exact: bool = False) -> bool:
-    """Streams text, and returns whether it has yet to end in a newline. Unless exact, none of its own is last."""
+    """Streams text, and returns whether a last newline is still owed. Unless exact, newlines at its end are dropped."""
     held, last, is_terminal = "", "\n", os.isatty(1)
     try:
         for piece in pieces:
@@ -53,31 +62,35 @@ def write_answer(pieces: Iterable[str], is_exact: bool = False) -> bool:
     return last != "\n"
 
 
-def write_table(rows: list[dict[str, Any]]) -> None:
-    cells = [list(rows[0]), *(["" if value is None else str(value) for value in row.values()] for row in rows)]
+def write_table(results: list[dict[str, Any]]) -> None:
+    cells = [["" if value is None else str(value) for value in result.values()] for result in results]
+    cells.insert(0, list(results[0]))
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
-    write("".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in cells))
+    write("".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in cells))
 
 
-def write_csv(rows: list[dict[str, Any]]) -> None:
-    writer = csv.DictWriter(text := io.StringIO(), rows[0], lineterminator="\n")
+def write_csv(results: list[dict[str, Any]]) -> None:
+    writer = csv.DictWriter(text := io.StringIO(), results[0], lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows(results)
     write(text.getvalue())
 
 
 class Console:
     """stderr. Progress, thinking and statistics appear only on a terminal."""
 
-    _open_line = ""  # what the cursor's line holds; there is one stderr, however many consoles
-
-    def __init__(self, quiet: bool = False, verbose: bool = False) -> None:
-        self.quiet, self.verbose = quiet, verbose and not quiet
-        self.live = os.isatty(2) and not quiet
+    def __init__(self) -> None:
         self.started = time.monotonic()
+        self._open_line = ""  # what the cursor's line holds
         self._next_progress = self.started + 0.3  # a short wait needs none
         self._warned: set[str] = set()
+        self.configure(quiet=False, verbose=False)
+
+    def configure(self, quiet: bool, verbose: bool) -> None:
+        self.quiet = quiet
+        self.verbose = verbose and not quiet
+        self.live = os.isatty(2) and not quiet
 
     def _emit(self, text: str) -> None:
         with suppress(OSError):
@@ -86,36 +99,58 @@ class Console:
     def end_line(self) -> None:
         if self._open_line:
             self._emit("\r\x1b[K" if self._open_line == "progress" else "\n")
-        Console._open_line = ""
+        self._open_line = ""
 
     def say(self, text: str) -> None:
         self.end_line()
         self._emit(text + "\n")
 
     def error(self, message: str) -> None:
-        self.say(f"bonsai-run: {message}".translate(_CONTROLS))
+        self.say(f"bonsai-run: {spell(message)}".translate(_CONTROLS))
 
-    def warn(self, message: str) -> None:
+    def warn(self, warning: object) -> None:
+        message = str(warning)
         if not self.quiet and message not in self._warned and len(self._warned) <= _MAX_WARNINGS:
             self._warned.add(message)
             self.error(f"warning: {message if len(self._warned) <= _MAX_WARNINGS else 'further warnings are left out'}")
 
     def status(self, text: str) -> None:
         if self.live and time.monotonic() >= self._next_progress:
-            Console._open_line = "progress"
+            self._open_line = "progress"
             self._next_progress = time.monotonic() + 0.1
             self._emit(f"\r\x1b[K{text}")
 
     def progress(self, what: str, share: float) -> None:
+        system.check_reader()
         self.status(f"{what}: {share:.0%}")
 
     def thinking(self, text: str) -> None:
+        system.check_reader()
         if self.live and text:
             if self._open_line == "progress":
                 self.end_line()
             shown = text.translate(_CONTROLS)
             self._emit(shown if os.environ.get("NO_COLOR") else f"\x1b[2m{shown}\x1b[0m")
-            Console._open_line = "" if text.endswith("\n") else "thinking"
+            self._open_line = "" if text.endswith("\n") else "thinking"
+
+
+def _identity(name: str | int) -> object:
+    with suppress(OSError):
+        return (status := os.stat(name)).st_dev, status.st_ino
+    return name if isinstance(name, int) else os.path.realpath(name)
+
+
+def check_files(inputs: list[tuple[str, str]], written: dict[str, Any]) -> None:
+    """No output may replace an input or another output. Each file comes with its option."""
+    if (from_stdin := [option for option, name in inputs if name in STDIN])[1:]:
+        warn(f"{' and '.join(from_stdin)} all read stdin, and only one of them gets it")
+    outputs = [(option, name) for option, name in written.items() if name]
+    redirected = [(what, number) for what, number in (("stdout", 1), ("stderr", 2)) if os.path.isfile(number)]
+    others = [*((option, 0 if name == "-" else name) for option, name in inputs), *redirected]
+    pairs = [*((output, other) for output in outputs for other in others), *combinations(outputs, 2)]
+    for (option, name), (other, other_name) in pairs:
+        if _identity(name) == _identity(other_name):
+            raise UsageError(f"{option} would overwrite the file of {other}; name another")
 
 
 def check_output(option: str, name: str, kind: str, magic: bytes, is_own: Callable[[Path], bool] = bool) -> None:
@@ -131,11 +166,12 @@ def check_output(option: str, name: str, kind: str, magic: bytes, is_own: Callab
 
 
 @contextmanager
-def output_path(name: str) -> Iterator[Path]:
-    """Follows links, and reports a failure to write there."""
+def output_file(name: str) -> Iterator[BinaryIO]:
+    """It follows links, and takes the name only once it is whole."""
     path = Path(os.path.realpath(name))
     try:
-        yield path
+        with system.replacing(path) as partial, open(partial, "wb") as file:
+            yield file
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -143,27 +179,20 @@ def output_path(name: str) -> Iterator[Path]:
 
 
 @contextmanager
-def output_file(name: str) -> Iterator[BinaryIO]:
-    """It takes the name only once it is whole."""
-    with output_path(name) as path, system.replacing(path) as partial, open(partial, "wb") as file:
-        yield file
-
-
-@contextmanager
-def logits_file(name: str, vocabulary: int) -> Iterator[Callable[["Floats"], None]]:
-    """Streams rows into an .npy file."""
+def logits_file(name: str, vocabulary: int) -> Iterator[Callable[[Any], None]]:
+    """Streams logits into an .npy file."""
     from numpy.lib.format import write_array_header_1_0
 
-    rows = 0
+    positions = 0
 
     def write_header() -> None:  # NumPy pads it, so the first axis can grow in place
         file.seek(0)
-        write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, vocabulary)})
+        write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (positions, vocabulary)})
 
-    def append(logits: "Floats") -> None:
-        nonlocal rows
+    def append(logits: Any) -> None:
+        nonlocal positions
         file.write(logits.tobytes())
-        rows += len(logits)
+        positions += len(logits)
 
     with output_file(name) as file:
         write_header()

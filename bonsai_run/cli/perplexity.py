@@ -1,22 +1,30 @@
 """`perplexity`: scores a text as llama-perplexity does, and writes or compares with that program's logits file."""
 
 import math
+import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from bonsai_run.cli import output
 from bonsai_run.cli.check import log_softmax
-from bonsai_run.cli.output import output_file, output_path
+from bonsai_run.cli.commands import PerplexityOptions
+from bonsai_run.cli.input import read_text
+from bonsai_run.cli.model import check_settings, open_model
 from bonsai_run.cpu.reference import hadamard
 from bonsai_run.engine import Progress, ignore
-from bonsai_run.errors import BonsaiError
+from bonsai_run.errors import BonsaiError, Json, UsageError, warn
 from bonsai_run.files import logits as file_logits
 from bonsai_run.files.logits import LogitsFile, scored
-from bonsai_run.files.means import write_means
+from bonsai_run.files.means import holds_means, write_means
 from bonsai_run.files.packs import Floats
 from bonsai_run.model import Model
+from bonsai_run.task import Task
 
 
 def _standard_error(values: list[float]) -> float:
@@ -29,15 +37,14 @@ def _estimate(losses: list[float]) -> str:
     return f"PPL = {math.exp(mean):.4f} +/- {math.exp(mean) * _standard_error(losses):.5f}"
 
 
+@dataclass
 class Scorer:
     """With a `means_file`, it also finds the mean keys of what it scores."""
 
-    def __init__(self, model: Model, progress: Progress, means_file: str | None = None) -> None:
-        self._model = model
-        self._progress = progress
-        self._means_file = means_file
-        c = model.checkpoint.config
-        self._key_sum = np.zeros((c.recurrent.count(False), c.kv_heads, c.head_size), np.float32)
+    _model: Model
+    _progress: Progress
+    _means_file: str | None = None
+    _key_sum: Any = 0  # [attention layer, KV head, channel]
 
     def _score(self, windows: np.ndarray, take: Callable[[np.ndarray], None]) -> str:
         """Returns the report's first line. `take` gets each scored position's log-probabilities."""
@@ -49,11 +56,12 @@ class Scorer:
                 losses.append(-logprobs[next(targets)])
                 take(logprobs)
 
-        engine = self._model.engine(windows.shape[1])
+        scheduler, length = self._model.scheduler, windows.shape[1]
+        engine = scheduler.load(length, length, self._progress)
         for done, window in enumerate(windows, 1):
             with closing(engine.open(len(window))) as sequence:
-                engine.read(sequence, window[: positions.start].tolist())
-                engine.read(sequence, window[positions].tolist(), on_logits)
+                scheduler.run(Task(window[: positions.start].tolist(), 0, sequence=sequence))
+                scheduler.run(Task(window[positions].tolist(), 0, sequence=sequence, on_logits=on_logits))
                 if self._means_file:
                     self._key_sum += engine.mean_keys(sequence) / len(windows)
             self._progress(_estimate(losses), done / len(windows))
@@ -67,7 +75,7 @@ class Scorer:
         windows = np.reshape(tokens[: count * window], (count, window))
         if base is None:
             return self._score(windows, ignore)
-        with output_file(base) as file:
+        with output.output_file(base) as file:
             return self._score(windows, file_logits.start(file, windows, self._model.checkpoint.config.vocabulary))
 
     def compare(self, base: LogitsFile, chunks: int | None) -> str:
@@ -97,7 +105,30 @@ class Scorer:
         """As a quantised cache sees them: rotated, and before any centring."""
         if self._means_file:
             checkpoint = self._model.checkpoint
-            means = self._key_sum if self._model.kv.keys else hadamard(self._key_sum, checkpoint.config.head_size)
+            means = hadamard(self._key_sum, 1 if self._model.loader.kv.keys else checkpoint.config.head_size)
             means = means + (np.stack([*checkpoint.mean_keys.values()]) if checkpoint.mean_keys else 0)
-            with output_path(self._means_file) as path:
-                write_means(path, checkpoint, means)
+            write_means(Path(os.path.realpath(self._means_file)), checkpoint, means)
+
+
+def run(given: Json, console: output.Console) -> None:
+    options = PerplexityOptions.among(given)
+    file, base, window = options.file, options.base, options.window or 512
+    if not (base if options.compares else file):
+        raise UsageError("give a text with -f FILE, or --kl-divergence with --kl-divergence-base FILE")
+    inputs = [("-f", file)] if file else []
+    if known := options.compares and LogitsFile(Path(str(base))):
+        inputs, base, window = [("--kl-divergence-base", str(base))], None, known.windows.shape[1]
+        if file is not None or options.window not in (None, window):
+            warn(f"the logits file has its own text and windows of {window}, so -f and -c are ignored")
+    settings = check_settings(given, context=window)
+    output.check_files(inputs, {"--kl-divergence-base": base, "--kv-mean-out": options.means})
+    if base is not None:
+        output.check_output("--kl-divergence-base", base, "logits", file_logits.MAGIC)
+    if options.means is not None:
+        output.check_output("--kv-mean-out", options.means, "mean", b"GGUF", holds_means)
+    with open_model(given, settings, console) as model:
+        scorer, chunks = Scorer(model, console.progress, options.means), options.chunks
+        report = scorer.compare(known, chunks) if known else scorer.measure(read_text(str(file)), window, chunks, base)
+        console.end_line()
+        output.write(report)
+        scorer.write_means()

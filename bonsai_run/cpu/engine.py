@@ -1,42 +1,27 @@
 """The CPU engine: sequences in NumPy arrays, run by the reference."""
 
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from typing import Self
 
 import numpy as np
 
+from bonsai_run import engine
 from bonsai_run.cpu.drafter import ReferenceDrafter
 from bonsai_run.cpu.reference import ROWS_AT_ONCE, Memory, Reference, attend
-from bonsai_run.engine import (
-    NO_TOKEN,
-    STEP_ROWS,
-    Fill,
-    LogitsSink,
-    Pick,
-    Progress,
-    Row,
-    Sequence,
-    Snapshot,
-    Ticket,
-    draft_flags,
-    ignore,
-)
+from bonsai_run.cpu.sampler import masked, rank, sample_token
+from bonsai_run.engine import NO_TOKEN, Fill, KvTypes, LogitsSink, Row, Sampler, Sequence, Snapshot, ignore
 from bonsai_run.errors import NotFiniteError
 from bonsai_run.files.checkpoint import Checkpoint
 from bonsai_run.files.drafter import DraftModel
 from bonsai_run.files.packs import Bytes, Floats
-from bonsai_run.kv import F16_KV, KvTypes
-from bonsai_run.sampling import draw_token, masked, rank
-
-TOKENS_AT_ONCE = 2048  # of a prompt
+from bonsai_run.sampling import Mask, Sampled, SampleParams
 
 
-def _copy(targets: list[Floats], sources: list[Floats]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target[...] = source
+def _copy(destinations: list[Floats], sources: list[Floats]) -> None:
+    for destination, source in zip(destinations, sources, strict=True):
+        destination[...] = source
 
 
 class _PromptReader(Reference):
@@ -52,7 +37,7 @@ class _PromptReader(Reference):
     def project(self, x: Floats, name: str) -> Floats:
         return super().project(np.pad(x, ((self._before, self._after), (0, 0))), name)[self._real]
 
-    def attend(self, queries: Floats, keys: Floats, values: Floats, window: int = 0) -> Floats:
+    def attend(self, layer: int, queries: Floats, keys: Floats, values: Floats) -> Floats:
         keys, values = (np.pad(part, ((0, 0), (0, self._after), (0, 0))) for part in (keys, values))
         return attend(np.pad(queries, ((self._before, self._after), (0, 0), (0, 0))), keys, values)[self._real]
 
@@ -63,7 +48,6 @@ class CpuSequence(Sequence):
         self.reference, self._draft_model = reference, drafter
         self.memory = Memory(reference.config, context)
         self.drafter = drafter and ReferenceDrafter(drafter, reference, context)
-        self.logits = np.zeros(0, np.float32)  # of its last token
 
     def _recurrent(self) -> list[Floats]:
         return self.memory.recurrent + ([self.drafter.last_state] if self.drafter else [])
@@ -71,21 +55,16 @@ class CpuSequence(Sequence):
     def _kv(self, start: int, end: int) -> list[Floats]:
         return [part[:, start:end] for part in self.memory.kv + (self.drafter.memory.kv if self.drafter else [])]
 
-    def forward(self, reference: Reference, tokens: list[int], on_share: Callable[[float], None] = ignore) -> Floats:
+    def forward(self, reference: Reference, tokens: list[int]) -> Floats:
         """Runs tokens at the end of the sequence, which the caller then appends."""
-        tapped = {}
+        inputs: dict[int, Floats] = {}
         position = len(self.tokens)
-        taps = self._draft_model.taps if self._draft_model else ()
-
-        def on_layer(layer: int, x: Floats) -> None:
-            on_share(layer / len(self.memory.layers))
-            if layer in taps:
-                tapped[layer] = x
-
         reference.checkpoint.container.file.check_unchanged()
-        x = reference.forward(self.memory, position, tokens, on_layer)
+        x = reference.layers(
+            self.memory, position, reference.embed(tokens), inputs.__setitem__ if self.drafter else ignore
+        )
         if self.drafter:
-            self.drafter.feed(position, tokens, np.hstack([tapped[layer] for layer in taps]))
+            self.drafter.feed(position, tokens, np.hstack([inputs[layer] for layer in self.drafter.model.taps]))
         return x
 
     def grow(self, context: int) -> None:
@@ -125,29 +104,26 @@ class CpuSequence(Sequence):
         self.memory, self.drafter = Memory(self.reference.config, 0), None
 
 
-def _own(sequence: Sequence) -> CpuSequence:
-    assert isinstance(sequence, CpuSequence)
-    return sequence
-
-
-def _draw(row: Row, logits: Floats, history: list[int]) -> Pick:
-    logits = masked(logits, row.mask()) if row.mask else logits
-    token = draw_token(logits, history, row.draw.sampling)
-    count = row.draw.logprobs
-    return Pick(token, logprobs=() if count is None else rank(logits, token, count))
+def _sample(logits: Floats, history: list[int], params: SampleParams, mask: Mask | None) -> Sampled:
+    allowed = logits if mask is None else masked(logits, mask)
+    token = sample_token(allowed, history, params.sampling)
+    return Sampled(token, logprobs=() if params.logprobs is None else rank(allowed, token, params.logprobs))
 
 
 class CpuEngine:
-    """It runs a step's rows one by one, which gains nothing: together they would round differently."""
+    """Runs a step's rows one by one, because together they would round differently."""
 
     name = "cpu"
-    width = STEP_ROWS
+    width = engine.STEP_ROWS
     depth = 1
-    verifies = True
     grain = 1
+    prefill_tokens = 1024
+    synchronize = close = ignore
 
-    def __init__(self, checkpoint: Checkpoint, kv: KvTypes = F16_KV, drafter: DraftModel | None = None) -> None:
-        self._reference, self._drafter = Reference(checkpoint, kv), drafter
+    def __init__(self, checkpoint: Checkpoint, kv: KvTypes = KvTypes(), drafter: DraftModel | None = None) -> None:
+        self._reference = Reference(checkpoint, kv)
+        self._drafter = drafter
+        self.max_drafts = drafter.max_drafts if drafter else 0
 
     @property
     def arithmetic(self) -> str:
@@ -158,52 +134,53 @@ class CpuEngine:
     def fit(self, least: int, wanted: int) -> int:
         return wanted
 
+    def could_fit_more(self, least: int, wanted: int) -> bool:
+        return False
+
     def open(self, context: int) -> CpuSequence:
         return CpuSequence(self._reference, self._drafter, context)
 
-    def read(
-        self, sequence: Sequence, tokens: list[int], on_logits: LogitsSink | None = None, progress: Progress = ignore
-    ) -> None:
-        def report(start: int, share: float) -> None:
-            progress("reading the prompt", (start + share * min(TOKENS_AT_ONCE, len(tokens) - start)) / len(tokens))
+    def prefill(
+        self, sequence: CpuSequence, tokens: list[int], params: SampleParams, on_logits: LogitsSink | None
+    ) -> Sampler:
+        sequence.check_room(len(tokens))
+        x = sequence.forward(_PromptReader(self._reference, len(sequence.tokens), len(tokens)), tokens)
+        sequence.tokens += tokens
+        earlier = [x[:-1][at : at + ROWS_AT_ONCE] for at in range(0, len(x) - 1, ROWS_AT_ONCE)] if on_logits else []
+        for part in (*earlier, x[-1:]):  # the last token goes alone, for the same bits with or without the others
+            if not np.isfinite(logits := self._reference.head(part)).all():
+                raise NotFiniteError
+            if on_logits:
+                on_logits(logits.copy())
 
-        own = _own(sequence)
-        own.check_room(len(tokens))
-        for start in range(0, len(tokens), TOKENS_AT_ONCE):
-            part = tokens[start : start + TOKENS_AT_ONCE]
-            x = own.forward(_PromptReader(self._reference, len(own.tokens), len(part)), part, partial(report, start))
-            own.tokens += part
-            earlier = [x[:-1][at : at + ROWS_AT_ONCE] for at in range(0, len(x) - 1, ROWS_AT_ONCE)] if on_logits else []
-            for rows in (*earlier, x[-1:]):  # the last always alone, for the same bits with or without the others
-                if not np.isfinite(logits := self._reference.head(rows)).all():
-                    raise NotFiniteError
-                own.logits = logits[-1].copy()
-                (on_logits or ignore)(logits)
+        def collect(masks: list[Mask | None]) -> list[Sampled | None]:
+            return [sequence.note_sampled(_sample(logits[0], sequence.tokens, params, masks[0]), params)]
 
-    def mean_keys(self, sequence: Sequence) -> Floats:
-        return np.stack([keys[:, : len(sequence.tokens)].mean(axis=1) for keys in _own(sequence).memory.kv[::2]])
+        return lambda masks: partial(collect, masks)
 
-    def pick(self, row: Row) -> Ticket:
-        return lambda: [row.sequence.note_pick(_draw(row, _own(row.sequence).logits, row.sequence.tokens), row.draw)]
-
-    def _run(self, row: Row, is_draft: bool) -> Pick | None:
-        sequence, pick = _own(row.sequence), Pick(NO_TOKEN)
-        if (token := sequence.input_of(row, is_draft)) != NO_TOKEN:
+    def _run(self, row: Row[CpuSequence], mask: Mask | None) -> Sampled | None:
+        sequence, sampled = row.sequence, Sampled(NO_TOKEN)
+        if (token := sequence.input_of(row)) != NO_TOKEN:
             logits = self._reference.head(sequence.forward(self._reference, [token]))[0]
             if np.isfinite(logits).all():
-                pick = _draw(row, logits, [*sequence.tokens, token])
-                pick = replace(pick, logits=logits) if row.draw.with_logits else pick
-        return sequence.settle(token, pick, row.draw)
+                sampled = _sample(logits, [*sequence.tokens, token], row.params, mask)
+                sampled = sampled._replace(logits=logits) if row.params.with_logits else sampled
+        return sequence.settle(row, sampled)
 
-    def submit(self, rows: list[Row]) -> Ticket:
+    def forward(self, rows: list[Row[CpuSequence]]) -> Sampler:
         for row in rows:
             row.sequence.place_row()
-        return lambda: list(map(self._run, rows, draft_flags(rows)))
+        return lambda masks: lambda: list(map(self._run, rows, masks))
 
-    def draft(self, sequence: Sequence, anchor: int, count: int) -> list[int]:
-        drafter = _own(sequence).drafter
-        assert drafter
-        return drafter.draft(len(sequence.tokens), anchor, count)
+    def draft(self, sequence: CpuSequence, anchor: int, count: int) -> list[int]:
+        assert sequence.drafter
+        return sequence.drafter.draft(len(sequence.tokens), anchor, count)
 
-    def close(self) -> None:
-        pass
+    def mean_keys(self, sequence: CpuSequence) -> Floats:
+        return np.stack([keys[:, : len(sequence.tokens)].mean(axis=1) for keys in sequence.memory.kv[::2]])
+
+    def vram(self) -> None:
+        return None
+
+    def meter(self) -> engine.Meter:
+        return engine.Meter()

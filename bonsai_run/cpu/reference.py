@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from bonsai_run.engine import ignore
+from bonsai_run.engine import KV_BLOCK, VALUE_ROTATION, KvType, KvTypes, ignore
 from bonsai_run.files.checkpoint import Checkpoint, Tensor
 from bonsai_run.files.config import CONV_KERNEL, EMBEDDING, OUTPUT_NORM, Config, tensor_name
 from bonsai_run.files.packs import Floats
-from bonsai_run.kv import F16_KV, VALUE_ROTATION, KvTypes, rounded
 
 SLICE_WEIGHTS = 1 << 20  # dequantised at once by each thread: smaller slices starve BLAS and fight for the GIL
 ROWS_AT_ONCE = 64  # of products, attention scores and logits
@@ -39,6 +38,20 @@ def hadamard(x: Floats, block: int) -> Floats:
         pairs = y.reshape(-1, 2, 1 << stage)
         y = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], axis=1)
     return y.reshape(x.shape) / np.float32(block**0.5)
+
+
+def quantise(x: Floats, kind: KvType) -> tuple[Floats, Floats]:
+    """Signed codes and a scale for each block of channels."""
+    blocks = x.reshape(-1, KV_BLOCK)
+    peak = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1, keepdims=True), axis=1)
+    step = np.abs(peak) / 127 if kind == KvType.Q8_0 else peak / -8
+    codes = np.floor(blocks / np.where(step == 0, 1, step) + 0.5)
+    return codes if kind == KvType.Q8_0 else np.minimum(codes, 7), step.astype(np.float16).astype(np.float32)
+
+
+def rounded(x: Floats, kind: KvType) -> Floats:
+    """The reference keeps an f16 cache in full precision."""
+    return x if kind == KvType.F16 else np.asarray(np.multiply(*quantise(x, kind))).reshape(x.shape)
 
 
 def matmul(x: Floats, weights: Tensor) -> Floats:
@@ -107,9 +120,7 @@ class Memory:
 
 
 class Reference:
-    attend = staticmethod(attend)
-
-    def __init__(self, checkpoint: Checkpoint, kv: KvTypes = F16_KV) -> None:
+    def __init__(self, checkpoint: Checkpoint, kv: KvTypes = KvTypes()) -> None:
         self.checkpoint = checkpoint
         self.config = checkpoint.config
         self.rotation = checkpoint.rotation
@@ -127,23 +138,30 @@ class Reference:
         x = self.checkpoint.tensors[EMBEDDING].floats(tokens)
         return hadamard(x, self.rotation.block) * self.rotation.signs[x.shape[-1]] if self.rotation.embedding else x
 
+    def attend(self, layer: int, queries: Floats, keys: Floats, values: Floats) -> Floats:
+        return attend(queries, keys, values)
+
+    def _turned(self, x: Floats, start: int, layer: int, part: str) -> Floats:
+        """Queries or keys as attention takes them. Rotating a quantised head cuts its rounding error."""
+        x = rope(self.norm(x, tensor_name(layer, f"attn_{part}_norm")), start, self.config)
+        return hadamard(x, self.config.head_size) if self.kv.keys else x
+
+    def append(self, memory: Memory, start: int, layer: int, k: Floats, v: Floats) -> None:
+        """Puts keys and values into the KV cache."""
+        k, v = (x.reshape(len(x), self.config.kv_heads, -1) for x in (k, v))
+        k = self._turned(k, start, layer, "k") - self.checkpoint.mean_keys.get(layer, 0)
+        v = hadamard(v, VALUE_ROTATION) if self.kv.values else v
+        for stored, new, kind in zip(memory.layers[layer], (k, v), self.kv, strict=True):
+            stored[:, start : start + len(new)] = rounded(new, kind).swapaxes(0, 1)
+
     def attention(self, memory: Memory, start: int, layer: int, *inputs: Floats) -> Floats:
         q, k, v = inputs
         c, tokens = self.config, len(q)
+        self.append(memory, start, layer, k, v)
         q, gate = np.split(q.reshape(tokens, c.heads, -1), [c.head_size], axis=-1)
-        k = k.reshape(tokens, c.kv_heads, -1)
-        v = v.reshape(tokens, c.kv_heads, -1)
-        q = rope(self.norm(q, tensor_name(layer, "attn_q_norm")), start, c)
-        k = rope(self.norm(k, tensor_name(layer, "attn_k_norm")), start, c)
         keys, values = (part[:, : start + tokens] for part in memory.layers[layer])
-        key_type, value_type = self.kv
-        # Rotating a quantised head cuts its rounding error; a block of 1 leaves it as it is.
-        key_block = c.head_size if key_type else 1
-        value_block = VALUE_ROTATION if value_type else 1
-        k = hadamard(k, key_block) - self.checkpoint.mean_keys.get(layer, 0)
-        keys[:, start:] = rounded(k, key_type).swapaxes(0, 1)
-        values[:, start:] = rounded(hadamard(v, value_block), value_type).swapaxes(0, 1)
-        result = hadamard(self.attend(hadamard(q, key_block), keys, values), value_block)
+        result = self.attend(layer, self._turned(q, start, layer, "q"), keys, values)
+        result = hadamard(result, VALUE_ROTATION) if self.kv.values else result
         return (result * sigmoid(gate) if c.gated_queries else result).reshape(tokens, -1)
 
     def delta_net(self, memory: Memory, layer: int, *inputs: Floats) -> Floats:
@@ -165,30 +183,39 @@ class Reference:
             output = output.reshape(tokens, -1, c.key_heads, c.state_size).swapaxes(1, 2)
         return output.reshape(tokens, -1)
 
-    def _project_all(self, layer: int, h: Floats, *parts: str) -> list[Floats]:
+    def project_all(self, layer: int, h: Floats, *parts: str) -> list[Floats]:
         return [self.project(h, tensor_name(layer, part)) for part in parts]
+
+    def around(self, layer: int, part: str, block: Callable[[Floats], Floats], h: Floats) -> Floats:
+        """Runs half a layer on its normed input. A drafter adds convolutions here."""
+        return block(h)
 
     def mixer(self, memory: Memory, position: int, layer: int, x: Floats) -> Floats:
         """What the first half of a layer adds to the residual."""
-        h = self.norm(x, tensor_name(layer, "attn_norm"))
-        if self.config.recurrent[layer]:
-            inputs = self._project_all(layer, h, "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta")
-            return self.project(self.delta_net(memory, layer, *inputs), tensor_name(layer, "ssm_out"))
-        inputs = self._project_all(layer, h, "attn_q", "attn_k", "attn_v")
-        return self.project(self.attention(memory, position, layer, *inputs), tensor_name(layer, "attn_output"))
+
+        def block(h: Floats) -> Floats:
+            if self.config.recurrent[layer]:
+                inputs = self.project_all(layer, h, "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta")
+                return self.project(self.delta_net(memory, layer, *inputs), tensor_name(layer, "ssm_out"))
+            inputs = self.project_all(layer, h, "attn_q", "attn_k", "attn_v")
+            return self.project(self.attention(memory, position, layer, *inputs), tensor_name(layer, "attn_output"))
+
+        return self.around(layer, "attn", block, self.norm(x, tensor_name(layer, "attn_norm")))
 
     def feed_forward(self, layer: int, x: Floats) -> Floats:
         """What the second half adds."""
-        h = self.norm(x, tensor_name(layer, self.config.second_norm))
-        gate, up = self._project_all(layer, h, "ffn_gate", "ffn_up")
-        return self.project(silu(gate) * up, tensor_name(layer, "ffn_down"))
+
+        def block(h: Floats) -> Floats:
+            gate, up = self.project_all(layer, h, "ffn_gate", "ffn_up")
+            return self.project(silu(gate) * up, tensor_name(layer, "ffn_down"))
+
+        return self.around(layer, "ffn", block, self.norm(x, tensor_name(layer, self.config.second_norm)))
 
     @np.errstate(all="ignore")  # the logits show what went wrong
-    def forward(
-        self, memory: Memory, position: int, tokens: list[int], on_layer: Callable[[int, Floats], None] = ignore
+    def layers(
+        self, memory: Memory, position: int, x: Floats, on_layer: Callable[[int, Floats], None] = ignore
     ) -> Floats:
         """The last residual. `on_layer` gets each layer's input, and then the head's."""
-        x = self.embed(tokens)
         for layer in range(len(self.config.recurrent)):
             on_layer(layer, x)
             x = x + self.mixer(memory, position, layer, x)

@@ -161,7 +161,7 @@ def _open(path: Path) -> Checkpoint:
     container = open_container(path)
     embedding = container.tensors.get(EMBEDDING)
     if not embedding and any(".nextn." in name for name in container.tensors):
-        raise BonsaiError("this is an MTP block, which cannot answer alone; pass it as -md, and its model as -m")
+        raise BonsaiError("this is an MTP block, which cannot answer alone; pass it as `draft_model`")
     vocabulary = max(1, math.prod(embedding.shape[1:])) if embedding else 1
     config = read_config(container.metadata, vocabulary, tied=OUTPUT not in container.tensors)
     used = _check_table(container, config)

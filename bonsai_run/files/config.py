@@ -134,9 +134,7 @@ def _architecture(metadata: Metadata) -> str:
     if architecture == "clip":
         raise BonsaiError("this is a vision projector; pass the model file, the one without `mmproj` in its name")
     if architecture in ("dspark", "dflash"):
-        raise BonsaiError(
-            "this is a speculative drafter, which cannot answer alone; pass it as -md, and its model as -m"
-        )
+        raise BonsaiError("this is a speculative drafter, which cannot answer alone; pass it as `draft_model`")
     if architecture not in ("qwen3", "qwen35"):
         raise BonsaiError(f"architecture {architecture!r} is not supported; use a Bonsai model (qwen3 or qwen35)")
     return architecture
@@ -183,19 +181,15 @@ def read_config(metadata: Metadata, vocabulary: int, tied: bool) -> Config:
         if (name := key.removeprefix(f"{architecture}.rope.")) != key and name not in _ROPE_KEYS:
             require(isinstance(value, int | float) and value in _NEUTRAL_ROPE.get(name, ()), f"rope.{name}")
 
-    recurrent = (False,) * layers
-    key_heads = 0
-    value_heads = 0
-    state_size = 128
+    recurrent, delta_net = (False,) * layers, {}
     if architecture == "qwen35":
         interval = size("full_attention_interval", 4)
         usual_kinds = np.arange(1, layers + 1) % interval != 0
         kinds = metadata.need("qwen35.attention.recurrent_layers", np.ndarray, usual_kinds)
         require(len(kinds) >= layers, "attention.recurrent_layers")
         recurrent = tuple(map(bool, kinds[:layers]))
-        key_heads = size("ssm.group_count")
-        value_heads = size("ssm.time_step_rank")
-        state_size = size("ssm.state_size")
+        key_heads, value_heads, state_size = map(size, ("ssm.group_count", "ssm.time_step_rank", "ssm.state_size"))
+        delta_net = {"key_heads": key_heads, "value_heads": value_heads, "state_size": state_size}
         require(value_heads % key_heads == 0, "ssm.group_count")
         require(size("ssm.inner_size") == value_heads * state_size, "ssm.inner_size")
         require(size("ssm.conv_kernel") == CONV_KERNEL, "ssm.conv_kernel")
@@ -217,8 +211,6 @@ def read_config(metadata: Metadata, vocabulary: int, tied: bool) -> Config:
         rope_base=number("rope.freq_base", 10000.0, above=1),
         yarn_factor=factor,
         yarn_context=size("rope.scaling.original_context_length", context) if factor != 1 else 0,
-        key_heads=key_heads,
-        value_heads=value_heads,
-        state_size=state_size,
         eps=number("attention.layer_norm_rms_epsilon"),
+        **delta_net,
     )

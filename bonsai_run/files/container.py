@@ -160,7 +160,7 @@ def open_container(path: Path) -> Container:
         file = OpenFile(path)
         data = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
     except OSError as error:
-        raise BonsaiError(f"{error.strerror}; check the path, or try `-m demo`") from error
+        raise BonsaiError(f"{error.strerror}; check the path, or try the model named demo") from error
     container = Container(file, data, *parse(data))
     if container.metadata.get("general.type") == "adapter":
         raise BonsaiError("this is a LoRA adapter, which is not supported; use a model that has it merged in")

@@ -1,7 +1,9 @@
 """A model drafter as files hold it: a target's MTP block, DFlash2 or DSpark, checked against its target."""
 
 import math
+import zlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +13,9 @@ from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import Checkpoint, Tensor, check_shape, map_tensor, map_tensors
 from bonsai_run.files.config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, read_config, tensor_name
 from bonsai_run.files.container import Container, Metadata, TensorInfo, open_container
-from bonsai_run.files.packs import Floats
-from bonsai_run.system import OpenFile
+from bonsai_run.files.rotation import Rotation
+from bonsai_run.settings import DFLASH, DSPARK, MTP
 
-MTP, DFLASH, DSPARK = "draft-mtp", "draft-dflash", "draft-dspark"
 NO_WINDOW = 1 << 30
 MAX_DRAFTS = 15  # in the largest published block
 _INDEX_BYTES = {26: 4, 27: 8}  # of ggml's I32 and I64
@@ -55,11 +56,15 @@ class DraftModel:
     top_k: int = 0
     log_snr: bool = False
     rank: int = 0  # of the tables that tie a draft to the one before it
-    file: OpenFile | None = None
+    container: Container | None = None
+    name: str = ""  # tells drafters apart, by the last row of each tensor
     head_tokens: np.ndarray | None = None  # that the rows of its head stand for, if it has a short one
 
-    def vector(self, name: str) -> Floats:
-        return self.tensors[name].floats().ravel()
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        """Its layers, as a model that either engine can run."""
+        assert self.container
+        return Checkpoint(self.container, self.config, Rotation(), self.tensors)
 
 
 def drafter_shapes(model: DraftModel) -> dict[str, tuple[int, ...]]:
@@ -97,7 +102,7 @@ def _head_tokens(container: Container, info: TensorInfo, vocabulary: int) -> np.
 def _with_tensors(model: DraftModel, container: Container, table: dict[str, TensorInfo]) -> DraftModel:
     c = model.config
     ranked = table.get("markov_w1.weight") or table.get("selector_successor.weight")
-    model = replace(model, rank=math.prod(ranked.shape[:1]) if ranked else 0, file=container.file)
+    model = replace(model, rank=math.prod(ranked.shape[:1]) if ranked else 0, container=container)
     shapes = drafter_shapes(model) | {name: (c.hidden, c.vocabulary) for name in (EMBEDDING, OUTPUT) if name in table}
     if short := table.pop("d2t", None):
         model = replace(model, head_tokens=_head_tokens(container, short, c.vocabulary))
@@ -112,7 +117,8 @@ def _with_tensors(model: DraftModel, container: Container, table: dict[str, Tens
     tensors = map_tensors(container, {name: check_shape(table, name, shape) for name, shape in shapes.items()})
     if model.kind != MTP and EMBEDDING in tensors:
         tensors.setdefault(OUTPUT, tensors[EMBEDDING])
-    return replace(model, tensors=tensors)
+    checksum = zlib.crc32(b"".join(tensor.data[-1].tobytes() for tensor in tensors.values()))
+    return replace(model, tensors=tensors, name=f"{model.kind} {checksum:08x}")
 
 
 def _read_mtp(target: Checkpoint, container: Container) -> DraftModel:
@@ -128,7 +134,7 @@ def _read_mtp(target: Checkpoint, container: Container) -> DraftModel:
     if OUTPUT_NORM not in table and OUTPUT_NORM in container.tensors:
         table[OUTPUT_NORM] = container.tensors[OUTPUT_NORM]
     if any(name.startswith(prefix.encode()) for name in container.metadata.get("prism.hadamard.weight_names", [])):
-        raise BonsaiError("its MTP block is rotated, which is not supported; use another --spec-type")
+        raise BonsaiError("its MTP block is rotated, which is not supported; use another drafter")
     model = DraftModel(MTP, replace(target.config, recurrent=(False,)), {}, (layers,), MAX_DRAFTS)
     return _with_tensors(model, container, table)
 
@@ -138,7 +144,7 @@ def _read_block_drafter(target: Checkpoint, container: Container) -> DraftModel:
     if architecture == "qwen35" and "qwen35.nextn_predict_layers" in container.metadata:
         return _read_mtp(target, container)
     if architecture not in ("dflash", "dspark"):
-        raise BonsaiError(f"this is a {architecture} model, not a DFlash2, DSpark or MTP drafter; check -md")
+        raise BonsaiError(f"this is a {architecture} model, not a DFlash2, DSpark or MTP drafter; check `draft_model`")
     old, table = architecture == "dspark", {}
     for info in container.tensors.values():
         stem, dot, suffix = info.name.removeprefix("dspark.").rpartition(".")
@@ -165,16 +171,13 @@ def _read_block_drafter(target: Checkpoint, container: Container) -> DraftModel:
     except BonsaiError as error:
         raise BonsaiError(str(error).replace("qwen3.", f"{architecture}.")) from error
 
-    tokens = container.metadata.get("tokenizer.ggml.tokens")
+    tokens, own_tokens = (own.metadata.get("tokenizer.ggml.tokens", []) for own in (container, target))
     for holds, problem in (
         (config.hidden == target.config.hidden, f"it is {config.hidden} wide and the model {target.config.hidden}"),
         (taps and 0 <= min(taps) <= max(taps) <= len(target.config.recurrent), f"it reads layers {list(taps)}"),
         (len(set(taps)) == len(taps), "it reads a layer twice"),
         (0 <= mask < config.vocabulary, f"its mask token {mask} is not in the vocabulary"),
-        (
-            not tokens or tokens[:100_000] == target.metadata["tokenizer.ggml.tokens"][:100_000],
-            "its vocabulary differs",
-        ),
+        (not tokens or tokens[:100_000] == own_tokens[:100_000], "its vocabulary differs"),
         (max_drafts > 0 and len(pattern) >= layers and window >= 0, "its block size or windows make no sense"),
         (group > 0 and config.hidden % group == 0 and 0 < top_k <= 128, "its convolution or selector is unknown"),
         (not keys.get("qwen3.attention.causal"), "it is causal"),

@@ -25,9 +25,7 @@ def _candidates(files: Iterable[str], is_drafter: bool) -> list[str]:
 
 
 def _exact(files: list[str], tag: str) -> list[str]:
-    return [
-        file for file in files if tag.lower() in (file.lower(), file.lower().rpartition("/")[2], _label(file).lower())
-    ]
+    return [file for file in files if tag.lower() in map(str.lower, (file, file.rpartition("/")[2], _label(file)))]
 
 
 def choose_file(repo: str, files: Iterable[str], tag: str, is_drafter: bool = False) -> str:

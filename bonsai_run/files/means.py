@@ -58,7 +58,7 @@ def with_means(checkpoint: Checkpoint, path: Path) -> Checkpoint:
     try:
         return replace(checkpoint, mean_keys=_read(path, checkpoint))
     except BonsaiError as error:
-        raise BonsaiError(f"--kv-mean-center {path}: {error}") from error
+        raise BonsaiError(f"`kv_mean_center` {path}: {error}") from error
 
 
 def holds_means(path: Path) -> bool:

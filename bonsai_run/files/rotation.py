@@ -72,6 +72,5 @@ def read_rotation(metadata: Metadata, config: Config) -> Rotation:
     divides = block > 0 and block & (block - 1) == 0 and all(width % block == 0 for width in widths)
     _require(divides, f"block_size {block} is no power of two that divides every width")
     regroup = metadata.need(PREFIX + "gdn_v_grouped", bool, False)
-    return Rotation(
-        block, frozenset(names | inverse if tied else names), bool(inverse), regroup, _signs(metadata, widths)
-    )
+    rotated = frozenset(names | inverse if tied else names)
+    return Rotation(block, rotated, bool(inverse), regroup, _signs(metadata, widths))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import string
 import zlib
 from dataclasses import dataclass, replace
@@ -12,12 +11,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError, UsageError
 from bonsai_run.files import packs, rotation
 from bonsai_run.files.config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, tensor_name
-from bonsai_run.files.drafter import DFLASH, DSPARK, MTP, DraftModel, drafter_shapes
+from bonsai_run.files.drafter import DraftModel, drafter_shapes
 from bonsai_run.files.packs import Bytes, Pack, Plain
 from bonsai_run.files.writer import Table, config_metadata, write_gguf
+from bonsai_run.settings import DFLASH, DSPARK, MTP
 from bonsai_run.text import tokenizer
 from bonsai_run.text.prompt import END_THINK, THINK
 
@@ -107,21 +106,11 @@ class RandomModel:
         if block:
             names = [name for name in self.table if rotation.can_rotate(name)]
             widths = sorted({self.table[name][0][0] for name in names})
-            keys = {"version": 1 + config.tied, "tied_output": config.tied, "block_size": block}
-            metadata |= {
-                rotation.PREFIX + key: value
-                for key, value in {
-                    **keys,
-                    "transform": rotation.TRANSFORM,
-                    "axis": rotation.AXIS,
-                    "sign_mode": "explicit",
-                    "sign_widths": widths,
-                    "sign_values": self.generator("signs").choice([-1, 1], sum(widths)),
-                    "weight_names": names,
-                    "inverse_weight_names": [EMBEDDING],
-                    "gdn_v_grouped": True,
-                }.items()
-            }
+            keys: dict[str, Any] = {"version": 1 + config.tied, "tied_output": config.tied, "block_size": block}
+            keys |= {"transform": rotation.TRANSFORM, "axis": rotation.AXIS, "sign_mode": "explicit"}
+            keys |= {"sign_widths": widths, "sign_values": self.generator("signs").choice([-1, 1], sum(widths))}
+            keys |= {"weight_names": names, "inverse_weight_names": [EMBEDDING], "gdn_v_grouped": True}
+            metadata |= {rotation.PREFIX + key: value for key, value in keys.items()}
         return metadata
 
     @cached_property
@@ -171,8 +160,7 @@ class RandomModel:
         return (values.view(np.uint32) >> 16).astype("<u2") if stored is packs.BF16 else values
 
     def write(self, path: Path) -> Path:
-        write_gguf(path, self.metadata, self.table, self.data)
-        return path
+        return write_gguf(path, self.metadata, self.table, self.data)
 
 
 @dataclass(frozen=True)
@@ -217,18 +205,15 @@ class RandomDrafter:
             return self.target.metadata | {"qwen35.block_count": model.taps[0] + 1, "qwen35.nextn_predict_layers": 1}
         keys: dict[str, Any] = {"block_size": model.max_drafts + model.skips_anchor, "target_layers": list(model.taps)}
         if model.windows:
-            keys |= {
-                "attention.sliding_window": model.windows[0],
-                "attention.sliding_window_pattern": [True] * len(model.windows),
-            }
+            keys["attention.sliding_window"] = model.windows[0]
+            keys["attention.sliding_window_pattern"] = [True] * len(model.windows)
         if model.kind == DFLASH:
             keys |= {"conv_kernel_size": 2, "conv_group_size": model.conv_group, "attention.causal": False}
             keys |= {"selector_rank": model.rank, "selector_top_k": model.top_k}
         else:
             keys |= {"markov_rank": model.rank, "sample_from_anchor": not model.skips_anchor}
-        metadata = config_metadata(replace(model.config, architecture="dflash")) | {
-            f"dflash.{k}": v for k, v in keys.items()
-        }
+        metadata = config_metadata(replace(model.config, architecture="dflash"))
+        metadata |= {f"dflash.{key}": value for key, value in keys.items()}
         metadata |= {key: value for key, value in self.target.metadata.items() if key.startswith("tokenizer.ggml")}
         return metadata | {"tokenizer.ggml.mask_token_id": model.mask_token}
 
@@ -249,21 +234,4 @@ class RandomDrafter:
         return blocks
 
     def write(self, path: Path) -> Path:
-        write_gguf(path, self.metadata, self.table, self.data)
-        return path
-
-
-def write_random(path: Path, shape: str, pack: str, drafter: str, seed: int) -> None:
-    if shape not in SHAPES or pack not in packs.PACKS:
-        raise UsageError(f"--shape is one of {', '.join(SHAPES)}, and --pack one of {', '.join(packs.PACKS)}")
-    if drafter not in ("", "mtp", "dflash", "dspark"):
-        raise UsageError("--drafter is mtp, dflash or dspark")
-    if drafter == "mtp" and not SHAPES[shape].config.hybrid:
-        raise UsageError(f"the {shape} has no MTP block; --drafter mtp goes with the 27B and the 2- shapes")
-    if os.path.lexists(path):
-        raise BonsaiError(f"{path} exists; remove it or choose another name")
-    try:
-        target = RandomModel(SHAPES[shape], packs.PACKS[pack], seed)
-        (RandomDrafter.published(f"draft-{drafter}", target) if drafter else target).write(path)
-    except OSError as error:
-        raise BonsaiError(f"cannot write {path}: {error.strerror or error}") from error
+        return write_gguf(path, self.metadata, self.table, self.data)

@@ -39,7 +39,7 @@ def config_metadata(c: Config) -> dict[str, Any]:
     return {"general.architecture": c.architecture} | {f"{c.architecture}.{key}": value for key, value in keys.items()}
 
 
-def write_gguf(path: Path, metadata: Mapping[str, Any], table: Table, data: Callable[[str], np.ndarray]) -> None:
+def write_gguf(path: Path, metadata: Mapping[str, Any], table: Table, data: Callable[[str], np.ndarray]) -> Path:
     from gguf import GGUFValueType, GGUFWriter
 
     with replacing(path) as partial, closing(GGUFWriter(partial, metadata["general.architecture"])) as writer:
@@ -57,3 +57,4 @@ def write_gguf(path: Path, metadata: Mapping[str, Any], table: Table, data: Call
         writer.write_ti_data_to_file()
         for name in table:
             writer.write_tensor_data(data(name))
+    return path

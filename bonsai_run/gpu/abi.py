@@ -6,22 +6,21 @@ from dataclasses import asdict, dataclass
 from enum import IntEnum
 from typing import Any
 
-from bonsai_run import engine, kv, sampling
-from bonsai_run.files import config as file_config
-from bonsai_run.files import packs as file_packs
+from bonsai_run import engine, sampling
+from bonsai_run.files import config, packs
 
 STEP_ROWS = engine.STEP_ROWS
 MAX_HALTS = engine.MAX_HALTS
 NO_TOKEN = engine.NO_TOKEN
-LOGPROB_PLACES = 1 + sampling.MAX_LOGPROBS  # the pick comes first
-KV_BLOCK, VALUE_ROTATION = kv.KV_BLOCK, kv.VALUE_ROTATION
-CONV_KERNEL = file_config.CONV_KERNEL
+LOGPROB_PLACES = 1 + sampling.MAX_LOGPROBS  # the sampled token comes first
+KV_BLOCK, VALUE_ROTATION = engine.KV_BLOCK, engine.VALUE_ROTATION
+CONV_KERNEL = config.CONV_KERNEL
 
 # Weights and products
 TILE_ROWS = 8
 CHUNK_WIDTH = 512  # a chunk is one tile by this many inputs
 GROUP = 64  # activations that share an int8 scale
-ACTIVATION_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 8  # that face one chunk
+ACTIVATION_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 8  # the inputs of one chunk
 REPACK_WARPS = 8  # a chunk each
 
 # A step
@@ -42,7 +41,6 @@ MERGED_AT_ONCE = 32  # splits of the keys, which is as many as there may be
 DELTA_SIZE = 128
 STATE_PIECE_BYTES = 8192  # of a head's state, in one ring slot
 NO_TAP = -1
-MARKS = 5  # timeline entries per phase
 SAMPLE_THREADS, SAMPLE_SHARED_BYTES = 1024, 9216
 
 # A step of several rows
@@ -57,6 +55,7 @@ DELTA_LOG_BYTES = 4 * (5 * DELTA_SIZE + 4)
 
 # Prompts
 PREFILL_TOKENS = 512  # that go through the model together
+MAX_PROMPT_WIDTH = 63 * CHUNK_WIDTH  # in bf16, a product's input must fit Turing's shared memory
 PREPARE_THREADS, PREPARE_HEADER_BYTES = 256, 64
 MATMUL_HEADER_BYTES = 1024
 FEW_TOKENS = 32  # that a block multiplies at once in a short prompt
@@ -66,12 +65,7 @@ GATE_TOKENS = 32  # in a block
 DELTA_SPAN = 16  # tokens that the delta rule takes at once
 SPAN_WARPS, SPAN_SHARED_BYTES = 5, 10 << 10
 RECUR_ROWS, RECUR_SHARED_BYTES = 64, 24 << 10  # rows of the state in a block
-
-# Drafters
-CONVERT_THREADS = 256
-DENSE_ROWS, DENSE_TOKENS, DENSE_WARPS = 32, 8, 16  # at most, in a block
-DENSE_WARP_BYTES = DENSE_TOKENS * (DENSE_ROWS + 4) * 4
-TRANSFORM_THREADS = 1024
+VECTOR_THREADS = 1024  # in a block of a drafter's elementwise kernels
 
 
 @dataclass(frozen=True)
@@ -79,6 +73,7 @@ class Layout:
     """How a chunk holds its weights. `cuda/weights/layout_*.cuh` has a struct of each name."""
 
     name: str
+    id: int
     code_bits: int
     scale_width: int  # inputs that share a scale
     slot_chunks: int  # that one copy brings into the ring
@@ -102,18 +97,18 @@ class Layout:
         """Codes are masked in place, so those of group g come out shifted by g & this."""
         return 8 - self.code_bits
 
-    def holds(self, kind: file_packs.Pack | file_packs.Plain) -> bool:
+    def holds(self, kind: packs.Pack | packs.Plain) -> bool:
         """Exactly or, in 8 bits, closely."""
-        is_exact = isinstance(kind, file_packs.Pack) and kind.bits <= self.code_bits and kind.group >= self.scale_width
+        is_exact = isinstance(kind, packs.Pack) and kind.bits <= self.code_bits and kind.group >= self.scale_width
         return is_exact or self.code_bits == 8
 
 
 LAYOUTS = BINARY, TERNARY, TERNARY_G64, EIGHT_BIT, COMPACT = (  # a matrix gets the first that holds it
-    Layout("Binary", code_bits=1, scale_width=128, slot_chunks=16),
-    Layout("Ternary", code_bits=2, scale_width=128, slot_chunks=8),
-    Layout("TernaryG64", code_bits=2, scale_width=64, slot_chunks=8),
-    Layout("EightBit", code_bits=8, scale_width=32, slot_chunks=2),
-    Layout("Compact", code_bits=2, scale_width=128, slot_chunks=8, base3=True),
+    Layout("Binary", id=0, code_bits=1, scale_width=128, slot_chunks=16),
+    Layout("Ternary", id=1, code_bits=2, scale_width=128, slot_chunks=8),
+    Layout("TernaryG64", id=2, code_bits=2, scale_width=64, slot_chunks=8),
+    Layout("EightBit", id=3, code_bits=8, scale_width=32, slot_chunks=2),
+    Layout("Compact", id=4, code_bits=2, scale_width=128, slot_chunks=8, base3=True),
 )
 
 
@@ -126,7 +121,7 @@ class Tiling:
     matmul_tokens: int = 64  # that a block multiplies at once
     matmul_stages: int = 2  # of inputs, in shared memory
     stage_token_bytes: int = 144
-    flash_rows: int = 64  # pairs of token and head in a block
+    flash_queries: int = 64  # pairs of token and head in a block
     flash_keys: int = 32
 
     @property
@@ -137,21 +132,21 @@ class Tiling:
         return MATMUL_HEADER_BYTES + self.matmul_stages * tokens * self.stage_token_bytes
 
     def flash_bytes(self, head_size: int) -> int:
-        return 2 * head_size * (self.flash_rows + 2 * self.flash_keys)
+        return 2 * head_size * (self.flash_queries + 2 * self.flash_keys)
 
 
 TILINGS = {
     90: Tiling(
-        12, warp_tiles=2, matmul_tokens=128, matmul_stages=6, stage_token_bytes=128, flash_rows=128, flash_keys=64
+        12, warp_tiles=2, matmul_tokens=128, matmul_stages=6, stage_token_bytes=128, flash_queries=128, flash_keys=64
     ),
-    80: Tiling(flash_rows=128),
+    80: Tiling(flash_queries=128),
     75: Tiling(),
     70: Tiling(),
 }
 
 
 class Kind(IntEnum):
-    """What a phase does. The first four are matrix products, named for their epilogue."""
+    """What an op does. Matrix products are named for their epilogue."""
 
     PROJECT = 0
     RESIDUAL = 1
@@ -161,18 +156,33 @@ class Kind(IntEnum):
     DELTA = 5
     ATTEND = 6
     MERGE = 7
-    PICK = 8
+    ARGMAX = 8
 
 
-class Transform(IntEnum):
-    """What `transform` does: see `cuda/draft.cu`."""
+PRODUCTS = (Kind.PROJECT, Kind.RESIDUAL, Kind.SWIGLU, Kind.LOGITS)
 
-    COPY = 0
-    NORMALISE = 1
-    GATE_UP = 2
-    GATE = 3
-    CONVOLVE = 4
-    LOOK_UP = 5
+
+class Source(IntEnum):
+    """Where a prompt's product finds its input."""
+
+    FROM_RESIDUAL = 0
+    FROM_WIDE = 1
+    FROM_ATTENTION = 2
+    FROM_DELTA = 3
+
+
+class Stage(IntEnum):
+    """The times that the timeline records in each phase."""
+
+    STARTED = 0
+    ARRIVED = 1
+    PREPARED = 2
+    COMPUTED = 3
+    POSTED = 4
+
+
+MARKS = len(Stage)
+_ENUMS = (Kind, Source, Stage)
 
 
 @dataclass(frozen=True)
@@ -197,6 +207,9 @@ class Buffer:
         return Buffer(self.address + offset, size)
 
 
+Buffers = dict[str, Buffer]
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: str  # module.name
@@ -206,7 +219,7 @@ class Launch:
     argument: Any
     cooperative: bool = False  # keeps all blocks resident
     early: bool = False  # lets them start before the last kernel has ended
-    clears: Buffer | None = None  # first
+    clears: Buffer | None = None  # a buffer to zero before the launch
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -219,26 +232,33 @@ _TYPES: dict[str, Any] = {
     "u32": ctypes.c_uint32,
     "u64": ctypes.c_uint64,
 }
-_DECLARATIONS: dict[type[ctypes.Structure], tuple[str, ...]] = {}
+_TYPES |= {enum.__name__: ctypes.c_int32 for enum in _ENUMS}
+_DECLARATIONS: dict[type[ctypes.Structure], str] = {}
 
 
-def _struct(name: str, *members: str) -> Any:
+def _all(c_type: str, names: str) -> list[str]:
+    return [f"{c_type} {name}" for name in names.split()]
+
+
+def _struct(name: str, *members: str, base: Any = ctypes.Structure) -> Any:
+    """A struct for both languages, from the C declarations of its members."""
     fields = []
     for member in members:
         c_type, declarator = member.rsplit(" ", 1)
         field, *length = re.findall(r"\w+", declarator)
         kind = ctypes.c_void_p if c_type.endswith("*") else _TYPES[c_type]
         fields.append((field, kind * globals()[length[0]] if length else kind))
-    _TYPES[name] = struct = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
-    _DECLARATIONS[struct] = members
+    _TYPES[name] = struct = type(name, (base,), {"_fields_": fields, "__slots__": ()})
+    inherits = "" if base is ctypes.Structure else f" : {base.__name__}"
+    _DECLARATIONS[struct] = f"struct {name}{inherits} {{ {'; '.join(members)}; }};"
     return struct
 
 
 Row = _struct(
     "Row",  # one token of a step, and where its sequence lives
     "u8* state",  # what does not grow: recurrent state and taps
-    "u8* cache",  # what does: the tokens, then planes of keys and values
-    "int capacity",  # of the cache, in tokens
+    "u8* kv",  # the KV cache: the tokens, then planes of keys and values
+    "int capacity",  # of the KV cache, in tokens
     "int position",
     "int token",  # NO_TOKEN: the one at its position, which is NO_TOKEN again if the sequence has halted
     "int run",  # how many rows its sequence has in this step, or 0 if it is not the first of them
@@ -246,16 +266,11 @@ Row = _struct(
 
 Rows = _struct("Rows", "int sequences", "int firsts[STEP_ROWS]", "Row all[STEP_ROWS]")
 
-Draw = _struct(
-    "Draw",
+SampleParams = _struct(
+    "SampleParams",
     "u64 seed",
     "int top_k",
-    "float temperature",
-    "float top_p",
-    "float min_p",
-    "float repeat_penalty",
-    "float presence_penalty",
-    "float frequency_penalty",
+    *_all("float", "temperature top_p min_p repeat_penalty presence_penalty frequency_penalty"),
     "int penalty_window",  # 0 without penalties
     "int has_logprobs",
     "int logprobs",
@@ -267,49 +282,80 @@ Logprobs = _struct("Logprobs", "int tokens[LOGPROB_PLACES]", "float values[LOGPR
 Table = _struct(
     "Table",  # all that changes from step to step, so that phases, launches and graphs need not
     "Rows rows",
-    "Draw draws[STEP_ROWS]",
-    "int picks[STEP_ROWS]",  # NO_TOKEN for one that halts
-    "int* mailbox",  # the host's copy of each pick; NO_TOKEN for non-finite logits
+    "SampleParams params[STEP_ROWS]",
+    "int sampled[STEP_ROWS]",  # NO_TOKEN for a token that halts
+    "int* mailbox",  # the host's copy of each sampled token; NO_TOKEN for non-finite logits
     "Logprobs* logprobs",  # for each row, in the host's memory
     "const u32* masks",  # likewise: a bit for each token that is allowed
     "u32 masked",  # a bit for each row that has one
 )
 
-SetTable = _struct("SetTable", "Table value", "Table* table")
+Shape = _struct(
+    "Shape",  # of a model, as its kernels need it
+    "const u64* rope_turns",  # per position, in units of 2^-64 turns
+    *_all("int", "hidden heads kv_heads"),
+    "int query_group",  # heads that share a KV head
+    *_all("int", "head_size gated_queries rope_size key_heads value_heads"),
+    "int tap_stride",  # floats from one position's taps to the next one's
+    "int tap_positions",  # that are kept, in a ring
+    "int key_type",
+    "int value_type",
+    "float eps",
+    "float rope_gain",
+)
 
-Phase = _struct(
-    "Phase",
+Matrix = _struct(
+    "Matrix",
     "const u8* weights",
-    "const void* input",
-    "void* output",
-    "const float* gain",  # multiplies each output: the next norm's weights and rotation signs
-    "const float* constants",  # EMBED: signs; DELTA: conv kernel, ssm_a, dt bias; ATTEND: norms; PROJECT: gates
-    "void* log",  # DELTA: what verifying leaves for the replay
-    "const float* mean_keys",  # ATTEND: what is taken from each KV head's keys, or null
-    "int state",  # DELTA: where in a row's state; so are the next two
-    "int history",  # the conv's last inputs
-    "int tap",  # where the residual that this phase leaves is kept, or NO_TAP
-    "int keys",  # ATTEND: where in a row's cache, in bytes for each token of its capacity
-    "int values",
-    "int kind",
-    "int layout",
-    "int shift_mask",
-    "int chunk_bytes",
-    "int slot_chunks",
-    "int width",
-    "int rows",
+    *_all("int", "layout shift_mask chunk_bytes slot_chunks width tiles"),
     "int rotation",  # Hadamard block of the input, or 0
     "int columns",  # chunks per tile
+)
+
+Sharing = _struct(
+    "Sharing",  # how a step's blocks share out a matrix's tiles
     "u32 reciprocal",  # 65536 / columns, rounded up
     "int round_tiles",
     "int unit_tiles",  # tiles that must stay in one block
     "int block_units",
     "int extra_units",  # this many blocks take one unit more
-    "int regroup",  # DELTA: order the output by key head
+)
+
+DeltaLayer = _struct(
+    "DeltaLayer",
+    "const float* constants",  # the conv kernel, ssm_a and the dt bias, end to end
+    "void* log",  # what verifying leaves for the replay
+    "int state",  # an offset into a row's state
+    "int history",  # likewise, of the conv's last inputs
+    "int regroup",  # whether to order the output by key head
+)
+
+AttentionLayer = _struct(
+    "AttentionLayer",
+    "const float* norms",  # of queries, then of keys
+    "const float* mean_keys",  # what is taken from each KV head's keys, or null
+    "int keys",  # an offset into a row's KV cache, in bytes for each token of its capacity
+    "int values",
+)
+
+Phase = _struct(
+    "Phase",  # an op of a step. Only the members that its kind uses are filled in.
+    "Matrix matrix",  # of a product, or of EMBED
+    "const void* input",
+    "void* output",
+    "const float* gain",  # multiplies each output: the next norm's weights and rotation signs
+    "const float* signs",  # of a rotated embedding
+    "const float* gates",  # alpha and beta's weights, where they are no part of a PROJECT's matrix
+    "DeltaLayer delta",
+    "AttentionLayer attention",
+    "Kind kind",
+    "Sharing sharing",
+    "int tap",  # where the residual that this phase leaves is kept, or NO_TAP
+    "int outputs",  # of LOGITS: the vocabulary, without the last tile's padding
     "int input_tag",  # tags hold a bit for even steps and one for odd steps
     "int output_tag",
     "int scaled_tag",
-    "int serial",  # pairs a MERGE or PICK with the phase that feeds it
+    "int serial",  # pairs a MERGE or ARGMAX with the phase that feeds it
 )
 
 Step = _struct(
@@ -322,65 +368,37 @@ Step = _struct(
     "u32* squares",  # the residual's sum of squares, per tile
     "uint4* splits",  # attention results, per share of the keys
     "uint4* candidates",  # each block's best logit
-    "const u64* rope_turns",  # per position, in units of 2^-64 turns
     "u64* timeline",
     "u32* arrivals",  # this and the next three serve steps of several rows
     "u8* quantised",
     "int tokens",
     "int stride",  # bytes from a token's hand-offs to the next one's
     "int first",  # phase
-    "int last",
-    "int ring_offset",
-    "int slots",
-    "int slot_bytes",
-    "int in_flight",
+    *_all("int", "last ring_offset slots slot_bytes in_flight"),
     "int in_flight_ahead",  # of a product whose input has yet to arrive
     "int max_splits",
-    "int hidden",
-    "int heads",
-    "int kv_heads",
-    "int query_group",  # heads that share a KV head
-    "int head_size",
-    "int gated_queries",
-    "int rope_size",
-    "int key_heads",
-    "int value_heads",
-    "int tap_stride",  # floats from one position's taps to the next one's
-    "int tap_positions",  # that are kept, in a ring
-    "int key_type",
-    "int value_type",
-    "float eps",
-    "float rope_gain",
-)
-
-StepLaunch = _struct(
-    "StepLaunch",
-    "Step step",
-    "Table table",
-    "int brings_table",  # which spares a launch; a graph cannot, because its parameters are fixed
+    base=Shape,
 )
 
 Blocks = _struct(
     "Blocks",  # as in a file
     "const u8* data",
-    "int type_id",
-    "int block_size",
-    "int block_bytes",
+    *_all("int", "type_id block_size block_bytes"),
     "int scale_at",  # in a block whose weights are whole multiples of one scale, or -1
 )
 
-Repack = _struct(
-    "Repack",
-    "Blocks source",
-    "u8* target",
-    "int layout",
-    "int rows",
-    "int width",
-    "int tile_stride",  # 2 interleaves the gate and up matrices
-)
+Vectors = _struct("Vectors", "float* data", "int stride")  # one for each token, that many floats apart
 
-Sample = _struct(
-    "Sample",  # a block to each of the table's rows
+# The arguments of `decode.cu` and `rows.cu`. A table among them spares a launch, but a graph's are fixed.
+StepArgs = _struct("StepArgs", "Step step", "Table table", "int brings_table")
+SetTableArgs = _struct("SetTableArgs", "Table value", "Table* table")
+ReplayArgs = _struct("ReplayArgs", "const Table* table", "const Phase* phases", "int heads")
+ReadArgs = _struct("ReadArgs", "const uint4* data", "u64 count", "u32* sink")
+RepackArgs = _struct(
+    "RepackArgs", "Blocks source", "u8* destination", "int layout", "int rows", "int width", "int tile_stride"
+)
+SampleArgs = _struct(
+    "SampleArgs",  # a block to each of the table's rows
     "Table* table",
     "float* logits",
     "int* lists",  # twice the vocabulary for each row
@@ -388,70 +406,76 @@ Sample = _struct(
     "int vocabulary",
     "int ahead",  # of the row, for a drafter
     "int blocks",  # of the step, if it left candidates
-    "const uint4* candidates",  # for each row and block: see pick.cuh
+    "const uint4* candidates",  # for each row and block: see argmax.cuh
 )
 
-Prefill = _struct(
-    "Prefill",  # tokens from the position of the table's first row on
-    "Step step",
-    "Phase phase",
-    "float* residuals",  # [token][channel], like the next three
-    "float* wide",  # a product's result
-    "float* parts",  # a residual product's result by share of the inputs, or a mixer's output
-    "float* mixer",  # what a mixer prepares for itself
-    "u8* tiles",  # a product's input: see matmul.cuh
-    "float* token_scales",  # that a product's results still owe
-    "float* row_steps",  # of a folded product, or null
-    "float4* totals",  # of segments, or null if shared memory has room for them
+# The arguments of `prefill.cu`. Tokens start at `row`'s position plus any `offset`. `wide` holds a product's result,
+# with `stride` floats for each token.
+_ON_TOKENS = ("Shape shape", "const Row* row", "float* wide", "int stride", "int tokens")
+EmbedArgs = _struct(
+    "EmbedArgs", "Matrix matrix", "const float* signs", "const Row* row", "float* output", "int stride", "int offset"
+)
+PrepareArgs = _struct(
+    "PrepareArgs",
+    *_ON_TOKENS,
+    "Matrix matrix",  # that will read the result
+    "u8* inputs",  # the result: see matmul.cuh
+    "float* token_scales",  # that the product's results are multiplied by
+    "float* residuals",
+    "const float* parts",  # a residual product's shares, or a mixer's output
+    "const float* gain",
+    "u16* normed",  # a copy for dense gates, or null
+    "Source source",
+    "int shares",
     "int first",  # token
+    *_all("int", "is_folded regroup tap"),
+)
+MatmulArgs = _struct(
+    "MatmulArgs",
+    "Matrix matrix",
+    "u8* inputs",
+    "const float* token_scales",
+    "const float* row_steps",  # of a folded product, or null
+    "float4* totals",  # of segments, or null if shared memory has room for them
+    "float* output",  # [share][token][stride]
+    "int stride",
     "int tokens",
-    "int stride",  # of `wide`
-    "int segments",  # of a product's inputs, whose sums are added up in order
-    "int shares",  # in `parts`: one for each segment, or one for all
-    "int source",  # the Kind whose result is being prepared
-    "int keep_normed",  # for dense gates, in `mixer`
-    "int block_rows",  # of flash attention
-    "int window",  # of a drafter's attention, or 0
-    "int offset",  # of the tokens from the row's position
+    "int segments",  # of the inputs, whose sums are added up in order
+    "int shares",  # one for each segment, or one for all
+    "int is_swiglu",
+)
+MeasureArgs = _struct("MeasureArgs", "Matrix matrix", "float* row_steps")
+GatesArgs = _struct("GatesArgs", *_ON_TOKENS, "const float* weights", "const u16* normed")
+DeltaArgs = _struct("DeltaArgs", *_ON_TOKENS, "DeltaLayer layer", "u8* spans", "float* output")
+AttentionArgs = _struct(
+    "AttentionArgs",
+    *_ON_TOKENS,
+    "AttentionLayer layer",
+    "u16* queries",
+    "float* output",
+    "int offset",
+    "int window",  # of a drafter's block, or 0 for causal attention
+    "int block_queries",
 )
 
-Replay = _struct("Replay", "const Table* table", "const Phase* phases", "int heads")
-
-Dense = _struct(
-    "Dense",  # a drafter's matrix: int8 codes plus 128, and an fp16 scale to 32 of them
-    "u8* codes",
-    "u16* scales",
-    "int rows",
-    "int width",
-)
-
-Convert = _struct("Convert", "Blocks source", "Dense target")
-
-DraftJob = _struct(
-    "DraftJob",
-    "Dense matrix",
-    "const Table* table",
-    "const float* source",
+# The arguments of `draft.cu`.
+_ON_VECTORS = ("int tokens", "int width", "Vectors output")
+TapsArgs = _struct("TapsArgs", *_ON_VECTORS, "const Row* row", "int start", "int positions", "int offset")
+NormArgs = _struct("NormArgs", *_ON_VECTORS, "Vectors input", "const float* weights", "float eps")
+ScatterArgs = _struct("ScatterArgs", *_ON_VECTORS, "Vectors input", "const float* places", "int accumulates")
+ConvolveArgs = _struct(
+    "ConvolveArgs",
+    *_ON_VECTORS,
+    "Vectors input",  # in shares, which are added up
+    "Vectors dynamic",
     "const float* weights",
-    "const float* extra",
-    "float* target",
-    "int transform",
-    "int count",  # of tokens
-    "int width",
-    "int source_stride",
-    "int extra_stride",
-    "int target_stride",
-    "int offset",  # of the first token from the row's position
-    "int group",  # GATE: the head size; CONVOLVE: channels that share a dynamic weight
-    "int tap",  # with `tap_positions`, the source is the ring at this place in the row's state
-    "int tap_positions",
-    "int accumulate",
-    "float eps",
+    "int shares",
+    "int group",  # channels that share a dynamic weight
+    "int accumulates",
 )
-
-Select = _struct("Select", "Sample sample", "Dense successors", "const float* query")
-
-Read = _struct("Read", "const uint4* data", "u64 count", "u32* sink")
+SelectArgs = _struct(
+    "SelectArgs", "SampleArgs sample", "Matrix successors", "const float* predecessor", "const float* selector"
+)
 
 
 def _constants(values: dict[str, Any], prefix: str = "") -> list[str]:
@@ -463,18 +487,20 @@ def header() -> str:
     lines = ["#pragma once", "using u8 = unsigned char;", "using u16 = unsigned short;"]
     lines += ["using u32 = unsigned;", "using u64 = unsigned long long;"]
     lines += _constants({name: value for name, value in globals().items() if name.isupper() and isinstance(value, int)})
-    lines += _constants({**Kind.__members__, **Transform.__members__, **kv.KvType.__members__})
-    lines += _constants({f"GGML_{kind.name}": kind.type_id for kind in file_packs.ON_GPU})
-    for index, layout in enumerate(LAYOUTS):
-        names = ("code_bits", "code_bytes", "scale_width", "shift_mask", "chunk_bytes", "slot_chunks")
-        sizes = {"ID": index} | {name.upper(): getattr(layout, name) for name in names}
+    lines += _constants(dict(engine.KvType.__members__))
+    for enum in _ENUMS:
+        lines.append(f"enum {enum.__name__} : int {{ {', '.join(f'{own.name} = {own}' for own in enum)} }};")
+    lines += _constants({f"GGML_{kind.name}": kind.type_id for kind in packs.ON_GPU})
+    for layout in LAYOUTS:
+        names = ("id", "code_bits", "code_bytes", "scale_width", "shift_mask", "chunk_bytes", "slot_chunks")
+        sizes = {name.upper(): getattr(layout, name) for name in names}
         lines += [f"struct {layout.name}Sizes {{", *_constants(sizes, "static "), "};"]
     lines.append("#define FOR_EACH_LAYOUT(DO) " + " ".join(f"DO({layout.name})" for layout in LAYOUTS))
     folding = (layout for layout in LAYOUTS if layout.folds)
     lines.append("#define FOR_EACH_FOLDING_LAYOUT(DO) " + " ".join(f"DO({layout.name})" for layout in folding))
     for tier, tiling in TILINGS.items():
         lines += [f"#if TIER == {tier}", *_constants({k.upper(): v for k, v in asdict(tiling).items()}), "#endif"]
-    for struct, members in _DECLARATIONS.items():
-        lines.append(f"struct {struct.__name__} {{ {'; '.join(members)}; }};")
+    for struct, declaration in _DECLARATIONS.items():
+        lines.append(declaration)
         lines.append(f'static_assert(sizeof({struct.__name__}) == {ctypes.sizeof(struct)}, "gpu/abi.py disagrees");')
     return "\n".join(lines) + "\n"

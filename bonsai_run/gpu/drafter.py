@@ -1,283 +1,213 @@
-"""The model drafters on the GPU: lists of launches that follow `cpu/drafter.py` step by step."""
+"""The draft models on the GPU. The prompt's ops run their layers; this adds their inputs and heads, as
+`cpu/drafter.py` has them."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import cache, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from bonsai_run.files.config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
-from bonsai_run.files.drafter import DFLASH, DSPARK, MTP
-from bonsai_run.gpu import abi
-from bonsai_run.gpu.abi import Launch, Transform, ceil_div
-from bonsai_run.gpu.memory import Stream
-from bonsai_run.gpu.plan import FEED_TOKENS, DraftPlan, SequencePlan, encode
-from bonsai_run.gpu.prefill import attention_launches, embed_launch
+from bonsai_run.gpu import abi, encode
+from bonsai_run.gpu.abi import Buffers, Launch, Source, Vectors, ceil_div
+from bonsai_run.gpu.plan import DraftPlan, Op
+from bonsai_run.gpu.prefill import Pass, Pending
 from bonsai_run.gpu.sequence import GpuSequence
-from bonsai_run.gpu.step import RowsStep, make_table, sampler, shape_argument, write_table
-from bonsai_run.gpu.weights import tensor_pieces, upload_file
+from bonsai_run.gpu.step import RowsStep, sample_launch, write_table
+from bonsai_run.gpu.weights import upload_weights
+from bonsai_run.sampling import SampleParams, Sampling
+from bonsai_run.settings import DFLASH, DSPARK, MTP
 
-Launches = Iterator[Launch]
 _MAX_LAG = abi.PREFILL_TOKENS // 2  # of positions that wait in the taps while nothing is drafted
 
 
-class Vectors(NamedTuple):
-    """One for each token."""
+class DraftPass(Pass):
+    """`target` is the step whose embedding, head and logits the drafter borrows."""
 
-    address: int = 0
-    stride: int = 0  # in floats
+    def __init__(self, plan: DraftPlan, target: RowsStep, buffers: Buffers, tokens: int, offset: int = 0) -> None:
+        super().__init__(plan, target.stream.device.card, buffers, tokens, offset)
+        self._plan = plan
+        self._model = plan.model
+        self._target = target
+        self._hidden = hidden = plan.config.hidden
+        self._residuals = Vectors(self.at("residuals"), hidden)
+        # `parts` is free outside a layer. `_states` carries an MTP block's output on to its next token.
+        self._spare = Vectors(self.at("parts"), hidden)
+        self._states = Vectors(self.at("parts") + 4 * abi.PREFILL_TOKENS * hidden, hidden)
+
+    def _elementwise(self, kernel: str, args: Any) -> None:
+        blocks = args.tokens * ceil_div(args.width, abi.VECTOR_THREADS)
+        self.add(f"draft.{kernel}", blocks, abi.VECTOR_THREADS, 4 * abi.VECTOR_THREADS // 32, args)
+
+    def _normalise(self, weights: str, source: Any, output: Any) -> None:
+        args = abi.NormArgs(self.tokens, self._hidden, output, source, self.at(weights), self._plan.config.eps)
+        self._elementwise("normalise", args)
+
+    def _read_taps(self, back: int, output: Any) -> None:
+        sequence = self._plan.sequence
+        ring = (sequence.recurrent_bytes, sequence.taps.positions, self.offset - back)
+        self._elementwise("read_taps", abi.TapsArgs(self.tokens, sequence.tap_bytes // 4, output, self.row, *ring))
+
+    def _into_wide(self, stride: int) -> Any:
+        """Where to put the next product's input."""
+        self.pending, self.stride = Pending(Source.FROM_WIDE), stride
+        return Vectors(self.at("wide"), stride)
+
+    def _look_up(self, table: str, output: Any, offset: int, tokens: int) -> None:
+        if table in self._plan.tables:
+            matrix, signs = encode.matrix(self._plan.tables[table], self._buffers), None
+        else:
+            op, buffers = self._target.plan.embed, self._target.buffers
+            assert op.matrix
+            matrix, signs = encode.matrix(op.matrix, buffers), encode.address(buffers, op.signs)
+        self.embed(matrix, signs, output.data, output.stride, offset, tokens)
+
+    def _convolve(self, name: str, side: int, source: Any, output: Any) -> None:
+        """Side 0 makes half a layer's input, and side 1 adds its result to the residuals."""
+        width = self._plan.handoffs[f"{name}_conv_proj.weight"] // 4
+        args = abi.ConvolveArgs(self.tokens, self._hidden, output, source, group=self._model.conv_group)
+        args.dynamic = Vectors(self.at("dynamic") + side * 8 * self._hidden // args.group, width)
+        args.weights = self.at(f"{name}_conv_base") + side * 8 * self._hidden
+        args.shares, args.accumulates = self.shares or 1, side
+        self.shares = 0
+        self._elementwise("convolve", args)
+
+    def _half_layer(self, ops: list[Op], name: str, window: int) -> None:
+        if projection := self._plan.projections.get(f"{name}_conv_proj.weight"):
+            self.product(projection, output="dynamic")
+            self._normalise(self.pending.gain, self._residuals, self._spare)
+            self._convolve(name, 0, self._spare, self._into_wide(self._hidden))
+        for op in ops:
+            self.run(op, window)
+        if projection:
+            self._convolve(name, 1, self._spare, self._residuals)
+
+    def layers(self) -> None:
+        self.pending = Pending(Source.FROM_RESIDUAL, tensor_name(0, "attn_norm"))
+        for layer, (attention, feed_forward) in enumerate(self._plan.halves):
+            self._half_layer(attention, f"blk.{layer}.attn", self._model.windows[layer])
+            self._half_layer(feed_forward, f"blk.{layer}.ffn", 0)
+        if self.shares:
+            self.prepare(self._plan.halves[0][0][0], 0, self.tokens)  # only to add the shares to the residuals
+
+    def mtp_input(self, is_guess: bool = False) -> None:
+        """Up to the anchor the states are the target's. For a guess they are the drafter's own."""
+        if is_guess:
+            self._normalise(OUTPUT_NORM, self._residuals, self._states)
+        else:
+            self._read_taps(1, self._spare)
+            self._normalise("target norm", self._spare, self._states)
+        joined = self._into_wide(2 * self._hidden)
+        self._look_up(EMBEDDING, self._spare, 0, self.tokens)
+        self._normalise("nextn.enorm.weight", self._spare, joined)
+        self._normalise("nextn.hnorm.weight", self._states, Vectors(joined.data + 4 * self._hidden, joined.stride))
+        self.product(self._plan.projections["nextn.eh_proj.weight"], output="residuals")
+
+    def block_input(self) -> None:
+        self._look_up(EMBEDDING, self._residuals, 0, self.tokens)
+        if self._model.log_snr:
+            noise = Vectors(self.at("noise"), self._hidden)
+            self._elementwise("scatter", abi.ScatterArgs(self.tokens, self._hidden, self._residuals, noise, None, True))
+
+    def feed(self) -> None:
+        """Fills the drafter's KV cache for positions that the target has run."""
+        if self._model.kind == MTP:
+            self.mtp_input()
+        else:
+            self._read_taps(0, self._into_wide(self._plan.sequence.tap_bytes // 4))
+            self.product(self._plan.projections["fc.weight"], output="residuals")
+        norm = tensor_name(0, "attn_norm") if self._model.kind == MTP else "enc.output_norm.weight"
+        self.pending = Pending(Source.FROM_RESIDUAL, norm)
+        for (project, attend, *_), _ in self._plan.halves:
+            self.product(project)
+            self.attention(attend, only_append=True)
+
+    def _to_logits(self, row: int, count: int, accumulates: bool) -> None:
+        """From `wide` into the target's logits. A short head has scores for only some tokens."""
+        tokens, vocabulary = self._model.head_tokens, self._plan.config.vocabulary
+        logits = Vectors(self._target.logits(row).address, self._target.stride // 4)
+        args = abi.ScatterArgs(count, vocabulary, logits, Vectors(self.at("wide"), self.stride), None, accumulates)
+        if tokens is not None:
+            args.width, args.places = len(tokens), self.at("head tokens")
+            if not accumulates:
+                self._elementwise("scatter", abi.ScatterArgs(count, vocabulary, logits, Vectors(self.at("absent"), 0)))
+        self._elementwise("scatter", args)
+
+    def project_states(self, name: str, first: int, count: int, output: str = "wide") -> None:
+        self.pending = Pending(Source.FROM_RESIDUAL, OUTPUT_NORM)
+        self.product(self._plan.projections[name], first, count, output)
+
+    def head(self, first: int, count: int) -> None:
+        if OUTPUT in self._plan.projections:
+            self.project_states(OUTPUT, first, count)
+            self._to_logits(0, count, accumulates=False)
+        else:
+            residuals = self._buffers["residuals"].part(4 * first * self._hidden)
+            self.launches.append(self._target.head(residuals, self._buffers["head gain"])[count])
+
+    def sample(self, row: int, ahead: int) -> None:
+        """Samples draft number `ahead` from that row of logits. In a block, the draft before it has a say."""
+        kind, rank, target = self._model.kind, self._model.rank, self._target
+        launch = sample_launch(target.buffers, self._plan.config.vocabulary, target.logits(row), ahead=ahead)
+        if kind == DSPARK:
+            self._look_up("markov_w1.weight", self._into_wide(rank), ahead, 1)
+            self.product(self._plan.projections["markov_w2.weight"], count=1)
+            self._to_logits(row, 1, accumulates=True)
+        elif kind == DFLASH:
+            self._look_up("selector_predecessor.weight", Vectors(self.at("previous"), rank), ahead, 1)
+            successors = encode.matrix(self._plan.tables["selector_successor.weight"], self._buffers)
+            factors = (self.at("previous"), self.at("selector") + 4 * ahead * rank)
+            args = abi.SelectArgs(launch.argument, successors, *factors)
+            launch = replace(launch, kernel="draft.select_successor", argument=args)
+        self.launches.append(launch)
 
 
-_NONE = Vectors()
+def _feed_launches(plan: DraftPlan, target: RowsStep, buffers: Buffers, count: int) -> list[Launch]:
+    (own := DraftPass(plan, target, buffers, count)).feed()
+    return own.launches
 
 
-@dataclass(frozen=True)
-class Target:
-    """What a drafter borrows: the embedding and head of a step, and a sequence's taps."""
-
-    step: RowsStep
-    sequence: SequencePlan
-
-    def embed(self, count: int, offset: int, target: Vectors) -> Launch:
-        (phase,) = encode(self.step.plan.ops[:1], 1, self.step.buffers)
-        return embed_launch(abi.Prefill(self.step.argument(), phase, target.address, tokens=count, offset=offset))
+def _draft_launches(plan: DraftPlan, target: RowsStep, buffers: Buffers, count: int) -> list[Launch]:
+    first = int(plan.model.skips_anchor and plan.model.kind != MTP)
+    own = DraftPass(plan, target, buffers, 1 if plan.model.kind == MTP else count + first)
+    if plan.model.kind == MTP:
+        for own.offset in range(count):
+            own.mtp_input(is_guess=own.offset > 0)
+            own.layers()
+            own.head(0, 1)
+            own.sample(0, own.offset)
+        return own.launches
+    own.block_input()
+    own.layers()
+    if plan.model.kind == DFLASH:
+        own.project_states("selector_hidden.weight", first, count, "selector")
+    for ahead in range(count):
+        if not (row := ahead % abi.STEP_ROWS):
+            own.head(first + ahead, min(abi.STEP_ROWS, count - ahead))
+        own.sample(row, ahead)
+    return own.launches
 
 
 class GpuDrafter:
-    """`offset` places a launch's first token relative to the table's row, so the lists can be reused."""
-
-    def __init__(self, stream: Stream, plan: DraftPlan, target: Target) -> None:
-        self.plan = plan
-        self.model = plan.model
-        self.config = plan.model.config
-        self._stream = stream
-        self._target = target
-        self._table = target.step.buffers["table"]
-        self._buffers = stream.allocate_zeroed(plan.sizes())
-        self._mailbox = stream.own(stream.device.allocate_pinned(4 * self.model.max_drafts)).view(np.int32)
-        self._feeds: dict[tuple[int, int], list[Launch]] = {}
-        self._drafts: dict[int, list[Launch]] = {}
-        self._heads: dict[int, dict[int, Launch]] = {}
-        stream.write(self._buffers["rope_turns"], self.config.rope_turns())
-        file = self.model.file
-        assert file
-        pieces = [p for name, t in plan.matrices.items() for p in tensor_pieces(file, t, partial(self._convert, name))]
-        upload_file(stream, file, pieces, plan.vectors, self._buffers)
-
-    def _at(self, name: str) -> int:
-        return self._buffers[name].address
-
-    def _buffer(self, name: str, token: int = 0, column: int = 0) -> Vectors:
-        stride = self.plan.strides[name]
-        return Vectors(self._at(name) + 4 * (token * stride + column), stride)
-
-    def _logits(self, row: int = 0) -> Vectors:
-        return Vectors(self._target.step.logits(row).address, self._target.step.stride // 4)
-
-    def _dense(self, name: str, first: int = 0, rows: int = 0) -> Any:
-        tensor, start = self.plan.matrices[name], self._at(name)
-        scales = start + tensor.rows * tensor.width + first * tensor.width // 16
-        return abi.Dense(start + first * tensor.width, scales, rows or tensor.rows, tensor.width)
-
-    def _convert(self, name: str, source: Any, first: int, rows: int) -> Launch:
-        job = abi.Convert(source, self._dense(name, first, rows))
-        return Launch(
-            "draft.convert", ceil_div(rows * job.target.width, abi.CONVERT_THREADS), abi.CONVERT_THREADS, 0, job
-        )
-
-    def _job(self, count: int, source: Vectors, target: Vectors, **fields: Any) -> Any:
-        job = abi.DraftJob(table=self._table.address, count=count, eps=self.config.eps, **fields)
-        job.source, job.source_stride = source
-        job.target, job.target_stride = target
-        return job
-
-    def _project(self, name: str, count: int, source: Vectors, target: Vectors, accumulate: bool = False) -> Launch:
-        job = self._job(count, source, target, matrix=self._dense(name), accumulate=accumulate)
-        warps = min(abi.DENSE_WARPS, job.matrix.width // 64)
-        blocks = ceil_div(job.matrix.rows, abi.DENSE_ROWS) * ceil_div(count, abi.DENSE_TOKENS)
-        return Launch("draft.dense", blocks, 32 * warps, abi.DENSE_WARP_BYTES * warps, job)
-
-    def _transform(
-        self, kind: Transform, count: int, source: Vectors, target: Vectors, extra: Vectors = _NONE, **fields: Any
-    ) -> Launch:
-        job = self._job(count, source, target, transform=kind, **{"width": self.config.hidden, **fields})
-        job.extra, job.extra_stride = extra
-        threads = abi.TRANSFORM_THREADS
-        return Launch("draft.transform", count * ceil_div(job.width, threads), threads, 4 * threads // 32, job)
-
-    def _norm(self, name: str, count: int, source: Vectors, target: Vectors) -> Launch:
-        return self._transform(Transform.NORMALISE, count, source, target, weights=self._at(name))
-
-    def _from_taps(self, kind: Transform, count: int, offset: int, target: Vectors, **fields: Any) -> Launch:
-        sequence = self._target.sequence
-        launch = self._transform(
-            kind, count, Vectors(0, width := sequence.tap_bytes // 4), target, width=width, **fields
-        )
-        job = launch.argument
-        job.offset = offset
-        job.tap = sequence.recurrent_bytes
-        job.tap_positions = sequence.taps.positions
-        return launch
-
-    def _look_up(self, name: str, count: int, offset: int, target: Vectors, factors: Vectors = _NONE) -> Launch:
-        matrix = self._dense(name)
-        return self._transform(
-            Transform.LOOK_UP, count, _NONE, target, factors, matrix=matrix, width=matrix.width, offset=offset
-        )
-
-    def _embed(self, count: int, offset: int, target: Vectors) -> Launch:
-        if EMBEDDING in self.model.tensors:
-            return self._look_up(EMBEDDING, count, offset, target)
-        return self._target.embed(count, offset, target)
-
-    def _scores_by(self, name: str, count: int, source: Vectors, row: int, accumulate: bool = False) -> Launches:
-        launch = self._project(name, count, source, self._logits(row), accumulate)
-        if self.model.head_tokens is not None:
-            launch.argument.extra = self._at("head tokens")
-            absent = Vectors(self._at("absent"))
-            if not accumulate:
-                yield self._transform(Transform.COPY, count, absent, self._logits(row), width=self.config.vocabulary)
-        yield launch
-
-    def _head(self, count: int, first: int = 0) -> list[Launch]:
-        if OUTPUT in self.model.tensors:
-            return list(self._scores_by(OUTPUT, count, self._buffer("y", first), 0))
-        if first not in self._heads:
-            source = self._buffers["x"].part(4 * first * self.config.hidden)
-            self._heads[first] = self._target.step.head(source, self._buffers["head gain"])
-        return [self._heads[first][count]]
-
-    def _attention(self, layer: int, count: int, offset: int, h: Vectors, only_store: bool = False) -> Launches:
-        c, column = self.config, 0
-        for part in "qkv":
-            name = tensor_name(layer, f"attn_{part}")
-            if part != "q" or not only_store:
-                yield self._project(name, count, h, self._buffer("qkv", 0, column))
-            column += self.plan.matrices[name].rows
-        keys, values = self.plan.planes[layer]
-        step = shape_argument(c, self._table, self._buffers["rope_turns"])
-        phase = abi.Phase(constants=self._at(f"norms {layer}"), keys=keys.offset, values=values.offset)
-        job = abi.Prefill(step, phase, wide=self._at("qkv"), parts=self._at("attended"), mixer=self._at("queries"))
-        job.tokens = count
-        job.stride = column
-        job.offset = offset
-        job.window = self.model.windows[layer]
-        yield from attention_launches(job, self._stream.device.card)[: 1 if only_store else 2]
-        if c.gated_queries and not only_store:
-            attended = self._buffer("attended")
-            yield self._transform(
-                Transform.GATE, count, attended, attended, self._buffer("qkv"), width=attended.stride, group=c.head_size
-            )
-
-    def _feed_forward(self, layer: int, count: int, offset: int, h: Vectors) -> Launches:
-        width, both = self.config.feed_forward, self._buffer("gate_up")
-        yield self._project(tensor_name(layer, "ffn_gate"), count, h, both)
-        yield self._project(tensor_name(layer, "ffn_up"), count, h, self._buffer("gate_up", 0, width))
-        yield self._transform(Transform.GATE_UP, count, both, both, width=width)
-
-    def _half_layer(self, layer: int, part: str, count: int, offset: int) -> Launches:
-        x = self._buffer("x")
-        h = self._buffer("h")
-        u = self._buffer("u")
-        base = f"blk.{layer}.{part}_conv_base"
-        block: Callable[[int, int, int, Vectors], Launches] = self._attention if part == "attn" else self._feed_forward
-        norm, output, result = ("attn_norm", "attn_output", "attended")
-        if part == "ffn":
-            norm, output, result = self.config.second_norm, "ffn_down", "gate_up"
-
-        def convolve(side: int, target: Vectors) -> Launch:
-            dynamic = self._buffer("dynamic", 0, side * self.plan.strides["dynamic"] // 2)
-            weights = self._at(base) + 8 * side * self.config.hidden
-            group = self.model.conv_group
-            return self._transform(
-                Transform.CONVOLVE, count, u, target, dynamic, weights=weights, group=group, accumulate=side
-            )
-
-        wrapped = base in self.model.tensors
-        yield self._norm(tensor_name(layer, norm), count, x, u if wrapped else h)
-        if wrapped:
-            yield self._project(tensor_name(layer, f"{part}_conv_proj"), count, u, self._buffer("dynamic"))
-            yield convolve(0, h)
-        yield from block(layer, count, offset, h)
-        yield self._project(tensor_name(layer, output), count, self._buffer(result), u if wrapped else x, not wrapped)
-        if wrapped:
-            yield convolve(1, x)
-
-    def _layers(self, count: int, offset: int) -> Launches:
-        for layer in range(len(self.config.recurrent)):
-            for part in ("attn", "ffn"):
-                yield from self._half_layer(layer, part, count, offset)
-        yield self._norm(OUTPUT_NORM, count, self._buffer("x"), self._buffer("y"))
-
-    def _mtp_input(self, count: int, offset: int, is_guess: bool = False) -> Launches:
-        """Up to the anchor the states are the target's; for a guess, `y` still holds the drafter's own."""
-        y = self._buffer("y")
-        u = self._buffer("u")
-        joined = self._buffer("joined")
-        if not is_guess:
-            yield self._from_taps(Transform.NORMALISE, count, offset - 1, y, weights=self._at("target norm"))
-        yield self._embed(count, offset, u)
-        yield self._norm("nextn.enorm.weight", count, u, joined)
-        yield self._norm("nextn.hnorm.weight", count, y, self._buffer("joined", 0, self.config.hidden))
-        yield self._project("nextn.eh_proj.weight", count, joined, self._buffer("x"))
-
-    def _feed(self, count: int, offset: int) -> Launches:
-        x = self._buffer("x")
-        h = self._buffer("h")
-        joined = self._buffer("joined")
-        if self.model.kind == MTP:
-            yield from self._mtp_input(count, offset)
-        else:
-            yield self._from_taps(Transform.COPY, count, offset, joined)
-            yield self._project("fc.weight", count, joined, x)
-        yield self._norm(
-            tensor_name(0, "attn_norm") if self.model.kind == MTP else "enc.output_norm.weight", count, x, h
-        )
-        for layer in range(len(self.config.recurrent)):
-            yield from self._attention(layer, count, offset, h, only_store=True)
-
-    def _pick(self, row: int, ahead: int) -> Launch:
-        step = self._target.step
-        return sampler(step.buffers, self.config.vocabulary, step.logits(row), ahead=ahead)
-
-    def _draft_by_mtp(self, count: int) -> Launches:
-        for j in range(count):
-            yield from (*self._mtp_input(1, j, j > 0), *self._layers(1, j), *self._head(1), self._pick(0, j))
-
-    def _draft_block(self, count: int) -> Launches:
-        model = self.model
-        x = self._buffer("x")
-        query = self._buffer("query")
-        first = int(self.model.skips_anchor)
-        yield self._embed(count + first, 0, x)
-        if model.log_snr:
-            yield self._transform(Transform.COPY, count + first, Vectors(self._at("noise"), x.stride), x, accumulate=1)
-        yield from self._layers(count + first, 0)
-        if model.kind == DFLASH:
-            yield self._project("selector_hidden.weight", count, self._buffer("y", first), self._buffer("selector"))
-        for j in range(count):
-            if not (row := j % abi.STEP_ROWS):
-                yield from self._head(min(abi.STEP_ROWS, count - j), first + j)
-            if model.kind == DSPARK:
-                yield self._look_up("markov_w1.weight", 1, j, query)
-                yield from self._scores_by("markov_w2.weight", 1, query, row, accumulate=True)
-                yield self._pick(row, j)
-            else:
-                yield self._look_up("selector_predecessor.weight", 1, j, query, self._buffer("selector", j))
-                job = abi.Select(self._pick(row, j).argument, self._dense("selector_successor.weight"), query.address)
-                yield Launch("draft.select_successor", 1, abi.SAMPLE_THREADS, abi.SAMPLE_SHARED_BYTES, job)
+    def __init__(self, plan: DraftPlan, target: RowsStep) -> None:
+        self._model = model = plan.model
+        self._stream = stream = target.stream
+        self._table = target.buffers["table"]
+        shared = {name: own for name, own in target.buffers.items() if not name.startswith("steps ")}
+        buffers = shared | stream.allocate_zeroed(plan.scratch) | upload_weights(stream, plan, target.geometry)
+        stream.write(buffers["rope_turns"], plan.config.rope_turns())
+        self._mailbox = stream.own(stream.device.allocate_pinned(4 * model.max_drafts)).view(np.int32)
+        self._feed = lru_cache(64)(partial(_feed_launches, plan, target, buffers))
+        self._draft = cache(partial(_draft_launches, plan, target, buffers))
+        best = Sampling(temperature=1, top_k=model.top_k if model.kind == DFLASH else 1, top_p=1)
+        self._params = encode.sample_params(SampleParams(best), plan.config.vocabulary)
 
     def catch_up(self, sequence: GpuSequence) -> None:
         """Takes in the positions that the target has run since, while their taps last."""
-        length = len(sequence.tokens)
-        if sequence.fed < length:
-            write_table(self._stream, self._table, make_table([sequence.row(sequence.fed)]))
-        for start in range(sequence.fed, length, FEED_TOKENS):
-            if (key := (min(FEED_TOKENS, length - start), start - sequence.fed)) not in self._feeds:
-                self._feeds[key] = list(self._feed(*key))
-            self._stream.launch(*self._feeds[key])
-        sequence.fed = length
+        if count := len(sequence.tokens) - sequence.fed:
+            write_table(self._stream, self._table, encode.table([sequence.row(sequence.fed)]))
+            self._stream.launch(*self._feed(count))
+            sequence.fed += count
 
     def keep_up(self, sequence: GpuSequence) -> None:
         if len(sequence.tokens) - sequence.fed >= _MAX_LAG:
@@ -286,16 +216,9 @@ class GpuDrafter:
     def draft(self, sequence: GpuSequence, anchor: int, count: int) -> list[int]:
         self.catch_up(sequence)
         sequence.check_room(count)
-        sequence.write_tokens([anchor] + [self.model.mask_token] * count)
-        draw = abi.Draw(top_k=self.model.top_k if self.model.kind == DFLASH else 1, top_p=1)
-        draw.halts = (abi.NO_TOKEN,) * abi.MAX_HALTS
-        write_table(
-            self._stream,
-            self._table,
-            make_table([sequence.row(len(sequence.tokens))], (draw,), self._mailbox.ctypes.data),
-        )
-        if count not in self._drafts:
-            self._drafts[count] = list((self._draft_by_mtp if self.model.kind == MTP else self._draft_block)(count))
-        self._stream.launch(*self._drafts[count])
+        sequence.write_tokens([anchor] + [self._model.mask_token] * count)
+        table = encode.table([sequence.row(len(sequence.tokens))], (self._params,), self._mailbox.ctypes.data)
+        write_table(self._stream, self._table, table)
+        self._stream.launch(*self._draft(count))
         self._stream.synchronize()
         return [max(0, token) for token in self._mailbox[:count].tolist()]  # a broken drafter only drafts badly

@@ -1,26 +1,30 @@
-"""Checked calls into the CUDA driver. It and `gpu/sensors.py` alone import `cuda`."""
+"""Checked calls into the CUDA driver. It and `gpu/meter.py` alone import `cuda`."""
 
 import ctypes
 import os
 import threading
-import warnings
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver as cu
 
-from bonsai_run.errors import BonsaiError, NoGpuError, OutOfMemoryError, Warn
+from bonsai_run.errors import BonsaiError, NoGpuError, OutOfMemoryError, warn
+from bonsai_run.gpu import build
 from bonsai_run.gpu.abi import Card, Launch
-from bonsai_run.gpu.build import MODULES, TIERS, Target, choose_target
+from bonsai_run.gpu.build import MODULES, TIERS, Binary, choose_binary
 from bonsai_run.system import available_memory
 
-_PATIENCE = 1.0  # seconds
+try:
+    from cuda.bindings import driver as cu
+except ImportError as error:
+    raise NoGpuError("this system has no CUDA driver") from error
+
+_SLOW_SECONDS = 1.0
 OLDEST_DRIVER = 12000
 _UPDATE = "install a newer NVIDIA driver (580 or later)"
 _TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INVALID_PTX", "INVALID_IMAGE", "NEWER_DRIVER")
@@ -38,9 +42,9 @@ def _call(name: str, *arguments: Any) -> Any:
     if status.name.endswith(_TOO_OLD):
         raise NoGpuError(f"the NVIDIA driver is too old for these kernels ({status.name}); {_UPDATE}")
     if status.name.endswith("OUT_OF_MEMORY"):
-        raise OutOfMemoryError("the GPU ran out of memory; close other programs that use it, or lower -c")
+        raise OutOfMemoryError("the GPU ran out of memory; close other programs that use it, or lower `context`")
     if status.name.endswith((*_FAULTS, "COOPERATIVE_LAUNCH_TOO_LARGE")):
-        raise BonsaiError(f"a GPU kernel failed ({status.name}); if other programs share the GPU, try --graph")
+        raise BonsaiError(f"a GPU kernel failed ({status.name}); if other programs share the GPU, try `engine=graph`")
     raise BonsaiError(f"the CUDA driver reports {status.name} in {name}; see whether `nvidia-smi` works")
 
 
@@ -51,9 +55,7 @@ def _start(index: int) -> int:
     except (RuntimeError, OSError) as error:  # without the library, the bindings raise instead of returning a code
         raise NoGpuError("no NVIDIA driver was found; install one to use a GPU") from error
     if status:
-        raise NoGpuError(
-            f"the NVIDIA driver offers no GPU ({status.name}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
-        )
+        raise NoGpuError(f"the NVIDIA driver offers no GPU ({status.name}); check nvidia-smi and CUDA_VISIBLE_DEVICES")
     version: int = _call("cuDriverGetVersion")
     if version < OLDEST_DRIVER:
         raise NoGpuError(f"the NVIDIA driver is too old (CUDA {version // 1000}.{version % 1000 // 10}); {_UPDATE}")
@@ -97,8 +99,8 @@ def _early_config(*shape: Any) -> Any:
 class Device:
     """One GPU with the kernels loaded."""
 
-    def __init__(self, index: int = 0, limits: Card | None = None, warn: Warn = warnings.warn) -> None:
-        self._version, self._warn = _start(index), warn
+    def __init__(self, index: int = 0, limits: Card | None = None) -> None:
+        self._version = _start(index)
         self._device = _call("cuDeviceGet", index)
 
         def attribute(name: str) -> int:
@@ -111,9 +113,10 @@ class Device:
             raise NoGpuError(f"the {self.name} is too old (compute capability {capability / 10}); 7.0 is the least")
         whole = Card(TIERS[0], attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         limits = limits or _limits() or whole
-        self._target = choose_target(capability, limits.tier)
+        self._binary = choose_binary(capability, limits.tier)
         multiprocessors = min(whole.multiprocessors, limits.multiprocessors)
-        self.card = Card(self._target.tier, multiprocessors, min(whole.shared_bytes, limits.shared_bytes))
+        self.card = Card(self._binary.tier, multiprocessors, min(whole.shared_bytes, limits.shared_bytes))
+        self._compile(MODULES)
         self.cooperative = bool(attribute("COOPERATIVE_LAUNCH"))
         self._is_integrated = bool(attribute("INTEGRATED"))
         self._context = _call("cuDevicePrimaryCtxRetain", self._device)
@@ -123,7 +126,7 @@ class Device:
         self.close.atexit = False
         try:
             self.enter()
-            self._settle_target()
+            self._settle_binary()
         except BonsaiError:
             self.close()
             raise
@@ -132,28 +135,39 @@ class Device:
         """Each thread calls this before anything else. If it fails, so does the next call."""
         cu.cuCtxSetCurrent(self._context)
 
-    def _settle_target(self) -> None:
+    def _settle_binary(self) -> None:
         """A Jetson may refuse a cubin that its compute capability should allow."""
         try:
-            self._module(MODULES[0])
+            self._module("decode")
         except NoGpuError:
-            if not self._target.is_cubin:
+            if not self._binary.is_cubin:
                 raise
-            self._target = Target(self._target.tier, self._target.tier, is_cubin=False)
-            self._module(MODULES[0])
+            self._binary = Binary(self._binary.tier, self._binary.tier, is_cubin=False)
+            self._module("decode")
+
+    def _compile(self, modules: Collection[str]) -> None:
+        """In a checkout, compiles those that are missing or older than their sources."""
+        if all(self._binary.path(module).exists() for module in modules):
+            return
+        if not build.is_checkout():
+            raise NoGpuError("this install has no compiled kernels; install the package again, on this system")
+        try:
+            with self._saying_if_slow():
+                build.compile_missing(modules, [self._binary])
+        except ImportError as error:
+            raise BonsaiError("the kernels are not compiled from the present sources; run `make kernels`") from error
 
     def _module(self, name: str) -> Handle:
         if name not in self._modules:
-            if not (path := self._target.path(name)).exists():
-                raise NoGpuError(f"the compiled kernels are missing ({path.name}); install the package with pip")
-            with nullcontext() if self._target.is_cubin else self._saying_if_slow():
-                self._modules[name] = _call("cuModuleLoadData", path.read_bytes() + b"\0")
+            self._compile([name])
+            with nullcontext() if self._binary.is_cubin else self._saying_if_slow():
+                self._modules[name] = _call("cuModuleLoadData", self._binary.path(name).read_bytes() + b"\0")
         return self._modules[name]
 
     @contextmanager
     def _saying_if_slow(self) -> Iterator[None]:
-        """The driver keeps what it has compiled, and does not tell whether it has."""
-        notice = threading.Timer(_PATIENCE, self._warn, ["compiling the kernels for this card; later runs are quick"])
+        """By a timer, because the driver does not tell whether it has compiled this PTX before."""
+        notice = threading.Timer(_SLOW_SECONDS, warn, ["compiling the kernels for this card; later runs are quick"])
         notice.start()
         try:
             yield
@@ -173,7 +187,7 @@ class Device:
     @property
     def arithmetic(self) -> str:
         """All that decides how this device rounds."""
-        code = b"".join(self._target.path(module).read_bytes() for module in MODULES)
+        code = b"".join(self._binary.path(module).read_bytes() for module in MODULES)
         return f"{self.name} {astuple(self.card)} {zlib.crc32(code):08x}"
 
     def memory(self) -> tuple[int, int]:
@@ -242,8 +256,8 @@ class Device:
         self.synchronize(stream)
         return array
 
-    def copy(self, target: int, source: int, size: int, stream: Handle) -> None:
-        _call("cuMemcpyAsync", target, source, size, stream)
+    def copy(self, destination: int, source: int, size: int, stream: Handle) -> None:
+        _call("cuMemcpyAsync", destination, source, size, stream)
 
     def launch(self, launch: Launch, stream: Handle) -> None:
         kernel = self.kernel(launch.kernel)
@@ -252,7 +266,7 @@ class Device:
         shape = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream)
         if launch.cooperative:
             _call("cuLaunchCooperativeKernel", kernel, *shape, arguments)
-        elif launch.early and self._target.architecture >= 90 and self._version >= 12030:
+        elif launch.early and self._binary.architecture >= 90 and self._version >= 12030:
             _call("cuLaunchKernelEx", _early_config(*shape), kernel, arguments, 0)
         else:
             _call("cuLaunchKernel", kernel, *shape, arguments, 0)

@@ -1,7 +1,6 @@
 """The GPU engine: holds the weights, and turns rows into launches on one stream."""
 
 import weakref
-from collections.abc import Callable
 from ctypes import sizeof
 from functools import cached_property, lru_cache, partial
 from itertools import cycle
@@ -9,80 +8,74 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bonsai_run.engine import LogitsSink, Pick, Progress, Row, Sequence, Ticket, draft_flags, ignore
-from bonsai_run.errors import BonsaiError, NoGpuError, NotFiniteError
+from bonsai_run.engine import LogitsSink, Meter, Progress, Row, Sampler, Ticket, Vram, ignore
+from bonsai_run.errors import BonsaiError, NotFiniteError
 from bonsai_run.files.packs import Floats
-from bonsai_run.gpu import abi
-from bonsai_run.gpu import fit as gpu_fit
-from bonsai_run.gpu.drafter import GpuDrafter, Target
-from bonsai_run.gpu.memory import Stream
+from bonsai_run.gpu import abi, encode, fit
+from bonsai_run.gpu.drafter import GpuDrafter
+from bonsai_run.gpu.memory import Stream, carve
 from bonsai_run.gpu.plan import Plan
-from bonsai_run.gpu.prefill import Prefill, measuring_launches
+from bonsai_run.gpu.prefill import body_launches, head_launches, measuring_launches
 from bonsai_run.gpu.sequence import GpuSequence
-from bonsai_run.gpu.step import Mailbox, OneRowStep, RowsStep, encode_draw, make_table, sampler, write_table
-from bonsai_run.gpu.vram import SLACK_BYTES, Budget, Vram
-from bonsai_run.gpu.weights import upload_model
+from bonsai_run.gpu.step import Mailbox, OneRowStep, RowsStep, sample_launch, write_table
+from bonsai_run.gpu.vram import SLACK_BYTES, VramUse, choose_plan, vram_needed
+from bonsai_run.gpu.weights import upload_weights
+from bonsai_run.sampling import Mask, Sampled, SampleParams
 
 if TYPE_CHECKING:
     from bonsai_run.gpu.driver import Device
 
 
-def _own(sequence: Sequence) -> GpuSequence:
-    assert isinstance(sequence, GpuSequence)
-    return sequence
-
-
 class GpuEngine:
     """Refuses a plan before any upload unless it fits with `least` tokens of context.
 
-    `timed` steps read clocks. `meanwhile` runs during the upload.
+    Steps of several rows are one cooperative kernel; without `multi_row` there are none. `timed` steps read clocks.
     """
 
     depth = 4
+    prefill_tokens = abi.PREFILL_TOKENS
 
     def __init__(
         self,
         device: "Device",
         plan: Plan,
-        mega: bool,
+        mega: bool = True,
+        multi_row: bool = True,
         least: int = 0,
+        compact: str = "auto",
         progress: Progress = ignore,
         timed: bool = False,
-        meanwhile: Callable[[], object] = ignore,
     ) -> None:
+        if mega and not device.cooperative:
+            raise BonsaiError("this GPU cannot launch cooperative kernels; use `engine=graph`")
         self.device = device
         self.plan = plan
         self.name = "mega" if mega else "graph"
-        self.geometry = geometry = gpu_fit.fit_geometry(plan, device.card)
-        self._rows_geometry = gpu_fit.fit_rows_geometry(plan, device.card) if device.cooperative else None
+        self.geometry = geometry = fit.fit_geometry(plan, device.card)
+        self._rows_geometry = fit.fit_rows_geometry(plan, device.card) if multi_row and device.cooperative else None
         self.width = abi.STEP_ROWS if self._rows_geometry else 1
-        self.verifies = plan.verifies
-        if not device.cooperative and (mega or plan.verifies):
-            raise BonsaiError("this GPU cannot launch cooperative kernels; use --graph, without speculation")
-        if plan.verifies and not self._rows_geometry:
-            raise NoGpuError(
-                f"this card's {device.card.shared_bytes // 1024} KB of shared memory are too few for speculation"
-            )
         self.grain = abi.DELTA_SPAN if plan.sequence.recurrent_bytes else 1
-        self._budget = Budget(plan, device.card)
+        self.max_drafts = plan.drafter.model.max_drafts if plan.drafter else 0
+        self._compact = compact
+        self._use = VramUse(plan, device.card)
         self._sequences = weakref.WeakSet[GpuSequence]()
         self.stream = stream = Stream(device)
         self.close = weakref.finalize(self, stream.close)
         self.close.atexit = False
         try:
             self.fit(least, least)
-            sizes = gpu_fit.step_sizes(plan, geometry) | gpu_fit.prefill_sizes(plan, device.card)
-            sizes["table"] = sizeof(abi.Table)
+            sizes = fit.step_sizes(plan, geometry) | fit.prefill_sizes(plan, device.card) | {"table": sizeof(abi.Table)}
             sizes |= {"timeline": 8 * abi.MARKS * device.card.multiprocessors * len(plan.ops)} if timed else {}
             self.buffers = buffers = stream.allocate_zeroed(sizes)
+            buffers |= carve(abi.Buffer(buffers["wide"].address, sizes["wide"] + sizes["parts"]), plan.logs)
             stream.write(buffers["rope_turns"], plan.config.rope_turns())
-            buffers |= upload_model(stream, plan, geometry, progress, meanwhile)
+            buffers |= upload_weights(stream, plan, geometry, progress)
             stream.launch(*measuring_launches(plan, buffers))
             self._mailboxes = cycle([Mailbox(stream) for _ in range(self.depth)])
             self.one_row = OneRowStep(stream, plan, geometry, buffers, mega)
-            shape = (plan, device.card, self.one_row.argument(), self.one_row.phases, buffers)
-            self.prefill = lru_cache(16)(partial(Prefill, *shape))
-            self.drafter = plan.drafter and GpuDrafter(stream, plan.drafter, Target(self.rows, plan.sequence))
+            self.prompt_body = lru_cache(16)(partial(body_launches, plan, device.card, buffers))
+            self.prompt_head = partial(head_launches, plan, device.card, buffers)
+            self.drafter = plan.drafter and GpuDrafter(plan.drafter, self.rows)
         except BaseException:
             self.close()
             raise
@@ -96,118 +89,134 @@ class GpuEngine:
     def arithmetic(self) -> str:
         return self.device.arithmetic
 
+    def _free(self, wanted: int) -> int:
+        """The VRAM that it could use, with what it holds."""
+        return self.stream.limit(self._use.roomy(wanted) - SLACK_BYTES) + SLACK_BYTES
+
     def fit(self, least: int, wanted: int) -> int:
-        self.device.enter()
-        return self._budget.context(self.stream.limit() + SLACK_BYTES, least, wanted)
+        return self._use.context(self._free(wanted), least, wanted)
+
+    def could_fit_more(self, least: int, wanted: int) -> bool:
+        if (free := self._free(wanted)) >= self._use.roomy(wanted):
+            return False
+        self.plan.checkpoint.container.file.check_unchanged()
+        plan = choose_plan(self.plan, self.device.card, self._compact, free, least, wanted)
+        needed = sum(vram_needed(plan, self.device.card, least))
+        return needed <= free and needed < sum(vram_needed(self.plan, self.device.card, least))
 
     def vram(self) -> Vram:
         """What it holds now. The state includes snapshots."""
-        weights, _, _, scratch = self._budget.empty
-        cache = sum(sequence.cache.size for sequence in self._sequences if sequence.context)
-        return Vram(weights, cache, max(0, self.stream.held + SLACK_BYTES - weights - scratch - cache), scratch)
+        weights, _, _, scratch = self._use.empty
+        kv = sum(sequence.kv.size for sequence in self._sequences if sequence.context)
+        return Vram(weights, kv, max(0, self.stream.held + SLACK_BYTES - weights - scratch - kv), scratch)
+
+    def meter(self) -> Meter:
+        from bonsai_run.gpu.meter import GpuMeter
+
+        return GpuMeter(self.stream, self.plan)
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()
 
     def open(self, context: int) -> GpuSequence:
         catch_up = self.drafter.catch_up if self.drafter else ignore
         self._sequences.add(sequence := GpuSequence(self.stream, self.plan.sequence, context, catch_up))
         return sequence
 
-    def mean_keys(self, sequence: Sequence) -> Floats:
-        own = _own(sequence)
+    def mean_keys(self, sequence: GpuSequence) -> Floats:
         planes = (op.keys for op in self.plan.ops if op.keys)
-        return np.stack([own.read_plane(plane, self.plan.kv.keys).mean(axis=1) for plane in planes])
+        return np.stack([sequence.read_plane(plane, self.plan.kv.keys).mean(axis=1) for plane in planes])
 
-    def _report_logits(self, count: int, on_logits: LogitsSink) -> None:
+    def _prompt_logits(self, first: int, count: int) -> Floats:
+        self.stream.launch(*self.prompt_head(first, count))
         padded = self.stream.read(self.buffers["wide"], np.float32, count * self.plan.handoffs["logits"] // 4)
         if not np.isfinite(logits := padded.reshape(count, -1)[:, : self.plan.config.vocabulary]).all():
             raise NotFiniteError
-        on_logits(logits)
+        return logits
 
-    def read(
-        self, sequence: Sequence, tokens: list[int], on_logits: LogitsSink | None = None, progress: Progress = ignore
-    ) -> None:
-        own, stream = _own(sequence), self.stream
-        own.check_room(len(tokens))
+    def prefill(
+        self, sequence: GpuSequence, tokens: list[int], params: SampleParams, on_logits: LogitsSink | None
+    ) -> Sampler:
+        sequence.check_room(count := len(tokens))
         self.device.enter()
-        own.write_tokens(tokens)
-        for done in range(0, len(tokens), abi.PREFILL_TOKENS):
-            if done:
-                stream.synchronize()  # a short queue keeps Ctrl-C quick
-            progress("reading the prompt", done / len(tokens))
-            if self.drafter:
-                self.drafter.catch_up(own)
-            part = tokens[done : done + abi.PREFILL_TOKENS]
-            write_table(stream, self.buffers["table"], make_table([own.row(len(own.tokens))]))
-            stream.launch(*(prefill := self.prefill(len(part))).body)
-            own.tokens += part
-            for first in range(0, len(part) if on_logits else 0, abi.FEW_TOKENS):
-                stream.launch(*prefill.head(first, count := min(abi.FEW_TOKENS, len(part) - first)))
-                self._report_logits(count, on_logits or ignore)
-            self._last_head = partial(prefill.head, len(part) - 1, 1)
+        body = self.prompt_body(count)
+        self.stream.synchronize()  # a short queue keeps Ctrl-C quick, and the progress true
+        sequence.write_tokens(tokens)
+        if self.drafter:
+            self.drafter.catch_up(sequence)
+        write_table(self.stream, self.buffers["table"], encode.table([sequence.row(len(sequence.tokens))]))
+        self.stream.launch(*body)
+        sequence.tokens += tokens
+        if on_logits:
+            for first in range(0, count, abi.FEW_TOKENS):
+                on_logits(self._prompt_logits(first, min(abi.FEW_TOKENS, count - first)))
+
+        def sample(masks: list[Mask | None]) -> Ticket:
+            self.stream.launch(*self.prompt_head(count - 1, 1))
+            return self.sample_wide(sequence, params, masks)
+
+        return sample
+
+    def sample_wide(self, sequence: GpuSequence, params: SampleParams, masks: list[Mask | None]) -> Ticket:
+        """Samples a sequence's next token from the logits in `wide`."""
+        mailbox, buffers = next(self._mailboxes), self.buffers
+        table = self._table([sequence.row(len(sequence.tokens) - 1)], [params], mailbox)
+        write_table(self.stream, buffers["table"], table)
+        self._fill_masks(masks)
+        self.stream.launch(sample_launch(buffers, self.plan.config.vocabulary, buffers["wide"]))
+        mailbox.expect()
+        return lambda: [sequence.note_sampled(mailbox.collect([params], [None])[0], params)]
 
     @cached_property
     def _masks(self) -> np.ndarray:
-        """One set is enough: making a mask waits for the picks before it."""
+        """One set is enough, because a masked row waits for all the steps before it."""
         size = 4 * abi.STEP_ROWS * abi.ceil_div(self.plan.config.vocabulary, 32)
         masks: np.ndarray = self.stream.own(self.device.allocate_pinned(size))
         return masks.view(np.uint32).reshape(abi.STEP_ROWS, -1)
 
-    def _table(self, rows: list[Row], encoded: list[Any], mailbox: Mailbox) -> Any:
-        draws = tuple(encode_draw(row.draw, self.plan.config.vocabulary) for row in rows)
-        table = make_table(encoded, draws, mailbox.picks_address)
+    def _fill_masks(self, masks: list[Mask | None]) -> None:
+        for index, mask in enumerate(masks):
+            if mask is not None:
+                self._masks[index] = mask
+
+    def _table(self, rows: list[Any], params: list[SampleParams], mailbox: Mailbox) -> Any:
+        encoded = tuple(encode.sample_params(own, self.plan.config.vocabulary) for own in params)
+        table = encode.table(rows, encoded, mailbox.tokens_address)
         table.logprobs = mailbox.logprobs_address
-        if masked := sum(1 << index for index, row in enumerate(rows) if row.mask):
+        if masked := sum(1 << index for index, own in enumerate(params) if own.is_masked):
             table.masked, table.masks = masked, self._masks.ctypes.data
         return table
 
-    def _fill_masks(self, rows: list[Row]) -> None:
-        for index, row in enumerate(rows):
-            if row.mask:
-                self._masks[index] = row.mask()
-
-    def pick(self, row: Row) -> Ticket:
-        own = _own(row.sequence)
-        mailbox = next(self._mailboxes)
-        buffers = self.buffers
-        self.stream.launch(*self._last_head())
-        write_table(self.stream, buffers["table"], self._table([row], [own.row(len(own.tokens) - 1)], mailbox))
-        self._fill_masks([row])
-        self.stream.launch(sampler(buffers, self.plan.config.vocabulary, buffers["wide"]))
-        mailbox.expect()
-        return lambda: [own.note_pick(mailbox.collect([row], [None])[0], row.draw)]
-
-    def submit(self, rows: list[Row]) -> Ticket:
+    def forward(self, rows: list[Row[GpuSequence]]) -> Sampler:
         self.device.enter()
-        are_drafts = draft_flags(rows)
-        mailbox = next(self._mailboxes)
-        encoded = []
-        assert len(rows) <= self.width and (self.verifies or not any(are_drafts))
-        for row, is_draft in zip(rows, are_drafts, strict=True):
-            own = _own(row.sequence)
-            run = 0 if is_draft else sum(other.sequence is row.sequence for other in rows)
+        mailbox, params, encoded = next(self._mailboxes), [row.params for row in rows], []
+        for row in rows:
+            run = 0 if row.is_draft else sum(other.sequence is row.sequence for other in rows)
             if self.drafter and run:
-                self.drafter.keep_up(own)
-            encoded.append(own.row(own.place_row(), abi.NO_TOKEN if row.token is None else row.token, run))
+                self.drafter.keep_up(row.sequence)
+            token = abi.NO_TOKEN if row.token is None else row.token
+            encoded.append(row.sequence.row(row.sequence.place_row(), token, run))
         step = self.one_row if len(rows) == 1 else self.rows
-        step.forward(self._table(rows, encoded, mailbox), len(rows))
-        self._fill_masks(rows)
+        step.forward(self._table(encoded, params, mailbox), len(rows))
         logits: list[Floats | None] = [  # before masks and penalties change them
-            self.stream.read(step.logits(i), np.float32) if row.draw.with_logits else None for i, row in enumerate(rows)
+            self.stream.read(step.logits(i), np.float32) if own.with_logits else None for i, own in enumerate(params)
         ]
-        step.draw(rows)
-        mailbox.expect()
-        if any(are_drafts):
-            self.rows.keep_drafts()  # while the host handles the picks
 
-        def collect() -> list[Pick | None]:
-            picks = mailbox.collect(rows, logits)
-            return [
-                row.sequence.settle(row.sequence.input_of(row, is_draft), pick, row.draw)
-                for row, is_draft, pick in zip(rows, are_drafts, picks, strict=True)
-            ]
+        def collect() -> list[Sampled | None]:
+            results = mailbox.collect(params, logits)
+            return [row.sequence.settle(row, own) for row, own in zip(rows, results, strict=True)]
 
-        return collect
+        def sample(masks: list[Mask | None]) -> Ticket:
+            self._fill_masks(masks)
+            step.sample(params)
+            mailbox.expect()
+            if any(row.is_draft for row in rows):
+                self.rows.keep_drafts()  # while the host handles the tokens
+            return collect
 
-    def draft(self, sequence: Sequence, anchor: int, count: int) -> list[int]:
+        return sample
+
+    def draft(self, sequence: GpuSequence, anchor: int, count: int) -> list[int]:
         assert self.drafter
         self.device.enter()
-        return self.drafter.draft(_own(sequence), anchor, count)
+        return self.drafter.draft(sequence, anchor, count)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from bonsai_run.errors import NoGpuError
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Card, ceil_div
-from bonsai_run.gpu.plan import Matrix, Plan
+from bonsai_run.gpu.plan import Layers, Matrix, Plan
 
 PART_TOKENS = 3 * abi.PREFILL_TOKENS  # tokens times shares that a residual product may leave to be added up
 # What the rows of a step have in common.
@@ -116,7 +116,7 @@ def lay_out(sizes: dict[str, int]) -> tuple[dict[str, int], int]:
     return offsets, size
 
 
-def weight_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
+def weight_sizes(plan: Layers, geometry: Geometry) -> dict[str, int]:
     sizes = {name: matrix.tiles * matrix.tile_bytes for name, matrix in plan.matrices.items() if name != plan.on_host}
     sizes |= {name: 4 * vector.size for name, vector in plan.vectors.items()}
     return sizes | {"overrun": geometry.slot_bytes}  # tier 70 reads whole slots, also at the end of a matrix
@@ -137,7 +137,6 @@ def step_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
         "lists": 2 * 4 * c.vocabulary * abi.STEP_ROWS,
         "rope_turns": 4 * c.rope_size,
         "rows": abi.STEP_ROWS * lay_out(token_sizes(plan, geometry))[1] + lay_out(ROWS_SIZES)[1],
-        **plan.logs,
     }
 
 
@@ -146,22 +145,29 @@ def folded_matrices(plan: Plan, card: Card) -> list[Matrix]:
 
     The head would gain nothing, since it reads few tokens.
     """
-    return [matrix for matrix in plan.products[:-1] if card.tier >= 90 and matrix.rotation and matrix.layout.folds]
+    inner = (op.matrix for op in plan.layers if op.matrix)
+    return [matrix for matrix in inner if card.tier >= 90 and matrix.rotation and matrix.layout.folds]
+
+
+def _scratch_sizes(layers: Layers, card: Card) -> dict[str, int]:
+    c, tokens, tiling = layers.config, abi.PREFILL_TOKENS, card.tiling
+    widest = max(matrix.columns for matrix in layers.products)
+    mixed = max(c.inner, c.heads * c.head_size)
+    projected = max(layers.handoffs.get(name, 0) for name in ("qkv", "qkvz"))
+    logits = 4 * abi.TILE_ROWS * ceil_div(c.vocabulary, abi.TILE_ROWS)
+    wide = max(tokens * projected, tokens * 4 * max(m.width for m in layers.products), abi.FEW_TOKENS * logits)
+    return {
+        "residuals": 4 * tokens * c.hidden,
+        "wide": wide,
+        "parts": max(4 * tokens * mixed, 4 * PART_TOKENS * c.hidden, lay_out(layers.logs)[1] - wide),
+        "mixer": tokens * max(2 * c.conv_width + 128 * c.value_heads, 2 * mixed, 4 * (c.hidden + tiling.matmul_rows)),
+        "inputs": tokens * widest * tiling.stage_token_bytes * (8 if card.tier >= 90 else 4),
+        "token_scales": 4 * tokens,
+    }
 
 
 def prefill_sizes(plan: Plan, card: Card) -> dict[str, int]:
-    """Scratch for reading a prompt, whatever its length."""
-    c = plan.config
-    tokens = abi.PREFILL_TOKENS
-    widest = max(matrix.columns for matrix in plan.products)
-    mixed = max(c.inner, c.heads * c.head_size)
-    projected = max(plan.handoffs.get(name, 0) for name in ("qkv", "qkvz"))
-    tiling = card.tiling
-    return {
-        "residuals": 4 * tokens * c.hidden,
-        "wide": max(tokens * max(projected, 4 * c.feed_forward), abi.FEW_TOKENS * plan.handoffs["logits"]),
-        "parts": 4 * max(tokens * mixed, PART_TOKENS * c.hidden),
-        "mixer": tokens * max(2 * c.conv_width + 128 * c.value_heads, 2 * mixed, 4 * (c.hidden + tiling.matmul_rows)),
-        "tiles": tokens * widest * tiling.stage_token_bytes * (8 if card.tier >= 90 else 4),
-        "token_scales": 4 * tokens,
-    } | {f"steps {matrix.name}": 4 * matrix.tiles * abi.TILE_ROWS for matrix in folded_matrices(plan, card)}
+    """Scratch for a prompt of any length. The drafter shares it, and a step's logs lie over `wide` and `parts`."""
+    needs = [_scratch_sizes(layers, card) for layers in (plan, plan.drafter) if layers]
+    sizes = {name: max(own[name] for own in needs) for name in needs[0]}
+    return sizes | {f"steps {matrix.name}": 4 * matrix.tiles * abi.TILE_ROWS for matrix in folded_matrices(plan, card)}

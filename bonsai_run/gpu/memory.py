@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from bonsai_run.errors import OutOfMemoryError
-from bonsai_run.gpu.abi import Buffer, Launch
+from bonsai_run.gpu.abi import Buffer, Buffers, Launch
 from bonsai_run.gpu.fit import lay_out
 from bonsai_run.gpu.vram import SLACK_BYTES
 
 if TYPE_CHECKING:
     from bonsai_run.gpu.driver import Device
 
-Buffers = dict[str, Buffer]
 T = TypeVar("T")
 
 
@@ -27,15 +26,15 @@ class Stream:
         device.enter()
         self.device, self.handle = device, device.stream()
         self.held = self._limit = 0
-        self._buffers: set[Buffer] = set()
-        self._pinned: dict[Buffer, np.ndarray] = {}
+        self._buffers: dict[Buffer, int | np.ndarray] = {}  # each with its address in VRAM, or its pinned array
         self._others: list[Any] = [self.handle]
         self.spare_pinned: list[np.ndarray] = []  # from one upload to the next: pinning is slow
         self.limit()
 
-    def limit(self) -> int:
-        """The bytes that it may hold. That grows if other programs give memory back."""
-        self._limit = max(self._limit, self.held + self.device.memory()[0] - SLACK_BYTES)
+    def limit(self, wanted: float = float("inf")) -> int:
+        """The bytes that it may hold. If `wanted` is more, it asks whether other programs gave memory back."""
+        if wanted > self._limit:
+            self._limit = max(self._limit, self.held + self.device.memory()[0] - SLACK_BYTES)
         return self._limit
 
     def own(self, thing: T) -> T:
@@ -45,14 +44,15 @@ class Stream:
 
     def allocate(self, size: int) -> Buffer:
         self.device.enter()
-        if self.held + size > self._limit and self.held + size > self.limit():
-            raise OutOfMemoryError("the GPU ran out of memory; close other programs that use it, or lower -c")
-        self._buffers.add(buffer := Buffer(self.device.allocate(max(size, 1)), size))
+        if self.held + size > self.limit(self.held + size):
+            raise OutOfMemoryError("the GPU ran out of memory; close other programs that use it, or lower `context`")
+        address = self.device.allocate(max(size, 1))
+        self._buffers[buffer := Buffer(address, size)] = address
         self.held += size
         return buffer
 
     def allocate_anywhere(self, size: int) -> Buffer:
-        """In the host's memory if VRAM is full. It is good for copies."""
+        """In the host's memory if VRAM is full. Only copies may use it."""
         try:
             return self.allocate(size)
         except OutOfMemoryError:
@@ -60,7 +60,7 @@ class Stream:
 
     def allocate_on_host(self, size: int) -> Buffer:
         pinned = self.device.allocate_pinned(max(size, 1))
-        self._pinned[buffer := Buffer(pinned.ctypes.data, size)] = pinned
+        self._buffers[buffer := Buffer(pinned.ctypes.data, size)] = pinned
         return buffer
 
     def allocate_zeroed(self, sizes: dict[str, int]) -> Buffers:
@@ -72,18 +72,16 @@ class Stream:
         return buffer
 
     def free(self, buffer: Buffer) -> None:
-        if buffer in self._buffers or buffer in self._pinned:
-            if buffer in self._buffers:
-                self.held -= buffer.size
-                self._buffers.remove(buffer)
+        if buffer in self._buffers:
             self.device.enter()
             self.device.drain(self.handle)
-            self.device.free(self._pinned.pop(buffer, buffer.address))
+            self.held -= buffer.size if isinstance(memory := self._buffers.pop(buffer), int) else 0
+            self.device.free(memory)
 
     def close(self) -> None:
         self.device.enter()
         self.device.drain(self.handle)
-        for buffer in (*self._buffers, *self._pinned):
+        for buffer in list(self._buffers):
             self.free(buffer)
         while self._others:
             self.device.free(self._others.pop())
@@ -102,10 +100,10 @@ class Stream:
         array: np.ndarray = np.empty(buffer.size // np.dtype(dtype).itemsize if count < 0 else count, dtype)
         return self.device.read(buffer.part(0, array.nbytes).address, array, self.handle)
 
-    def copy(self, targets: list[Buffer], sources: list[Buffer]) -> None:
-        for target, source in zip(targets, sources, strict=True):
+    def copy(self, destinations: list[Buffer], sources: list[Buffer]) -> None:
+        for destination, source in zip(destinations, sources, strict=True):
             if source.size:
-                self.device.copy(target.part(0, source.size).address, source.address, source.size, self.handle)
+                self.device.copy(destination.part(0, source.size).address, source.address, source.size, self.handle)
 
     def launch(self, *launches: Launch) -> None:
         for launch in launches:

@@ -1,26 +1,23 @@
 """A model as the GPU runs it: fused matrices, named buffers, a list of ops and a sequence's shape. Needs no GPU."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from bonsai_run.cpu.drafter import ABSENT, noise_levels
+from bonsai_run.engine import KvType, KvTypes
 from bonsai_run.errors import NoGpuError
 from bonsai_run.files.checkpoint import Checkpoint
-from bonsai_run.files.config import CONV_KERNEL, EMBEDDING, OUTPUT_NORM, Config, tensor_name
+from bonsai_run.files.config import CONV_KERNEL, EMBEDDING, OUTPUT, OUTPUT_NORM, Config, tensor_name
 from bonsai_run.files.drafter import DraftModel
 from bonsai_run.files.packs import Floats, Pack
 from bonsai_run.gpu import abi
-from bonsai_run.gpu.abi import Buffer, Kind, Layout, ceil_div
-from bonsai_run.kv import F16_KV, KvType, KvTypes
+from bonsai_run.gpu.abi import Kind, Layout, ceil_div
 
 HEAD_SERIAL = 1023  # attention layers take the numbers below
-FEED_TOKENS = 64  # positions that a drafter takes in at once
 DRAFTER_TAP_POSITIONS = abi.PREFILL_TOKENS + 1  # it falls at most that far behind, and MTP looks one back
 
 
@@ -63,7 +60,7 @@ class Vector:
 
 @dataclass(frozen=True)
 class Plane:
-    """One layer's keys, or its values, in a sequence's cache: see `cuda/common/kv.cuh`."""
+    """One layer's keys, or its values, in a sequence's KV cache: see `cuda/common/kv.cuh`."""
 
     offset: int  # in bytes for each token of the cache's capacity
     heads: int
@@ -79,7 +76,7 @@ class Taps:
 
 
 class SequencePlan:
-    """A sequence's two buffers. Its state holds the recurrent layers, then the taps; its cache grows."""
+    """A sequence's two buffers. Its state holds the recurrent layers, then the taps; its KV cache grows."""
 
     def __init__(self, taps: Taps, hidden: int) -> None:
         self.taps, self.tap_bytes = taps, 4 * hidden * len(taps.points)  # of one position
@@ -106,7 +103,7 @@ class SequencePlan:
 
     @staticmethod
     def capacity(context: int) -> int:
-        """There is room for the last pick too, and every plane is aligned."""
+        """There is room for the last sampled token too, and every plane is aligned."""
         return ceil_div(context + 1, 64) * 64
 
     def size(self, context: int) -> int:
@@ -115,7 +112,7 @@ class SequencePlan:
 
 @dataclass(frozen=True)
 class Op:
-    """A phase whose buffers are still names. `gpu_abi.Phase` explains the fields."""
+    """One operation of a model, with its buffers by name. `abi.Phase` and its members explain the fields."""
 
     kind: Kind
     label: str
@@ -123,8 +120,11 @@ class Op:
     input: str = ""
     output: str = ""
     gain: str = ""
+    signs: str = ""
+    gates: str = ""
     constants: str = ""
     log: str = ""
+    norms: str = ""
     mean_keys: str = ""
     state: int = 0
     history: int = 0
@@ -132,22 +132,12 @@ class Op:
     keys: Plane | None = None
     values: Plane | None = None
     regroup: bool = False
-    rows: int = 0
     serial: int = 0
-
-    @property
-    def is_product(self) -> bool:
-        return self.kind <= Kind.LOGITS
 
 
 def _require(holds: bool, what: str) -> None:
     if not holds:
-        raise NoGpuError(f"the GPU kernels do not support this {what}")
-
-
-def _check_heads(config: Config, whose: str) -> None:
-    _require(config.head_size in (128, 256), f"{whose} head size {config.head_size}")
-    _require(config.rope_size % 16 == 0, f"{whose} RoPE size {config.rope_size}")
+        raise NoGpuError(f"the GPU kernels do not support a {what}")
 
 
 def _signs(checkpoint: Checkpoint, reader: str) -> Floats:
@@ -156,109 +146,32 @@ def _signs(checkpoint: Checkpoint, reader: str) -> Floats:
     return rotation.signs[width] if reader in rotation.names else np.ones(width, np.float32)
 
 
-class DraftPlan:
-    """What a model drafter keeps in VRAM."""
+class Layers:
+    """A checkpoint's layers as ops, with the weights and buffers that those name."""
 
-    def __init__(self, model: DraftModel, target: Checkpoint, sequence: SequencePlan) -> None:
-        self.model, c = model, model.config
-        _check_heads(c, "drafter's")
-        self.planes = [[sequence.add_plane(c, kind) for kind in F16_KV] for _ in c.recurrent]
-        is_matrix = {name: name.endswith(".weight") and tensor.rows > 1 for name, tensor in model.tensors.items()}
-        self.matrices = {name: t for name, t in model.tensors.items() if is_matrix[name] and "log_snr" not in name}
-        self.vectors = {
-            name: Vector(tensor.rows * tensor.width, partial(model.vector, name))
-            for name, tensor in model.tensors.items()
-            if not is_matrix[name]
-        }
-        for layer in range(len(c.recurrent)):
-            self.vectors[f"norms {layer}"] = Vector(2 * c.head_size, partial(self._head_norms, model, layer))
-        head_signs = _signs(target, target.config.head)
-        self.vectors["head gain"] = Vector(c.hidden, lambda: head_signs * model.vector(OUTPUT_NORM))
-        self.vectors["target norm"] = Vector(c.hidden, partial(target.vector, OUTPUT_NORM))
-        if (tokens := model.head_tokens) is not None:
-            self.vectors["head tokens"] = Vector(len(tokens), lambda: tokens)
-            self.vectors["absent"] = Vector(c.vocabulary, lambda: np.full(c.vocabulary, ABSENT))
-        if model.log_snr:
-            self.vectors["noise"] = Vector((model.max_drafts + 1) * c.hidden, partial(noise_levels, model))
-        queries = c.heads * c.head_size
-        self.strides = dict.fromkeys(("x", "h", "u", "y"), c.hidden) | {  # floats for a token in each scratch buffer
-            "joined": max(2, len(model.taps)) * c.hidden,
-            "qkv": queries * (1 + c.gated_queries) + 2 * c.kv_heads * c.head_size,
-            "queries": queries,
-            "attended": queries,
-            "gate_up": 2 * c.feed_forward,
-            "dynamic": 4 * c.hidden // max(1, model.conv_group),
-            "selector": model.rank,
-            "query": model.rank,
-        }
-
-    @staticmethod
-    def _head_norms(model: DraftModel, layer: int) -> np.ndarray:
-        return np.concatenate([model.vector(tensor_name(layer, f"attn_{part}_norm")) for part in "qk"])
-
-    def sizes(self) -> dict[str, int]:
-        sizes = {name: tensor.rows * tensor.width * 17 // 16 for name, tensor in self.matrices.items()}
-        sizes |= {name: 4 * vector.size for name, vector in self.vectors.items()}
-        sizes |= {name: 4 * FEED_TOKENS * stride for name, stride in self.strides.items()}
-        return sizes | {"rope_turns": 4 * self.model.config.rope_size}
-
-
-class Plan:
-    """With `verifies`, a step may hold several rows of one sequence. A drafter brings its own `taps`."""
-
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        kv: KvTypes = F16_KV,
-        verifies: bool = False,
-        drafter: DraftModel | None = None,
-        taps: Taps | None = None,
-        saving: Saving = Saving.NONE,
-    ) -> None:
-        self.with_saving = partial(Plan, checkpoint, kv, verifies, drafter, taps)
-        self.saving = saving
-        self.on_host = EMBEDDING if saving and not checkpoint.config.tied else ""
+    def __init__(self, checkpoint: Checkpoint, kv: KvTypes, sequence: SequencePlan, saving: Saving) -> None:
         self.checkpoint = checkpoint
-        self.config = checkpoint.config
+        self.config = c = checkpoint.config
         self.rotation = checkpoint.rotation
-        self.kv, self.verifies, c = kv, verifies, checkpoint.config
-        if drafter:
-            taps = Taps(tuple(2 * layer for layer in drafter.taps), DRAFTER_TAP_POSITIONS)
-        self.sequence = SequencePlan(taps or Taps(), c.hidden)
+        self.kv = kv
+        self.sequence = sequence
+        self.saving = saving
+        self.on_host = EMBEDDING if saving and not c.tied else ""
         self.matrices: dict[str, Matrix] = {}
         self.vectors: dict[str, Vector] = {}
         self.handoffs: dict[str, int] = {}  # bytes for a token
         self.logs: dict[str, int] = {}
-        self.ops: list[Op] = []
-        self._check_limits()
+        self.products: list[Matrix] = []
+        _require(c.head_size in (128, 256), f"head size of {c.head_size}")
+        _require(c.rope_size % 16 == 0, f"RoPE size of {c.rope_size}")
 
-        self._embedding()
-        for layer, recurrent in enumerate(c.recurrent):
-            (self._delta_net if recurrent else self._attention)(layer)
-            gate, up, down = (tensor_name(layer, part) for part in ("ffn_gate", "ffn_up", "ffn_down"))
-            self._product(Kind.SWIGLU, "gate and up", [gate, up], "scaled", "gated", self._gain(down))
-            self._product(Kind.RESIDUAL, "down", [down], "gated", "scaled", self._entry_gain(layer + 1))
-        self._product(Kind.LOGITS, "head", [c.head], "scaled", "logits")
-        self.ops[-1] = replace(self.ops[-1], rows=c.vocabulary, serial=HEAD_SERIAL)
-        self.ops.append(Op(Kind.PICK, "pick", input="logits", serial=HEAD_SERIAL))
-        self._place_taps()
-        self.drafter = drafter and DraftPlan(drafter, checkpoint, self.sequence)
-
-    def _check_limits(self) -> None:
-        c = self.config
-        block = self.rotation.block
-        group = self.config.heads // self.config.kv_heads
-        _check_heads(c, "model's")
-        _require(group <= abi.MAX_QUERY_GROUP, f"model's {group} query heads per KV head")
-        _require(c.state_size == abi.DELTA_SIZE, f"model's state size {c.state_size}")
-        _require(c.hidden <= abi.MAX_HIDDEN, f"model's width {c.hidden}")
-        _require(not block or 256 <= block <= abi.SLICE_WIDTH, f"model's rotation block {block}")
-
-    def _place_taps(self) -> None:
-        writers = [index for index, op in enumerate(self.ops) if op.output == "scaled"]
-        for column, point in enumerate(self.sequence.taps.points):
-            tap = self.sequence.recurrent_bytes + 4 * self.config.hidden * column
-            self.ops[writers[point]] = replace(self.ops[writers[point]], tap=tap)
+    def _halves(self, layer: int) -> tuple[list[Op], list[Op]]:
+        """The ops of a layer's mixer, and of its feed-forward."""
+        gate, up, down = (tensor_name(layer, part) for part in ("ffn_gate", "ffn_up", "ffn_down"))
+        return self._delta_net(layer) if self.config.recurrent[layer] else self._attention(layer), [
+            self._product(Kind.SWIGLU, "gate and up", [gate, up], "scaled", "gated", self._gain(down)),
+            self._product(Kind.RESIDUAL, "down", [down], "gated", "scaled", self._entry_gain(layer + 1)),
+        ]
 
     def _vector(self, name: str, size: int, values: Callable[[], np.ndarray]) -> str:
         self.vectors[name] = Vector(size, values)
@@ -280,18 +193,21 @@ class Plan:
 
     def _entry_gain(self, layer: int) -> str:
         if layer == len(self.config.recurrent):
-            return self._gain(self.config.head, OUTPUT_NORM)
+            return self._exit_gain()
         reader = "attn_qkv" if self.config.recurrent[layer] else "attn_q"
         return self._gain(tensor_name(layer, reader), tensor_name(layer, "attn_norm"))
 
-    def _matrix(self, *names: str, alternate: bool = False) -> Matrix:
+    def _exit_gain(self) -> str:
+        return self._gain(self.config.head, OUTPUT_NORM)
+
+    def _matrix(self, *names: str, alternate: bool = False, layout: Layout | None = None) -> Matrix:
         tensors = [self.checkpoint.tensors[name] for name in names]
         tiles = [ceil_div(tensor.rows, abi.TILE_ROWS) for tensor in tensors]
         rotated = {name in self.rotation.names for name in names}
         width = tensors[0].width
-        _require(len(rotated) == 1, f"model's rotation of only some of {', '.join(names)}")
-        _require(width <= abi.MAX_WIDTH and width % abi.GROUP == 0, f"model's width {width}")
-        layout = next(layout for layout in abi.LAYOUTS if all(layout.holds(t.type) for t in tensors))
+        _require(len(rotated) == 1, f"rotation of only some of {', '.join(names)}")
+        _require(width <= abi.MAX_PROMPT_WIDTH and width % abi.GROUP == 0, f"width of {width}")
+        layout = layout or next(own for own in abi.LAYOUTS if all(own.holds(t.type) for t in tensors))
         if self.saving == Saving.COMPACT and layout == abi.TERNARY and names[0] != self.on_host:
             layout = abi.COMPACT if self.checkpoint.with_fourth_code.isdisjoint(names) else layout
         matrix = Matrix(
@@ -306,39 +222,32 @@ class Plan:
         self.matrices[matrix.name] = matrix
         return matrix
 
-    def _embedding(self) -> None:
-        hidden, rotation = self.config.hidden, self.rotation
-        signs = self._vector("embedding signs", hidden, lambda: rotation.signs[hidden]) if rotation.embedding else ""
-        # Blocks share out the residual's rows, and the rotation comes after the look-up.
-        block = rotation.block if signs else 0
-        view = replace(self._matrix(EMBEDDING), tiles=hidden // abi.TILE_ROWS, rotation=block)
-        self.ops.append(Op(Kind.EMBED, "embed", view, output="scaled", gain=self._entry_gain(0), constants=signs))
-
-    def _product(self, kind: Kind, label: str, names: list[str], source: str, target: str, gain: str = "") -> None:
-        matrix = self._matrix(*names, alternate=kind == Kind.SWIGLU)
+    def _product(self, kind: Kind, label: str, names: list[str], source: str, output: str, gain: str = "") -> Op:
+        self.products.append(matrix := self._matrix(*names, alternate=kind == Kind.SWIGLU))
         self.handoffs[source] = max(self.handoffs.get(source, 0), 2 * matrix.width)
         if kind in (Kind.PROJECT, Kind.LOGITS):
-            self.handoffs[target] = 4 * abi.TILE_ROWS * matrix.tiles
-        self.ops.append(Op(kind, label, matrix, source, target, gain))
+            self.handoffs[output] = 4 * abi.TILE_ROWS * matrix.tiles
+        return Op(kind, label, matrix, source, output, gain)
 
-    def _mixer_output(self, layer: int, label: str, name: str, source: str) -> None:
+    def _mixer_output(self, layer: int, label: str, name: str, source: str) -> Op:
         gain = self._gain(tensor_name(layer, "ffn_gate"), tensor_name(layer, self.config.second_norm))
-        self._product(Kind.RESIDUAL, label, [name], source, "scaled", gain)
+        return self._product(Kind.RESIDUAL, label, [name], source, "scaled", gain)
 
-    def _attention(self, layer: int) -> None:
+    def _attention(self, layer: int) -> list[Op]:
         *inputs, output = (tensor_name(layer, f"attn_{part}") for part in ("q", "k", "v", "output"))
-        self._product(Kind.PROJECT, "attention input", inputs, "scaled", "qkv")
         keys, values = (self.sequence.add_plane(self.config, kind) for kind in self.kv)
         norms = self._joined(layer, "attn_q_norm", "attn_k_norm")
-        serial = layer + 1
-        attend = Op(Kind.ATTEND, "attend", input="qkv", constants=norms, keys=keys, values=values, serial=serial)
+        attend = Op(Kind.ATTEND, "attend", input="qkv", norms=norms, keys=keys, values=values, serial=layer + 1)
         if (means := self.checkpoint.mean_keys.get(layer)) is not None:
             attend = replace(attend, mean_keys=self._vector(f"mean keys {layer}", means.size, means.ravel))
-        self.ops.append(attend)
-        self.ops.append(Op(Kind.MERGE, "merge", input="qkv", output="attended", gain=self._gain(output), serial=serial))
-        self._mixer_output(layer, "attention output", output, "attended")
+        return [
+            self._product(Kind.PROJECT, "attention input", inputs, "scaled", "qkv"),
+            attend,
+            Op(Kind.MERGE, "merge", input="qkv", output="attended", gain=self._gain(output), serial=layer + 1),
+            self._mixer_output(layer, "attention output", output, "attended"),
+        ]
 
-    def _delta_net(self, layer: int) -> None:
+    def _delta_net(self, layer: int) -> list[Op]:
         c = self.config
         file = self.checkpoint
         tensors = self.checkpoint.tensors
@@ -350,14 +259,12 @@ class Plan:
             return np.stack([tensors[alpha].floats(), tensors[beta].floats()], axis=1) * _signs(file, qkv)
 
         packed = all(isinstance(tensors[gate].type, Pack) for gate in (alpha, beta)) and qkv not in self.rotation.names
-        self._product(Kind.PROJECT, "delta input", [qkv, z, alpha, beta] if packed else [qkv, z], "scaled", "qkvz")
+        inputs = [qkv, z, alpha, beta] if packed else [qkv, z]
+        project = self._product(Kind.PROJECT, "delta input", inputs, "scaled", "qkvz")
         self.handoffs["qkvz"] = 4 * (c.conv_width + c.inner + 2 * ceil_div(c.value_heads, 8) * 8)
         if not packed:
-            rows = self._vector(alpha, 2 * c.value_heads * c.hidden, dense_gates)
-            self.ops[-1] = replace(self.ops[-1], constants=rows)
-        log = f"log {layer}" if self.verifies else ""
-        if log:
-            self.logs[log] = c.value_heads * abi.STEP_ROWS * abi.DELTA_LOG_BYTES
+            project = replace(project, gates=self._vector(alpha, 2 * c.value_heads * c.hidden, dense_gates))
+        self.logs[log := f"log {layer}"] = c.value_heads * abi.STEP_ROWS * abi.DELTA_LOG_BYTES
         rule = Op(
             Kind.DELTA,
             "delta rule",
@@ -370,55 +277,97 @@ class Plan:
             history=self.sequence.add_recurrent(4 * CONV_KERNEL * 3 * c.inner),
             regroup=self.rotation.regroup and output in self.rotation.names,
         )
-        self.ops.append(rule)
-        self._mixer_output(layer, "delta output", output, "mixed")
+        return [project, rule, self._mixer_output(layer, "delta output", output, "mixed")]
+
+
+class DraftPlan(Layers):
+    """A draft model. Beside its layers it has `tables` to look tokens up in, and lone `projections`."""
+
+    def __init__(self, model: DraftModel, target: Checkpoint, sequence: SequencePlan) -> None:
+        super().__init__(model.checkpoint, KvTypes(), sequence, Saving.NONE)
+        self.model = model
+        self.halves = [self._halves(layer) for layer in range(len(self.config.recurrent))]
+        self.tables: dict[str, Matrix] = {}
+        self.projections: dict[str, Op] = {}
+        in_layers = {name for matrix in self.matrices.values() for name in matrix.first_tiles}
+        for name, tensor in model.tensors.items():
+            if name in (EMBEDDING, "markov_w1.weight", "selector_predecessor.weight", "selector_successor.weight"):
+                self.tables[name] = self._matrix(name, layout=None if name == EMBEDDING else abi.EIGHT_BIT)
+            elif name == OUTPUT or (tensor.rows > 1 and name.endswith(".weight") and "log_snr" not in name):
+                if name not in in_layers:
+                    self.projections[name] = self._product(Kind.PROJECT, name, [name], "", name)
+            elif "log_snr" not in name:
+                self._vector(name, tensor.rows * tensor.width, partial(self.checkpoint.vector, name))
+        c, head_signs = self.config, _signs(target, target.config.head)
+        self._vector("head gain", c.hidden, lambda: head_signs * model.checkpoint.vector(OUTPUT_NORM))
+        self._vector("target norm", c.hidden, partial(target.vector, OUTPUT_NORM))
+        if (tokens := model.head_tokens) is not None:
+            self._vector("head tokens", len(tokens), lambda: tokens)
+            self._vector("absent", c.vocabulary, lambda: np.full(c.vocabulary, ABSENT))
+        if model.log_snr:
+            self._vector("noise", (model.max_drafts + 1) * c.hidden, partial(noise_levels, model))
+        widths = {"dynamic": 4 * c.hidden // max(1, model.conv_group), "selector": model.rank, "previous": model.rank}
+        self.scratch = {name: 4 * (model.max_drafts + 1) * width for name, width in widths.items()}
+        self.scratch["rope_turns"] = 4 * c.rope_size
+
+    def _exit_gain(self) -> str:
+        return OUTPUT_NORM
+
+
+class Plan(Layers):
+    """A whole model: `embed`, its layers, `head` and `argmax`. A drafter brings its own `taps`."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        kv: KvTypes = KvTypes(),
+        drafter: DraftModel | None = None,
+        taps: Taps | None = None,
+        saving: Saving = Saving.NONE,
+    ) -> None:
+        self.with_saving = partial(Plan, checkpoint, kv, drafter, taps)
+        if drafter:
+            taps = Taps(tuple(2 * layer for layer in drafter.taps), DRAFTER_TAP_POSITIONS)
+        super().__init__(checkpoint, kv, SequencePlan(taps or Taps(), checkpoint.config.hidden), saving)
+        self._check_limits()
+        ops = (op for layer in range(len(self.config.recurrent)) for half in self._halves(layer) for op in half)
+        self.embed, *self.layers = self._with_taps([self._embedding(), *ops])
+        head = self._product(Kind.LOGITS, "head", [self.config.head], "scaled", "logits")
+        self.head = replace(head, serial=HEAD_SERIAL)
+        self.argmax = Op(Kind.ARGMAX, "argmax", input="logits", serial=HEAD_SERIAL)
+        self.forward = [self.embed, *self.layers, self.head]
+        self.ops = [*self.forward, self.argmax]
+        self.drafter = drafter and DraftPlan(drafter, checkpoint, self.sequence)
+
+    def _check_limits(self) -> None:
+        c, block = self.config, self.rotation.block
+        widest = max(c.feed_forward, c.inner, c.heads * c.head_size)
+        _require(c.heads // c.kv_heads <= abi.MAX_QUERY_GROUP, f"group of {c.heads // c.kv_heads} query heads")
+        _require(c.state_size == abi.DELTA_SIZE, f"state size of {c.state_size}")
+        _require(c.hidden <= abi.MAX_HIDDEN and widest <= abi.MAX_WIDTH, f"width of {c.hidden} by {widest}")
+        _require(not block or 256 <= block <= abi.SLICE_WIDTH, f"rotation block of {block}")
+
+    def _embedding(self) -> Op:
+        hidden, rotation = self.config.hidden, self.rotation
+        signs = self._vector("embedding signs", hidden, lambda: rotation.signs[hidden]) if rotation.embedding else ""
+        # Blocks share out the residual's channels, and the rotation comes after the look-up.
+        view = replace(self._matrix(EMBEDDING), tiles=hidden // abi.TILE_ROWS, rotation=rotation.block if signs else 0)
+        return Op(Kind.EMBED, "embed", view, output="scaled", gain=self._entry_gain(0), signs=signs)
+
+    def _with_taps(self, ops: list[Op]) -> list[Op]:
+        writers = [index for index, op in enumerate(ops) if op.output == "scaled"]
+        for column, point in enumerate(self.sequence.taps.points):
+            tap = self.sequence.recurrent_bytes + 4 * self.config.hidden * column
+            ops[writers[point]] = replace(ops[writers[point]], tap=tap)
+        return ops
 
     @property
-    def products(self) -> list[Matrix]:
-        return [op.matrix for op in self.ops if op.matrix and op.is_product]
+    def kv_bytes(self) -> int:
+        """Of one token, in the model's own layers."""
+        return sum(plane.heads * sum(plane.widths) for op in self.ops for plane in (op.keys, op.values) if plane)
 
-    def step_bytes(self, position: int, sequences: int = 1) -> int:
-        """What one step must move through VRAM."""
+    def step_bytes(self, position: int) -> int:
+        """What a step of one row must move through VRAM."""
         weights = sum(matrix.tiles * matrix.tile_bytes for matrix in self.products)
         vectors = sum(4 * vector.size for vector in self.vectors.values())
-        planes = (plane for op in self.ops for plane in (op.keys, op.values) if plane)
-        kv = position * sum(plane.heads * sum(plane.widths) for plane in planes)
-        return weights + vectors + sequences * (2 * self.sequence.recurrent_bytes + kv)
-
-
-def encode(ops: list[Op], blocks: int, buffers: dict[str, Buffer]) -> list[Any]:
-    """The phases as the kernels read them. They hold no address of a sequence, so they last as long as the weights."""
-    per_step = Counter(op.output for op in ops)
-    writes = Counter[str]()
-
-    def tag(buffer: str) -> int:  # the parity of all writes so far, in an even step and in an odd one
-        return writes[buffer] % 2 | (writes[buffer] + per_step[buffer]) % 2 << 1
-
-    phases = []
-    for op in ops:
-        phase = abi.Phase(kind=op.kind, input_tag=tag(op.input), scaled_tag=tag("scaled"), serial=op.serial)
-        writes[op.output] += 1
-        phase.output_tag = tag(op.output)
-        phase.regroup = op.regroup
-        phase.rows = op.rows
-        for field in ("input", "output", "gain", "constants", "log", "mean_keys"):
-            if name := getattr(op, field):
-                setattr(phase, field, buffers[name].address)
-        phase.state, phase.history, phase.tap = op.state, op.history, op.tap
-        if op.keys and op.values:
-            phase.keys, phase.values = op.keys.offset, op.values.offset
-        if matrix := op.matrix:
-            phase.weights = buffers[matrix.name].address
-            phase.layout = abi.LAYOUTS.index(matrix.layout)
-            phase.chunk_bytes = matrix.layout.chunk_bytes
-            phase.slot_chunks = matrix.layout.slot_chunks
-            phase.shift_mask = matrix.layout.shift_mask
-            phase.width = matrix.width
-            phase.rotation = matrix.rotation
-            phase.columns = matrix.columns
-            phase.reciprocal = 65536 // matrix.columns + 1
-            phase.unit_tiles = matrix.tile_stride
-            phase.round_tiles = min(abi.ROUND_CHUNKS // matrix.columns, abi.THREADS // abi.TILE_ROWS) // 2 * 2
-            phase.block_units, phase.extra_units = divmod(matrix.tiles // matrix.tile_stride, blocks)
-        phases.append(phase)
-    return phases
+        return weights + vectors + 2 * self.sequence.recurrent_bytes + position * self.kv_bytes

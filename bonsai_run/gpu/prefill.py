@@ -1,17 +1,17 @@
-"""The launches that take up to PREFILL_TOKENS of a prompt through a plan. Needs no GPU."""
+"""The launches that take up to PREFILL_TOKENS of a prompt through a plan's ops. Needs no GPU."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from bonsai_run.gpu import abi
-from bonsai_run.gpu.abi import Buffer, Card, Kind, Launch, ceil_div
+from bonsai_run.gpu import abi, encode
+from bonsai_run.gpu.abi import Buffers, Card, Kind, Launch, Source, ceil_div
 from bonsai_run.gpu.fit import PART_TOKENS
-from bonsai_run.gpu.plan import Op, Plan
+from bonsai_run.gpu.plan import Layers, Matrix, Op, Plan
 
-_SCRATCH = ("residuals", "wide", "parts", "mixer", "tiles", "token_scales")
+_SOURCES = {Kind.SWIGLU: Source.FROM_WIDE, Kind.MERGE: Source.FROM_ATTENTION, Kind.DELTA: Source.FROM_DELTA}
+_FIRST_ROW = abi.Table.rows.offset + abi.Rows.all.offset
 
 
 def _block_tokens(tokens: int, card: Card) -> int:
@@ -46,129 +46,157 @@ def choose_segments(rows: int, columns: int, card: Card) -> int:
     return min(range(1, min(columns, 8) + 1), key=cost)
 
 
-def _by_warps(kernel: str, warps: int, job: Any) -> Launch:
-    return Launch(f"prefill.{kernel}", ceil_div(warps, abi.SMALL_WARPS), 32 * abi.SMALL_WARPS, 0, job)
-
-
-def embed_launch(job: Any) -> Launch:
-    return Launch("prefill.embed_tokens", job.tokens, abi.THREADS, 4 * job.step.hidden, job)
-
-
-def attention_launches(job: Any, card: Card) -> list[Launch]:
-    """Appends the tokens' heads to the cache, then attends, with blocks small enough to fill the card."""
-    step, tiling = job.step, card.tiling
-    rows = job.tokens * step.heads // step.kv_heads
-    most_blocks = max(1, card.multiprocessors // step.kv_heads)
-    job.block_rows = min(tiling.flash_rows, 16 * ceil_div(rows, 16 * most_blocks))
-    blocks = step.kv_heads * ceil_div(rows, job.block_rows)
-    return [
-        _by_warps("append", job.tokens * (step.heads + 2 * step.kv_heads), job),
-        Launch(f"prefill.flash_{step.head_size}", blocks, abi.FLASH_THREADS, tiling.flash_bytes(step.head_size), job),
-    ]
-
-
-def measuring_launches(plan: Plan, buffers: dict[str, Buffer]) -> Iterator[Launch]:
+def measuring_launches(plan: Plan, buffers: Buffers) -> Iterator[Launch]:
     """They find the steps of the folded matrices' rows, once the weights are up."""
     for matrix in plan.products:
         if steps := buffers.get(f"steps {matrix.name}"):
-            phase = abi.Phase(buffers[matrix.name].address, rows=matrix.tiles * abi.TILE_ROWS, columns=matrix.columns)
-            job = abi.Prefill(phase=phase, row_steps=steps.address)
-            yield _by_warps(f"measure_rows_{matrix.layout.name}", matrix.tiles, job)
+            args = abi.MeasureArgs(encode.matrix(matrix, buffers), steps.address)
+            blocks = ceil_div(matrix.tiles, abi.SMALL_WARPS)
+            yield Launch(f"prefill.measure_rows_{matrix.layout.name}", blocks, 32 * abi.SMALL_WARPS, 0, args)
 
 
-class Prefill:
-    """The launches for that many `tokens`. They find their sequence in the table, so they can be reused."""
+class Pending(NamedTuple):
+    """An op's result, and what is left to do to it before a product reads it."""
 
-    def __init__(
-        self, plan: Plan, card: Card, step: Any, phases: list[Any], buffers: dict[str, Buffer], tokens: int
-    ) -> None:
-        self._plan = plan
+    source: Source
+    gain: str = ""
+    regroup: bool = False
+    tap: int = abi.NO_TAP
+
+
+class Pass:
+    """Gathers the `launches` that run ops on `tokens` tokens, which start `offset` past the table's first row.
+
+    The launches find their sequence in the table, so they can be reused.
+    """
+
+    def __init__(self, layers: Layers, card: Card, buffers: Buffers, tokens: int, offset: int = 0) -> None:
+        self.launches: list[Launch] = []
+        self.tokens = tokens
+        self.offset = offset
+        self.row = buffers["table"].address + _FIRST_ROW
+        self.pending = Pending(Source.FROM_RESIDUAL)
+        self.stride = 0  # floats for each token in `wide`
+        self.shares = 0  # in `parts`, that the residuals have yet to take in
+        self._layers = layers
         self._card = card
-        self._tokens = tokens
-        self._phases = phases
-        self._step, self._buffers = step, buffers
-        self._scratch = [buffers[name].address for name in _SCRATCH]
-        self._shares, self._stride = 0, 0
-        self._head = len(plan.ops) - 2
-        self.body = [replace(launch, early=i > 0) for i in range(self._head) for launch in self._launches(i)]
-        self.body.append(self._prepare(self._head, 0, tokens))  # completes the residuals
-        self._shares, self._stride = 0, plan.handoffs["logits"] // 4
+        self._buffers = buffers
+        self._shape = encode.shape(layers, buffers)
 
-    def head(self, first: int, count: int) -> list[Launch]:
-        """Leaves the logits of up to FEW_TOKENS of the tokens in `wide`."""
-        prepare = self._prepare(self._head, first, count)
-        prepare.argument.phase.tap = abi.NO_TAP  # the body has left it
-        return [prepare, self._matmul(self._head, count)]
+    def at(self, name: str) -> int:
+        return self._buffers[name].address
 
-    def _argument(self, index: int) -> Any:
-        job = abi.Prefill(self._step, self._phases[index], *self._scratch)
-        job.tokens = self._tokens
-        job.stride = self._stride
-        job.shares = self._shares
-        if (matrix := self._plan.ops[index].matrix) and (steps := self._buffers.get(f"steps {matrix.name}")):
-            job.row_steps = steps.address
-        return job
+    def add(self, kernel: str, blocks: int, threads: int, shared_bytes: int, args: Any) -> None:
+        self.launches.append(Launch(kernel, blocks, threads, shared_bytes, args, early=bool(self.launches)))
 
-    def _prepare(self, index: int, first: int, count: int) -> Launch:
-        """Finishes what the op before `index` computed, for the product at `index`."""
-        ops, before = self._plan.ops, self._phases[index - 1]
-        job = self._argument(index)
-        job.first = first
-        job.source = Kind.RESIDUAL if before.kind == Kind.EMBED else before.kind
-        job.keep_normed = bool(ops[index].constants)
-        job.phase.gain = before.gain
-        job.phase.regroup = before.regroup
-        job.phase.tap = before.tap
-        shared_bytes = abi.PREPARE_HEADER_BYTES + 2 * job.phase.columns * abi.CHUNK_WIDTH
-        return Launch("prefill.prepare", count, abi.PREPARE_THREADS, shared_bytes, job)
+    def _on_tokens(self, struct: Any, **members: Any) -> Any:
+        return struct(self._shape, self.row, self.at("wide"), self.stride, self.tokens, **members)
 
-    def _matmul(self, index: int, tokens: int) -> Launch:
-        op = self._plan.ops[index]
-        card = self._card
-        tiling = card.tiling
+    def embed(self, matrix: Any, signs: int | None, output: int, stride: int, offset: int, tokens: int) -> None:
+        args = abi.EmbedArgs(matrix, signs, self.row, output, stride, self.offset + offset)
+        self.add("prefill.embed_tokens", tokens, abi.THREADS, 4 * matrix.width, args)
+
+    def prepare(self, op: Op, first: int, count: int) -> None:
+        """Turns what is pending into the input of a product."""
         assert op.matrix
-        job = self._argument(index)
-        rows = op.matrix.tiles * abi.TILE_ROWS
-        width = _block_tokens(tokens, card)
-        job.tokens = tokens
-        job.segments = 1
-        job.shares = 1
-        job.phase.rows = rows
-        if op.kind == Kind.RESIDUAL:
-            job.segments = choose_segments(rows, op.matrix.columns, card)
-            job.shares = self._shares = _best_sharing(rows, op.matrix.columns, job.segments, tokens, card)[1]
+        args = self._on_tokens(abi.PrepareArgs, matrix=encode.matrix(op.matrix, self._buffers), first=first)
+        for name in ("inputs", "token_scales", "residuals", "parts"):
+            setattr(args, name, self.at(name))
+        args.source, gain, args.regroup, args.tap = self.pending
+        args.gain = encode.address(self._buffers, gain)
+        args.normed = self.at("mixer") if op.gates else None
+        args.is_folded = f"steps {op.matrix.name}" in self._buffers
+        if args.source == Source.FROM_RESIDUAL:
+            args.shares, self.shares = self.shares, 0
+        shared_bytes = abi.PREPARE_HEADER_BYTES + 2 * op.matrix.columns * abi.CHUNK_WIDTH
+        self.add("prefill.prepare", count, abi.PREPARE_THREADS, shared_bytes, args)
+
+    def _matmul(self, matrix: Matrix, args: Any) -> None:
+        card, tiling, width = self._card, self._card.tiling, _block_tokens(args.tokens, self._card)
         shared_bytes = tiling.stage_bytes(width)
-        if job.segments > job.shares:
+        if args.segments > args.shares:
             with_totals = shared_bytes + 4 * width * tiling.matmul_rows
             if with_totals <= card.shared_bytes:
                 shared_bytes = with_totals
             else:
-                job.totals = job.mixer
+                args.totals = self.at("mixer")
         kind = "few" if width == abi.FEW_TOKENS else "many"
-        if job.row_steps:
+        if steps := self._buffers.get(f"steps {matrix.name}"):
+            args.row_steps = steps.address
             kind += "_folded"
-        blocks = min(_units(rows, tokens, card) * job.shares, card.multiprocessors)
-        threads = 32 * (tiling.matmul_warps + (card.tier >= 90))  # there one more warp copies
-        return Launch(f"prefill.matmul_{kind}_{op.matrix.layout.name}", blocks, threads, shared_bytes, job)
+        blocks = min(_units(matrix.tiles * abi.TILE_ROWS, args.tokens, card) * args.shares, card.multiprocessors)
+        threads = 32 * (tiling.matmul_warps + (card.tier >= 90))  # Hopper has one more warp, which copies
+        self.add(f"prefill.matmul_{kind}_{matrix.layout.name}", blocks, threads, shared_bytes, args)
 
-    def _launches(self, index: int) -> Iterator[Launch]:
-        op: Op = self._plan.ops[index]
-        c, tokens = self._plan.config, self._tokens
-        if op.kind == Kind.EMBED:
-            yield embed_launch(self._argument(index))
-        elif op.matrix:
-            yield self._prepare(index, 0, tokens)
-            self._stride = c.feed_forward if op.kind == Kind.SWIGLU else self._plan.handoffs[op.output] // 4
-            yield self._matmul(index, tokens)
-            if op.constants:
-                blocks = ceil_div(tokens, abi.GATE_TOKENS) * ceil_div(2 * c.value_heads, 16)
-                job = self._argument(index)
-                yield Launch("prefill.dense_gates", blocks, abi.THREADS, 4 * abi.WARPS * abi.THREADS, job)
+    def product(self, op: Op, first: int = 0, count: int = 0, output: str = "wide") -> None:
+        """On `count` tokens from `first`, or on all. A residual product leaves its shares in `parts`."""
+        assert op.matrix
+        c, rows, count = self._layers.config, op.matrix.tiles * abi.TILE_ROWS, count or self.tokens
+        self.prepare(op, first, count)
+        args = abi.MatmulArgs(encode.matrix(op.matrix, self._buffers), self.at("inputs"), self.at("token_scales"))
+        args.tokens = count
+        args.segments = args.shares = 1
+        args.is_swiglu = op.kind == Kind.SWIGLU
+        if op.kind == Kind.RESIDUAL:
+            args.output, args.stride = self.at("parts"), rows
+            args.segments = choose_segments(rows, op.matrix.columns, self._card)
+            args.shares = self.shares = _best_sharing(rows, op.matrix.columns, args.segments, count, self._card)[1]
+        else:
+            args.output = self.at(output)
+            args.stride = self.stride = c.feed_forward if args.is_swiglu else self._layers.handoffs[op.output] // 4
+        self._matmul(op.matrix, args)
+        if op.gates:
+            gates = self._on_tokens(abi.GatesArgs, weights=self.at(op.gates), normed=self.at("mixer"))
+            blocks = ceil_div(count, abi.GATE_TOKENS) * ceil_div(2 * c.value_heads, 16)
+            self.add("prefill.dense_gates", blocks, abi.THREADS, 4 * abi.WARPS * abi.THREADS, gates)
+
+    def attention(self, op: Op, window: int = 0, only_append: bool = False) -> None:
+        """Appends the tokens to the KV cache, then attends, with blocks small enough to fill the card."""
+        c, tiling = self._layers.config, self._card.tiling
+        queries = self.tokens * c.heads // c.kv_heads
+        most_blocks = max(1, self._card.multiprocessors // c.kv_heads)
+        args = self._on_tokens(abi.AttentionArgs, layer=encode.attention_layer(op, self._buffers), window=window)
+        args.queries, args.output, args.offset = self.at("mixer"), self.at("parts"), self.offset
+        args.block_queries = min(tiling.flash_queries, 16 * ceil_div(queries, 16 * most_blocks))
+        heads = self.tokens * (c.heads + 2 * c.kv_heads)
+        self.add("prefill.append", ceil_div(heads, abi.SMALL_WARPS), 32 * abi.SMALL_WARPS, 0, args)
+        if not only_append:
+            blocks = c.kv_heads * ceil_div(queries, args.block_queries)
+            self.add(f"prefill.flash_{c.head_size}", blocks, abi.FLASH_THREADS, tiling.flash_bytes(c.head_size), args)
+
+    def _delta_rule(self, op: Op) -> None:
+        c, layer = self._layers.config, encode.delta_layer(op, self._buffers)
+        args = self._on_tokens(abi.DeltaArgs, layer=layer, spans=self.at("mixer"), output=self.at("parts"))
+        blocks = ceil_div(self.tokens, abi.DELTA_SPAN) * c.key_heads
+        warps = min(abi.SPAN_WARPS, 2 + c.value_heads // c.key_heads)
+        self.add("prefill.spans", blocks, 32 * warps, abi.SPAN_SHARED_BYTES, args)
+        self.add("prefill.recur", c.inner // abi.RECUR_ROWS, 2 * abi.RECUR_ROWS, abi.RECUR_SHARED_BYTES, args)
+
+    def run(self, op: Op, window: int = 0) -> None:
+        if op.kind in abi.PRODUCTS:
+            self.product(op)
+        elif op.kind == Kind.EMBED and op.matrix:
+            matrix, signs = encode.matrix(op.matrix, self._buffers), encode.address(self._buffers, op.signs)
+            self.embed(matrix, signs, self.at("residuals"), op.matrix.width, 0, self.tokens)
         elif op.kind == Kind.DELTA:
-            job = self._argument(index)
-            blocks = ceil_div(tokens, abi.DELTA_SPAN) * c.key_heads
-            warps = min(abi.SPAN_WARPS, 2 + c.value_heads // c.key_heads)
-            yield Launch("prefill.spans", blocks, 32 * warps, abi.SPAN_SHARED_BYTES, job)
-            yield Launch("prefill.recur", c.inner // abi.RECUR_ROWS, 2 * abi.RECUR_ROWS, abi.RECUR_SHARED_BYTES, job)
+            self._delta_rule(op)
         elif op.kind == Kind.ATTEND:
-            yield from attention_launches(self._argument(index), self._card)
+            self.attention(op, window)
+        self.pending = Pending(_SOURCES.get(op.kind, Source.FROM_RESIDUAL), op.gain, op.regroup, op.tap)
+
+
+def body_launches(plan: Plan, card: Card, buffers: Buffers, tokens: int) -> list[Launch]:
+    """They leave the last residuals."""
+    own = Pass(plan, card, buffers, tokens)
+    for op in (plan.embed, *plan.layers):
+        own.run(op)
+    own.prepare(plan.head, 0, tokens)  # which adds the last product's shares
+    return own.launches
+
+
+def head_launches(plan: Plan, card: Card, buffers: Buffers, first: int, count: int) -> list[Launch]:
+    """They leave the logits of up to FEW_TOKENS of those residuals in `wide`."""
+    own = Pass(plan, card, buffers, count)
+    own.pending = Pending(Source.FROM_RESIDUAL, plan.layers[-1].gain)
+    own.product(plan.head, first)
+    return own.launches

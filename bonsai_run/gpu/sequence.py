@@ -7,22 +7,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from bonsai_run.engine import Fill, Sequence, Snapshot
+from bonsai_run.engine import KV_BLOCK, Fill, KvType, Sequence, Snapshot
 from bonsai_run.files.packs import Bytes, Floats
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Buffer
 from bonsai_run.gpu.memory import Stream
 from bonsai_run.gpu.plan import Plane, SequencePlan
-from bonsai_run.gpu.weights import MAX_THREADS, PIECE_BYTES, Piece, upload_pieces
-from bonsai_run.kv import KV_BLOCK, KvType
+from bonsai_run.gpu.weights import PIECE_BYTES, Piece, upload_pieces
 
 _NIBBLE_SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)  # of a piece's channels: see cuda/common/kv.cuh
 
 
 def _pieces(parts: list[Buffer]) -> list[Buffer]:
-    return [
-        part.part(at, min(PIECE_BYTES, part.size - at)) for part in parts for at in range(0, part.size, PIECE_BYTES)
-    ]
+    return [own.part(at, min(PIECE_BYTES, own.size - at)) for own in parts for at in range(0, own.size, PIECE_BYTES)]
 
 
 class GpuSequence(Sequence):
@@ -35,23 +32,23 @@ class GpuSequence(Sequence):
         self._stream, self._plan, self._catch_up = stream, plan, catch_up
         self.state = stream.allocate(plan.state_bytes)
         try:
-            self.cache = stream.allocate(plan.token_bytes * plan.capacity(context))
+            self.kv = stream.allocate(plan.token_bytes * plan.capacity(context))
         except BaseException:
             stream.free(self.state)
             raise
         self.clear()
 
     def row(self, position: int, token: int = abi.NO_TOKEN, run: int = 1) -> Any:
-        return abi.Row(self.state.address, self.cache.address, self._plan.capacity(self.context), position, token, run)
+        return abi.Row(self.state.address, self.kv.address, self._plan.capacity(self.context), position, token, run)
 
     def write_tokens(self, tokens: list[int]) -> None:
         """After those that have been run."""
-        self._stream.write(self.cache.part(4 * len(self.tokens)), np.array(tokens, np.int32))
+        self._stream.write(self.kv.part(4 * len(self.tokens)), np.array(tokens, np.int32))
 
-    def plane(self, plane: Plane, cache: Buffer | None = None) -> Buffer:
-        cache = cache or self.cache
-        capacity = cache.size // self._plan.token_bytes
-        return cache.part(capacity * plane.offset, capacity * plane.heads * sum(plane.widths))
+    def plane(self, plane: Plane, kv: Buffer | None = None) -> Buffer:
+        kv = kv or self.kv
+        capacity = kv.size // self._plan.token_bytes
+        return kv.part(capacity * plane.offset, capacity * plane.heads * sum(plane.widths))
 
     def read_plane(self, plane: Plane, kind: KvType) -> Floats:
         """As [KV head, token, channel]."""
@@ -70,12 +67,12 @@ class GpuSequence(Sequence):
         plan = self._plan
         return self.state.part(plan.recurrent_bytes + position % plan.taps.positions * plan.tap_bytes, plan.tap_bytes)
 
-    def _cached(self, start: int, end: int, cache: Buffer | None = None) -> list[Buffer]:
-        """All that the cache holds of these positions."""
+    def _cached(self, start: int, end: int, kv: Buffer | None = None) -> list[Buffer]:
+        """All that the KV cache holds of these positions."""
         parts = []
-        capacity = (cache or self.cache).size // self._plan.token_bytes
+        capacity = (kv or self.kv).size // self._plan.token_bytes
         for plane in self._plan.planes:
-            rest = self.plane(plane, cache)
+            rest = self.plane(plane, kv)
             for width in (width for width in plane.widths for _ in range(plane.heads)):
                 parts.append(rest.part(start * width, (end - start) * width))
                 rest = rest.part(capacity * width)
@@ -93,10 +90,10 @@ class GpuSequence(Sequence):
         self.fed = len(tokens)  # positions that the drafter has taken in
 
     def grow(self, context: int) -> None:
-        if (size := self._plan.token_bytes * self._plan.capacity(context)) > self.cache.size:
+        if (size := self._plan.token_bytes * self._plan.capacity(context)) > self.kv.size:
             larger, length = self._stream.allocate(size), len(self.tokens)
             self._stream.copy(self._cached(0, length, larger), self._cached(0, length))
-            old, self.cache = self.cache, larger
+            old, self.kv = self.kv, larger
             self._stream.free(old)
         self.context = max(self.context, context)
 
@@ -135,12 +132,12 @@ class GpuSequence(Sequence):
         self.check_room(len(tokens))
         self._stream.device.enter()
         length = len(self.tokens) + len(tokens)
-        targets = _pieces(self._cached(len(self.tokens), length) + self._recurrent(length))
-        pieces = [Piece(part.size, partial(fill, i), part) for i, part in enumerate(targets)]
-        upload_pieces(self._stream, pieces, most_threads=2 * MAX_THREADS)  # filling also checks
+        destinations = _pieces(self._cached(len(self.tokens), length) + self._recurrent(length))
+        pieces = [Piece(part.size, partial(fill, i), part) for i, part in enumerate(destinations)]
+        upload_pieces(self._stream, pieces)
         self._become(self.tokens + tokens)
 
     def close(self) -> None:
         self._stream.free(self.state)
-        self._stream.free(self.cache)
+        self._stream.free(self.kv)
         self.context = 0

@@ -3,35 +3,19 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from ctypes import sizeof
-from typing import Literal, NamedTuple
 
+from bonsai_run.engine import KvType, Vram
 from bonsai_run.errors import OutOfMemoryError
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.fit import fit_geometry, lay_out, prefill_sizes, step_sizes, weight_sizes
 from bonsai_run.gpu.plan import Plan, Saving
-from bonsai_run.kv import KvType
 
-Compact = Literal["on", "off", "auto"]
 SLACK_BYTES = 160 << 20  # upload buffers, kernels, graphs and the allocator's rounding
-HEADROOM_BYTES = 512 << 20  # that a context which nobody asked for leaves free: Windows crawls when VRAM is full
-_SHORT_ANSWER = 2048  # tokens that come before the headroom
+HEADROOM_BYTES = 512 << 20  # left free unless the user asks for the context: Windows crawls when VRAM is full
+_SHORT_ANSWER = 2048  # tokens of answer that matter more than the headroom
 _ADVICE_MARGIN = 16 << 20  # the next run may find a little less free
-_SAVINGS = {"on": [Saving.COMPACT], "off": [Saving.NONE, Saving.EMBEDDING], "auto": [*Saving]}
-
-
-class Vram(NamedTuple):
-    weights: int
-    cache: int
-    state: int
-    scratch: int
-
-    def __str__(self) -> str:
-        return split_in_gigabytes(self._asdict())
-
-
-def split_in_gigabytes(sizes: dict[str, int]) -> str:
-    return ", ".join(f"{name} {size / 1e9:.2f}" for name, size in sizes.items())
+SAVINGS = {"on": [Saving.COMPACT], "off": [Saving.NONE, Saving.EMBEDDING], "auto": [*Saving]}
 
 
 def gigabytes(size: float) -> str:
@@ -41,21 +25,27 @@ def gigabytes(size: float) -> str:
 def vram_needed(plan: Plan, card: Card, context: int) -> Vram:
     """With one sequence."""
     geometry, sequence = fit_geometry(plan, card), plan.sequence
-    weights = lay_out(weight_sizes(plan, geometry))[1] + (lay_out(plan.drafter.sizes())[1] if plan.drafter else 0)
+    weights = lay_out(weight_sizes(plan, geometry))[1]
+    if plan.drafter:
+        weights += lay_out(weight_sizes(plan.drafter, geometry))[1] + lay_out(plan.drafter.scratch)[1]
     phases = 3 * sizeof(abi.Phase) * len(plan.ops) + sizeof(abi.Table)  # for both kinds of step, and replays
     scratch = SLACK_BYTES + phases + lay_out(step_sizes(plan, geometry))[1] + lay_out(prefill_sizes(plan, card))[1]
     return Vram(weights, sequence.size(context) - sequence.state_bytes, sequence.state_bytes, scratch)
 
 
-def choose_plan(plain: Plan, card: Card, compact: Compact, free: int, wanted: int) -> Plan:
-    """The first that has room for the context, or else the smallest."""
-    for saving in _SAVINGS[compact]:
-        if sum(vram_needed(plan := plain.with_saving(saving) if saving else plain, card, wanted)) <= free:
+def choose_plan(first: Plan, card: Card, compact: str, free: int, least: int, wanted: int) -> Plan:
+    """The one that saves the least and has room for the wanted context, or else the smallest."""
+    free -= HEADROOM_BYTES if wanted > least else 0
+    for saving in (own for own in SAVINGS[compact] if own >= first.saving):
+        plan = first if saving == first.saving else first.with_saving(saving)
+        if sum(vram_needed(plan, card, wanted)) <= free:
             break
     return plan
 
 
-class Budget:
+class VramUse:
+    """How a plan's need of VRAM grows with the context."""
+
     def __init__(self, plan: Plan, card: Card) -> None:
         self._plan = plan
         self._card = card
@@ -66,15 +56,19 @@ class Budget:
         plan = self._plan
         return bisect_right(range(plan.config.context + 1), free - self._fixed, key=plan.sequence.size) - 1
 
+    def roomy(self, context: int) -> int:
+        """The bytes in which that context fits, with the headroom."""
+        return self._fixed + self._plan.sequence.size(context) + HEADROOM_BYTES
+
     def context(self, free: int, least: int, wanted: int) -> int:
         """As much of `wanted` as `free` bytes allow."""
-        if self._fixed + self._plan.sequence.size(wanted) + HEADROOM_BYTES <= free:
+        if self.roomy(wanted) <= free:
             return wanted
         if (most := self._largest(free)) >= least:
             return min(wanted, most, max(least + _SHORT_ANSWER, self._largest(free - HEADROOM_BYTES)))
         need = self._fixed + self._plan.sequence.size(least)
         advice = self._largest(free - min(_ADVICE_MARGIN, max(0, free - self._fixed) // 8))
-        shorter = f"the largest context that fits is -c {advice}" if advice > 0 else "no -c fits: use a smaller model"
+        shorter = f"the largest that fits is `context={advice}`" if advice > 0 else "use a smaller model"
         others = [name for name, saved in self._other_ways(least) if need - saved <= free - _ADVICE_MARGIN]
         raise OutOfMemoryError(
             f"too little VRAM: {least} tokens of context need {gigabytes(need)} and {gigabytes(free)} are free; "
@@ -86,11 +80,10 @@ class Budget:
         """Each with the bytes that it saves."""
         plan, config = self._plan, self._plan.config
         planes = [plane for op in plan.ops for plane in (op.keys, op.values) if plane]
-        token_bytes = sum(plane.heads * sum(plane.widths) for plane in planes)
         for kind in (KvType.Q8_0, KvType.Q4_0):
             smaller = len(planes) * config.kv_heads * sum(kind.widths(config.head_size))
-            name = kind.name.lower()
-            yield f"-ctk {name} -ctv {name}", (token_bytes - smaller) * plan.sequence.capacity(context)
+            options = " ".join(f"`cache_type_{part}={kind.name.lower()}`" for part in "kv")
+            yield options, (plan.kv_bytes - smaller) * plan.sequence.capacity(context)
 
         def saved(layout: abi.Layout, *instead_of: abi.Layout) -> int:
             own = (m for m in plan.products if m.layout in instead_of)
@@ -98,6 +91,6 @@ class Budget:
 
         if plan.saving < Saving.COMPACT:
             compact = plan.with_saving(Saving.COMPACT)
-            yield "--compact on", self.empty.weights - vram_needed(compact, self._card, 0).weights
-        yield "the model's PQ2_0 or PTQ1_0 file and --compact on", saved(abi.COMPACT, abi.TERNARY_G64)
+            yield "`compact=on`", self.empty.weights - vram_needed(compact, self._card, 0).weights
+        yield "the model's PQ2_0 or PTQ1_0 file and `compact=on`", saved(abi.COMPACT, abi.TERNARY_G64)
         yield "a 1-bit (Q1_0) model of this size", saved(abi.BINARY, abi.TERNARY, abi.TERNARY_G64, abi.COMPACT)

@@ -16,10 +16,10 @@ from bonsai_run.engine import Progress, ignore
 from bonsai_run.files.checkpoint import Tensor
 from bonsai_run.files.packs import F32, ON_GPU, Bytes
 from bonsai_run.gpu import abi
-from bonsai_run.gpu.abi import Buffer, Launch, ceil_div
+from bonsai_run.gpu.abi import Buffer, Buffers, Launch, ceil_div
 from bonsai_run.gpu.fit import Geometry, lay_out, weight_sizes
-from bonsai_run.gpu.memory import Buffers, Stream, carve
-from bonsai_run.gpu.plan import Matrix, Plan, Vector
+from bonsai_run.gpu.memory import Stream, carve
+from bonsai_run.gpu.plan import Layers, Matrix
 from bonsai_run.system import OpenFile
 
 PIECE_BYTES = 8 << 20
@@ -31,11 +31,11 @@ MAX_THREADS = 8  # more, or smaller pieces, are no faster
 class Piece:
     size: int
     fill: Callable[[Bytes], None]
-    target: Buffer | Callable[[int], Launch]  # or what takes the bytes from the address that they were staged at
+    destination: Buffer | Callable[[int], Launch]  # or what takes the bytes from the address that they were staged at
 
 
 def tensor_pieces(file: OpenFile, tensor: Tensor, convert: Callable[[Any, int, int], Launch]) -> Iterator[Piece]:
-    """Whole tiles of a tensor. `convert` gets their `gpu_abi.Blocks`, first row and count of rows."""
+    """Whole tiles of a tensor. `convert` gets their `abi.Blocks`, first row and count of rows."""
     is_rare = tensor.type.type_id not in {kind.type_id for kind in ON_GPU}  # and so decoded here
     kind = F32 if is_rare else tensor.type
     row_bytes = kind.size(tensor.width)
@@ -58,7 +58,7 @@ def tensor_pieces(file: OpenFile, tensor: Tensor, convert: Callable[[Any, int, i
 
 @contextmanager
 def _sharing_the_interpreter() -> Iterator[None]:
-    """Else each of the threads' calls would wait 5 ms for the main one."""
+    """Without it, each of the threads' calls would wait 5 ms for one that is tokenising."""
     usual = sys.getswitchinterval()
     sys.setswitchinterval(1e-4)
     try:
@@ -68,20 +68,16 @@ def _sharing_the_interpreter() -> Iterator[None]:
 
 
 def upload_pieces(
-    stream: Stream,
-    pieces: list[Piece],
-    progress: Progress = ignore,
-    meanwhile: Callable[[], object] = ignore,
-    most_threads: int = MAX_THREADS,
+    stream: Stream, pieces: list[Piece], progress: Progress = ignore, meanwhile: Callable[[], object] = ignore
 ) -> None:
     device = stream.device
     pending = pieces[::-1]
     lock = threading.Lock()
     buffer_bytes = max(piece.size for piece in pieces)
-    needs_staging = any(callable(piece.target) for piece in pieces)
+    needs_staging = any(callable(piece.destination) for piece in pieces)
     stream.synchronize()
-    if callable(target := pieces[0].target):
-        device.kernel(target(0).kernel)  # loads its module before the threads all try to
+    if callable(destination := pieces[0].destination):
+        device.kernel(destination(0).kernel)  # loads its module before the threads all try to
 
     def take() -> Piece | None:
         with lock:
@@ -102,17 +98,19 @@ def upload_pieces(
             stack.callback(device.free, lane := device.stream())
             while piece := take():
                 piece.fill(pinned[: piece.size])
-                device.write(staging if callable(piece.target) else piece.target.address, pinned[: piece.size], lane)
-                if callable(piece.target):
-                    device.launch(piece.target(staging), lane)
+                if callable(piece.destination):
+                    device.write(staging, pinned[: piece.size], lane)
+                    device.launch(piece.destination(staging), lane)
+                else:
+                    device.write(piece.destination.address, pinned[: piece.size], lane)
                 device.synchronize(lane)
 
-    threads = min(most_threads, os.cpu_count() or 1, len(pieces))
-    with ThreadPoolExecutor(threads) as pool:
+    # Pieces that need no staging come from a prompt cache, whose threads also compute checksums.
+    threads = min(MAX_THREADS * (1 if needs_staging else 2), os.cpu_count() or 1, len(pieces))
+    with _sharing_the_interpreter(), ThreadPoolExecutor(threads) as pool:
         workers = {pool.submit(work) for _ in range(threads)}
         try:
-            with _sharing_the_interpreter():
-                meanwhile()
+            meanwhile()
             while workers:
                 progress("loading", 1 - len(pending) / len(pieces))
                 done, workers = wait(workers, 0.1, FIRST_EXCEPTION)
@@ -123,35 +121,14 @@ def upload_pieces(
                 pending.clear()
 
 
-def upload_file(
-    stream: Stream,
-    file: OpenFile,
-    pieces: list[Piece],
-    vectors: dict[str, Vector],
-    buffers: Buffers,
-    progress: Progress = ignore,
-    meanwhile: Callable[[], object] = ignore,
-) -> None:
-    def write_vectors() -> None:
-        meanwhile()
-        for name, vector in vectors.items():
-            stream.write(buffers[name], vector.values().astype(np.float32, copy=False))
-
-    file.check_unchanged()
-    upload_pieces(stream, pieces, progress, write_vectors)
-    file.check_unchanged()
-
-
 def _repack(matrix: Matrix, start: Buffer, source: Any, first: int, rows: int) -> Launch:
-    target = start.part(first // abi.TILE_ROWS * matrix.tile_stride * matrix.tile_bytes).address
-    job = abi.Repack(source, target, abi.LAYOUTS.index(matrix.layout), rows, matrix.width, matrix.tile_stride)
+    destination = start.part(first // abi.TILE_ROWS * matrix.tile_stride * matrix.tile_bytes).address
+    args = abi.RepackArgs(source, destination, matrix.layout.id, rows, matrix.width, matrix.tile_stride)
     chunks = ceil_div(rows, abi.TILE_ROWS) * matrix.columns
-    return Launch("decode.repack", ceil_div(chunks, abi.REPACK_WARPS), 32 * abi.REPACK_WARPS, 0, job)
+    return Launch("decode.repack", ceil_div(chunks, abi.REPACK_WARPS), 32 * abi.REPACK_WARPS, 0, args)
 
 
-def upload_model(
-    stream: Stream, plan: Plan, geometry: Geometry, progress: Progress, meanwhile: Callable[[], object]
-) -> Buffers:
+def upload_weights(stream: Stream, plan: Layers, geometry: Geometry, progress: Progress = ignore) -> Buffers:
     sizes = weight_sizes(plan, geometry)
     file = plan.checkpoint.container.file
     tensors = plan.checkpoint.tensors
@@ -165,5 +142,12 @@ def upload_model(
     }
     in_file_order = sorted(places, key=lambda name: tensors[name].offset)
     pieces = [piece for name in in_file_order for piece in tensor_pieces(file, tensors[name], places[name])]
-    upload_file(stream, file, pieces, plan.vectors, buffers, progress, meanwhile)
+
+    def write_vectors() -> None:
+        for name, vector in plan.vectors.items():
+            stream.write(buffers[name], vector.values().astype(np.float32, copy=False))
+
+    file.check_unchanged()
+    upload_pieces(stream, pieces, progress, write_vectors)
+    file.check_unchanged()
     return buffers

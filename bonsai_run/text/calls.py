@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from bonsai_run.errors import BonsaiError, Json, Warn, parse_json
+from bonsai_run.errors import BonsaiError, Json, parse_json, warn
 from bonsai_run.text.messages import function_of
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -82,9 +82,9 @@ def _parse(body: str, functions: dict[str, Json]) -> Json:
 class CallFilter:
     """Passes text on up to the first call. What follows waits for the end, and gives `calls` and the text between."""
 
-    def __init__(self, tools: Sequence[Json], turn: int, warn: Warn) -> None:
+    def __init__(self, tools: Sequence[Json], turn: int) -> None:
         self._functions = {function["name"]: function for function in (function_of(tool, "a tool") for tool in tools)}
-        self._turn, self._warn, self._held = turn, warn, ""
+        self._turn, self._held = turn, ""
         self.calls: list[Json] = []
 
     def _take_call(self, text: str, start: int) -> int:
@@ -96,11 +96,10 @@ class CallFilter:
             except BonsaiError as error:
                 problem = str(error) if problem == "it is not closed" else problem
             else:
-                self.calls.append(
-                    {"id": f"call_{self._turn}_{len(self.calls)}", "type": "function", "function": function}
-                )
+                call_id = f"call_{self._turn}_{len(self.calls)}"
+                self.calls.append({"id": call_id, "type": "function", "function": function})
                 return close.end()
-        self._warn(f"a tool call stays text, because {problem}")
+        warn(f"a tool call stays text, because {problem}")
         return 0
 
     def feed(self, text: str, final: bool = False) -> str:

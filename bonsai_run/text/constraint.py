@@ -1,33 +1,20 @@
 """Keeps an answer within a shape: which tokens may come next, once the model has finished thinking."""
 
-from typing import Protocol
+from itertools import takewhile
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError, Warn
+from bonsai_run.errors import BonsaiError, warn
 from bonsai_run.request import Request
 from bonsai_run.sampling import Mask
 from bonsai_run.text.prompt import BLANK_LINE, END_THINK, THINK, Prompt
 from bonsai_run.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from bonsai_run.text.grammar import GrammarMatcher
+
 _UNDECIDED, _THINKING = -2, -1  # stages of a reply; from 0 they count the tokens of the blank line after the thinking
-
-
-class Matcher(Protocol):
-    """Follows an answer's tokens. It allows the stop token where the answer may end."""
-
-    def take(self, token: int) -> bool:
-        """Only if it is allowed."""
-
-    def undo(self) -> None: ...
-
-    def mask(self) -> Mask: ...
-
-    def forced(self) -> list[int]:
-        """The next tokens, as far as there is no choice."""
-
-    @property
-    def failure(self) -> str: ...
 
 
 def only(tokens: list[int], tokenizer: Tokenizer) -> Mask:
@@ -37,7 +24,7 @@ def only(tokens: list[int], tokenizer: Tokenizer) -> Mask:
 
 
 class Choices:
-    """Each choice has the tokens that the model would read it as."""
+    """Follows an answer that must be one of some texts, each in the tokens that the model would read it as."""
 
     failure = ""
 
@@ -57,6 +44,7 @@ class Choices:
         return only([tokens[0] for tokens in self._left[-1]], self._tokenizer)
 
     def forced(self) -> list[int]:
+        """The next tokens, as far as there is no choice."""
         first, last = min(self._left[-1]), max(self._left[-1])
         return first[: next((i for i, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), -1)]
 
@@ -66,7 +54,7 @@ class Guide:
 
     cost = 0.0
 
-    def __init__(self, matcher: Matcher, prompt: Prompt, tokenizer: Tokenizer) -> None:
+    def __init__(self, matcher: "Choices | GrammarMatcher", prompt: Prompt, tokenizer: Tokenizer) -> None:
         self.matcher = matcher
         self._tokenizer = tokenizer
         self._start = len(prompt.tokens)
@@ -101,11 +89,8 @@ class Guide:
 
     def _seek(self, history: list[int], drafts: list[int]) -> bool:
         """Moves to the end of these tokens, and says whether it could."""
-        wanted, same = history[self._start + self._sure :] + drafts, 0
-        while (
-            same < min(len(wanted), len(self._taken) - self._sure) and self._taken[self._sure + same][0] == wanted[same]
-        ):
-            same += 1
+        wanted, taken = history[self._start + self._sure :] + drafts, self._taken[self._sure :]
+        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1][0], zip(wanted, taken, strict=False)))
         while len(self._taken) > self._sure + same:
             if self._stage > self._answering:
                 self.matcher.undo()
@@ -133,7 +118,7 @@ class Guide:
         return self.matcher.forced() if self._seek(history, []) and self._stage >= self._answering else []
 
     def is_ready(self, history: list[int]) -> bool:
-        return len(self._forced(history)) > 1  # a queued step is picking the first
+        return len(self._forced(history)) > 1  # a queued step is sampling the first
 
     def draft(self, history: list[int], limit: int, room: int) -> list[int]:
         return self._forced(history)[:limit]
@@ -142,23 +127,23 @@ class Guide:
         pass
 
 
-def compile_grammar(request: Request, warn: Warn) -> str | None:
+def compile_grammar(request: Request) -> str | None:
     """Refuses what cannot be enforced. Choices need no grammar."""
     if request.json_schema is None and request.grammar is None:
         return None
-    from bonsai_run.text import grammar as constraint_grammar
+    from bonsai_run.text import grammar
 
     if request.grammar is None:
-        return constraint_grammar.from_schema(request.json_schema, warn)
-    return constraint_grammar.from_gbnf(request.grammar)
+        return grammar.from_schema(request.json_schema)
+    return grammar.from_gbnf(request.grammar)
 
 
-def open_guide(request: Request, prompt: Prompt, tokenizer: Tokenizer, warn: Warn) -> Guide:
+def open_guide(request: Request, prompt: Prompt, tokenizer: Tokenizer) -> Guide:
     if not tokenizer.stops:
         raise BonsaiError("this model has no stop token, so a constrained answer could not end")
     if request.tools:
         warn("the constraint covers the whole answer, so no tool can be called")
-    if (grammar := compile_grammar(request, warn)) is None:
+    if (grammar := compile_grammar(request)) is None:
         return Guide(Choices(list(request.choices or ()), tokenizer), prompt, tokenizer)
     from bonsai_run.text.grammar import GrammarMatcher
 

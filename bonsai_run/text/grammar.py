@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError, Warn, check_text, missing_extra
+from bonsai_run.errors import BonsaiError, check_text, missing_extra
 from bonsai_run.sampling import Mask
 from bonsai_run.text.schema import MAX_CHARACTERS, enforceable
 from bonsai_run.text.tokenizer import Tokenizer
@@ -35,19 +35,15 @@ def _checked(grammar: str, what: str) -> str:
     return grammar
 
 
-def from_schema(schema: Any, warn: Warn) -> str:
+def from_schema(schema: Any) -> str:
     # With no choice of white space, more of the tokens are forced.
     options: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return _checked(
-        LLMatcher.grammar_from_json_schema(json.dumps(enforceable(schema, warn)), overrides=options), "schema"
-    )
+    return _checked(LLMatcher.grammar_from_json_schema(json.dumps(enforceable(schema)), overrides=options), "schema")
 
 
 def from_gbnf(text: str) -> str:
     if len(check_text(text, "the grammar")) > MAX_CHARACTERS or text.count("::=") + text.count("(") > MAX_RULES:
-        raise BonsaiError(
-            f"the grammar is over the limit of {MAX_CHARACTERS:,} characters or {MAX_RULES:,} rules and groups"
-        )
+        raise BonsaiError(f"the grammar is over the limit of {MAX_CHARACTERS:,} characters or {MAX_RULES:,} rules")
     try:
         lark = gbnf_to_lark(text + "\n")
     except Exception as error:  # it raises several kinds, and Exception itself

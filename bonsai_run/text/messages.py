@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from bonsai_run.errors import BonsaiError, Json, UsageError, Warn, check_json, check_text, parse_json
+from bonsai_run.errors import BonsaiError, Json, UsageError, check_json, check_text, parse_json, warn
 from bonsai_run.text.tokenizer import Tokenizer
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -35,17 +35,17 @@ def function_of(item: Any, what: str) -> Json:
     return function
 
 
-def _call(call: Any, what: str, warn: Warn) -> Json:
+def _call(call: Any, what: str) -> Json:
     function = function_of(call, what)
     arguments = function.get("arguments") or {}
-    arguments = parse_json(arguments, f'{what}\'s "arguments"', warn) if isinstance(arguments, str) else arguments
+    arguments = parse_json(arguments, f'{what}\'s "arguments"') if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise BonsaiError(f'{what}\'s "arguments" must be an object, or one as JSON in a string')
     known = {"id": call["id"]} if "id" in call else {}
     return known | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _message(message: Any, what: str, warn: Warn) -> Json:
+def _message(message: Any, what: str) -> Json:
     if not isinstance(message, dict) or not (role := _ROLES.get(str(message.get("role")))):
         raise BonsaiError(f'{what} must be an object whose "role" is one of {", ".join(_ROLES)}')
     known = _KEYS + _ASSISTANT_KEYS if role == "assistant" else _KEYS
@@ -62,7 +62,7 @@ def _message(message: Any, what: str, warn: Warn) -> Json:
         if not isinstance(calls := message.get("tool_calls") or [], list):
             raise BonsaiError(f'{what}\'s "tool_calls" must be a list')
         if calls:
-            result["tool_calls"] = [_call(call, f"a tool call of {what}", warn) for call in calls]
+            result["tool_calls"] = [_call(call, f"a tool call of {what}") for call in calls]
     return result
 
 
@@ -75,9 +75,9 @@ def _shielded(value: Any, what: str, tokenizer: Tokenizer, tags: bool) -> Any:
     return tokenizer.shield(check_text(value, what), tags) if isinstance(value, str) else value
 
 
-def tidy_messages(messages: Sequence[Any], tokenizer: Tokenizer, warn: Warn) -> list[Json]:
+def tidy_messages(messages: Sequence[Any], tokenizer: Tokenizer) -> list[Json]:
     check_json(messages, "the list of messages")
-    tidied = [_message(message, f"message {number}", warn) for number, message in enumerate(messages, 1)]
+    tidied = [_message(message, f"message {number}") for number, message in enumerate(messages, 1)]
     return [_shielded(own, "a message", tokenizer, tags=own["role"] in ("user", "tool")) for own in tidied]
 
 
@@ -89,7 +89,7 @@ def tidy_tools(tools: Sequence[Any], tokenizer: Tokenizer) -> list[Json]:
 
 
 def tidy_variables(variables: Mapping[str, Any], tokenizer: Tokenizer) -> Json:
-    check_json(dict(variables), what := "--chat-template-kwargs")
+    check_json(dict(variables), what := "`template_kwargs`")
     if taken := variables.keys() & {"messages", "tools", "add_generation_prompt"}:
         raise UsageError(f"{what} cannot set {min(taken)}")
     if not isinstance(variables.get("enable_thinking"), bool | None):

@@ -2,9 +2,10 @@
 
 import codecs
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from bonsai_run.errors import Json, Warn
+from bonsai_run.errors import Json
 from bonsai_run.request import Request
 from bonsai_run.text.prompt import BLANK_LINE, CLOSE_THINKING, END_THINK, THINK, Prompt
 from bonsai_run.text.tokenizer import Tokenizer
@@ -31,7 +32,9 @@ class StopFilter:
 class ReplyText:
     """`pieces` gathers what is to be shown: the answer and, if the request says so, the thinking before it."""
 
-    def __init__(self, request: Request, prompt: Prompt, tokenizer: Tokenizer, warn: Warn) -> None:
+    def __init__(
+        self, request: Request, prompt: Prompt, tokenizer: Tokenizer, on_reasoning: Callable[[Any], None]
+    ) -> None:
         self.pieces: deque[str] = deque()
         self.answer = self.reasoning = self.shown = ""
         self.is_thinking = prompt.starts_thinking
@@ -39,7 +42,8 @@ class ReplyText:
         self.thoughts = 0
         self._request = request
         self._tokenizer = tokenizer
-        self._is_inline = request.inline_reasoning
+        self._is_inline = request.shows_thinking
+        self._on_reasoning = on_reasoning
         self._newlines = 1 << 30 if prompt.is_chat and not request.is_constrained else 0  # that may yet be dropped
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopFilter(request.stop)
@@ -47,7 +51,7 @@ class ReplyText:
         if request.tools and not request.is_constrained:
             from bonsai_run.text.calls import CallFilter
 
-            self._calls = CallFilter(request.tools, len(request.messages), warn)
+            self._calls = CallFilter(request.tools, len(request.messages))
         if self._is_inline and self.is_thinking:
             self._show(f"{THINK}\n")
 
@@ -70,7 +74,7 @@ class ReplyText:
         if self._is_inline:
             self._show(text)
         else:
-            self._request.on_reasoning(text)
+            self._on_reasoning(text)
 
     def _answer(self, text: str, final: bool = False) -> None:
         dropped = min(self._newlines, len(text) - len(text.lstrip("\n")))

@@ -1,10 +1,10 @@
 """Checks that all of a JSON schema can be enforced, and reduces it to the keywords that matter."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote
 
-from bonsai_run.errors import BonsaiError, Json, Warn, check_json, parse_json, whole
+from bonsai_run.errors import BonsaiError, Json, check_json, parse_json
 
 MAX_CHARACTERS = 1 << 18
 MAX_PARTS = 3000
@@ -68,7 +68,7 @@ def _reduced(schema: Any, path: str) -> Json | bool:
         if (key != "const" and key not in _VALUES) or (key == "format" and value not in _FORMATS):
             named = f"format {value!r}" if key == "format" else f"keyword {key!r}"
             raise BonsaiError(f"the schema's {named} at {path} cannot be enforced; remove it")
-        value = whole(value) if key in _COUNTS else value
+        value = cast(Any, int(value)) if key in _COUNTS and isinstance(value, float) and not value % 1 else value
         if key != "const" and (type(value) not in _VALUES[key] or (key in _COUNTS and value < 0)):
             raise BonsaiError(f"the schema is invalid: {key!r} at {path} has the wrong kind of value")
         if key in _MAPS:
@@ -166,9 +166,9 @@ def _close_objects(root: Json | bool) -> None:
                 part.setdefault("additionalProperties", False)
 
 
-def enforceable(schema: Any, warn: Warn) -> Json:
+def enforceable(schema: Any) -> Json:
     """`schema` may be JSON text."""
-    schema = parse_json(schema, "the schema", warn) if isinstance(schema, str) else schema
+    schema = parse_json(schema, "the schema") if isinstance(schema, str) else schema
     check_json(schema, "the schema", MAX_CHARACTERS)
     root = _reduced(_unwrapped(schema), "#")
     if root is False:

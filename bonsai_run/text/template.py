@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
@@ -39,7 +40,7 @@ def _check(size: float = 0) -> None:
         raise BonsaiError(f"the chat template runs past the limit of {MAX_SECONDS} seconds; check it for endless loops")
 
 
-@pass_context  # which keeps Jinja from working it out while it compiles
+@pass_context  # so that Jinja does not evaluate it while compiling
 def _bounded(_: Context, value: Any) -> Any:
     if isinstance(value, Sized):
         _check(len(value))
@@ -77,9 +78,7 @@ class _Bounds(NodeTransformer):
     """Puts a check on each loop, and on each expression that can make something larger."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(
-            node, nodes.CallBlock | nodes.FilterBlock | nodes.AssignBlock
-        ):  # their own call must stay as it is
+        if isinstance(node, nodes.CallBlock | nodes.FilterBlock | nodes.AssignBlock):  # only their bodies may change
             node.body = [self.visit(child) for child in node.body]
             return node
         node = super().generic_visit(node)
@@ -125,30 +124,35 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
 
 
-@lru_cache(1)
-def _compile(source: str) -> Template:
-    sandbox = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation], optimized=False
-    )
-    sandbox.filters |= {
-        check.__name__[1:]: check for check in (_bounded, _bounded_argument, _bounded_output, _bounded_items)
-    }
-    sandbox.filters["tojson"] = _to_json
-    helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    tree = _Bounds().visit(sandbox.parse(source)).set_environment(sandbox)
-    return sandbox.from_string(tree, helpers)
-
-
-def render_template(source: str, variables: dict[str, Any]) -> str:
-    if len(source) > MAX_SOURCE:
-        raise BonsaiError(f"the chat template is over the limit of {MAX_SOURCE:,} characters; check the file")
+@contextmanager
+def _reporting() -> Iterator[None]:
     _spent.set(_Spent(time.thread_time() + MAX_SECONDS))
     try:
-        _check(len(text := _compile(source).render(variables)))
+        yield
     except BonsaiError:
         raise
     except TemplateSyntaxError as error:
         raise BonsaiError(f"the chat template failed in line {error.lineno}: {error.message}") from error
     except Exception as error:  # a template is a program, and can raise anything
-        raise BonsaiError(f"the chat template failed ({error}); try another with --chat-template-file") from error
+        raise BonsaiError(f"the chat template failed ({error}); try another `template`") from error
+
+
+@lru_cache(4)
+def compile_template(source: str) -> Template:
+    if len(source) > MAX_SOURCE:
+        raise BonsaiError(f"the chat template is over the limit of {MAX_SOURCE:,} characters; check the file")
+    extensions: Any = ["jinja2.ext.loopcontrols", _Generation]
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
+    for check in (_bounded, _bounded_argument, _bounded_output, _bounded_items):
+        sandbox.filters[check.__name__[1:]] = check
+    sandbox.filters["tojson"] = _to_json
+    helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    with _reporting():
+        return sandbox.from_string(_Bounds().visit(sandbox.parse(source)).set_environment(sandbox), helpers)
+
+
+def render_template(source: str, variables: dict[str, Any]) -> str:
+    template = compile_template(source)
+    with _reporting():
+        _check(len(text := template.render(variables)))
     return text

@@ -62,10 +62,8 @@ class Tokenizer:
         self.special = controls | marked(USER_DEFINED)
         self._specials = regex.compile(f"({_any_of(self.special)})")
         self._starts = [regex.compile(f"(?={_any_of(texts)}).", regex.DOTALL) for texts in (controls, self.special)]
-        stops = [
-            metadata.need("tokenizer.ggml.eos_token_id", int, -1),
-            *(self._ids.get(text, -1) for text in STOP_TEXTS),
-        ]
+        stops = [metadata.need("tokenizer.ggml.eos_token_id", int, -1)]
+        stops += [self._ids.get(text, -1) for text in STOP_TEXTS]
         self.stops = frozenset(token for token in stops if 0 <= token < vocabulary)
         self.end = next((token for token in (stops[1], *stops) if token in self.stops), -1)  # of a turn
 
@@ -85,17 +83,15 @@ class Tokenizer:
                 continue
             piece = piece.replace(_SHIELD, "")
             for word in self._words.findall(unicodedata.normalize("NFC", piece) if composed else piece):
-                if most is not None and (
-                    len(ids) > 2 * most + _LONG_WORD or (len(word) > _LONG_WORD and self._exceeds(word, most))
-                ):
-                    raise BonsaiError(
-                        f"the prompt has far more tokens than the {most} that the context holds; shorten it"
-                    )
+                if most is not None and (len(ids) > 2 * most + _LONG_WORD or self._exceeds(word, most)):
+                    raise BonsaiError(f"the prompt has far more tokens than the context's {most}; shorten it")
                 ids += self._word_ids(word) if len(word) < 64 else self._merge(word)
         return ids
 
     def _exceeds(self, word: str, most: int) -> bool:
         """Cutting a word adds only a few tokens, and spares merging all of it."""
+        if len(word) <= _LONG_WORD:
+            return False
         parts = (word[at : at + _LONG_WORD] for at in range(0, len(word), _LONG_WORD))
         counts = accumulate(len(self._word_ids(part)) - 8 for part in parts)
         return len(word.encode()) > most and any(count > most for count in counts)
@@ -148,15 +144,12 @@ class Tokenizer:
     def plain_pieces(self) -> list[bytes]:
         """All tokens' pieces at once, and nothing for special ones."""
         is_plain = (self._types == NORMAL) | (self._types > UNUSED)
-        spelled = b"\0".join(
-            [token if plain else b"" for token, plain in zip(self._tokens, is_plain.tolist(), strict=True)]
-        )
+        spelled = b"\0".join([own * plain for own, plain in zip(self._tokens, is_plain.tolist(), strict=True)])
         letters = np.frombuffer(f"\0{spelled.decode(errors='replace')}\0".encode("utf-32-le"), np.uint32)
         table = np.full(0x110000, -1, np.int16)
         table[[0, *map(ord, ALPHABET)]] = [0, *range(256)]
-        if (codes := table[letters]).min() < 0 or np.count_nonzero(letters == 0) != len(
-            self._tokens
-        ) + 1:  # odd spellings
+        codes = table[letters]
+        if codes.min() < 0 or np.count_nonzero(letters == 0) != len(self._tokens) + 1:  # odd spellings
             pieces = [self.piece(token) * plain for token, plain in enumerate(is_plain.tolist())]
         else:
             data = codes.astype(np.uint8).tobytes()

@@ -6,17 +6,17 @@
 
 static_assert(KV_BLOCK == 32, "a scale serves four pieces");
 
-struct Cache {
+struct KvCache {
     u8* codes;
     u16* scales;
     int type;
 
-    DEVICE Cache(const Step& step, const Phase& phase, const Row& row, bool is_keys, int kv_head)
-        : type(is_keys ? step.key_type : step.value_type) {
-        const u64 pieces = u64(row.capacity) * (step.head_size / 8);
-        u8* start = row.cache + u64(row.capacity) * (is_keys ? phase.keys : phase.values);
+    DEVICE KvCache(const Shape& shape, const AttentionLayer& layer, const Row& row, bool is_keys, int kv_head)
+        : type(is_keys ? shape.key_type : shape.value_type) {
+        const u64 pieces = u64(row.capacity) * (shape.head_size / 8);
+        u8* start = row.kv + u64(row.capacity) * (is_keys ? layer.keys : layer.values);
         codes = start + kv_head * pieces * piece_bytes();
-        scales = (u16*)(start + step.kv_heads * pieces * piece_bytes()) + kv_head * pieces / 4;
+        scales = (u16*)(start + shape.kv_heads * pieces * piece_bytes()) + kv_head * pieces / 4;
     }
     DEVICE int piece_bytes() const { return 16 >> type; }
 
@@ -136,54 +136,55 @@ template <int SIZE, int N> DEVICE void rotate_lanes(float (&x)[N]) {
 }
 
 // Where a head lies in the projection: q (each head followed by its gate, if it has one), then k, then v.
-DEVICE int query_stride(const Step& step) { return step.head_size * (step.gated_queries ? 2 : 1); }
-DEVICE int key_start(const Step& step, int kv_head) {
-    return step.heads * query_stride(step) + kv_head * step.head_size;
+DEVICE int query_stride(const Shape& shape) { return shape.head_size * (shape.gated_queries ? 2 : 1); }
+DEVICE int key_start(const Shape& shape, int kv_head) {
+    return shape.heads * query_stride(shape) + kv_head * shape.head_size;
 }
-DEVICE int value_start(const Step& step, int kv_head) { return key_start(step, step.kv_heads + kv_head); }
-DEVICE int gate_of(const Step& step, int output) { return output + (output / step.head_size + 1) * step.head_size; }
+DEVICE int value_start(const Shape& shape, int kv_head) { return key_start(shape, shape.kv_heads + kv_head); }
+DEVICE int gate_of(const Shape& shape, int output) { return output + (output / shape.head_size + 1) * shape.head_size; }
 
 constexpr float TURN_UNIT = 1.4629180793e-9f;  // 2 pi / 2^32
 
-// Norm, RoPE and the cache's rotation for a query or key, N channels to a lane. Making one needs no input.
+// Norm, RoPE and the cache's rotation for a query or key, N channels to a lane. It is set up before the input has
+// arrived.
 template <int N> struct HeadTransform {
     float own[N];  // what a channel takes from itself and from its RoPE partner, norm weights included
     float other[N];
     int partner;
 
-    DEVICE HeadTransform(const Step& step, const float* norm, int position) {
-        const int half = step.rope_size / 2;
+    DEVICE HeadTransform(const Shape& shape, const float* norm, int position) {
+        const int half = shape.rope_size / 2;
         const int first = lane_id() * N;
         const bool turns = first < 2 * half;
         const bool is_low = first < half;
         partner = !turns ? lane_id() : lane_id() + (is_low ? half : -half) / N;
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-            const u64 turn = turns ? step.rope_turns[first + i - (is_low ? 0 : half)] : 0;
+            const u64 turn = turns ? shape.rope_turns[first + i - (is_low ? 0 : half)] : 0;
             const float angle = int(turn * position >> 32) * TURN_UNIT;
-            const float gain = turns ? step.rope_gain : 1;
+            const float gain = turns ? shape.rope_gain : 1;
             own[i] = __cosf(angle) * gain * norm[first + i];
             other[i] = __sinf(angle) * (is_low ? -gain : gain) * norm[partner * N + i];
         }
     }
-    DEVICE void apply(const Step& step, float (&x)[N]) const {
+    DEVICE void apply(const Shape& shape, float (&x)[N]) const {
         float squares = 0;
 #pragma unroll
         for (float value : x)
             squares += value * value;
-        const float scale = rsqrtf(lane_sum(squares) * (1.f / (32 * N)) + step.eps);
+        const float scale = rsqrtf(lane_sum(squares) * (1.f / (32 * N)) + shape.eps);
 #pragma unroll
         for (int i = 0; i < N; ++i)
             x[i] = (x[i] * own[i] + from_lane(x[i], partner) * other[i]) * scale;
-        if (step.key_type != F16) rotate_lanes<32 * N>(x);
+        if (shape.key_type != F16) rotate_lanes<32 * N>(x);
     }
 };
 
 // Softmax ignores a shift that all keys share, and without it they round better.
-template <int N> DEVICE void centre_key(const Phase& phase, int kv_head, float (&x)[N]) {
+template <int N> DEVICE void centre_key(const AttentionLayer& layer, int kv_head, float (&x)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i)
-        if (phase.mean_keys) x[i] -= phase.mean_keys[(kv_head * 32 + lane_id()) * N + i];
+        if (layer.mean_keys) x[i] -= layer.mean_keys[(kv_head * 32 + lane_id()) * N + i];
 }
 
 template <int N> DEVICE void store_halves(u16* head, const float (&x)[N]) {

@@ -197,8 +197,8 @@ DEVICE bool is_copying_lane() {
 }
 
 // `barrier`, set up for COPY_LANES arrivals, passes when the bytes are there.
-template <bool READ_ONCE> DEVICE void copy_async(u8* target, const u8* source, int bytes, u64* barrier) {
-    const u32 to = shared_address(target);
+template <bool READ_ONCE> DEVICE void copy_async(u8* destination, const u8* source, int bytes, u64* barrier) {
+    const u32 to = shared_address(destination);
     const u32 done = shared_address(barrier);
 #if BULK_COPIES
     u64 policy;
@@ -207,7 +207,7 @@ template <bool READ_ONCE> DEVICE void copy_async(u8* target, const u8* source, i
     else
         asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _,[%0],%1;" ::"r"(done), "r"(bytes) : "memory");
-    // With a cluster's space as the target, sm_120 would make a system call.
+    // With a cluster's space as the destination, sm_120 would make a system call.
     asm volatile(
         "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;" ::"r"(to),
         "l"(source), "r"(bytes), "r"(done), "l"(policy)
@@ -220,10 +220,10 @@ template <bool READ_ONCE> DEVICE void copy_async(u8* target, const u8* source, i
 #endif
 }
 #if BULK_COPIES
-DEVICE void store_async(u8* target, const u8* source, int bytes) {
+DEVICE void store_async(u8* destination, const u8* source, int bytes) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0],[%1],%2,%3;" ::"l"(target),
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0],[%1],%2,%3;" ::"l"(destination),
                  "r"(shared_address(source)), "r"(bytes), "l"(policy)
                  : "memory");
 }
@@ -232,8 +232,8 @@ DEVICE void finish_stores() {
     asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 #endif
-DEVICE void copy_word(u32* target, const u32* source) {  // done after `finish_copies`
-    asm volatile("cp.async.ca.shared.global [%0],[%1],4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+DEVICE void copy_word(u32* destination, const u32* source) {  // done after `finish_copies`
+    asm volatile("cp.async.ca.shared.global [%0],[%1],4;" ::"r"(shared_address(destination)), "l"(source) : "memory");
 }
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -48,7 +48,7 @@ template <int N = 32, class T> DEVICE T lane_sum(T v) {
 }
 
 #if TIER < 80
-DEVICE void copy_word(u32* target, const u32* source) { *target = *source; }
+DEVICE void copy_word(u32* destination, const u32* source) { *destination = *source; }
 DEVICE void finish_copies() {}
 DEVICE void fence_copies() {}
 DEVICE float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
@@ -119,17 +119,17 @@ template <int PIECES, int BLOCK> struct Staged {
             if (first + BLOCK <= PIECES || first + threadIdx.x < PIECES)
                 own[first / BLOCK] = fetch((const uint4*)source(first) + threadIdx.x);
     }
-    DEVICE void store(void* target) const {
+    DEVICE void store(void* destination) const {
 #pragma unroll
         for (int first = 0; first < PIECES; first += BLOCK)
             if (first + BLOCK <= PIECES || first + threadIdx.x < PIECES)
-                ((uint4*)target)[first + threadIdx.x] = own[first / BLOCK];
+                ((uint4*)destination)[first + threadIdx.x] = own[first / BLOCK];
     }
 };
 
-struct Patience {
+struct SpinLimit {
     u32 tries = 0;
-    DEVICE void spend() {
+    DEVICE void count() {
         if (++tries == MAX_TRIES) __trap();
     }
 };

@@ -1,37 +1,37 @@
-// Causal attention for a prompt's tokens. `mixer` holds its queries in fp16; results go to `parts`, before the gate.
+// Causal attention for a prompt's tokens. Queries are kept in fp16, and results are written before the gate.
 #pragma once
 #include "common/kv.cuh"
 #include "prompt/halves.cuh"
 
 // A warp to each head of each token: queries are prepared, keys and values go into the cache.
-template <int D> DEVICE void append_heads(const Prefill& job) {
+template <int D> DEVICE void append_heads(const AttentionArgs& args) {
     constexpr int N = D / 32;
-    const Step& step = job.step;
-    const int slots = step.heads + 2 * step.kv_heads;
+    const Shape& shape = args.shape;
+    const int heads = shape.heads + 2 * shape.kv_heads;
     const int index = blockIdx.x * SMALL_WARPS + warp_id();
-    const int token = index / slots;
-    const int slot = index % slots;
-    if (token >= job.tokens) return;
-    const Row& own = step.table->rows.all[0];
-    const int position = own.position + job.offset + token;
-    const int past_queries = slot - step.heads;
+    const int token = index / heads;
+    const int head = index % heads;
+    if (token >= args.tokens) return;
+    const Row& own = *args.row;
+    const int position = own.position + args.offset + token;
+    const int past_queries = head - shape.heads;
     const bool is_query = past_queries < 0;
-    const bool is_value = past_queries >= step.kv_heads;
+    const bool is_value = past_queries >= shape.kv_heads;
     const float* source =
-        job.wide + u64(token) * job.stride + (is_query ? slot * query_stride(step) : key_start(step, past_queries));
+        args.wide + u64(token) * args.stride + (is_query ? head * query_stride(shape) : key_start(shape, past_queries));
     float x[N];
 #pragma unroll
     for (int i = 0; i < N; ++i)
         x[i] = source[lane_id() * N + i];
     if (!is_value)
-        HeadTransform<N>(step, job.phase.constants + !is_query * D, position).apply(step, x);
-    else if (step.value_type != F16)
+        HeadTransform<N>(shape, args.layer.norms + !is_query * D, position).apply(shape, x);
+    else if (shape.value_type != F16)
         rotate_lanes<VALUE_ROTATION>(x);
-    if (!is_query && !is_value) centre_key(job.phase, past_queries, x);
+    if (!is_query && !is_value) centre_key(args.layer, past_queries, x);
     if (is_query)
-        store_halves((u16*)job.mixer + (token * step.heads + slot) * D, x);
+        store_halves(args.queries + (token * shape.heads + head) * D, x);
     else
-        Cache(step, job.phase, own, !is_value, past_queries % step.kv_heads).store(position, x);
+        KvCache(shape, args.layer, own, !is_value, past_queries % shape.kv_heads).store(position, x);
 }
 
 constexpr int KEY_TILES = FLASH_KEYS / TILE_SIZE;
@@ -43,17 +43,18 @@ template <int D> struct CacheTile {
     uint4 pieces[FLASH_KEYS / KEYS_AT_ONCE];
 
     // `kept` stops a pointer for each cache and type from being held through the loop.
-    DEVICE void request(const Cache& cache, int first, int length) {
+    DEVICE void request(const KvCache& cache, int first, int length) {
         const int left = length - first - threadIdx.x / ROW;
         cache.request(
             pieces, kept(first * ROW + threadIdx.x), [](int i) { return i * FLASH_THREADS; },
             [&](int i) { return i * KEYS_AT_ONCE < left; });
     }
-    DEVICE void store(const Cache& cache, Halves target) {
+    DEVICE void store(const KvCache& cache, Halves destination) {
         cache.widen(pieces);
 #pragma unroll
         for (int i = 0; i < FLASH_KEYS / KEYS_AT_ONCE; ++i)
-            *(uint4*)target.piece(i * KEYS_AT_ONCE | threadIdx.x / ROW % KEYS_AT_ONCE, threadIdx.x % ROW) = pieces[i];
+            *(uint4*)destination.piece(i * KEYS_AT_ONCE | threadIdx.x / ROW % KEYS_AT_ONCE, threadIdx.x % ROW) =
+                pieces[i];
         fence_copies();
     }
 };
@@ -93,34 +94,34 @@ template <int D> struct Softmax {
     }
 };
 
-// A block takes up to FLASH_ROWS pairs of token and query head that share a KV head, 16 to a warp. Tiles of keys
+// A block takes up to FLASH_QUERIES pairs of token and query head that share a KV head, 16 to a warp. Tiles of keys
 // start at fixed positions and hidden keys weigh exactly nothing, so a token's bits do not depend on its batch.
-template <int D> DEVICE void flash(const Prefill& job) {
+template <int D> DEVICE void flash(const AttentionArgs& args) {
     constexpr int ROW = D / 8;
-    const Halves queries = {shared_memory(), FLASH_ROWS};
-    const Halves keys = {queries.start + FLASH_ROWS * D * sizeof(u16), FLASH_KEYS};
+    const Halves queries = {shared_memory(), FLASH_QUERIES};
+    const Halves keys = {queries.start + FLASH_QUERIES * D * sizeof(u16), FLASH_KEYS};
     const Halves values = {keys.start + FLASH_KEYS * D * sizeof(u16), FLASH_KEYS};
-    const Step& step = job.step;
-    const Row& own = step.table->rows.all[0];
-    const int group = step.query_group;
-    const int kv_head = blockIdx.x % step.kv_heads;
-    const int block_row = (gridDim.x - 1 - blockIdx.x) / step.kv_heads * job.block_rows;  // longest first
-    const int end_row = min(block_row + job.block_rows, job.tokens * group);
-    const int start = own.position + job.offset;
+    const Shape& shape = args.shape;
+    const Row& own = *args.row;
+    const int group = shape.query_group;
+    const int kv_head = blockIdx.x % shape.kv_heads;
+    const int block_row = (gridDim.x - 1 - blockIdx.x) / shape.kv_heads * args.block_queries;  // longest first
+    const int end_row = min(block_row + args.block_queries, args.tokens * group);
+    const int start = own.position + args.offset;
     // With a window, the tokens are a drafter's block, and all see each other.
-    const int length = start + (job.window ? job.tokens : (end_row - 1) / group + 1);
-    const int first_key = job.window ? max(0, start - job.window) : 0;
+    const int length = start + (args.window ? args.tokens : (end_row - 1) / group + 1);
+    const int first_key = args.window ? max(0, start - args.window) : 0;
     const bool has_rows = TIER >= 90 || block_row + warp_id() * TILE_SIZE < end_row;  // the other warps only stage
     auto row_of = [&](int half) { return block_row + warp_id() * TILE_SIZE + 8 * half + tile_row(); };
-    auto head_of = [&](int row) { return (row / group * step.heads + kv_head * group + row % group) * D; };
+    auto head_of = [&](int row) { return (row / group * shape.heads + kv_head * group + row % group) * D; };
 
-    const Cache key_cache(step, job.phase, own, true, kv_head);
-    const Cache value_cache(step, job.phase, own, false, kv_head);
+    const KvCache key_cache(shape, args.layer, own, true, kv_head);
+    const KvCache value_cache(shape, args.layer, own, false, kv_head);
     CacheTile<D> staged;
     staged.request(key_cache, first_key, length);
 #pragma unroll 8
-    for (int row = threadIdx.x / ROW; row < FLASH_ROWS; row += FLASH_THREADS / ROW) {
-        const u16* query = (const u16*)job.mixer + head_of(min(block_row + row, end_row - 1));
+    for (int row = threadIdx.x / ROW; row < FLASH_QUERIES; row += FLASH_THREADS / ROW) {
+        const u16* query = args.queries + head_of(min(block_row + row, end_row - 1));
         *(uint4*)queries.piece(row, threadIdx.x % ROW) = __ldg((const uint4*)query + threadIdx.x % ROW);
     }
     staged.store(key_cache, keys);
@@ -136,7 +137,7 @@ template <int D> DEVICE void flash(const Prefill& job) {
         staged.store(value_cache, values);
         staged.request(key_cache, first + FLASH_KEYS, length);
         await_sums(scores);
-        if (has_rows && (job.window || first + FLASH_KEYS > start)) {
+        if (has_rows && (args.window || first + FLASH_KEYS > start)) {
             const int positions[2] = {start + min(row_of(0), end_row - 1) / group,
                                       start + min(row_of(1), end_row - 1) / group};
 #pragma unroll
@@ -144,7 +145,7 @@ template <int D> DEVICE void flash(const Prefill& job) {
                 for_each_value(scores[n], [&](float& score, int half, int column) {
                     const int key = first + n * TILE_SIZE + column;
                     const int behind = positions[half] - key;
-                    if (job.window ? key >= length || behind >= job.window : behind < 0) score = -infinity();
+                    if (args.window ? key >= length || behind >= args.window : behind < 0) score = -infinity();
                 });
         }
         if (has_rows) softmax.weigh(scores, weights, sums);
@@ -160,7 +161,7 @@ template <int D> DEVICE void flash(const Prefill& job) {
     for (int half = 0; half < 2; ++half) {
         const float scale = __fdividef(1, sum_of_row(softmax.total[half]));
         if (row_of(half) >= end_row) continue;
-        float* out = job.parts + head_of(row_of(half)) + tile_column();
+        float* out = args.output + head_of(row_of(half)) + tile_column();
 #pragma unroll
         for (int n = 0; n < D / 8; ++n)
             *(float2*)(out + 8 * n) = {sums[n / 2][n % 2][2 * half] * scale, sums[n / 2][n % 2][2 * half + 1] * scale};

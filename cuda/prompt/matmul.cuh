@@ -13,13 +13,13 @@ constexpr int PREPARE_WARPS = PREPARE_THREADS / 32;
 struct PrepareScratch {
     float sums[PREPARE_WARPS];
     float tops[PREPARE_WARPS];
-    uint4 packets[MAX_WIDTH / 8];  // of bf16, as far as the product is wide
+    uint4 packets[MAX_PROMPT_WIDTH / 8];  // of bf16, as far as the product is wide
 };
-static_assert(sizeof(PrepareScratch) == PREPARE_HEADER_BYTES + 2 * MAX_WIDTH, "gpu/abi.py disagrees");
+static_assert(sizeof(PrepareScratch) == PREPARE_HEADER_BYTES + 2 * MAX_PROMPT_WIDTH, "gpu/abi.py disagrees");
 
 // Inputs lie in stages, each a few of the inputs for all tokens.
-DEVICE u8* stage_of(const Prefill& job, int stage, int token) {
-    return job.tiles + (stage * PREFILL_TOKENS + token) * STAGE_TOKEN_BYTES;
+DEVICE u8* stage_of(u8* inputs, int stage, int token) {
+    return inputs + (stage * PREFILL_TOKENS + token) * STAGE_TOKEN_BYTES;
 }
 
 // A block's piece of the work: all segments of the inputs, or one. Blocks that run together share their weights.
@@ -31,31 +31,34 @@ template <int N> struct Unit {
     int first;  // these two count chunks
     int last;
 
-    static DEVICE int count(const Prefill& job) { return (job.tokens + N - 1) / N * job.shares * row_blocks(job); }
-    static DEVICE int start_of(const Prefill& job, int segment) { return job.phase.columns * segment / job.segments; }
-    static DEVICE int row_blocks(const Prefill& job) {
-        return (job.phase.rows / TILE_ROWS + BLOCK_TILES - 1) / BLOCK_TILES;
+    static DEVICE int count(const MatmulArgs& args) {
+        return (args.tokens + N - 1) / N * args.shares * row_blocks(args);
     }
-    DEVICE Unit(const Prefill& job, int index, int warp) {
-        const int token_blocks = (job.tokens + N - 1) / N;
+    static DEVICE int start_of(const MatmulArgs& args, int segment) {
+        return args.matrix.columns * segment / args.segments;
+    }
+    static DEVICE int row_blocks(const MatmulArgs& args) { return (args.matrix.tiles + BLOCK_TILES - 1) / BLOCK_TILES; }
+    DEVICE Unit(const MatmulArgs& args, int index, int warp) {
+        const int token_blocks = (args.tokens + N - 1) / N;
         const int rest = index / token_blocks;
         token = index % token_blocks * N;
-        tile = rest % row_blocks(job) * BLOCK_TILES + warp * WARP_TILES;
-        share = rest / row_blocks(job);
-        first = start_of(job, share);
-        last = job.shares > 1 ? start_of(job, share + 1) : job.phase.columns;
+        tile = rest % row_blocks(args) * BLOCK_TILES + warp * WARP_TILES;
+        share = rest / row_blocks(args);
+        first = start_of(args, share);
+        last = args.shares > 1 ? start_of(args, share + 1) : args.matrix.columns;
     }
-    DEVICE int tile_within(const Prefill& job, int i) const { return min(tile + i, job.phase.rows / TILE_ROWS - 1); }
+    DEVICE int tile_within(const MatmulArgs& args, int i) const { return min(tile + i, args.matrix.tiles - 1); }
 };
 
 // A warp's tiles, a chunk at a time.
 template <class Layout> struct WarpTiles {
     typename Layout::PromptReader readers[WARP_TILES];
 
-    template <int N> DEVICE void request(const Prefill& job, const Unit<N>& unit, int chunk) {
+    template <int N> DEVICE void request(const MatmulArgs& args, const Unit<N>& unit, int chunk) {
         constexpr int LANES = 32 / WARP_TILES;
         auto address = [&](int i) {
-            return job.phase.weights + u64(unit.tile_within(job, i) * job.phase.columns + chunk) * Layout::CHUNK_BYTES;
+            return args.matrix.weights +
+                   u64(unit.tile_within(args, i) * args.matrix.columns + chunk) * Layout::CHUNK_BYTES;
         };
         if (chunk == unit.last) return;
 #pragma unroll
@@ -79,30 +82,30 @@ template <class Layout> struct WarpTiles {
 // In lane 4r + q, [n][2t + j] is row r of a pair's tile t, for token 8n + 2q + j.
 template <int N> using PairSums = float[N / 8][4];
 
-template <int N> DEVICE void apply_token_scales(const Prefill& job, const Unit<N>& unit, PairSums<N>& c) {
+template <int N> DEVICE void apply_token_scales(const MatmulArgs& args, const Unit<N>& unit, PairSums<N>& c) {
 #pragma unroll
     for (int n = 0; n < N / 8; ++n) {
-        const float2 scales = ((const float2*)(job.token_scales + unit.token))[4 * n + lane_id() % 4];
+        const float2 scales = ((const float2*)(args.token_scales + unit.token))[4 * n + lane_id() % 4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
             c[n][i] *= i % 2 ? scales.y : scales.x;
     }
 }
 
-template <int N> DEVICE void store_results(const Prefill& job, const Unit<N>& unit, int tile, const PairSums<N>& c) {
-    const int kind = job.phase.kind;
-    const int tiles = job.phase.rows / TILE_ROWS;
+template <int N>
+DEVICE void store_results(const MatmulArgs& args, const Unit<N>& unit, int tile, const PairSums<N>& c) {
+    const int tiles = args.matrix.tiles;
     const int token = unit.token + lane_id() % 4 * 2;
-    const int stride = kind == RESIDUAL ? job.phase.rows : job.stride;
-    const int left = tile < tiles ? job.tokens - token : 0;
-    float* out = kind == RESIDUAL ? job.parts + u64(unit.share) * job.tokens * stride : job.wide;
-    out += u64(token) * stride + (kind == SWIGLU ? tile / 2 : tile) * TILE_ROWS + lane_id() / 4;
+    const int stride = kept(args.stride);  // or all of its multiples are hoisted out of the loop, and spilled
+    const int left = tile < tiles ? args.tokens - token : 0;
+    float* out = args.output + u64(unit.share) * args.tokens * stride;
+    out += u64(token) * stride + (args.is_swiglu ? tile / 2 : tile) * TILE_ROWS + lane_id() / 4;
     auto for_each_token = [&](auto take) {
 #pragma unroll
         for (int i = 0; i < N / 4; out += i++ % 2 ? 7 * stride : stride)
             take(i / 2 * 8 + i % 2, c[i / 2][i % 2], c[i / 2][2 + i % 2]);
     };
-    if (kind == SWIGLU)
+    if (args.is_swiglu)
         return for_each_token([&](int ahead, float gate, float up) {
             const float value = silu(gate) * up;
             if (ahead < left) *out = value;
@@ -119,9 +122,9 @@ template <int N> struct Totals {
     static constexpr int PAIR = N / 8 * STRIDE;
     float4* own;
 
-    DEVICE Totals(const Prefill& job, int pair) {
+    DEVICE Totals(const MatmulArgs& args, int pair) {
         float4* shared = (float4*)(shared_memory() + MATMUL_HEADER_BYTES + MATMUL_STAGES * N * STAGE_TOKEN_BYTES);
-        own = (job.totals ? job.totals + blockIdx.x * WARP_PAIRS * PAIR : shared) + pair * PAIR + threadIdx.x;
+        own = (args.totals ? args.totals + blockIdx.x * WARP_PAIRS * PAIR : shared) + pair * PAIR + threadIdx.x;
     }
     DEVICE void add_to(PairSums<N>& c) const {
 #pragma unroll
@@ -141,23 +144,23 @@ template <int N> struct Totals {
 };
 
 // A product can `start` a unit, and `multiply` its segments in order.
-template <int N, class Product> DEVICE void multiply_units(const Prefill& job, Product& product) {
-    for (int index = blockIdx.x; index < Unit<N>::count(job); index += gridDim.x) {
-        const Unit<N> unit(job, index, uniform_warp());
-        product.start(job, unit);
+template <int N, class Product> DEVICE void multiply_units(const MatmulArgs& args, Product& product) {
+    for (int index = blockIdx.x; index < Unit<N>::count(args); index += gridDim.x) {
+        const Unit<N> unit(args, index, uniform_warp());
+        product.start(args, unit);
         for (int segment = unit.share, first = unit.first; first < unit.last; ++segment) {
-            const int last = Unit<N>::start_of(job, segment + 1);
+            const int last = Unit<N>::start_of(args, segment + 1);
             PairSums<N> c[WARP_PAIRS] = {};
-            product.multiply(job, unit, first, last, c);
+            product.multiply(args, unit, first, last, c);
             first = last;
 #pragma unroll
             for (int pair = 0; pair < WARP_PAIRS; ++pair) {
-                apply_token_scales(job, unit, c[pair]);
-                if (segment > unit.share) Totals<N>(job, pair).add_to(c[pair]);
+                apply_token_scales(args, unit, c[pair]);
+                if (segment > unit.share) Totals<N>(args, pair).add_to(c[pair]);
                 if (last < unit.last)
-                    Totals<N>(job, pair).keep(c[pair]);
+                    Totals<N>(args, pair).keep(c[pair]);
                 else
-                    store_results(job, unit, unit.tile + 2 * pair, c[pair]);
+                    store_results(args, unit, unit.tile + 2 * pair, c[pair]);
             }
         }
     }

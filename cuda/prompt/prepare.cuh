@@ -35,17 +35,17 @@ DEVICE float sum_of_squares(const float (&x)[8]) {
 }
 
 // Adds the last product's shares to channels at..at+7 of the token's residual.
-DEVICE void update_residual(const Prefill& job, int token, int at, float (&x)[8]) {
+DEVICE void update_residual(const PrepareArgs& args, int token, int at, float (&x)[8]) {
     constexpr int AT_ONCE = 3;
-    const int width = job.step.hidden;
+    const int width = args.shape.hidden;
     float old[8];
-    load_eight(job.residuals + token * width + at, old);
-    for (int first = 0; first < job.shares; first += AT_ONCE) {
+    load_eight(args.residuals + token * width + at, old);
+    for (int first = 0; first < args.shares; first += AT_ONCE) {
         float parts[AT_ONCE][8] = {};
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            if (first + i < job.shares)
-                load_eight(job.parts + ((first + i) * job.tokens + token) * width + at, parts[i]);
+            if (first + i < args.shares)
+                load_eight(args.parts + ((first + i) * args.tokens + token) * width + at, parts[i]);
 #pragma unroll
         for (int i = 0; i < 8 * AT_ONCE; ++i)
             x[i % 8] += parts[i / 8][i % 8];
@@ -53,35 +53,35 @@ DEVICE void update_residual(const Prefill& job, int token, int at, float (&x)[8]
 #pragma unroll
     for (int i = 0; i < 8; ++i)
         x[i] += old[i];
-    store_eight(job.residuals + token * width + at, x);
-    if (job.phase.tap == NO_TAP) return;
-    const Row& row = job.step.table->rows.all[0];
-    store_eight(tap_of(job.step, job.phase, row, row.position + token) + at, x);
+    store_eight(args.residuals + token * width + at, x);
+    if (args.tap == NO_TAP) return;
+    const Row& row = *args.row;
+    store_eight(tap_of(args.shape, args.tap, row, row.position + token) + at, x);
 }
 
 // Channels at..at+7 of a mixer's output, after its gate. Whole warps call it; `at` is within the width.
-DEVICE void load_mixed(const Prefill& job, int token, int at, float (&x)[8]) {
-    const Step& step = job.step;
-    const float* wide = job.wide + u64(token) * job.stride;
-    if (job.source == MERGE) {
-        load_eight(job.parts + token * job.phase.width + at, x);
-        if (step.value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
-        if (!step.gated_queries) return;
+DEVICE void load_mixed(const PrepareArgs& args, int token, int at, float (&x)[8]) {
+    const Shape& shape = args.shape;
+    const float* wide = args.wide + u64(token) * args.stride;
+    if (args.source == FROM_ATTENTION) {
+        load_eight(args.parts + token * args.matrix.width + at, x);
+        if (shape.value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
+        if (!shape.gated_queries) return;
         float gates[8];
-        load_eight(wide + gate_of(step, at), gates);
+        load_eight(wide + gate_of(shape, at), gates);
 #pragma unroll
         for (int i = 0; i < 8; ++i)
             x[i] *= sigmoid(gates[i]);
         return;
     }
     const int place = at / DELTA_SIZE;
-    const int repeats = step.value_heads / step.key_heads;
+    const int repeats = shape.value_heads / shape.key_heads;
     const int channel = at % DELTA_SIZE;
-    const int head = job.phase.regroup ? place % repeats * step.key_heads + place / repeats : place;
+    const int head = args.regroup ? place % repeats * shape.key_heads + place / repeats : place;
     float z[8];
-    load_eight(job.parts + token * job.phase.width + head * DELTA_SIZE + channel, x);
-    load_eight(wide + delta_source(step, head, 3) + channel, z);
-    const float scale = inverse_rms(lane_sum<16>(sum_of_squares(x)), DELTA_SIZE, step.eps);
+    load_eight(args.parts + token * args.matrix.width + head * DELTA_SIZE + channel, x);
+    load_eight(wide + delta_source(shape, head, 3) + channel, z);
+    const float scale = inverse_rms(lane_sum<16>(sum_of_squares(x)), DELTA_SIZE, shape.eps);
 #pragma unroll
     for (int i = 0; i < 8; ++i)
         x[i] = x[i] * scale * silu(z[i]);
@@ -92,15 +92,15 @@ DEVICE uint4 to_packet(const float (&x)[8]) {
 }
 
 // Fills the packets from `load` and the gain, with AT_ONCE loads in flight.
-template <int AT_ONCE, class Load> DEVICE void stage_inputs(const Phase& phase, uint4* packets, Load load) {
-    const int padded = phase.columns * CHUNK_WIDTH;
+template <int AT_ONCE, class Load> DEVICE void stage_inputs(const PrepareArgs& args, uint4* packets, Load load) {
+    const int padded = args.matrix.columns * CHUNK_WIDTH;
     for (int first = threadIdx.x * 8; first < padded; first += AT_ONCE * PREPARE_THREADS * 8) {
         float x[AT_ONCE][8] = {};
         float gains[AT_ONCE][8];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) {
             const int at = first + i * PREPARE_THREADS * 8;
-            if (at < phase.width && phase.gain) load_eight(phase.gain + at, gains[i]);
+            if (at < args.matrix.width && args.gain) load_eight(args.gain + at, gains[i]);
             load(at, x[i]);
         }
 #pragma unroll
@@ -108,54 +108,54 @@ template <int AT_ONCE, class Load> DEVICE void stage_inputs(const Phase& phase, 
             const int at = first + i * PREPARE_THREADS * 8;
 #pragma unroll
             for (int j = 0; j < 8; ++j)
-                x[i][j] *= phase.gain ? gains[i][j] : 1;
-            if (at < padded) packets[at / 8] = at < phase.width ? to_packet(x[i]) : uint4{};
+                x[i][j] *= args.gain ? gains[i][j] : 1;
+            if (at < padded) packets[at / 8] = at < args.matrix.width ? to_packet(x[i]) : uint4{};
         }
     }
 }
 
-// Returns the factor that the norm owes.
-DEVICE float stage_source(const Prefill& job, int token, PrepareScratch& shared) {
-    const int width = job.phase.width;
+// Returns the norm's 1 / rms.
+DEVICE float stage_source(const PrepareArgs& args, int token, PrepareScratch& shared) {
+    const int width = args.matrix.width;
     float squares = 0;
-    if (job.source == RESIDUAL)
-        stage_inputs<1>(job.phase, shared.packets, [&](int at, float (&x)[8]) {
-            if (at < width) update_residual(job, token, at, x);
+    if (args.source == FROM_RESIDUAL)
+        stage_inputs<1>(args, shared.packets, [&](int at, float (&x)[8]) {
+            if (at < width) update_residual(args, token, at, x);
             squares += sum_of_squares(x);
         });
-    else if (job.source == SWIGLU)
-        stage_inputs<3>(job.phase, shared.packets, [&](int at, float (&x)[8]) {
-            if (at < width) load_eight(job.wide + u64(token) * job.stride + at, x);
+    else if (args.source == FROM_WIDE)
+        stage_inputs<3>(args, shared.packets, [&](int at, float (&x)[8]) {
+            if (at < width) load_eight(args.wide + u64(token) * args.stride + at, x);
         });
     else
-        stage_inputs<1>(job.phase, shared.packets,
-                        [&](int at, float (&x)[8]) { load_mixed(job, token, at < width ? at : at % 128, x); });
+        stage_inputs<1>(args, shared.packets,
+                        [&](int at, float (&x)[8]) { load_mixed(args, token, at < width ? at : at % 128, x); });
     shared.sums[warp_id()] = lane_sum(squares);
     __syncthreads();
     squares = lane_sum<PREPARE_WARPS>(shared.sums[lane_id() % PREPARE_WARPS]);
-    return job.source == RESIDUAL ? inverse_rms(squares, width, job.step.eps) : 1;
+    return args.source == FROM_RESIDUAL ? inverse_rms(squares, width, args.shape.eps) : 1;
 }
 
-DEVICE void keep_normed(const Prefill& job, int token, const uint4* packets, float scale) {
-    for (int i = threadIdx.x; i < job.phase.width / 8; i += PREPARE_THREADS) {
+DEVICE void keep_normed(const PrepareArgs& args, int token, const uint4* packets, float scale) {
+    for (int i = threadIdx.x; i < args.matrix.width / 8; i += PREPARE_THREADS) {
         auto pair = [&](int j) {
             const u32 word = word_of(packets[i], j);
             return to_half_pair(low_bf16(word) * scale, high_bf16(word) * scale);
         };
-        ((uint4*)job.mixer)[token * (job.phase.width / 8) + i] = {pair(0), pair(1), pair(2), pair(3)};
+        ((uint4*)args.normed)[token * (args.matrix.width / 8) + i] = {pair(0), pair(1), pair(2), pair(3)};
     }
 }
 
 // In place, and unnormalised. The widest block is two packets a thread.
-DEVICE void rotate_packets(const Phase& phase, uint4* packets) {
+DEVICE void rotate_packets(const PrepareArgs& args, uint4* packets) {
     constexpr int AT_ONCE = SLICE_WIDTH / 8 / PREPARE_THREADS;
-    const int count = phase.width / 8;
+    const int count = args.matrix.width / 8;
     for (int first = 0; first < count; first += SLICE_WIDTH / 8) {
         float x[AT_ONCE][1][8];
         auto own = [&](int i) { return first + i * PREPARE_THREADS + int(threadIdx.x); };
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            if (own(i) < count) hadamard(packets + own(i), 1, own(i) / 32, phase.rotation, x[i]);
+            if (own(i) < count) hadamard(packets + own(i), 1, own(i) / 32, args.matrix.rotation, x[i]);
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
@@ -164,15 +164,15 @@ DEVICE void rotate_packets(const Phase& phase, uint4* packets) {
     __syncthreads();
 }
 
-DEVICE void prepare_token(const Prefill& job) {
+DEVICE void prepare_token(const PrepareArgs& args) {
     PrepareScratch& shared = *(PrepareScratch*)shared_memory();
-    const int token = job.first + blockIdx.x;
-    float scale = stage_source(job, token, shared);
-    if (job.keep_normed) keep_normed(job, token, shared.packets, scale);
-    if (job.phase.rotation) {
-        rotate_packets(job.phase, shared.packets);
-        scale *= rsqrtf(job.phase.rotation);
+    const int token = args.first + blockIdx.x;
+    float scale = stage_source(args, token, shared);
+    if (args.normed) keep_normed(args, token, shared.packets, scale);
+    if (args.matrix.rotation) {
+        rotate_packets(args, shared.packets);
+        scale *= rsqrtf(args.matrix.rotation);
     }
-    scale *= store_inputs(job, blockIdx.x, shared);
-    if (!threadIdx.x) job.token_scales[blockIdx.x] = scale;
+    scale *= store_inputs(args, blockIdx.x, shared);
+    if (!threadIdx.x) args.token_scales[blockIdx.x] = scale;
 }

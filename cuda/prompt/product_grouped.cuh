@@ -24,22 +24,22 @@ static_assert(sizeof(PairInputs) == 8 * STAGE_TOKEN_BYTES && MATMUL_STAGES == 2,
 DEVICE constexpr int groups_at_once(int scale_width) { return TIER >= 75 && scale_width > GROUP ? 2 : 1; }
 
 // Returns the token's scale.
-DEVICE float store_inputs(const Prefill& job, int token, PrepareScratch& shared) {
-    const int code_step = job.phase.layout == Binary::ID ? 2 : 1;
-    const bool is_signed = job.phase.layout == EightBit::ID;
-    for (int i = threadIdx.x; i < job.phase.columns * CHUNK_WIDTH / 8; i += PREPARE_THREADS) {
+DEVICE float store_inputs(const PrepareArgs& args, int token, PrepareScratch& shared) {
+    const int code_step = args.matrix.layout == Binary::ID ? 2 : 1;
+    const bool is_signed = args.matrix.layout == EightBit::ID;
+    for (int i = threadIdx.x; i < args.matrix.columns * CHUNK_WIDTH / 8; i += PREPARE_THREADS) {
         const int odd = i / 8 % 2;
-        const int shift = i / 8 & job.phase.shift_mask;
+        const int shift = i / 8 & args.matrix.shift_mask;
         float x[8];
         unpack(shared.packets[i], x);
         const auto [values, group] = quantise(x, unshifting_gain(shift), shift);
         const float bias = group.scale * SUM_UNIT * ((is_signed ? 0 : group.offset) - code_step * DOT_OFFSET);
         const float both = bias + swap_lanes(bias, 8);
-        PairInputs& inputs = *(PairInputs*)stage_of(job, i / 16, token & ~7);
+        PairInputs& inputs = *(PairInputs*)stage_of(args.inputs, i / 16, token & ~7);
         ((uint2*)inputs.values[odd][token % 8])[i % 8] = values;
         if (i % 8) continue;
         inputs.scales[token % 8][odd] = group.scale * SCALE_GAIN * code_step;
-        with_layout(job.phase.layout, [&](auto layout) {
+        with_layout(args.matrix.layout, [&](auto layout) {
             inputs.biases[token % 8][odd] = groups_at_once(layout.SCALE_WIDTH) > 1 ? both : bias;
         });
     }
@@ -98,13 +98,13 @@ template <int N, class Layout> struct GroupedProduct {
     WarpTiles<Layout> tiles;
     Staged<STAGE_BYTES / 16, MATMUL_THREADS> staged;
 
-    DEVICE void request_stage(const Prefill& job, const Unit<N>& unit, int stage) {
+    DEVICE void request_stage(const MatmulArgs& args, const Unit<N>& unit, int stage) {
         if (stage < unit.last * CHUNK_PAIRS)
-            staged.request([&](int first) { return stage_of(job, stage, unit.token) + first * 16; });
+            staged.request([&](int first) { return stage_of(args.inputs, stage, unit.token) + first * 16; });
     }
-    DEVICE void start(const Prefill& job, const Unit<N>& unit) {
-        tiles.request(job, unit, unit.first);
-        request_stage(job, unit, unit.first * CHUNK_PAIRS);
+    DEVICE void start(const MatmulArgs& args, const Unit<N>& unit) {
+        tiles.request(args, unit, unit.first);
+        request_stage(args, unit, unit.first * CHUNK_PAIRS);
     }
 
     // Adds what lies under one weight scale, from group `first` of the pair on.
@@ -144,29 +144,30 @@ template <int N, class Layout> struct GroupedProduct {
         }
     }
 
-    DEVICE void multiply(const Prefill& job, const Unit<N>& unit, int first, int last, PairSums<N> (&c)[WARP_PAIRS]) {
+    DEVICE void multiply(const MatmulArgs& args, const Unit<N>& unit, int first, int last,
+                         PairSums<N> (&c)[WARP_PAIRS]) {
 #pragma unroll 1
         for (int chunk = first; chunk < last; ++chunk) {
             tiles.open();
-            if (REQUESTS_EARLY) tiles.request(job, unit, chunk + 1);
+            if (REQUESTS_EARLY) tiles.request(args, unit, chunk + 1);
 #pragma unroll 1
             for (int pair = 0; pair < CHUNK_PAIRS; tiles.advance(++pair)) {
                 PairInputs* inputs = (PairInputs*)(shared_memory() + MATMUL_HEADER_BYTES + pair % 2 * STAGE_BYTES);
                 staged.store(inputs);
                 __syncthreads();
-                request_stage(job, unit, chunk * CHUNK_PAIRS + pair + 1);
+                request_stage(args, unit, chunk * CHUNK_PAIRS + pair + 1);
 #pragma unroll
                 for (int group = 0; group < 2; group += GROUPS)
 #pragma unroll 1
                     for (int run = 0; run < RUNS; ++run)
                         add_run(c, inputs, group, run);
             }
-            if (!REQUESTS_EARLY) tiles.request(job, unit, chunk + 1);
+            if (!REQUESTS_EARLY) tiles.request(args, unit, chunk + 1);
         }
     }
 };
 
-template <int N, class Layout> DEVICE void matmul(const Prefill& job) {
+template <int N, class Layout> DEVICE void matmul(const MatmulArgs& args) {
     GroupedProduct<N, Layout> product;
-    multiply_units<N>(job, product);
+    multiply_units<N>(args, product);
 }

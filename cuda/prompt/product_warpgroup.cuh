@@ -11,12 +11,12 @@ constexpr int MATMUL_THREADS = MATMUL_WARPS * 32 + 32;
 static_assert(STAGE_TOKEN_BYTES == 128 && WARP_PAIRS == 1, "wgmma's swizzle, and its 16 rows to a warp");
 
 // Returns the token's scale.
-DEVICE float store_inputs(const Prefill& job, int token, PrepareScratch& shared) {
-    const int packets = job.phase.columns * CHUNK_WIDTH / 8;
+DEVICE float store_inputs(const PrepareArgs& args, int token, PrepareScratch& shared) {
+    const int packets = args.matrix.columns * CHUNK_WIDTH / 8;
     auto store = [&](int index, auto word) {  // a piece has a word for each of a row's four lanes
-        ((uint4*)stage_of(job, index / 8, token))[index % 8 ^ token % 8] = {word(0), word(1), word(2), word(3)};
+        ((uint4*)stage_of(args.inputs, index / 8, token))[index % 8 ^ token % 8] = {word(0), word(1), word(2), word(3)};
     };
-    if (!job.row_steps) {
+    if (!args.is_folded) {
         for (int i = threadIdx.x; i < packets; i += PREPARE_THREADS)
             store(i, [&](int q) { return ((const u32*)shared.packets)[i / 8 * 32 + 8 * q + i % 8]; });
         return 1;
@@ -41,13 +41,13 @@ DEVICE float store_inputs(const Prefill& job, int token, PrepareScratch& shared)
 }
 
 // A warp finds a tile's steps: each row's largest weight is 127 of them, or 126 if it is a doubled scale.
-template <class Layout> DEVICE void measure_rows(const Prefill& job) {
+template <class Layout> DEVICE void measure_rows(const MeasureArgs& args) {
     const int tile = blockIdx.x * SMALL_WARPS + warp_id();
-    if (tile * TILE_ROWS >= job.phase.rows) return;
+    if (tile >= args.matrix.tiles) return;
     typename Layout::PromptReader reader;
     float top = 0;
-    for (int chunk = 0; chunk < job.phase.columns; ++chunk) {
-        reader.request(job.phase.weights + u64(tile * job.phase.columns + chunk) * Layout::CHUNK_BYTES);
+    for (int chunk = 0; chunk < args.matrix.columns; ++chunk) {
+        reader.request(args.matrix.weights + u64(tile * args.matrix.columns + chunk) * Layout::CHUNK_BYTES);
         reader.open();
 #pragma unroll
         for (int pair = 0; pair < CHUNK_PAIRS; reader.advance(++pair))
@@ -56,7 +56,7 @@ template <class Layout> DEVICE void measure_rows(const Prefill& job) {
                 top = max_or_nan(top,
                                  fabsf(reader.scale(i / 4)) * (reader.has_fourth_code(i / 4, i % 4) ? 127.f / 63 : 1));
     }
-    job.row_steps[tile * TILE_ROWS + lane_id() / 4] = lane_max<4>(top) * (1.f / 127);
+    args.row_steps[tile * TILE_ROWS + lane_id() / 4] = lane_max<4>(top) * (1.f / 127);
 }
 
 template <int N> struct StageRing {
@@ -66,13 +66,13 @@ template <int N> struct StageRing {
     static DEVICE StageRing& shared() { return *(StageRing*)shared_memory(); }
     static DEVICE u8* slot(int index) { return shared_memory() + MATMUL_HEADER_BYTES + index * N * STAGE_TOKEN_BYTES; }
 
-    DEVICE void feed(const Prefill& job, int chunk_stages) {
+    DEVICE void feed(const MatmulArgs& args, int chunk_stages) {
         Cursor at = {0, 0};
-        for (int index = blockIdx.x; index < Unit<N>::count(job); index += gridDim.x) {
-            const Unit<N> unit(job, index, 0);
+        for (int index = blockIdx.x; index < Unit<N>::count(args); index += gridDim.x) {
+            const Unit<N> unit(args, index, 0);
             for (int stage = unit.first * chunk_stages; stage < unit.last * chunk_stages; ++stage) {
                 barrier_wait(empty + at.slot, at.lap ^ 1);
-                copy_async<false>(slot(at.slot), stage_of(job, stage, unit.token), N * STAGE_TOKEN_BYTES,
+                copy_async<false>(slot(at.slot), stage_of(args.inputs, stage, unit.token), N * STAGE_TOKEN_BYTES,
                                   full + at.slot);
                 at.advance(1, MATMUL_STAGES);
             }
@@ -101,14 +101,14 @@ template <int N, class Layout, bool FOLDED> struct WarpgroupProduct {
     Cursor at = {0, 0};
     float inverse_steps[2];
 
-    DEVICE float step_of(const Prefill& job, const Unit<N>& unit, int tile) const {
-        return job.row_steps[unit.tile_within(job, tile) * TILE_ROWS + lane_id() / 4];
+    DEVICE float step_of(const MatmulArgs& args, const Unit<N>& unit, int tile) const {
+        return args.row_steps[unit.tile_within(args, tile) * TILE_ROWS + lane_id() / 4];
     }
-    DEVICE void start(const Prefill& job, const Unit<N>& unit) {
-        tiles.request(job, unit, unit.first);
+    DEVICE void start(const MatmulArgs& args, const Unit<N>& unit) {
+        tiles.request(args, unit, unit.first);
 #pragma unroll
         for (int tile = 0; tile < 2 && FOLDED; ++tile)
-            inverse_steps[tile] = __fdividef(1, fmaxf(step_of(job, unit, tile), 1e-30f));
+            inverse_steps[tile] = __fdividef(1, fmaxf(step_of(args, unit, tile), 1e-30f));
     }
 
     // Inputs 32i..32i+31 of a stage in int8, or 16i..16i+15 in bf16, for one tile.
@@ -125,7 +125,7 @@ template <int N, class Layout, bool FOLDED> struct WarpgroupProduct {
     }
 
     template <class T>
-    DEVICE void add_chunks(const Prefill& job, const Unit<N>& unit, int first, int last, T (&c)[N / 8][4]) {
+    DEVICE void add_chunks(const MatmulArgs& args, const Unit<N>& unit, int first, int last, T (&c)[N / 8][4]) {
         // Few tokens give a load less time to arrive, and many leave no registers for it to wait in.
         constexpr int REQUESTING_STAGE = N == FEW_TOKENS ? 0 : STAGES - 1;
 #pragma unroll 1
@@ -141,27 +141,27 @@ template <int N, class Layout, bool FOLDED> struct WarpgroupProduct {
                     a[i] = {upper.x, lower.x, upper.y, lower.y};
                 }
                 if (FOLDED || stage % 2) tiles.advance((stage + 1) * CHUNK_PAIRS / STAGES);
-                if (stage == REQUESTING_STAGE) tiles.request(job, unit, chunk + 1);
+                if (stage == REQUESTING_STAGE) tiles.request(args, unit, chunk + 1);
                 StageRing<N>::shared().multiply(at, c, a);
             }
         }
     }
 
-    DEVICE void multiply(const Prefill& job, const Unit<N>& unit, int first, int last, PairSums<N> (&c)[1]) {
+    DEVICE void multiply(const MatmulArgs& args, const Unit<N>& unit, int first, int last, PairSums<N> (&c)[1]) {
         if constexpr (FOLDED) {
             int sums[N / 8][4] = {};
-            add_chunks(job, unit, first, last, sums);
-            const float steps[2] = {step_of(job, unit, 0), step_of(job, unit, 1)};
+            add_chunks(args, unit, first, last, sums);
+            const float steps[2] = {step_of(args, unit, 0), step_of(args, unit, 1)};
 #pragma unroll
             for (int i = 0; i < N / 2; ++i)
                 c[0][i / 4][i % 4] = sums[i / 4][i % 4] * steps[i / 2 % 2];
         } else {
-            add_chunks(job, unit, first, last, c[0]);
+            add_chunks(args, unit, first, last, c[0]);
         }
     }
 };
 
-template <int N, class Layout, bool FOLDED = false> DEVICE void matmul(const Prefill& job) {
+template <int N, class Layout, bool FOLDED = false> DEVICE void matmul(const MatmulArgs& args) {
     StageRing<N>& ring = StageRing<N>::shared();
     WarpgroupProduct<N, Layout, FOLDED> product;
     if (threadIdx.x < MATMUL_STAGES) {
@@ -170,7 +170,7 @@ template <int N, class Layout, bool FOLDED = false> DEVICE void matmul(const Pre
     }
     __syncthreads();
     if (uniform_warp() < MATMUL_WARPS)
-        multiply_units<N>(job, product);
+        multiply_units<N>(args, product);
     else if (is_copying_lane())
-        ring.feed(job, product.STAGES);
+        ring.feed(args, product.STAGES);
 }

@@ -26,22 +26,23 @@ struct Span {
     u8* heads;
     u8* factors;
 
-    DEVICE Span(const Prefill& job, int index) {
-        const int head_bytes = conv_width(job.step) / DELTA_SIZE * HEAD_BYTES;
-        heads = (u8*)job.mixer + index * (head_bytes + job.step.value_heads * SLAB_BYTES);
+    DEVICE Span(const DeltaArgs& args, int index) {
+        const int head_bytes = conv_width(args.shape) / DELTA_SIZE * HEAD_BYTES;
+        heads = args.spans + index * (head_bytes + args.shape.value_heads * SLAB_BYTES);
         factors = heads + head_bytes;
     }
     DEVICE u8* head_at(int channel) const { return heads + channel / DELTA_SIZE * HEAD_BYTES; }
 };
 
-DEVICE float* in_state(const Prefill& job, int offset) { return (float*)(job.step.table->rows.all[0].state + offset); }
+DEVICE float* in_state(const DeltaArgs& args, int offset) { return (float*)(args.row->state + offset); }
 
 // A warp takes a span of one head of q, k or v, four channels to a lane. `take` gets each token's as halves.
-template <class Take> DEVICE void convolve(const Prefill& job, int first, int head, int part, Take take) {
+template <class Take> DEVICE void convolve(const DeltaArgs& args, int first, int head, int part, Take take) {
     constexpr int PAST = CONV_KERNEL - 1;
-    const Step& step = job.step;
-    const int channel = delta_source(step, head, part) + 4 * lane_id();
-    const float4* history = (float4*)in_state(job, job.phase.history) + (head * 3 + part) * DELTA_SIZE + 4 * lane_id();
+    const Shape& shape = args.shape;
+    const int channel = delta_source(shape, head, part) + 4 * lane_id();
+    const float4* history =
+        (float4*)in_state(args, args.layer.history) + (head * 3 + part) * DELTA_SIZE + 4 * lane_id();
     float raw[DELTA_SPAN + PAST][4];
 #pragma unroll
     for (int i = 0; i < DELTA_SPAN + PAST; ++i) {
@@ -50,19 +51,19 @@ template <class Take> DEVICE void convolve(const Prefill& job, int first, int he
                 raw[i][c] = ((const float*)(history + c))[i];
         else
             *(float4*)raw[i] =
-                *(const float4*)(job.wide + u64(min(first + i - PAST, job.tokens - 1)) * job.stride + channel);
+                *(const float4*)(args.wide + u64(min(first + i - PAST, args.tokens - 1)) * args.stride + channel);
     }
     float4 kernel[4];
 #pragma unroll
     for (int c = 0; c < 4; ++c)
-        kernel[c] = ((const float4*)job.phase.constants)[channel + c];
+        kernel[c] = ((const float4*)args.layer.constants)[channel + c];
 #pragma unroll
     for (int t = 0; t < DELTA_SPAN; ++t) {
         auto conv = [&](int c) {
             return silu(dot(kernel[c], {raw[t][c], raw[t + 1][c], raw[t + 2][c], raw[t + 3][c]}));
         };
         const float4 y = {conv(0), conv(1), conv(2), conv(3)};
-        const float norm = rsqrtf(lane_sum(dot(y, y)) + step.eps);
+        const float norm = rsqrtf(lane_sum(dot(y, y)) + shape.eps);
         const float scale = part == 2 ? 1 : norm;
         take(t, uint2{to_half_pair(y.x * scale, y.y * scale), to_half_pair(y.z * scale, y.w * scale)});
     }
@@ -75,15 +76,15 @@ struct SpanScratch {
 static_assert(sizeof(SpanScratch) == SPAN_SHARED_BYTES, "gpu/abi.py disagrees");
 
 // Lane s works out column s of T and M. Decays are only ever multiplied, so those near 0 do no harm.
-DEVICE void find_factors(const Prefill& job, int first, int head, const SpanScratch& shared, Factors factors) {
-    const Step& step = job.step;
+DEVICE void find_factors(const DeltaArgs& args, int first, int head, const SpanScratch& shared, Factors factors) {
+    const Shape& shape = args.shape;
     const int s = lane_id() % DELTA_SPAN;
-    const float* wide = job.wide + u64(min(first + s, job.tokens - 1)) * job.stride;
-    const float* rates = job.phase.constants + CONV_KERNEL * conv_width(step);
-    const float alpha = wide[gate_index(step, head, 0)] + rates[step.value_heads + head];
-    const bool is_padding = first + s >= job.tokens;  // which must change nothing
+    const float* wide = args.wide + u64(min(first + s, args.tokens - 1)) * args.stride;
+    const float* rates = args.layer.constants + CONV_KERNEL * conv_width(shape);
+    const float alpha = wide[gate_index(shape, head, 0)] + rates[shape.value_heads + head];
+    const bool is_padding = first + s >= args.tokens;  // which must change nothing
     const float own_decay = is_padding ? 1 : decay_of(alpha, rates[head]);
-    const float own_beta = is_padding ? 0 : sigmoid(wide[gate_index(step, head, 1)]);
+    const float own_beta = is_padding ? 0 : sigmoid(wide[gate_index(shape, head, 1)]);
     float solved[DELTA_SPAN];  // as if nothing decayed
     float until = 1;
     float since = 1;
@@ -102,20 +103,20 @@ DEVICE void find_factors(const Prefill& job, int first, int head, const SpanScra
 }
 
 // A block takes a span of a key head, and of the value heads that share it.
-DEVICE void prepare_span(const Prefill& job) {
+DEVICE void prepare_span(const DeltaArgs& args) {
     SpanScratch& shared = *(SpanScratch*)shared_memory();
-    const Step& step = job.step;
-    const int key_head = blockIdx.x % step.key_heads;
-    const int first = blockIdx.x / step.key_heads * DELTA_SPAN;
-    const int repeats = step.value_heads / step.key_heads;
+    const Shape& shape = args.shape;
+    const int key_head = blockIdx.x % shape.key_heads;
+    const int first = blockIdx.x / shape.key_heads * DELTA_SPAN;
+    const int repeats = shape.value_heads / shape.key_heads;
     const int warps = blockDim.x / 32;
-    const Span span(job, first / DELTA_SPAN);
+    const Span span(args, first / DELTA_SPAN);
     for (int slot = warp_id(); slot < 2 + repeats; slot += warps) {
         const int part = min(slot, 2);
-        const int head = key_head + (slot - part) * step.key_heads;
-        const Halves target = {span.head_at(delta_source(step, head, part)), DELTA_SPAN};
-        convolve(job, first, head, part, [&](int t, uint2 halves) {
-            (uint2&)target.at(t, 4 * lane_id()) = halves;
+        const int head = key_head + (slot - part) * shape.key_heads;
+        const Halves destination = {span.head_at(delta_source(shape, head, part)), DELTA_SPAN};
+        convolve(args, first, head, part, [&](int t, uint2 halves) {
+            (uint2&)destination.at(t, 4 * lane_id()) = halves;
             if (part < 2) (uint2&)Halves{shared.heads[part], DELTA_SPAN}.at(t, 4 * lane_id()) = halves;
         });
     }
@@ -130,8 +131,8 @@ DEVICE void prepare_span(const Prefill& job) {
         });
     }
     __syncthreads();
-    for (int head = key_head + warp_id() * step.key_heads; head < step.value_heads; head += warps * step.key_heads)
-        find_factors(job, first, head, shared, {{span.factors + head * SLAB_BYTES, DELTA_SPAN}});
+    for (int head = key_head + warp_id() * shape.key_heads; head < shape.value_heads; head += warps * shape.key_heads)
+        find_factors(args, first, head, shared, {{span.factors + head * SLAB_BYTES, DELTA_SPAN}});
 }
 
 constexpr int RECUR_THREADS = RECUR_ROWS / TILE_SIZE * 32;
@@ -176,41 +177,41 @@ DEVICE void advance_span(Tile (&state)[HEAD_TILES], RecurStage& stage, Tile& out
 }
 
 // The conv has read the old history by now.
-DEVICE void keep_history(const Prefill& job, int head, int first_channel) {
+DEVICE void keep_history(const DeltaArgs& args, int head, int first_channel) {
     for (int i = threadIdx.x; i < 3 * RECUR_ROWS; i += RECUR_THREADS) {
         const int part = i / RECUR_ROWS;
         const int channel = first_channel + i % RECUR_ROWS;
-        float4& kept = ((float4*)in_state(job, job.phase.history))[(head * 3 + part) * DELTA_SIZE + channel];
+        float4& kept = ((float4*)in_state(args, args.layer.history))[(head * 3 + part) * DELTA_SIZE + channel];
         const float4 old = kept;
-        const float* inputs = job.wide + delta_source(job.step, head, part) + channel;
+        const float* inputs = args.wide + delta_source(args.shape, head, part) + channel;
         auto back = [&](int by) {
-            const int t = job.tokens - by;
-            return t >= 0 ? inputs[u64(t) * job.stride] : t == -1 ? old.z : old.y;
+            const int t = args.tokens - by;
+            return t >= 0 ? inputs[u64(t) * args.stride] : t == -1 ? old.z : old.y;
         };
         kept = {back(3), back(2), back(1), 0};
     }
 }
 
 // Rows of the state do not mix, so a block keeps RECUR_ROWS of them in registers for all the spans.
-DEVICE void prefill_recur(const Prefill& job) {
+DEVICE void prefill_recur(const DeltaArgs& args) {
     RecurStage* stages = (RecurStage*)shared_memory();
-    const Step& step = job.step;
+    const Shape& shape = args.shape;
     const int head = blockIdx.x / (DELTA_SIZE / RECUR_ROWS);
     const int slab = blockIdx.x % (DELTA_SIZE / RECUR_ROWS);
     const int row = head * DELTA_SIZE + slab * RECUR_ROWS + warp_id() * TILE_SIZE + tile_row();
     Staged<sizeof(RecurStage) / 16, RECUR_THREADS> staged;
     auto request = [&](int first) {
-        const Span span(job, first / DELTA_SPAN);
+        const Span span(args, first / DELTA_SPAN);
         staged.request([&](int piece) {
             const int part = piece * 16 / HEAD_BYTES;
             const int at = piece * 16 % HEAD_BYTES;
             if (part == 2 && at) return span.factors + head * SLAB_BYTES;
-            return span.head_at(delta_source(step, head, part)) + (part == 2 ? slab * SLAB_BYTES : at);
+            return span.head_at(delta_source(shape, head, part)) + (part == 2 ? slab * SLAB_BYTES : at);
         });
     };
     request(0);
     Tile state[HEAD_TILES];
-    auto for_each_pair = [&, stored = in_state(job, job.phase.state) + row * DELTA_SIZE + tile_column()](auto take) {
+    auto for_each_pair = [&, stored = in_state(args, args.layer.state) + row * DELTA_SIZE + tile_column()](auto take) {
 #pragma unroll
         for (int i = 0; i < 4 * HEAD_TILES; ++i)
             take(state[i / 4][i / 2 % 2] + i % 2 * 2, *(float2*)(stored + i % 2 * 8 * DELTA_SIZE + i / 2 * 8));
@@ -219,18 +220,18 @@ DEVICE void prefill_recur(const Prefill& job) {
         own[0] = stored.x;
         own[1] = stored.y;
     });
-    keep_history(job, head, slab * RECUR_ROWS);
+    keep_history(args, head, slab * RECUR_ROWS);
 #pragma unroll 1
-    for (int first = 0; first < job.tokens; first += DELTA_SPAN) {
+    for (int first = 0; first < args.tokens; first += DELTA_SPAN) {
         RecurStage& stage = stages[first / DELTA_SPAN % 2];
         staged.store(&stage);
         __syncthreads();
-        if (first + DELTA_SPAN < job.tokens) request(first + DELTA_SPAN);
+        if (first + DELTA_SPAN < args.tokens) request(first + DELTA_SPAN);
         Tile outputs = {};
         advance_span(state, stage, outputs);
         for_each_value(outputs, [&](float value, int half, int t) {
-            if (first + t < job.tokens)
-                job.parts[(first + t) * step.value_heads * DELTA_SIZE + row + 8 * half] = value * rsqrtf(DELTA_SIZE);
+            if (first + t < args.tokens)
+                args.output[(first + t) * shape.value_heads * DELTA_SIZE + row + 8 * half] = value * rsqrtf(DELTA_SIZE);
         });
     }
     for_each_pair([](const float* own, float2& stored) { stored = {own[0], own[1]}; });
@@ -238,10 +239,10 @@ DEVICE void prefill_recur(const Prefill& job) {
 
 // Alpha and beta from dense rows, for inputs that `mixer` holds in fp16. A block takes 16 rows and GATE_TOKENS
 // tokens, and its warps share out the inputs.
-DEVICE void prefill_gates(const Prefill& job) {
+DEVICE void prefill_gates(const GatesArgs& args) {
     static_assert(GATE_TOKENS * TILE_SIZE == THREADS, "a thread to a result");
-    const Step& step = job.step;
-    const int rows = 2 * step.value_heads;
+    const Shape& shape = args.shape;
+    const int rows = 2 * shape.value_heads;
     const int row_blocks = (rows + TILE_SIZE - 1) / TILE_SIZE;
     const int first_token = blockIdx.x / row_blocks * GATE_TOKENS;
     const int first_row = blockIdx.x % row_blocks * TILE_SIZE;
@@ -249,9 +250,9 @@ DEVICE void prefill_gates(const Prefill& job) {
     const int q = lane_id() % 4;
     float c[GATE_TOKENS / 8][4] = {};
 #pragma unroll 2
-    for (int k = warp_id() * 32 + 8 * q; k < step.hidden; k += WARPS * 32) {
+    for (int k = warp_id() * 32 + 8 * q; k < shape.hidden; k += WARPS * 32) {
         auto halves = [&](int row) {
-            const float4* from = (const float4*)(job.phase.constants + min(row, rows - 1) * step.hidden + k);
+            const float4* from = (const float4*)(args.weights + min(row, rows - 1) * shape.hidden + k);
             const float4 low = from[0];
             const float4 high = from[1];
             return uint4{to_half_pair(low.x, low.y), to_half_pair(low.z, low.w), to_half_pair(high.x, high.y),
@@ -261,8 +262,8 @@ DEVICE void prefill_gates(const Prefill& job) {
         const uint4 lower = halves(first_row + g + 8);
 #pragma unroll
         for (int n = 0; n < GATE_TOKENS / 8; ++n) {
-            const int token = min(first_token + 8 * n + g, job.tokens - 1);
-            const uint4 x = *(const uint4*)((const u16*)job.mixer + token * step.hidden + k);
+            const int token = min(first_token + 8 * n + g, args.tokens - 1);
+            const uint4 x = *(const uint4*)(args.normed + token * shape.hidden + k);
             mma_f16(c[n], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
             mma_f16(c[n], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
         }
@@ -278,5 +279,6 @@ DEVICE void prefill_gates(const Prefill& job) {
         sum += sums[warp][threadIdx.x];
     const int token = first_token + threadIdx.x / TILE_SIZE;
     const int row = first_row + threadIdx.x % TILE_SIZE;
-    if (token < job.tokens && row < rows) job.wide[u64(token) * job.stride + gate_index(step, row / 2, row % 2)] = sum;
+    if (token < args.tokens && row < rows)
+        args.wide[u64(token) * args.stride + gate_index(shape, row / 2, row % 2)] = sum;
 }

@@ -7,39 +7,36 @@
 constexpr int KEY_WARP = MAX_QUERY_GROUP;  // the warps before them take a query each
 constexpr int VALUE_WARP = KEY_WARP + 1;
 
-// Queries that one job scores: the heads that share a KV head, for one token or for a run of them.
-#ifdef SEVERAL_ROWS
-constexpr int QUERY_SLOTS = 2 * MAX_QUERY_GROUP;
-#else
-constexpr int QUERY_SLOTS = MAX_QUERY_GROUP;
-#endif
-constexpr int SLOT_HALVES = QUERY_SLOTS / 8;  // of an mma's 16 rows
+// Queries that one item scores: the heads that share a KV head, for one token or for a run of them.
+template <class Op> constexpr int QUERIES_OF = Op::IS_ONE_ROW ? MAX_QUERY_GROUP : 2 * MAX_QUERY_GROUP;
 
-// The keys or the values that a job reads.
-struct __align__(16) Source {
-    Cache cache;
+// The keys or the values that an item reads.
+struct __align__(16) KvSource {
+    KvCache cache;
     int length;
     int stride;  // from one of its tiles to the next
 };
 
-template <int D> struct AttentionScratch {
+template <int D, class Op> struct AttentionScratch {
+    static constexpr int QUERIES = QUERIES_OF<Op>;
     static constexpr int TILE = TILE_VALUES / D;
     static constexpr int KEY_SUBSETS = TILE / 32;
     union {
         struct {  // rows are padded to spread over the banks
-            u16 queries[QUERY_SLOTS][D + 32];
-            u16 weights[QUERY_SLOTS][TILE + 16];  // softmax numerators
+            u16 queries[QUERIES][D + 32];
+            u16 weights[QUERIES][TILE + 16];  // softmax numerators
             float key[D];
             float value[D];
         };
         float2 sums[KEY_SUBSETS][MAX_QUERY_GROUP][D / 2 + 2];
     };
-    Source sources[2];  // of values, then keys: the loops have no registers for them
-    float2 maxima[QUERY_SLOTS][4];
+    KvSource sources[2];  // of values, then keys: the loops have no registers for them
+    float2 maxima[QUERIES][4];
     float tops[MAX_QUERY_GROUP];
     float totals[KEY_SUBSETS][MAX_QUERY_GROUP];
 };
-static_assert(sizeof(AttentionScratch<128>) <= MIXER_BYTES && sizeof(AttentionScratch<256>) <= MIXER_BYTES,
+static_assert(sizeof(AttentionScratch<128, MultiRowOp>) <= MIXER_BYTES &&
+                  sizeof(AttentionScratch<256, MultiRowOp>) <= MIXER_BYTES,
               "the ring would overlap");
 
 DEVICE int active_splits(const Step& step, int position) {
@@ -47,62 +44,62 @@ DEVICE int active_splits(const Step& step, int position) {
 }
 
 // A split's result for channels 2i and 2i + 1 in thread i, with the log2 of its softmax denominator.
-DEVICE void post_split(const Now& now, int split, int head, int pair, float2 result, float weight) {
+template <class Op> DEVICE void post_split(const Op& op, int split, int head, int pair, float2 result, float weight) {
     float x[2] = {result.x, result.y};
-    if (now.step().value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
-    const int at = (split * now.step().heads + head) * (now.step().head_size / 2) + pair;
-    post(now.own(now.step().splits) + at,
-         {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(weight), now.serial()});
+    if (op.step().value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
+    const int at = (split * op.step().heads + head) * (op.step().head_size / 2) + pair;
+    post(op.own(op.step().splits) + at,
+         {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(weight), op.serial()});
 }
 
-template <int N> DEVICE void await_head(const Now& now, int start, float (&x)[N]) {
-    const u32* words = now.input() + start + lane_id() * N;
-    await_floats(x, [&](int i) { return words + i; }, now.tag(now.phase().input_tag));
+template <int N, class Op> DEVICE void await_head(const Op& op, int start, float (&x)[N]) {
+    const u32* words = op.input() + start + lane_id() * N;
+    await_floats(x, [&](int i) { return words + i; }, op.tag(op.phase().input_tag));
     __syncwarp();
 }
 
 // A query or key, ready to use. Its words are on their way while the transform's constants are.
-template <int N> DEVICE void await_turned(const Now& now, int start, const float* norm, float (&x)[N]) {
+template <int N, class Op> DEVICE void await_turned(const Op& op, int start, const float* norm, float (&x)[N]) {
     u32 words[N];
 #pragma unroll
     for (int i = 0; i < N; ++i)
-        words[i] = peek(now.input() + start + lane_id() * N + i);
-    const HeadTransform<N> transform(now.step(), norm, now.position());
+        words[i] = peek(op.input() + start + lane_id() * N + i);
+    const HeadTransform<N> transform(op.step(), norm, op.position());
     u32 wrong = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-        wrong |= words[i] ^ now.tag(now.phase().input_tag);
+        wrong |= words[i] ^ op.tag(op.phase().input_tag);
         x[i] = untagged(words[i]);
     }
-    if (__ballot_sync(ALL_LANES, wrong & 1)) await_head(now, start, x);
-    now.mark(1);
-    transform.apply(now.step(), x);
+    if (__ballot_sync(ALL_LANES, wrong & 1)) await_head(op, start, x);
+    op.mark(ARRIVED);
+    transform.apply(op.step(), x);
 }
 
-template <int D> OP void attend_token(Now now, int kv_head) {
+template <int D, class Op> OP void attend_token(Op op, int kv_head) {
     constexpr int N = D / 32;
-    AttentionScratch<D>& shared = *(AttentionScratch<D>*)scratch();
-    const Step& step = now.step();
+    AttentionScratch<D, Op>& shared = *(AttentionScratch<D, Op>*)scratch();
+    const Step& step = op.step();
     const int group = step.query_group;
     const int warp = warp_id();
     const int head = kv_head * group + warp;
     float x[N] = {};
     if (warp < group || warp == KEY_WARP) {
         const int start = warp == KEY_WARP ? key_start(step, kv_head) : head * query_stride(step);
-        await_turned(now, start, now.phase().constants + (warp == KEY_WARP) * D, x);
-        if (warp == KEY_WARP) centre_key(now.phase(), kv_head, x);
+        await_turned(op, start, op.phase().attention.norms + (warp == KEY_WARP) * D, x);
+        if (warp == KEY_WARP) centre_key(op.phase().attention, kv_head, x);
     } else if (warp == VALUE_WARP) {
-        await_head(now, value_start(step, kv_head), x);
+        await_head(op, value_start(step, kv_head), x);
         if (step.value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
     }
     if (warp == KEY_WARP || warp == VALUE_WARP) {
-        Cache(step, now.phase(), now.row(), warp == KEY_WARP, kv_head).store(now.position(), x);
+        KvCache(step, op.phase().attention, op.row(), warp == KEY_WARP, kv_head).store(op.position(), x);
 #pragma unroll
         for (int i = 0; i < N; ++i)
             (warp == KEY_WARP ? shared.key : shared.value)[lane_id() * N + i] = x[i];
     }
     sync_consumers();
-    now.mark(2);
+    op.mark(PREPARED);
     if (warp >= group) return;
     float score = 0;
 #pragma unroll
@@ -111,27 +108,27 @@ template <int D> OP void attend_token(Now now, int kv_head) {
     score = lane_sum(score) * (LOG2_E * rsqrtf(D));
 #pragma unroll 1
     for (int pair = lane_id(); pair < D / 2; pair += 32)
-        post_split(now, 0, head, pair, ((const float2*)shared.value)[pair], score);
+        post_split(op, 0, head, pair, ((const float2*)shared.value)[pair], score);
 }
 
 // The token and head of one of a run's queries.
-struct Query {
-    Now now;
+template <class Op> struct Query {
+    Op op;
     int head;
     bool exists;
 
-    DEVICE Query(const Now& run, int kv_head, int index) : now(run) {
+    DEVICE Query(const Op& run, int kv_head, int index) : op(run) {
         const int group = run.step().query_group;
         exists = index < group * run.run();
-#ifdef SEVERAL_ROWS
-        now = run.at(run.token + (exists ? small_quotient(index, group) : 0));
-        index = small_remainder(index, group);
-#endif
+        if constexpr (!Op::IS_ONE_ROW) {
+            op = run.at(run.token + (exists ? small_quotient(index, group) : 0));
+            index = small_remainder(index, group);
+        }
         head = kv_head * group + index;
     }
 };
 
-struct SplitJob {  // in one register
+struct SplitItem {  // in one register
     int kv_head : 10;
     int split : 12;
     int first_query : 10;
@@ -140,30 +137,34 @@ struct SplitJob {  // in one register
 // One split of one KV head, for some of a run's queries. Half the warps score a tile's keys. The other half sum
 // its values, each 64 channels of 32 keys. Both go from VRAM straight into mma fragments.
 // Keys past a query's own position weigh exactly nothing, so it gets the same bits in a run as alone.
-template <int D> struct Split {
-    using Scratch = AttentionScratch<D>;
+template <int D, class Op> struct Split {
+    using Scratch = AttentionScratch<D, Op>;
     static constexpr int TILE = Scratch::TILE;
+    static constexpr int QUERIES = QUERIES_OF<Op>;
+    static constexpr int QUERY_HALVES = QUERIES / 8;  // of an mma's 16 rows
     static constexpr int RUNS = TILE / 64;
     static constexpr int ROW = D / 8;
     static constexpr int SLABS = D / 64;
 
-    Now now;
-    SplitJob job;
+    Op op;
+    SplitItem item;
     bool scores_keys;
     Scratch& shared = *(Scratch*)scratch();
-    const Step& step = now.step();
+    const Step& step = op.step();
     int g = lane_id() / 4;
     int q = lane_id() % 4;
     int warp = warp_id() % 8;
     uint4 data[8];
-    float top[SLOT_HALVES];  // of slot g in each half
-    float sums[SLOT_HALVES][4][4];  // for slots 2q and 2q + 1
-    float totals[SLOT_HALVES][2];
+    float top[QUERY_HALVES];  // of query g in each half
+    float sums[QUERY_HALVES][4][4];  // for queries 2q and 2q + 1
+    float totals[QUERY_HALVES][2];
 
-    DEVICE Query query_at(int slot) const { return {now, job.kv_head, (SLOT_HALVES > 1 ? job.first_query : 0) + slot}; }
+    DEVICE Query<Op> query_at(int query_index) const {
+        return {op, item.kv_head, (QUERY_HALVES > 1 ? item.first_query : 0) + query_index};
+    }
 
-    DEVICE void request(int first, bool keys, Source source) {
-        const Cache& cache = source.cache;
+    DEVICE void request(int first, bool keys, KvSource source) {
+        const KvCache& cache = source.cache;
         const int length = source.length;
         if (first >= length) return;
         if (keys) {
@@ -188,22 +189,22 @@ template <int D> struct Split {
 
     // The first tile is on its way before the queries exist.
     DEVICE void start() {
-        const Source source = {{step, now.phase(), now.row(), scores_keys, job.kv_head},
-                               now.position() + now.run() - 1,
-                               step.max_splits * TILE};
-        request((job.split - 1) * TILE, scores_keys, source);
+        const KvSource source = {{step, op.phase().attention, op.row(), scores_keys, item.kv_head},
+                                 op.position() + op.run() - 1,
+                                 step.max_splits * TILE};
+        request((item.split - 1) * TILE, scores_keys, source);
         if (threadIdx.x % (THREADS / 2) == 0) shared.sources[scores_keys] = source;
-        if (!scores_keys || SLOT_HALVES > 1) {
-            const Query query = query_at(warp_id());
+        if (!scores_keys || QUERY_HALVES > 1) {
+            const Query<Op> query = query_at(warp_id());
             float x[D / 32] = {};
-            if (query.exists) await_turned(query.now, query.head * query_stride(step), now.phase().constants, x);
+            if (query.exists) await_turned(query.op, query.head * query_stride(step), op.phase().attention.norms, x);
             store_halves(shared.queries[warp_id()], x);
         }
 #pragma unroll
         for (float& value : top)
             value = -infinity();
         sync_consumers();
-        now.mark(2);
+        op.mark(PREPARED);
     }
 
     // Takes in the tile's maxima, and returns the factor that earlier sums owe.
@@ -216,29 +217,28 @@ template <int D> struct Split {
 
     DEVICE void clear_sums() {
 #pragma unroll
-        for (int i = 0; i < SLOT_HALVES * 16; ++i)
+        for (int i = 0; i < QUERY_HALVES * 16; ++i)
             sums[i / 16][i / 4 % 4][i % 4] = totals[i / 16][i % 2] = 0;
     }
 
     DEVICE void score_keys() {
-        int ends[SLOT_HALVES];
+        int ends[QUERY_HALVES];
 #pragma unroll
-        for (int half = 0; half < SLOT_HALVES; ++half)
-            ends[half] = query_at(8 * half + g).now.position();
-        for (int first = (job.split - 1) * TILE, length = shared.sources[true].length; first < length;) {
+        for (int half = 0; half < QUERY_HALVES; ++half)
+            ends[half] = query_at(8 * half + g).op.position();
+        for (int first = (item.split - 1) * TILE, length = shared.sources[true].length; first < length;) {
             float scores[RUNS][4] = {};
             shared.sources[true].cache.widen(data);
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 const int piece = i % (D / 32) * 4 + q;
                 const uint4 upper = ((const uint4*)shared.queries[g])[piece];
-                const uint4 lower =
-                    SLOT_HALVES > 1 ? ((const uint4*)shared.queries[QUERY_SLOTS - 8 + g])[piece] : uint4{};
+                const uint4 lower = QUERY_HALVES > 1 ? ((const uint4*)shared.queries[QUERIES - 8 + g])[piece] : uint4{};
                 mma_f16(scores[i / (D / 32)], {upper.x, lower.x, upper.y, lower.y}, data[i].x, data[i].y);
                 mma_f16(scores[i / (D / 32)], {upper.z, lower.z, upper.w, lower.w}, data[i].z, data[i].w);
             }
 #pragma unroll
-            for (int half = 0; half < SLOT_HALVES; ++half) {
+            for (int half = 0; half < QUERY_HALVES; ++half) {
                 float warp_top = -infinity();
 #pragma unroll
                 for (int i = 0; i < 2 * RUNS; ++i) {
@@ -251,7 +251,7 @@ template <int D> struct Split {
             }
             sync_consumers();
 #pragma unroll
-            for (int half = 0; half < SLOT_HALVES; ++half) {
+            for (int half = 0; half < QUERY_HALVES; ++half) {
                 raise_top(half);
 #pragma unroll
                 for (int run = 0; run < RUNS; ++run)
@@ -259,18 +259,18 @@ template <int D> struct Split {
                         fast_exp2(scores[run][2 * half] - top[half]), fast_exp2(scores[run][2 * half + 1] - top[half]));
             }
             sync_consumers();
-            const Source source = shared.sources[true];
+            const KvSource source = shared.sources[true];
             request(first += source.stride, true, source);
         }
-        clear_sums();  // which frees their registers until here
+        clear_sums();  // so that the sums need no registers in the loop above
     }
 
     DEVICE void sum_values() {
         clear_sums();
-        for (int first = (job.split - 1) * TILE; first < shared.sources[false].length;) {
+        for (int first = (item.split - 1) * TILE; first < shared.sources[false].length;) {
             sync_consumers();
 #pragma unroll
-            for (int half = 0; half < SLOT_HALVES; ++half) {
+            for (int half = 0; half < QUERY_HALVES; ++half) {
                 const float own = raise_top(half);
 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
@@ -288,9 +288,9 @@ template <int D> struct Split {
 #pragma unroll
             for (int i = 0; i < 8; i += 4) {
                 constexpr u32 ONES = 0x3c003c00;
-                uint2 weights[SLOT_HALVES];
+                uint2 weights[QUERY_HALVES];
 #pragma unroll
-                for (int half = 0; half < SLOT_HALVES; ++half) {
+                for (int half = 0; half < QUERY_HALVES; ++half) {
                     weights[half] = *(const uint2*)&shared.weights[8 * half + g][warp / SLABS * 32 + 4 * i + 4 * q];
                     float total[4] = {totals[half][0], totals[half][1]};
                     mma_f16(total, {ONES, 0, ONES, 0}, weights[half].x, weights[half].y);
@@ -302,14 +302,14 @@ template <int D> struct Split {
                     const uint2 low = interleave(data[i], data[i + 1], pair);
                     const uint2 high = interleave(data[i + 2], data[i + 3], pair);
 #pragma unroll
-                    for (int half = 0; half < SLOT_HALVES; ++half)
+                    for (int half = 0; half < QUERY_HALVES; ++half)
                         mma_f16(sums[half][pair], {low.x, low.y, high.x, high.y}, weights[half].x, weights[half].y);
                 }
             }
-            const Source source = shared.sources[false];
+            const KvSource source = shared.sources[false];
             request(first += source.stride, false, source);
         }
-        now.mark(3);
+        op.mark(COMPUTED);
     }
 
     DEVICE void store_sums(int half) {
@@ -326,27 +326,27 @@ template <int D> struct Split {
 
     DEVICE void finish() {
 #pragma unroll
-        for (int half = 0; half < SLOT_HALVES; ++half) {
+        for (int half = 0; half < QUERY_HALVES; ++half) {
             if (half && !query_at(8 * half).exists) return;
             sync_consumers();  // the sums take the place of the weights
             if (!scores_keys) store_sums(half);
             sync_consumers();
             const int pair = threadIdx.x % (D / 2);
 #pragma unroll 1
-            for (int slot = threadIdx.x / (D / 2); slot < 8; slot += THREADS / (D / 2)) {
-                const Query query = query_at(8 * half + slot);
+            for (int query_index = threadIdx.x / (D / 2); query_index < 8; query_index += THREADS / (D / 2)) {
+                const Query<Op> query = query_at(8 * half + query_index);
                 if (!query.exists) break;
                 float x = 0;
                 float y = 0;
                 float total = 0;
 #pragma unroll
                 for (int i = 0; i < Scratch::KEY_SUBSETS; ++i) {
-                    x += shared.sums[i][slot][pair].x;
-                    y += shared.sums[i][slot][pair].y;
-                    total += shared.totals[i][slot];
+                    x += shared.sums[i][query_index][pair].x;
+                    y += shared.sums[i][query_index][pair].y;
+                    total += shared.totals[i][query_index];
                 }
-                post_split(query.now, job.split, query.head, pair, {__fdividef(x, total), __fdividef(y, total)},
-                           shared.tops[slot] + __log2f(total));
+                post_split(query.op, item.split, query.head, pair, {__fdividef(x, total), __fdividef(y, total)},
+                           shared.tops[query_index] + __log2f(total));
             }
         }
     }
@@ -354,31 +354,31 @@ template <int D> struct Split {
 
 enum class Role { SCORES, SUMS, EITHER };
 
-template <int D, Role ROLE> OP void attend_as(Now now, SplitJob job) {
-    Split<D> own = {now, job, ROLE == Role::EITHER ? warp_id() >= 8 : ROLE == Role::SCORES};
+template <int D, Role ROLE, class Op> OP void attend_as(Op op, SplitItem item) {
+    Split<D, Op> own = {op, item, ROLE == Role::EITHER ? warp_id() >= 8 : ROLE == Role::SCORES};
     own.start();
     own.scores_keys ? own.score_keys() : own.sum_values();
     own.finish();
 }
 
 // One function for both roles is less code to fetch, but several rows need the registers that two leave.
-template <int D> DEVICE void attend_cache(const Now& now, SplitJob job) {
-    if constexpr (SLOT_HALVES == 1)
-        attend_as<D, Role::EITHER>(now, job);
+template <int D, class Op> DEVICE void attend_cache(const Op& op, SplitItem item) {
+    if constexpr (Op::IS_ONE_ROW)
+        attend_as<D, Role::EITHER>(op, item);
     else if (warp_id() >= 8)
-        attend_as<D, Role::SCORES>(now, job);
+        attend_as<D, Role::SCORES>(op, item);
     else
-        attend_as<D, Role::SUMS>(now, job);
+        attend_as<D, Role::SUMS>(op, item);
 }
 
-template <int D> OP void attend(Now now) {
-    for (int job = first_job(); job < now.step().kv_heads * active_splits(now.step(), now.position());
-         job += gridDim.x) {
-        const int kv_heads = now.step().kv_heads;
-        if (job < kv_heads)
-            attend_token<D>(now, job);
+template <int D> OP void attend(OneRowOp op) {
+    for (int item = first_item(); item < op.step().kv_heads * active_splits(op.step(), op.position());
+         item += gridDim.x) {
+        const int kv_heads = op.step().kv_heads;
+        if (item < kv_heads)
+            attend_token<D>(op, item);
         else
-            attend_cache<D>(now, {small_remainder(job, kv_heads), small_quotient(job, kv_heads), 0});
+            attend_cache<D>(op, {small_remainder(item, kv_heads), small_quotient(item, kv_heads), 0});
         sync_consumers();
     }
 }
@@ -387,22 +387,22 @@ constexpr int MERGE_WIDTH = 16;  // outputs that a warp joins
 constexpr int MERGE_LANES = 4;
 
 // Four lanes share out the splits of a pair of outputs, so that one round of loads is enough.
-template <int AT_ONCE> DEVICE void merge_by(const Now& now, int first_output, int count) {
+template <int AT_ONCE, class Op> DEVICE void merge_by(const Op& op, int first_output, int count) {
     constexpr int LANES = MERGE_LANES;
-    const Step& step = now.step();
-    const Phase& phase = now.phase();
+    const Step& step = op.step();
+    const Phase& phase = op.phase();
     const int pairs = step.heads * step.head_size / 2;
     const int output = first_output + lane_id() % MERGE_WIDTH;
-    const u32 serial = now.serial();
-    const uint4* own = now.own(step.splits) + first_output / 2 + lane_id() / LANES;
+    const u32 serial = op.serial();
+    const uint4* own = op.own(step.splits) + first_output / 2 + lane_id() / LANES;
     const int first = lane_id() % LANES;
     float gain = phase.gain ? fetch(phase.gain + output) : 1;
-    if (step.gated_queries) gain *= sigmoid(await_float(now.input() + gate_of(step, output), now.tag(phase.input_tag)));
+    if (step.gated_queries) gain *= sigmoid(await_float(op.input() + gate_of(step, output), op.tag(phase.input_tag)));
     uint4 packets[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i)
         packets[i] = {0, 0, __float_as_uint(-infinity()), serial + (first + i * LANES < count)};
-    for (Patience patience;; patience.spend()) {
+    for (SpinLimit spins;; spins.count()) {
         u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
@@ -412,7 +412,7 @@ template <int AT_ONCE> DEVICE void merge_by(const Now& now, int first_output, in
             wrong |= packet.w ^ serial;
         if (!wrong) break;
     }
-    now.mark(1);
+    op.mark(ARRIVED);
     float top = -infinity();
 #pragma unroll
     for (const uint4& packet : packets)
@@ -429,21 +429,19 @@ template <int AT_ONCE> DEVICE void merge_by(const Now& now, int first_output, in
     const float half = trade(sums.x, sums.y, 1);
     const float result = __fdividef(half + swap_lanes(half, 2), lane_sum<LANES>(total));
     const float value = from_lane(result, lane_id() % MERGE_WIDTH / 2 * LANES + lane_id() % 2);
-    post_packet(now.own((uint4*)phase.output), output, value * gain, now.tag(phase.output_tag),
-                lane_id() < MERGE_WIDTH);
+    post_packet(op.own((uint4*)phase.output), output, value * gain, op.tag(phase.output_tag), lane_id() < MERGE_WIDTH);
 }
 
-DEVICE void merge_outputs(const Now& now, int first_output) {
-    const int count = active_splits(now.step(), now.position());
-    count <= MERGE_LANES ? merge_by<1>(now, first_output, count)
-                         : merge_by<MERGED_AT_ONCE / MERGE_LANES>(now, first_output, count);
+template <class Op> DEVICE void merge_outputs(const Op& op, int first_output) {
+    const int count = active_splits(op.step(), op.position());
+    count <= MERGE_LANES ? merge_by<1>(op, first_output, count)
+                         : merge_by<MERGED_AT_ONCE / MERGE_LANES>(op, first_output, count);
 }
 
-// The first blocks are the last to get a split. Each takes a few warps' worth.
-OP void merge(Now now) {
+// Merging starts at the first blocks, which are the least likely to have had a split.
+OP void merge(OneRowOp op) {
     constexpr int TOGETHER = 8;
     const int first = ((blockIdx.x + warp_id() / TOGETHER * gridDim.x) * TOGETHER + warp_id() % TOGETHER) * MERGE_WIDTH;
-    for (int output = first; output < now.step().heads * now.step().head_size;
-         output += WARPS * MERGE_WIDTH * gridDim.x)
-        merge_outputs(now, output);
+    for (int output = first; output < op.step().heads * op.step().head_size; output += WARPS * MERGE_WIDTH * gridDim.x)
+        merge_outputs(op, output);
 }

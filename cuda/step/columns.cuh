@@ -19,21 +19,20 @@ DEVICE int window_width(int columns) {
 }
 
 // Whether a layout's weights come through the ring. If not, its slots carry only the sums.
-DEVICE constexpr bool is_streamed(int chunk_bytes) { return TIER >= 80 && chunk_bytes <= MAX_WINDOW_CHUNK_BYTES; }
-DEVICE constexpr int column_stride(int chunk_bytes) {
-    return is_streamed(chunk_bytes) ? chunk_bytes : COLUMN_SUM_BYTES;
-}
+DEVICE constexpr bool is_in_ring(int chunk_bytes) { return TIER >= 80 && chunk_bytes <= MAX_WINDOW_CHUNK_BYTES; }
+DEVICE constexpr int column_stride(int chunk_bytes) { return is_in_ring(chunk_bytes) ? chunk_bytes : COLUMN_SUM_BYTES; }
 
 // The order of a share's pieces: by round, then window, then pair of tiles. Each tile has half of the slot.
 struct Windows {
+    using Op = MultiRowOp;
     static constexpr int COPIES = 2;
     static constexpr bool WRITES_SLOTS = true;
     static constexpr bool PREFETCHES_CACHE = false;
     static constexpr int LOOK_AHEAD = 80 << 10;
 
-    static DEVICE int key(const Phase& phase) { return phase.columns; }
+    static DEVICE int key(const Phase& phase) { return phase.matrix.columns; }
     static DEVICE int piece_chunks(const Phase& phase) {
-        return window_width(max(phase.columns, 1)) * (is_streamed(phase.chunk_bytes) ? 1 : -1);
+        return window_width(max(phase.matrix.columns, 1)) * (is_in_ring(phase.matrix.chunk_bytes) ? 1 : -1);
     }
     template <class Copy> static DEVICE void cut(int bytes, int tile, int piece, Copy copy) {
         constexpr int LEAST = 16;  // bytes of a copy that only counts as an arrival
@@ -57,36 +56,36 @@ struct QuantisedInput {
     uint4 packets[MAX_WIDTH / CHUNK_WIDTH][COLUMN_PACKETS][STEP_ROWS][4];
 
     // Products take turns at two of these, so that a slow block can still read the last.
-    static DEVICE QuantisedInput& of(const Now& now) {
-        return ((QuantisedInput*)now.step().quantised)[now.phase().kind == RESIDUAL];
+    static DEVICE QuantisedInput& of(const MultiRowOp& op) {
+        return ((QuantisedInput*)op.step().quantised)[op.phase().kind == RESIDUAL];
     }
-    static DEVICE u32 tag(const Now& now) { return now.index + 1; }
+    static DEVICE u32 tag(const MultiRowOp& op) { return op.index + 1; }
 
     // Posts one of a column's packets, from what `gather` left for it.
-    DEVICE void post_part(const Now& now, int column, int place, const u32* activations) {
+    DEVICE void post_part(const MultiRowOp& op, int column, int place, const u32* activations) {
         const int q = place % 4;
         auto word = [&](int i) {
             const int own = place / 4 * 3 + i;
             return activations[own / 4 * 16 + 4 * q + own % 4];
         };
-        post(&packets[column][place / 4][now.token][q], {word(0), word(1), word(2), tag(now)});
+        post(&packets[column][place / 4][op.token][q], {word(0), word(1), word(2), tag(op)});
     }
 
-    DEVICE void await_column(const Now& now, int column, bool is_early, uint4 (&words)[CHUNK_GROUPS + 1]) const {
-        const uint4* own = &packets[column][0][min(lane_id() / 4, now.step().tokens - 1)][lane_id() % 4];
+    DEVICE void await_column(const MultiRowOp& op, int column, bool is_early, uint4 (&words)[CHUNK_GROUPS + 1]) const {
+        const uint4* own = &packets[column][0][min(lane_id() / 4, op.step().tokens - 1)][lane_id() % 4];
         // Polls slow the stores that they wait for, so they go to one packet.
-        for (Patience patience; is_early && peek(&own->w) != tag(now);)
-            patience.spend();
+        for (SpinLimit spins; is_early && peek(&own->w) != tag(op);)
+            spins.count();
         __syncwarp();
         uint4 loaded[COLUMN_PACKETS];
-        for (Patience patience;; patience.spend()) {
+        for (SpinLimit spins;; spins.count()) {
             u32 wrong = 0;
 #pragma unroll
             for (int i = 0; i < COLUMN_PACKETS; ++i)
                 loaded[i] = peek(own + i * STEP_ROWS * 4);
 #pragma unroll
             for (const uint4& packet : loaded)
-                wrong |= packet.w ^ tag(now);
+                wrong |= packet.w ^ tag(op);
             if (!__ballot_sync(ALL_LANES, wrong)) break;
         }
         auto word = [&](int i) { return word_of(loaded[i / 3], i % 3); };
@@ -95,10 +94,10 @@ struct QuantisedInput {
             words[i] = {word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3)};
     }
 
-    DEVICE float await_inverse_rms(const Now& now, int token) const {
+    DEVICE float await_inverse_rms(const MultiRowOp& op, int token) const {
         uint4 packet;
-        for (Patience patience; (packet = peek(inverse_rms + token)).w != tag(now);)
-            patience.spend();
+        for (SpinLimit spins; (packet = peek(inverse_rms + token)).w != tag(op);)
+            spins.count();
         return __uint_as_float(packet.x);
     }
 };
@@ -129,32 +128,32 @@ DEVICE void open_columns(const Step& step) {
 DEVICE int own_column() { return warp_id() ^ 2; }
 
 // Takes this warp's column of `count` tiles. A warp without one has a negative column, and only passes things on.
-template <class Layout> OP void multiply_window(Now now, int tile, int count, int column) {
+template <class Layout> OP void multiply_window(MultiRowOp op, int tile, int count, int column) {
     constexpr int CHUNK = Layout::CHUNK_BYTES;
     ColumnScratch& shared = ColumnScratch::shared();
     uint4 words[CHUNK_GROUPS + 1] = {};
     if (column >= 0) {
-        QuantisedInput::of(now).await_column(now, column, column < COLUMN_WARPS, words);
+        QuantisedInput::of(op).await_column(op, column, column < COLUMN_WARPS, words);
         const uint4 pair = words[CHUNK_GROUPS];
         shared.groups[own_column()][lane_id() % 4 * 2][lane_id() / 4] = {pair.x, Layout::many_offset(pair.y)};
         shared.groups[own_column()][lane_id() % 4 * 2 + 1][lane_id() / 4] = {pair.z, Layout::many_offset(pair.w)};
     }
-    if (column < COLUMN_WARPS) now.mark(2);
-    if (!threadIdx.x) *(volatile int*)&header().supplied_phase = now.index;
+    if (column < COLUMN_WARPS) op.mark(PREPARED);
+    if (!threadIdx.x) *(volatile int*)&header().supplied_phase = op.index;
     const uint4 x[CHUNK_GROUPS] = {words[0], words[1], words[2], words[3], words[4], words[5], words[6], words[7]};
-    const int first_slot = kept(now.step().ring_offset + own_column() * column_stride(CHUNK));
+    const int first_slot = kept(op.step().ring_offset + own_column() * column_stride(CHUNK));
     const u32 lane = kept(lane_id());
     const int groups_at = kept((u8*)shared.groups[own_column()] - shared_memory() + lane % 4 * sizeof(uint4));
     Cursor at = saved_cursor();
 #pragma unroll 1
-    for (const int end = tile + count; tile < end; tile += 2, at.advance(1, now.step().slots)) {
-        const int slot_bytes = now.step().slot_bytes;
+    for (const int end = tile + count; tile < end; tile += 2, at.advance(1, op.step().slots)) {
+        const int slot_bytes = op.step().slot_bytes;
         u8* own = shared_memory() + first_slot + at.slot * slot_bytes;
         const u8* chunks[2] = {own, own + slot_bytes / 2};  // a last odd tile has stale bytes for a partner
-        if constexpr (!is_streamed(CHUNK)) {
-            const int tile_bytes = now.phase().columns * CHUNK;
+        if constexpr (!is_in_ring(CHUNK)) {
+            const int tile_bytes = op.phase().matrix.columns * CHUNK;
             for (int i = 0; i < 2; ++i) {
-                chunks[i] = now.phase().weights + u64(min(tile + i, end - 1)) * tile_bytes + column * CHUNK;
+                chunks[i] = op.phase().matrix.weights + u64(min(tile + i, end - 1)) * tile_bytes + column * CHUNK;
                 if (column >= 0 && tile + 2 + i < end) prefetch_lines<32>(chunks[i] + 2 * tile_bytes, CHUNK);
             }
         }
@@ -177,9 +176,9 @@ struct Window {
     int column;  // this warp's
 };
 
-OP Window window_at(Now now, int index) {
-    const Share share(now.phase());
-    const int columns = now.phase().columns;
+OP Window window_at(MultiRowOp op, int index) {
+    const Share share(op.phase());
+    const int columns = op.phase().matrix.columns;
     const int width = window_width(columns);
     const int windows = (columns + COLUMN_WARPS - 1) / COLUMN_WARPS;
     const int round = windows == 1 ? share.last - share.first : ROUND_TILES;
@@ -190,12 +189,12 @@ OP Window window_at(Now now, int index) {
 }
 
 // Only the index lives across calls: the products leave no registers.
-DEVICE void multiply_columns(const Now& now) {
+DEVICE void multiply_columns(const MultiRowOp& op) {
     for (int index = 0;; ++index) {
-        const Window window = window_at(now, index);
+        const Window window = window_at(op, index);
         if (window.tiles <= 0) return;
-        with_layout(now.phase().layout, [&](auto layout) {
-            multiply_window<decltype(layout)>(now, window.tile, window.tiles, window.column);
+        with_layout(op.phase().matrix.layout, [&](auto layout) {
+            multiply_window<decltype(layout)>(op, window.tile, window.tiles, window.column);
         });
     }
 }
@@ -209,22 +208,22 @@ DEVICE void rotate(float (&values)[ROUND_PAIRS]) {
 }
 
 // Lane 16h + r finishes row r of each pair of tiles, for one of its warp's two tokens.
-OP void sum_columns(Now step_now) {
+OP void sum_columns(MultiRowOp step_op) {
     const int token = 2 * (warp_id() - COLUMN_WARPS) + lane_id() / 16;
-    const Now now = step_now.at(token);
-    const Phase& phase = now.phase();
+    const MultiRowOp op = step_op.at(token);
+    const Phase& phase = op.phase();
     const Share share(phase);
-    const int columns = phase.columns;
+    const int columns = phase.matrix.columns;
     const int width = window_width(columns);
-    const int kind = phase.kind;
-    const u32 tag = now.tag(phase.output_tag);
-    const bool is_used = token < now.step().tokens;
-    const int stride = column_stride(phase.chunk_bytes);
-    const int slots = now.step().slots;
-    const int slot_bytes = now.step().slot_bytes;
-    const int first_slot = now.step().ring_offset + sum_offset(lane_id() % TILE_ROWS, token / 2) +
+    const Kind kind = phase.kind;
+    const u32 tag = op.tag(phase.output_tag);
+    const bool is_used = token < op.step().tokens;
+    const int stride = column_stride(phase.matrix.chunk_bytes);
+    const int slots = op.step().slots;
+    const int slot_bytes = op.step().slot_bytes;
+    const int first_slot = op.step().ring_offset + sum_offset(lane_id() % TILE_ROWS, token / 2) +
                            sizeof(float) * (lane_id() / TILE_ROWS % 2 * 2 + token % 2);
-    const float scale = kind == RESIDUAL || !is_used ? 1 : QuantisedInput::of(now).await_inverse_rms(now, token);
+    const float scale = kind == RESIDUAL || !is_used ? 1 : QuantisedInput::of(op).await_inverse_rms(op, token);
     Cursor at = saved_cursor();
     for (int tile = share.first; tile < share.last; tile += ROUND_TILES) {
         auto row_of = [&](int pair) { return (tile + 2 * pair) * TILE_ROWS + lane_id() % 16; };
@@ -235,8 +234,7 @@ OP void sum_columns(Now step_now) {
 #pragma unroll
         for (int pair = 0; pair < ROUND_PAIRS; ++pair) {
             gains[pair] = is_live(pair) && phase.gain ? fetch(phase.gain + output_of(kind, row_of(pair))) : 1;
-            residuals[pair] =
-                is_live(pair) && kind == RESIDUAL ? fetch(now.own(now.step().residual) + row_of(pair)) : 0;
+            residuals[pair] = is_live(pair) && kind == RESIDUAL ? fetch(op.own(op.step().residual) + row_of(pair)) : 0;
         }
         for (int start = 0; start < columns; start += width)
 #pragma unroll 1
@@ -251,11 +249,11 @@ OP void sum_columns(Now step_now) {
                 if (!lane_id()) barrier_arrive(header().empty + at.slot);
                 at.advance(1, slots);
                 if (start + width >= columns)
-                    finish_row(now, kind, row_of(pair), sums[0] * scale, gains[0], residuals[0], tag, is_live(pair));
+                    finish_row(op, kind, row_of(pair), sums[0] * scale, gains[0], residuals[0], tag, is_live(pair));
             }
     }
     __syncwarp();
     saved_cursor() = at;
 }
 
-DEVICE void multiply_tokens(const Now& now) { warp_id() < COLUMN_WARPS ? multiply_columns(now) : sum_columns(now); }
+DEVICE void multiply_tokens(const MultiRowOp& op) { warp_id() < COLUMN_WARPS ? multiply_columns(op) : sum_columns(op); }

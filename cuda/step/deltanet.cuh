@@ -22,21 +22,21 @@ struct DeltaLog {
 };
 static_assert(sizeof(DeltaLog) == DELTA_LOG_BYTES, "gpu/abi.py disagrees");
 
-DEVICE int gate_index(const Step& step, int head, int is_beta) {
-    return 2 * (step.key_heads + step.value_heads) * DELTA_SIZE + is_beta * ((step.value_heads + 7) & ~7) + head;
+DEVICE int gate_index(const Shape& shape, int head, int is_beta) {
+    return 2 * (shape.key_heads + shape.value_heads) * DELTA_SIZE + is_beta * ((shape.value_heads + 7) & ~7) + head;
 }
 
-DEVICE int conv_width(const Step& step) { return (2 * step.key_heads + step.value_heads) * DELTA_SIZE; }
+DEVICE int conv_width(const Shape& shape) { return (2 * shape.key_heads + shape.value_heads) * DELTA_SIZE; }
 
 // The input channel of a head's q, k, v or z (parts 0 to 3), and where the head's output goes.
-DEVICE int delta_source(const Step& step, int head, int part) {
-    return DELTA_SIZE * (part < 2 ? part * step.key_heads + small_remainder(head, step.key_heads)
-                                  : 2 * step.key_heads + (part - 2) * step.value_heads + head);
+DEVICE int delta_source(const Shape& shape, int head, int part) {
+    return DELTA_SIZE * (part < 2 ? part * shape.key_heads + small_remainder(head, shape.key_heads)
+                                  : 2 * shape.key_heads + (part - 2) * shape.value_heads + head);
 }
 DEVICE int delta_target(const Step& step, const Phase& phase, int head) {
     const int regrouped = small_remainder(head, step.key_heads) * small_quotient(step.value_heads, step.key_heads) +
                           small_quotient(head, step.key_heads);
-    return DELTA_SIZE * (phase.regroup ? regrouped : head);
+    return DELTA_SIZE * (phase.delta.regroup ? regrouped : head);
 }
 
 // A thread holds every 8th float4 of two rows of the state. Neighbouring lanes take the same channels of
@@ -59,25 +59,25 @@ DEVICE float4 updated(float4 state, float decay, float change, float4 key) {
 }
 
 DEVICE float4* state_of(const Row& row, const Phase& phase, int head, int pair) {
-    return (float4*)(row.state + phase.state) + (head * DELTA_SIZE + pair * 2) * (DELTA_SIZE / 4) + row_part();
+    return (float4*)(row.state + phase.delta.state) + (head * DELTA_SIZE + pair * 2) * (DELTA_SIZE / 4) + row_part();
 }
 // Heads that share q and k each keep their own history of them, so none reads what another writes.
 DEVICE float4* history_of(const Row& row, const Phase& phase, int head) {
-    return (float4*)(row.state + phase.history) + head * 3 * DELTA_SIZE + threadIdx.x;
+    return (float4*)(row.state + phase.delta.history) + head * 3 * DELTA_SIZE + threadIdx.x;
 }
 
 // A thread's two rows of a head's state.
 struct StateRows {
     float4 rows[2][4];
     int pair = row_pair();
-    float4* streamed = nullptr;
+    float4* in_ring = nullptr;
 
-    DEVICE StateRows(const Now& now, int head) {
-        const Step& step = now.step();
-        if (!streams_state(step)) {
+    template <class Op> DEVICE StateRows(const Op& op, int head) {
+        const Step& step = op.step();
+        if (!is_state_in_ring<Op>(step)) {
 #pragma unroll
             for (int i = 0; i < 8; ++i)
-                rows[i / 4][i % 4] = fetch(state_of(now.row(), now.phase(), head, pair) + 8 * i);
+                rows[i / 4][i % 4] = fetch(state_of(op.row(), op.phase(), head, pair) + 8 * i);
             return;
         }
         constexpr int PAIRS = DELTA_SIZE / 2 / STATE_PIECES;  // in a piece
@@ -87,73 +87,73 @@ struct StateRows {
         __syncwarp();
         Reader::saved() = past;
         if (reader.piece == 0 && threadIdx.x % (32 * TEAM_WARPS) == 0) {
-            header().unstored_state = now.row().state + now.phase().state + head * HEAD_STATE_BYTES;
+            header().unstored_state = op.row().state + op.phase().delta.state + head * HEAD_STATE_BYTES;
             header().unstored_slot = reader.at.slot;
         }
         pair = reader.piece * 2 * PAIRS + pair % (2 * PAIRS);
         reader.at.advance(pair / PAIRS % 2 * TEAMS, reader.slots);
-        streamed = (float4*)(shared_memory() + step.ring_offset + reader.acquire() * step.slot_bytes) +
-                   pair % PAIRS * (DELTA_SIZE / 2) + row_part();
+        in_ring = (float4*)(shared_memory() + step.ring_offset + reader.acquire() * step.slot_bytes) +
+                  pair % PAIRS * (DELTA_SIZE / 2) + row_part();
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-            rows[i / 4][i % 4] = streamed[8 * i];
+            rows[i / 4][i % 4] = in_ring[8 * i];
     }
 
-    template <class Updated> DEVICE void store(const Now& now, int head, Updated updated) const {
-        if (streams_state(now.step())) {
+    template <class Updated, class Op> DEVICE void store(const Op& op, int head, Updated updated) const {
+        if (is_state_in_ring<Op>(op.step())) {
 #pragma unroll
             for (int i = 0; i < 8; ++i)
-                streamed[8 * i] = updated(i);
+                in_ring[8 * i] = updated(i);
             return fence_copies();
         }
         sync_consumers();  // the packets must not queue behind the state
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-            __stcs(state_of(now.row(), now.phase(), head, pair) + 8 * i, updated(i));
+            __stcs(state_of(op.row(), op.phase(), head, pair) + 8 * i, updated(i));
     }
 };
 
 // With TOKENS above 1, it takes the row's whole run, and leaves a log in place of a new state.
-template <int TOKENS> OP void delta_head(Now now, int head) {
-    const Step& step = now.step();
-    const Phase& phase = now.phase();
+template <int TOKENS, class Op> OP void delta_head(Op op, int head) {
+    const Step& step = op.step();
+    const Phase& phase = op.phase();
     DeltaScratch<TOKENS>& shared = *(DeltaScratch<TOKENS>*)scratch();
-    DeltaLog* log = (DeltaLog*)phase.log + head * STEP_ROWS + now.token;
-    const int count = TOKENS == 1 ? 1 : now.row().run;
+    DeltaLog* log = (DeltaLog*)phase.delta.log + head * STEP_ROWS + op.token;
+    const int count = TOKENS == 1 ? 1 : op.row().run;
     const int part = threadIdx.x / DELTA_SIZE;
     const int channel = threadIdx.x % DELTA_SIZE;
     const int source = delta_source(step, head, part) + channel;
-    const int target = delta_target(step, phase, head) + channel;
+    const int destination = delta_target(step, phase, head) + channel;
     const bool is_z = part == 3;
 
     // All threads load all five, since the end of a branch would wait for them.
-    const float* rates = phase.constants + CONV_KERNEL * conv_width(step) + head;
-    const float4 kernel = fetch((const float4*)phase.constants + (is_z ? 0 : source));
-    float4 past = fetch(history_of(now.row(), phase, head) - (is_z ? DELTA_SIZE : 0));
-    const float gain = fetch(phase.gain + target);
+    const float* rates = phase.delta.constants + CONV_KERNEL * conv_width(step) + head;
+    const float4 kernel = fetch((const float4*)phase.delta.constants + (is_z ? 0 : source));
+    float4 past = fetch(history_of(op.row(), phase, head) - (is_z ? DELTA_SIZE : 0));
+    const float gain = fetch(phase.gain + destination);
     const float rate = fetch(rates);
     const float bias = fetch(rates + step.value_heads);
 
     // The first z threads also take a token's alpha or beta.
-    const u32* input = now.input();
+    const u32* input = op.input();
     auto token_start = [&](int t) { return TOKENS == 1 ? 0 : min(t, count - 1) * (step.stride / 4); };
     const int gate = gate_index(step, head, channel % 2) + token_start(channel / 2);
     auto input_of = [&](int t) { return input + (t < TOKENS ? source + token_start(t) : is_z ? gate : source); };
-    const Glimpse<TOKENS + 1> early(input_of);  // in flight while the state is read
-    StateRows state(now, head);
+    const Poll<TOKENS + 1> early(input_of);  // in flight while the state is read
+    StateRows state(op, head);
     auto& s = state.rows;
     const int pair = state.pair;
-    const u32 tag = now.tag(phase.input_tag);
+    const u32 tag = op.tag(phase.input_tag);
     float raw[TOKENS + 1];
     if (!early.fill(raw, tag)) await_floats(raw, input_of, tag);
-    now.mark(1);
+    op.mark(ARRIVED);
     if (!is_z) {
 #pragma unroll
         for (int t = 0; t < TOKENS; ++t) {
             past.w = raw[t];
             ((float*)shared.vectors[t])[threadIdx.x] = silu(dot(kernel, past));
             past = {past.y, past.z, past.w, 0};
-            if (TOKENS == 1 && now.row().token != NO_TOKEN) __stcs(history_of(now.row(), phase, head), past);
+            if (TOKENS == 1 && op.row().token != NO_TOKEN) __stcs(history_of(op.row(), phase, head), past);
             if (TOKENS > 1 && t < count) log[t].inputs[threadIdx.x] = raw[t];
         }
     } else {
@@ -165,7 +165,7 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
                 channel % 2 ? sigmoid(raw[TOKENS]) : decay_of(raw[TOKENS] + bias, rate);
     }
     sync_consumers();
-    now.mark(2);
+    op.mark(PREPARED);
 
     auto norms_of = [&](int t) {
         const float4 q = shared.vectors[t][0][lane_id()];
@@ -221,7 +221,7 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
         }
     }
     sync_consumers();
-    now.mark(3);
+    op.mark(COMPUTED);
 
 #pragma unroll
     for (int first = 0; first < TOKENS; first += 4) {
@@ -230,11 +230,11 @@ template <int TOKENS> OP void delta_head(Now now, int head) {
         const float4 four = shared.vectors[t][2][lane_id()];
         const float scale = rsqrtf(lane_sum(dot(four, four)) * (1.f / DELTA_SIZE) + step.eps);
         const float value = ((float*)shared.vectors[t][2])[channel] * scale * ((float*)shared.vectors[t][3])[channel];
-        post_packet(now.own((uint4*)phase.output) + t * (step.stride / 16), target, value, now.tag(phase.output_tag),
+        post_packet(op.own((uint4*)phase.output) + t * (step.stride / 16), destination, value, op.tag(phase.output_tag),
                     t < count);
     }
-    if (TOKENS == 1 && now.row().token != NO_TOKEN)
-        state.store(now, head, [&](int i) { return updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]); });
+    if (TOKENS == 1 && op.row().token != NO_TOKEN)
+        state.store(op, head, [&](int i) { return updated(s[i / 4][i % 4], decay, change[i / 4], k[i % 4]); });
     else
         sync_consumers();  // before the next head takes the scratch area
 }

@@ -17,20 +17,19 @@ struct Slice {
     int columns;
 };
 
-constexpr int FEW_LATE = IS_ONE_ROW ? 10 : 32;  // with several rows, few blocks poll
-
 struct Ignore {
     template <class T> DEVICE void operator()(const T&) const {}
 };
 
 // For at most N packets a thread. Rotating stages them in scratch. `take` sees them first.
-template <int N, bool ROTATED, class Take = Ignore>
-DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
-    const Phase& phase = now.phase();
+template <int N, bool ROTATED, class Op, class Take = Ignore>
+DEVICE void gather_packets(const Op& op, const Slice& slice, Take take = {}) {
+    constexpr int FEW_LATE = Op::IS_ONE_ROW ? 10 : 32;  // with several rows, few blocks poll
+    const Phase& phase = op.phase();
     const uint4* input = slice.packets + gatherer();
     const int count = slice.width / 8 - gatherer();
-    const int rotation = phase.rotation;
-    const u32 tag = now.tag(phase.input_tag);
+    const int rotation = phase.matrix.rotation;
+    const u32 tag = op.tag(phase.input_tag);
     const int warp_count =
         slice.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // the last chunk is padded with zeros
 
@@ -38,7 +37,7 @@ DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
 #pragma unroll
     for (int i = 0; i < N; ++i)
         packets[i] = i * THREADS < count ? peek(input + i * THREADS) : uint4{tag, 0, 0, 0};
-    for (Patience patience;; patience.spend()) {
+    for (SpinLimit spins;; spins.count()) {
         u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < N; ++i)
@@ -51,8 +50,8 @@ DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
 #pragma unroll
             for (int i = 1; i < N; ++i)
                 if (stale(packets[i].x, tag)) at = i * THREADS;
-            for (Patience patience; stale(peek((const u32*)(input + at)), tag);)
-                patience.spend();
+            for (SpinLimit spins; stale(peek((const u32*)(input + at)), tag);)
+                spins.count();
         }
         __syncwarp();
 #pragma unroll
@@ -62,17 +61,17 @@ DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
 #pragma unroll
     for (int i = 0; i < N; ++i)
         packets[i].x &= ~1;
-    now.mark(1);
+    op.mark(ARRIVED);
     take(packets);
 
     const int group = gatherer() / 8 % 8;
-    const bool is_all_highest = IS_ONE_ROW && TIER >= 80 && phase.layout == Binary::ID;  // see `group_dots`
-    const int shift = (is_all_highest ? ~0 : group) & phase.shift_mask;
+    const bool is_all_highest = Op::IS_ONE_ROW && TIER >= 80 && phase.matrix.layout == Binary::ID;  // see `group_dots`
+    const int shift = (is_all_highest ? ~0 : group) & phase.matrix.shift_mask;
     float gain = unshifting_gain(shift);
     auto store = [&](int column, Quantised quantised) {
-        u8* target = activations() + column * ACTIVATION_BYTES;
-        ((uint2*)target)[gatherer() % 64] = quantised.values;
-        if (gatherer() % 8 == 0) ((GroupScale*)(target + CHUNK_WIDTH))[group] = quantised.group;
+        u8* destination = activations() + column * ACTIVATION_BYTES;
+        ((uint2*)destination)[gatherer() % 64] = quantised.values;
+        if (gatherer() % 8 == 0) ((GroupScale*)(destination + CHUNK_WIDTH))[group] = quantised.group;
     };
     float x[N][8];
     if constexpr (ROTATED) {
@@ -99,7 +98,7 @@ DEVICE void gather_packets(const Now& now, const Slice& slice, Take take = {}) {
         for (int i = 0; i < count; ++i)
             if (count == N || i * THREADS < warp_count) store(gatherer() / 64 + i * (THREADS / 64), results[i]);
         // A pair of chunks may run on into the next tile, so the first column follows an odd count of them again.
-        if (IS_ONE_ROW && slice.columns % 2 && gatherer() < 64) store(slice.columns, results[0]);
+        if (Op::IS_ONE_ROW && slice.columns % 2 && gatherer() < 64) store(slice.columns, results[0]);
     };
     (N - 1) * THREADS < warp_count ? convert(N) : convert(N - 1);
 }

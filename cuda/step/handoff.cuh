@@ -14,9 +14,9 @@ struct Header {
     int4 readers[WARPS];
     u32 epoch;
     u32 barriers;
-    int helper_phase;  // -1 sends the helper home
+    int helper_phase;  // -1 ends the helper warp
     float inverse_rms;
-    u8* unstored_state;  // that waits in the ring, from this slot on, or null
+    u8* unstored_state;  // a head's state that waits in the ring from `unstored_slot` on, or null
     int unstored_slot;
     int supplied_phase;  // the last product whose input has arrived
 };
@@ -24,6 +24,8 @@ static_assert(sizeof(Header) <= HEADER_BYTES, "the scratch area would overlap th
 
 DEVICE Header& header() { return *(Header*)shared_memory(); }
 DEVICE u8* scratch() { return shared_memory() + HEADER_BYTES; }
+
+DEVICE bool is_product(Kind kind) { return kind == PROJECT || kind == RESIDUAL || kind == SWIGLU || kind == LOGITS; }
 
 DEVICE void request_phase(const Step& step, int index) {
     const u32 word = THREADS - 1 - threadIdx.x;  // the last warp has the least to do
@@ -33,7 +35,7 @@ DEVICE void request_phase(const Step& step, int index) {
 }
 
 // The start of a kernel. The header is whole after a barrier.
-DEVICE void fill_header(const StepLaunch& launch) {
+DEVICE void fill_header(const StepArgs& launch) {
     static_assert(sizeof(Table) / 4 <= THREADS, "a thread to a word");
     const Step& step = launch.step;
     const u32* table = (const u32*)(launch.brings_table ? &launch.table : step.table);
@@ -54,25 +56,24 @@ DEVICE void resolve_tokens(const Step& step) {
     if (row.token == NO_TOKEN) row.token = tokens_of(row)[row.position];
 }
 
-#ifdef SEVERAL_ROWS
-constexpr bool IS_ONE_ROW = false;
-#else
-constexpr bool IS_ONE_ROW = true;
-#endif
-
-// What an op knows about the moment it runs in, and the token that it works for.
-struct Now {
-#ifdef SEVERAL_ROWS
-    int index : 24;  // of the phase; registers are scarce
-    int token : 8;
-    DEVICE Now at(int other) const { return {index, other}; }
-    DEVICE int run() const { return row().run; }
-#else
+// Which phase an op runs, and for which of the step's rows.
+template <bool ONE_ROW> struct OpIndex {
     int index;
     static constexpr int token = 0;
-    static DEVICE constexpr int run() { return 1; }
-#endif
+};
+template <> struct OpIndex<false> {
+    int index : 24;  // both share a register
+    int token : 8;
+};
 
+// An op's view of the step. Ops that both kinds of step run take its type as a template parameter.
+template <bool ONE_ROW> struct StepOp : OpIndex<ONE_ROW> {
+    static constexpr bool IS_ONE_ROW = ONE_ROW;
+    using OpIndex<ONE_ROW>::index;
+    using OpIndex<ONE_ROW>::token;
+
+    DEVICE StepOp at(int other) const { return {{index, other}}; }  // the same phase, for another row
+    DEVICE int run() const { return ONE_ROW ? 1 : row().run; }
     DEVICE const Step& step() const { return header().step; }
     DEVICE const Phase& phase() const { return header().phases[index & 1]; }
     DEVICE const Row& row() const { return header().rows.all[token]; }
@@ -82,23 +83,25 @@ struct Now {
     DEVICE const u32* input() const { return own((const u32*)phase().input); }
     DEVICE u32 tag(int both) const { return both >> (header().epoch & 1) & 1; }
     DEVICE u32 serial() const { return header().epoch << 10 | phase().serial; }
-    DEVICE void mark(int which) const {
+    DEVICE void mark(Stage stage) const {
 #ifdef TIMELINE
-        if (!threadIdx.x) step().timeline[(index * gridDim.x + blockIdx.x) * MARKS + which] = nanoseconds();
+        if (!threadIdx.x) step().timeline[(index * gridDim.x + blockIdx.x) * MARKS + stage] = nanoseconds();
 #endif
     }
 };
+using OneRowOp = StepOp<true>;
+using MultiRowOp = StepOp<false>;
 
 DEVICE bool stale(u32 word, u32 tag) { return (word ^ tag) & 1; }
 DEVICE float untagged(u32 word) { return __uint_as_float(word & ~1); }
 DEVICE u32 tagged(float value, u32 tag) { return (__float_as_uint(value) & ~1) | tag; }
 DEVICE void post_float(u32* word, float value, u32 tag) { post(word, tagged(value, tag)); }
 
-// One look at the words at `address(i)`, with all the loads in flight together.
-template <int N> struct Glimpse {
+// One poll of the words at `address(i)`, with all the loads in flight together.
+template <int N> struct Poll {
     u32 words[N];
 
-    template <class Address> DEVICE explicit Glimpse(Address address) {
+    template <class Address> DEVICE explicit Poll(Address address) {
 #pragma unroll
         for (int i = 0; i < N; ++i)
             words[i] = peek(address(i));
@@ -116,8 +119,8 @@ template <int N> struct Glimpse {
 };
 
 template <int N, class Address> DEVICE void await_floats(float (&values)[N], Address address, u32 tag) {
-    for (Patience patience; !Glimpse<N>(address).fill(values, tag);)
-        patience.spend();
+    for (SpinLimit spins; !Poll<N>(address).fill(values, tag);)
+        spins.count();
 }
 DEVICE float await_float(const u32* word, u32 tag) {
     float value[1];
@@ -146,30 +149,30 @@ DEVICE void unpack(uint4 packet, float (&values)[8]) {
 }
 
 // Where a sequence keeps the residual that a phase left at a position.
-DEVICE float* tap_of(const Step& step, const Phase& phase, const Row& row, int position) {
-    return (float*)(row.state + phase.tap) + position % step.tap_positions * step.tap_stride;
+DEVICE float* tap_of(const Shape& shape, int tap, const Row& row, int position) {
+    return (float*)(row.state + tap) + position % shape.tap_positions * shape.tap_stride;
 }
 
 // A channel's owner keeps it in fp32, and posts it already multiplied by the next norm's weight.
 // The norm's other factor, 1 / rms, is applied after the product that reads it.
-DEVICE void post_residual(const Now& now, int channel, float value, float gain, u32 tag, bool live) {
-    const Step& step = now.step();
-    post_packet(now.own(step.scaled), channel, value * gain, tag, live);
+template <class Op> DEVICE void post_residual(const Op& op, int channel, float value, float gain, u32 tag, bool live) {
+    const Step& step = op.step();
+    post_packet(op.own(step.scaled), channel, value * gain, tag, live);
     const float squares = lane_sum<8>(value * value);
-    if (live && channel % 8 == 0) post_float(now.own(step.squares) + channel / 8, squares, tag);
-    if (live) now.own(step.residual)[channel] = value;
-    if (live && now.phase().tap != NO_TAP) tap_of(step, now.phase(), now.row(), now.position())[channel] = value;
+    if (live && channel % 8 == 0) post_float(op.own(step.squares) + channel / 8, squares, tag);
+    if (live) op.own(step.residual)[channel] = value;
+    if (live && op.phase().tap != NO_TAP) tap_of(step, op.phase().tap, op.row(), op.position())[channel] = value;
 }
 
-// One warp's work.
-DEVICE float await_inverse_rms(const Now& now) {
-    const Step& step = now.step();
-    const u32* squares = now.own(step.squares);
-    const u32 tag = now.tag(now.phase().scaled_tag);
+// One warp calls it.
+template <class Op> DEVICE float await_inverse_rms(const Op& op) {
+    const Step& step = op.step();
+    const u32* squares = op.own(step.squares);
+    const u32 tag = op.tag(op.phase().scaled_tag);
     constexpr int N = MAX_HIDDEN / 8 / 4 / 32;
     const int count = step.hidden / 32 - lane_id();
     uint4 words[N];
-    for (Patience patience;; patience.spend()) {
+    for (SpinLimit spins;; spins.count()) {
         u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < N; ++i)

@@ -1,46 +1,49 @@
 // y = W x for one token. A block owns whole rows, its warps take chunks from the ring, and a thread adds
 // up each row's chunks in order: no atomics, and the same bits whatever the grid.
 #pragma once
+#include "step/argmax.cuh"
 #include "step/gates.cuh"
-#include "step/pick.cuh"
 #include "step/result.cuh"
 #include "step/ring.cuh"
 
 // As [chunk][row], behind the input. A block has few tiles of a wide matrix, so the two share their room well.
 DEVICE float* partials(int columns) { return (float*)(activations() + (columns + 1) * ACTIVATION_BYTES); }
 
-DEVICE GateSums* gate_sums(const Now& now) {  // for each of this block's rows
-    return (GateSums*)((u8*)partials(now.phase().columns) + PARTIAL_BYTES);
+DEVICE GateSums* gate_sums(const OneRowOp& op) {  // for each of this block's rows
+    return (GateSums*)((u8*)partials(op.phase().matrix.columns) + PARTIAL_BYTES);
 }
 
-DEVICE Slice whole_input(const Now& now) { return {(const uint4*)now.input(), now.phase().width, now.phase().columns}; }
+DEVICE Slice whole_input(const OneRowOp& op) {
+    return {(const uint4*)op.input(), op.phase().matrix.width, op.phase().matrix.columns};
+}
 
-template <int N, bool ROTATED> OP void gather_input(Now now) { gather_packets<N, ROTATED>(now, whole_input(now)); }
+template <int N, bool ROTATED> OP void gather_input(OneRowOp op) { gather_packets<N, ROTATED>(op, whole_input(op)); }
 
-template <bool ROTATED> OP void gather_with_gates(Now now) {
-    const GateRow first(now, blockIdx.x);
-    gather_packets<GATE_PACKETS, ROTATED>(now, whole_input(now), [&](const uint4(&packets)[GATE_PACKETS]) {
-        GateSums* sums = gate_sums(now);
+template <bool ROTATED> OP void gather_with_gates(OneRowOp op) {
+    const GateRow first(op, blockIdx.x);
+    gather_packets<GATE_PACKETS, ROTATED>(op, whole_input(op), [&](const uint4(&packets)[GATE_PACKETS]) {
+        GateSums* sums = gate_sums(op);
         first.multiply(packets, *sums);
-        for (int row = blockIdx.x + gridDim.x; row < gate_rows(now); row += gridDim.x)
-            GateRow(now, row).multiply(packets, *++sums);
+        for (int row = blockIdx.x + gridDim.x; row < gate_rows(op); row += gridDim.x)
+            GateRow(op, row).multiply(packets, *++sums);
     });
 }
 
-template <bool ROTATED> DEVICE void gather(const Now& now) {
-    if (now.phase().constants)
-        gather_with_gates<ROTATED>(now);
-    else if (now.phase().width <= MAX_HIDDEN)
-        gather_input<MAX_HIDDEN / SLICE_WIDTH, ROTATED>(now);
+template <bool ROTATED> DEVICE void gather(const OneRowOp& op) {
+    if (op.phase().gates)
+        gather_with_gates<ROTATED>(op);
+    else if (op.phase().matrix.width <= MAX_HIDDEN)
+        gather_input<MAX_HIDDEN / SLICE_WIDTH, ROTATED>(op);
     else
-        gather_input<MAX_WIDTH / SLICE_WIDTH, ROTATED>(now);
+        gather_input<MAX_WIDTH / SLICE_WIDTH, ROTATED>(op);
 }
 
-// A warp's part in multiplying some tiles. Making one needs no input.
+// A warp's part in multiplying some tiles. It is set up before the input has arrived.
 template <class Layout> struct Products {
     static constexpr int SLOT = Layout::SLOT_CHUNKS;
     static constexpr int CHUNK = Layout::CHUNK_BYTES;
-    // Then one warp takes a slot, on another scheduler in each team. Else they take turns at its pairs of chunks.
+    // One warp takes all of a small slot, on a different scheduler in each team. In a large slot, the team's warps
+    // take turns at its pairs of chunks.
     static constexpr bool IS_SMALL = SLOT < 2 * TEAM_WARPS;
     static constexpr int STRIDE = 2 * TEAM_WARPS;
     static_assert(SLOT == 2 || SLOT % STRIDE == 0, "a warp takes chunks in pairs");
@@ -53,10 +56,11 @@ template <class Layout> struct Products {
     const u8* source;
     Reader reader = Reader::saved();
 
-    DEVICE Products(const Now& now, int first_tile, int tiles)
-        : columns(now.phase().columns), chunks(tiles * columns), reciprocal(now.phase().reciprocal),
-          slot_bytes(TIER >= 80 ? now.step().slot_bytes : SLOT * CHUNK),
-          source(Reader::source(now.step(), now.phase().weights + u64(first_tile) * columns * CHUNK) + own * CHUNK) {}
+    DEVICE Products(const OneRowOp& op, int first_tile, int tiles)
+        : columns(op.phase().matrix.columns), chunks(tiles * columns), reciprocal(op.phase().sharing.reciprocal),
+          slot_bytes(TIER >= 80 ? op.step().slot_bytes : SLOT * CHUNK),
+          source(Reader::source(op.step(), op.phase().matrix.weights + u64(first_tile) * columns * CHUNK) +
+                 own * CHUNK) {}
 
     // A chunk past the end is computed from stale bytes and never read.
     DEVICE void multiply_pair(const u8* weights, int first) const {
@@ -105,20 +109,20 @@ DEVICE float row_sum(int columns) {
 constexpr int INPUT_READY = 2;  // barriers
 constexpr int PRODUCTS_DONE = 3;
 
-// While the others multiply, the helper warp finds the factor that the norm before the product still owes,
+// While the others multiply, the helper warp finds the 1 / rms of the norm before the product,
 // and finishes any dense gates.
 OP void help_with_norms() {
     for (;;) {
         sync_with_helper<INPUT_READY>();
-        const Now now = {header().helper_phase};
-        if (now.index < 0) return store_state();
-        *(volatile int*)&header().supplied_phase = now.index;
-        const bool is_residual = now.phase().kind == RESIDUAL;
-        const float scale = is_residual ? 1 : await_inverse_rms(now);
+        const OneRowOp op = {{header().helper_phase}};
+        if (op.index < 0) return store_state();
+        *(volatile int*)&header().supplied_phase = op.index;
+        const bool is_residual = op.phase().kind == RESIDUAL;
+        const float scale = is_residual ? 1 : await_inverse_rms(op);
         header().inverse_rms = scale;
-        const GateSums* sums = gate_sums(now);
-        for (int row = blockIdx.x; now.phase().constants && row < gate_rows(now); row += gridDim.x)
-            post_gate(now, row, *sums++, scale);
+        const GateSums* sums = gate_sums(op);
+        for (int row = blockIdx.x; op.phase().gates && row < gate_rows(op); row += gridDim.x)
+            post_gate(op, row, *sums++, scale);
         signal_consumers<PRODUCTS_DONE>();
         if (is_residual) store_state();  // takes longer than the product after a delta rule
     }
@@ -135,7 +139,7 @@ struct Round {
     DEVICE Round(const Phase& phase, int done) {
         const Share share(phase);
         tile = share.first + done;
-        tiles = min(phase.round_tiles, share.last - tile);
+        tiles = min(phase.sharing.round_tiles, share.last - tile);
         is_last = tile + tiles == share.last;
         row = tile * TILE_ROWS + threadIdx.x;
         live = threadIdx.x < tiles * TILE_ROWS;
@@ -143,38 +147,39 @@ struct Round {
 };
 
 // Returns the new count of tiles done, or 0 after the last round.
-template <class Layout> OP int multiply(Now now, int done) {
-    const Phase& phase = now.phase();
+template <class Layout> OP int multiply(OneRowOp op, int done) {
+    const Phase& phase = op.phase();
     float gain = 1;
     float residual = 0;
     {  // The products leave no registers to keep a round in.
         const Round round(phase, done);
         if (round.live && phase.gain) gain = fetch(phase.gain + output_of(phase.kind, round.row));
-        if (round.live && phase.kind == RESIDUAL) residual = fetch(now.step().residual + round.row);
-        Products<Layout> products(now, round.tile, round.tiles);
-        if (!done) phase.rotation ? gather<true>(now) : gather<false>(now);  // last, so that its wait hides the rest
+        if (round.live && phase.kind == RESIDUAL) residual = fetch(op.step().residual + round.row);
+        Products<Layout> products(op, round.tile, round.tiles);
+        if (!done)
+            phase.matrix.rotation ? gather<true>(op) : gather<false>(op);  // last, so that its wait hides the rest
         sync_with_helper<INPUT_READY>();
-        if (!done) now.mark(2);
+        if (!done) op.mark(PREPARED);
         products.run();
     }
     const Round round(phase, done);
-    const int kind = phase.kind;
-    const int columns = round.live ? phase.columns : 0;
-    const u32 tag = now.tag(phase.output_tag);
+    const Kind kind = phase.kind;
+    const int columns = round.live ? phase.matrix.columns : 0;
+    const u32 tag = op.tag(phase.output_tag);
     sync_with_helper<PRODUCTS_DONE>();
-    now.mark(3);
+    op.mark(COMPUTED);
 
     if (warp_id() * 32 < round.tiles * TILE_ROWS)
-        finish_row(now, kind, round.row, row_sum(columns) * header().inverse_rms, gain, residual, tag, round.live);
+        finish_row(op, kind, round.row, row_sum(columns) * header().inverse_rms, gain, residual, tag, round.live);
     return round.is_last ? 0 : done + round.tiles;
 }
 
-DEVICE void matvec(const Now& now) {
-    const Phase& phase = now.phase();
-    if (!threadIdx.x) header().helper_phase = now.index;
+DEVICE void matvec(const OneRowOp& op) {
+    const Phase& phase = op.phase();
+    if (!threadIdx.x) header().helper_phase = op.index;
     int done = 0;
     do {
-        with_layout(now.phase().layout, [&](auto layout) { done = multiply<decltype(layout)>(now, done); });
+        with_layout(op.phase().matrix.layout, [&](auto layout) { done = multiply<decltype(layout)>(op, done); });
     } while (done);
-    if (phase.kind == LOGITS) post_candidate(now);
+    if (phase.kind == LOGITS) post_candidate(op);
 }

@@ -3,13 +3,14 @@
 #include "step/handoff.cuh"
 
 // Gate and up tiles alternate.
-DEVICE int output_of(int kind, u32 row) { return kind == SWIGLU ? row / 16 * 8 + row % 8 : row; }
+DEVICE int output_of(Kind kind, u32 row) { return kind == SWIGLU ? row / 16 * 8 + row % 8 : row; }
 
 // Posts a row's result. The whole warp calls it, for consecutive rows.
-DEVICE void finish_row(const Now& now, int kind, int row, float y, float gain, float residual, u32 tag, bool live) {
-    void* output = now.own(now.phase().output);
+template <class Op>
+DEVICE void finish_row(const Op& op, Kind kind, int row, float y, float gain, float residual, u32 tag, bool live) {
+    void* output = op.own(op.phase().output);
     if (kind == RESIDUAL)
-        post_residual(now, row, residual + y, gain, tag, live);
+        post_residual(op, row, residual + y, gain, tag, live);
     else if (kind == SWIGLU)
         post_packet((uint4*)output, output_of(kind, row), silu(y) * swap_lanes(y, 8) * gain, tag,
                     live && row % 16u < 8);

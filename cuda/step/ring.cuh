@@ -13,15 +13,16 @@ struct Share {
     int last;
     DEVICE explicit Share(const Phase& phase) {
         auto start = [&](int block) {
-            return (block * phase.block_units + min(block, phase.extra_units)) * phase.unit_tiles;
+            return (block * phase.sharing.block_units + min(block, phase.sharing.extra_units)) *
+                   phase.sharing.unit_tiles;
         };
         first = start(blockIdx.x);
         last = start(blockIdx.x + 1);
     }
 };
 
-// Jobs smaller than the grid go to the last blocks, which have the fewest tiles.
-DEVICE int first_job() { return gridDim.x - 1 - blockIdx.x; }
+// Items smaller than the grid go to the last blocks, which have the fewest tiles.
+DEVICE int first_item() { return gridDim.x - 1 - blockIdx.x; }
 
 constexpr int HEAD_STATE_BYTES = DELTA_SIZE * DELTA_SIZE * sizeof(float);
 
@@ -30,8 +31,8 @@ constexpr int HEAD_STATE_BYTES = DELTA_SIZE * DELTA_SIZE * sizeof(float);
 constexpr int STATE_PIECES = HEAD_STATE_BYTES / STATE_PIECE_BYTES;
 static_assert(STATE_PIECES == 2 * TEAMS, "gpu/abi.py disagrees");
 
-DEVICE bool streams_state(const Step& step) {
-    return IS_ONE_ROW && BULK_COPIES && step.slots >= 2 * STATE_PIECES && gridDim.x >= step.value_heads;
+template <class Op> DEVICE bool is_state_in_ring(const Step& step) {
+    return Op::IS_ONE_ROW && BULK_COPIES && step.slots >= 2 * STATE_PIECES && gridDim.x >= step.value_heads;
 }
 DEVICE int state_offset(int piece) { return (piece % TEAMS * 2 + piece / TEAMS) * STATE_PIECE_BYTES; }
 
@@ -61,15 +62,15 @@ DEVICE void store_state() {
 }
 
 // This block's share of the delta net's heads, in all of a step's sequences. `take` also gets the first row.
-template <class Take> DEVICE void for_each_head(Take take) {
+template <class Op, class Take> DEVICE void for_each_head(Take take) {
     const int heads = header().step.value_heads;
-#ifdef SEVERAL_ROWS
-    for (int job = first_job(); job < header().rows.sequences * heads; job += gridDim.x)
-        take(header().rows.firsts[job / heads], job % heads);
-#else
-    for (int head = first_job(); head < heads; head += gridDim.x)
-        take(0, head);
-#endif
+    if constexpr (!Op::IS_ONE_ROW) {
+        for (int item = first_item(); item < header().rows.sequences * heads; item += gridDim.x)
+            take(header().rows.firsts[item / heads], item % heads);
+    } else {
+        for (int head = first_item(); head < heads; head += gridDim.x)
+            take(0, head);
+    }
 }
 
 // A warp's place in the ring. Its team takes every TEAMS-th slot.
@@ -110,14 +111,15 @@ struct Piece {
 
 // The order of a share's pieces when decoding: as they lie, with each round starting a slot.
 // `cut` gets a phase's `key` and `piece_chunks` in bytes.
-struct WholeRows {
+struct TileOrder {
+    using Op = OneRowOp;
     static constexpr int COPIES = 1;  // to a slot
     static constexpr bool WRITES_SLOTS = false;
     static constexpr bool PREFETCHES_CACHE = true;
     static constexpr int LOOK_AHEAD = 0;  // bytes that go into L2 while the ring is full
 
-    static DEVICE int key(const Phase& phase) { return phase.round_tiles * phase.columns; }
-    static DEVICE int piece_chunks(const Phase& phase) { return phase.slot_chunks; }
+    static DEVICE int key(const Phase& phase) { return phase.sharing.round_tiles * phase.matrix.columns; }
+    static DEVICE int piece_chunks(const Phase& phase) { return phase.matrix.slot_chunks; }
     template <class Copy> static DEVICE void cut(int bytes, int round, int piece, Copy copy) {
         for (int start = 0; start < bytes; start += round)
 #pragma unroll 1
@@ -145,13 +147,13 @@ OP void prefetch_cache(const Phase& phase) {
     constexpr int TILES = 3;
     const Step& step = header().step;
     const Row& row = header().rows.all[0];
-    const int split = first_job() / step.kv_heads;
+    const int split = first_item() / step.kv_heads;
     const int tile = TILE_VALUES / step.head_size;
     const int stride = step.max_splits * tile;
     if (!split || split > step.max_splits) return;
     for (int first = (split - 1) * tile; first < min(row.position, TILES * stride); first += stride)
         for (int is_keys = 1; is_keys >= 0; --is_keys) {
-            const Cache cache(step, phase, row, is_keys, first_job() % step.kv_heads);
+            const KvCache cache(step, phase.attention, row, is_keys, first_item() % step.kv_heads);
             const int key_bytes = step.head_size / 8 * cache.piece_bytes();
             prefetch_paced(cache.codes + first * key_bytes, min(tile, row.position - first) * key_bytes);
         }
@@ -175,22 +177,22 @@ template <class Order> OP void feed_ring() {
         // A lane to a phase, so that the copies stop for descriptors once in 32 phases.
         const Phase& mine = step.phases[min(base + lane_id(), step.last - 1)];
         const Share share(mine);
-        const int tile_bytes = mine.columns * mine.chunk_bytes;
-        const int my_piece = Order::piece_chunks(mine) * mine.chunk_bytes;
-        const float* my_gates = mine.kind == PROJECT && blockIdx.x < 2 * step.value_heads ? mine.constants : nullptr;
-        const u8* my_start = mine.weights + u64(share.first) * tile_bytes;
+        const int tile_bytes = mine.matrix.columns * mine.matrix.chunk_bytes;
+        const int my_piece = Order::piece_chunks(mine) * mine.matrix.chunk_bytes;
+        const float* my_gates = mine.kind == PROJECT && blockIdx.x < 2 * step.value_heads ? mine.gates : nullptr;
+        const u8* my_start = mine.matrix.weights + u64(share.first) * tile_bytes;
         int my_bytes = 0;
         int my_key = 0;
-        if (mine.kind <= LOGITS) {
+        if (is_product(mine.kind)) {
             my_bytes = (share.last - share.first) * tile_bytes;
-            my_key = Order::key(mine) * mine.chunk_bytes;
+            my_key = Order::key(mine) * mine.matrix.chunk_bytes;
         } else if (mine.kind == DELTA) {
             my_bytes = HEAD_STATE_BYTES;
-            my_start = (const u8*)u64(mine.state);
+            my_start = (const u8*)u64(mine.delta.state);
             my_key = STATES;
         } else if (mine.kind == ATTEND) {
             my_bytes = 2 * sizeof(float) * step.head_size;
-            my_start = (const u8*)mine.constants;
+            my_start = (const u8*)mine.attention.norms;
             my_key = PREFETCH_CACHE;
         }
 
@@ -218,9 +220,9 @@ template <class Order> OP void feed_ring() {
                 if (!blockIdx.x) prefetch(source, bytes);
                 if (Order::PREFETCHES_CACHE) prefetch_cache(step.phases[base + i]);
             } else if (key == STATES) {
-                for_each_head([&](int first, int head) {
+                for_each_head<typename Order::Op>([&](int first, int head) {
                     const u8* state = header().rows.all[first].state + u64(source) + head * HEAD_STATE_BYTES;
-                    if (streams_state(step)) {
+                    if (is_state_in_ring<typename Order::Op>(step)) {
 #pragma unroll 1
                         for (int piece = 0; piece < STATE_PIECES; ++piece)
                             copy({{state_offset(piece), STATE_PIECE_BYTES}}, state);

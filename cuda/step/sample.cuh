@@ -53,15 +53,15 @@ template <int BITS> DEVICE u32 kth_key(float own, int k) {
 }
 
 struct Sampler {
-    const Sample& job;
+    const SampleArgs& args;
     SampleScratch& shared = *(SampleScratch*)shared_memory();
     int threads = blockDim.x;  // a power of two
-    Outbox outbox = {*job.table, int(blockIdx.x), job.ahead};
-    const Draw& s = job.table->draws[blockIdx.x];
-    int position = outbox.row.position + job.ahead + 1;  // of the token to draw
-    float* logits = (float*)((u8*)job.logits + u64(blockIdx.x) * job.stride);
-    int* list = job.lists + 2 * blockIdx.x * job.vocabulary;
-    float* unpenalised = s.penalty_window ? (float*)list + job.vocabulary : logits;
+    TokenWriter writer = {*args.table, int(blockIdx.x), args.ahead};
+    const SampleParams& s = args.table->params[blockIdx.x];
+    int position = writer.row.position + args.ahead + 1;  // of the token to draw
+    float* logits = (float*)((u8*)args.logits + u64(blockIdx.x) * args.stride);
+    int* list = args.lists + 2 * blockIdx.x * args.vocabulary;
+    float* unpenalised = s.penalty_window ? (float*)list + args.vocabulary : logits;
 
     // The k-th highest of a short list.
     DEVICE u32 kth_of_few(float value, int k) {
@@ -101,17 +101,17 @@ struct Sampler {
 
     static DEVICE u64 mass_of(float logit, float top) { return u64(fast_exp2(LOG2_E * (logit - top) + MASS_BITS)); }
 
-    DEVICE bool is_masked() const { return job.table->masked >> blockIdx.x & 1; }
+    DEVICE bool is_masked() const { return args.table->masked >> blockIdx.x & 1; }
 
     // The mask lies in the host's memory, so each word is read once.
     DEVICE void apply_mask() {
-        const int words = (job.vocabulary + 31) / 32;
+        const int words = (args.vocabulary + 31) / 32;
         for (int first = warp_id() * 32; first < words; first += threads) {
-            const u32 own = job.table->masks[blockIdx.x * words + min(first + lane_id(), words - 1)];
+            const u32 own = args.table->masks[blockIdx.x * words + min(first + lane_id(), words - 1)];
 #pragma unroll 8
             for (int i = 0; i < 32; ++i) {
                 const int token = (first + i) * 32 + lane_id();
-                if (!(from_lane(own, i) >> lane_id() & 1) && token < job.vocabulary) logits[token] = MASKED;
+                if (!(from_lane(own, i) >> lane_id() & 1) && token < args.vocabulary) logits[token] = MASKED;
             }
         }
         __syncthreads();
@@ -121,7 +121,7 @@ struct Sampler {
     DEVICE void penalise() {
         auto for_each_recent = [&](auto take) {
             for (int i = threadIdx.x; i < min(position, s.penalty_window); i += threads)
-                take(tokens_of(outbox.row)[position - 1 - i]);
+                take(tokens_of(writer.row)[position - 1 - i]);
             __syncthreads();
         };
         for_each_recent([&](int token) { list[token] = 0; });
@@ -137,10 +137,10 @@ struct Sampler {
 
     DEVICE void keep_unpenalised() {
         const float* __restrict__ source = logits;
-        float* __restrict__ target = unpenalised;
+        float* __restrict__ destination = unpenalised;
 #pragma unroll 16
-        for (int i = threadIdx.x; i < job.vocabulary; i += threads)
-            target[i] = source[i];
+        for (int i = threadIdx.x; i < args.vocabulary; i += threads)
+            destination[i] = source[i];
     }
 
     // Its place in the list, from 1. Counting stops once that is past `most`.
@@ -156,7 +156,7 @@ struct Sampler {
         const float top = shortlist(max(s.logprobs, 1), !is_masked());
         u64 mass = 0;
 #pragma unroll 16
-        for (int i = threadIdx.x; i < job.vocabulary; i += threads)
+        for (int i = threadIdx.x; i < args.vocabulary; i += threads)
             mass += mass_of(logits[i], top);
         if (s.penalty_window) keep_unpenalised();
         const float divisor = top + logf(float(sum_of_all(mass)) / (1ull << MASS_BITS));
@@ -172,29 +172,29 @@ struct Sampler {
     }
 
     DEVICE bool is_unchanged() const { return !is_masked() && !s.penalty_window; }
-    DEVICE uint4 candidate(int block) const { return job.candidates[blockIdx.x * job.blocks + block]; }
+    DEVICE uint4 candidate(int block) const { return args.candidates[blockIdx.x * args.blocks + block]; }
 
     // The best of this thread's slice of the logits: a block's share of the head, or its turn at each run of four.
     DEVICE Best best_of_slice(bool by_blocks) const {
         Best best = {-infinity(), 0};
         if (by_blocks) {
-            if (threadIdx.x >= job.blocks) return best;
+            if (threadIdx.x >= args.blocks) return best;
             const uint4 own = candidate(threadIdx.x);
             return {__uint_as_float(own.x), int(own.y)};
         }
 #pragma unroll 4
-        for (int first = 4 * threadIdx.x; first < job.vocabulary; first += 4 * threads) {
+        for (int first = 4 * threadIdx.x; first < args.vocabulary; first += 4 * threads) {
             const float4 run = *(const float4*)(logits + first);  // the logits are padded
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 const float logit = fabsf((&run.x)[i]) < infinity() ? (&run.x)[i] : infinity();
-                if (logit > best.value && first + i < job.vocabulary) best = {logit, first + i};
+                if (logit > best.value && first + i < args.vocabulary) best = {logit, first + i};
             }
         }
         return best;
     }
 
-    DEVICE Best greediest() { return best_of_all(best_of_slice(job.blocks && is_unchanged())); }
+    DEVICE Best greediest() { return best_of_all(best_of_slice(args.blocks && is_unchanged())); }
 
     // Warps take turns at the slices. Few runs hold anything, so they are only marked while the loads are in flight.
     DEVICE void list_from(u32 floor, int stride) {
@@ -226,12 +226,12 @@ struct Sampler {
     // Lists a superset of the top k and returns the best logit. The k-th best of the slices' maxima
     // is a floor, and only the slices that reach it are read again.
     DEVICE float shortlist(int top_k, bool is_fresh) {
-        const bool by_blocks = is_fresh && 2 * top_k <= job.blocks;
+        const bool by_blocks = is_fresh && 2 * top_k <= args.blocks;
         const float top = best_of_slice(by_blocks).value;
-        int2 slice = {4 * int(threadIdx.x), job.vocabulary};
-        if (by_blocks && threadIdx.x < job.blocks)
+        int2 slice = {4 * int(threadIdx.x), args.vocabulary};
+        if (by_blocks && threadIdx.x < args.blocks)
             slice = {int(candidate(threadIdx.x).z),
-                     threadIdx.x + 1 < job.blocks ? int(candidate(threadIdx.x + 1).z) : job.vocabulary};
+                     threadIdx.x + 1 < args.blocks ? int(candidate(threadIdx.x + 1).z) : args.vocabulary};
         if (!threadIdx.x) {
             shared.slice_count = shared.count = 0;
             shared.longest = slice.y;
@@ -247,8 +247,8 @@ struct Sampler {
     // Calls `take(token, logit)` for those that reach the floor. Without top-k there is no list.
     template <class Take> DEVICE void for_each_from(u32 floor, Take take) const {
         constexpr int AT_ONCE = 4;
-        const bool is_listed = s.top_k < job.vocabulary;
-        const int count = is_listed ? shared.count : job.vocabulary;
+        const bool is_listed = s.top_k < args.vocabulary;
+        const int count = is_listed ? shared.count : args.vocabulary;
 #pragma unroll 1
         for (int first = threadIdx.x; first < count; first += AT_ONCE * threads) {
             Best own[AT_ONCE];
@@ -272,7 +272,7 @@ struct Sampler {
     }
 
     DEVICE u32 top_k_floor() {
-        if (s.top_k >= job.vocabulary || shared.count <= s.top_k) return order_key(MASKED) + 1;
+        if (s.top_k >= args.vocabulary || shared.count <= s.top_k) return order_key(MASKED) + 1;
         if (shared.count > threads)
             return highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
         const float own = threadIdx.x < shared.count ? logits[list[threadIdx.x]] : -infinity();
@@ -282,7 +282,7 @@ struct Sampler {
     // Picks the best of logit + bonus(token) among those that the filters leave. Top-p needs no search: a winner
     // that falls outside it takes all below it along, and the rest compete again.
     template <class Bonus> DEVICE Best filtered_best(Bonus bonus) {
-        const float top = s.top_k < job.vocabulary ? shortlist(s.top_k, is_unchanged()) : greediest().value;
+        const float top = s.top_k < args.vocabulary ? shortlist(s.top_k, is_unchanged()) : greediest().value;
         if (top == infinity()) return {top, 0};
         auto mass = [&](float logit) { return mass_of(logit, top); };
         u32 floor = top_k_floor();
@@ -298,12 +298,12 @@ struct Sampler {
     }
 
     template <class Bonus> DEVICE void run(Bonus bonus) {
-        if (tokens_of(outbox.row)[outbox.row.position] == NO_TOKEN) {
-            if (!warp_id()) outbox.send({}, true);
+        if (tokens_of(writer.row)[writer.row.position] == NO_TOKEN) {
+            if (!warp_id()) writer.send({}, true);
             return;
         }
         if (is_masked()) apply_mask();
-        Logprobs* report = job.table->logprobs + blockIdx.x;
+        Logprobs* report = args.table->logprobs + blockIdx.x;
         const float divisor = s.has_logprobs ? report_likeliest(*report) : 0;
         if (s.penalty_window) penalise();
         const Best best = s.top_k == 1 ? greediest() : filtered_best(bonus);
@@ -311,11 +311,11 @@ struct Sampler {
             report->tokens[0] = best.index;
             report->values[0] = unpenalised[best.index] - divisor;
         }
-        if (!warp_id()) outbox.send(best, false);
+        if (!warp_id()) writer.send(best, false);
     }
 };
 
-DEVICE void draw(const Sample& job) {
-    Sampler sampler{job};
+DEVICE void sample_token(const SampleArgs& args) {
+    Sampler sampler{args};
     sampler.run([&](int token) { return sampler.s.temperature * gumbel(sampler.s.seed, sampler.position, token); });
 }

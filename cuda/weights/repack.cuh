@@ -19,17 +19,18 @@ struct SourceRow {
     DEVICE u16 byte_scale(int k, float top) const { return k < width ? ::byte_scale(source, block(k), top) : 0; }
 };
 
-DEVICE void repack_chunk(const Repack& job, int index) {
-    const int columns = (job.width + CHUNK_WIDTH - 1) / CHUNK_WIDTH;
+DEVICE void repack_chunk(const RepackArgs& args, int index) {
+    const int columns = (args.width + CHUNK_WIDTH - 1) / CHUNK_WIDTH;
     const int tile = index / columns;
     const int column = index % columns;
-    if (tile * TILE_ROWS >= job.rows) return;
+    if (tile * TILE_ROWS >= args.rows) return;
     const int row = tile * TILE_ROWS + lane_id() / 4;
     const int first = column * CHUNK_WIDTH;
-    const u64 block = u64(row) * (job.width / job.source.block_size) + first / job.source.block_size;
-    const SourceRow source = {job.source, job.source.data + block * job.source.block_bytes,
-                              row < job.rows ? job.width - first : 0};
-    with_layout(job.layout, [&](auto layout) {
-        layout.repack(job.target + (u64(tile) * job.tile_stride * columns + column) * layout.CHUNK_BYTES, source);
+    const u64 block = u64(row) * (args.width / args.source.block_size) + first / args.source.block_size;
+    const SourceRow source = {args.source, args.source.data + block * args.source.block_bytes,
+                              row < args.rows ? args.width - first : 0};
+    with_layout(args.layout, [&](auto layout) {
+        layout.repack(args.destination + (u64(tile) * args.tile_stride * columns + column) * layout.CHUNK_BYTES,
+                      source);
     });
 }

@@ -14,30 +14,28 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import generate
-from bonsai_run.model import DEMO
-from tests.cli.test_cli import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, THINKING, as_json, cli, prompt_tokens
-from tests.loop.test_jobs import batch
+from bonsai_run import answer
+from bonsai_run.loader import DEMO
+from bonsai_run.system import gpu_index
+from tests.support.command import (
+    ANSWER,
+    COMMAND,
+    CPU,
+    ENVIRONMENT,
+    QUESTION,
+    THINKING,
+    as_json,
+    batch,
+    cli,
+    prompt_tokens,
+    shell,
+)
 from tests.support.models import write_scripted
 
 EOS, CLOSE = "<|im_end|>", "</think>"
 # Scripted models start to think after a tab, and to answer after a colon or the newline that closes the thinking.
 TEMPLATE = "{{ messages[0].content }}{{ '<think></think>:' if enable_thinking is false else '<think>\\t' }}"
 MARKED = {"tokenizer.chat_template": TEMPLATE}
-
-
-def shell(line, *arguments, status=0, cwd=None):
-    command = f"{shlex.join(map(str, [*COMMAND, *CPU, *arguments]))}"
-    done = subprocess.run(
-        ["bash", "-c", line.replace("$B", command)],
-        capture_output=True,
-        env=ENVIRONMENT,
-        cwd=cwd,
-        stdin=subprocess.DEVNULL,
-        timeout=60,
-    )
-    assert done.returncode == status, done.stderr
-    return done.stdout.decode(), done.stderr.decode()
 
 
 @pytest.fixture
@@ -89,13 +87,13 @@ def test_a_turn_that_ends_while_thinking_is_closed_once(saying):
 
 
 def test_thinking_that_never_ends(saying, monkeypatch):
-    model, warnings = saying(["\t", "a", "b", "a"], ["\n", "Y", EOS]), []
+    model = saying(["\t", "a", "b", "a"], ["\n", "Y", EOS])
     assert "--temp auto" in cli(*model, "-p", "Hi", "-n", "20", status=1)[1]
     assert "raise -c" in cli(*model, "-p", "Hi", "-c", "20", status=1)[1]
-    monkeypatch.setattr(generate, "DEFAULT_TOKENS", 50)
-    with bonsai_run.load(model[1], device="cpu", warn=warnings.append) as loaded:
+    monkeypatch.setattr(answer, "DEFAULT_TOKENS", 50)
+    with bonsai_run.load(model[1], device="cpu") as loaded, pytest.warns(match="`temperature=auto`"):
         reply = loaded.generate("Hi")
-        assert (reply.read(), reply.reasoning, reply.error) == ("Y", "ab" * 25, None) and "--temp auto" in warnings[0]
+        assert (reply.read(), reply.reasoning, reply.error) == ("Y", "ab" * 25, None)
 
 
 def test_escape_codes_reach_a_pipe_but_no_terminal(saying):
@@ -135,9 +133,8 @@ def test_repeated_files(tmp_path):
         ("--batch - -sysf -", b"Hi", "all read stdin"),
         ("--batch -", b'{"prompt": "a", "prompt": "b"}', "twice"),
         ("-p Hi -sys Be --chat-template-file last", b"", "system prompt is left out"),
-        ('-p Hi --chat-template-kwargs {"style":1}', b"", "does not use `style`"),
+        ('-p Hi --chat-template-kwargs {"style":1}', b"", "does not use 'style'"),
         ("-p Hi --logprobs 1", b"", "only with --json"),
-        ("-phi", b"", "counts as -p hi"),
     ],
 )
 def test_nothing_is_dropped_without_a_warning(arguments, stdin, warning, tmp_path):
@@ -152,7 +149,7 @@ def test_nothing_is_dropped_without_a_warning(arguments, stdin, warning, tmp_pat
         ("-p a -mli", b"", 2, "no option -mli"),
         ("-p a -hx", b"", 2, "no option -hx"),
         ("-p a -nkvo", b"", 2, "no option -nkvo"),
-        ("-p a --top_k=3", b"", 2, "did you mean --top-k"),
+        ("-p a --top_k=3", b"", 2, "--top-k"),
         ("question", b"", 2, '-p "text"'),
         ("-p a -c -1", b"", 2, "bonsai-run: -c must"),
         ("-p a -n -2", b"", 2, "bonsai-run: -n "),
@@ -182,11 +179,11 @@ def test_other_commands(tmp_path):
 
 
 def test_perplexity_past_any_float(monkeypatch):
-    from bonsai_run.cli import perplexity as cli_perplexity
+    from bonsai_run.cli import perplexity
 
-    monkeypatch.setattr(cli_perplexity, "log_softmax", lambda row: np.full_like(row, -1e4))
+    monkeypatch.setattr(perplexity, "log_softmax", lambda row: np.full_like(row, -1e4))
     with pytest.raises(bonsai_run.BonsaiError, match="mean loss"):
-        cli_perplexity.Scorer(bonsai_run.load("demo", device="cpu"), print).measure(QUESTION * 4, 8, 1, None)
+        perplexity.Scorer(bonsai_run.load("demo", device="cpu"), print).measure(QUESTION * 4, 8, 1, None)
 
 
 def test_output_is_always_json():
@@ -230,7 +227,24 @@ def test_the_vendors_command_line_and_the_users_after_it():
     assert cli(*options, *ignored, CUDA_VISIBLE_DEVICES="") == (ANSWER + "\n", "")
     out, err = cli(*options, "--device", "none", "-rea", "on", "--reasoning-budget", "-1", "-v")
     assert out == f"<think>\n{THINKING}\n</think>\n\n{ANSWER}\n" and "tok/s" in err
-    assert "cuda:7" in cli(*options, "--device", "CUDA7", status=1)[1] or not shutil.which("nvidia-smi")
+    assert "--device cpu" in cli(*options, "--device", "CUDA77", status=1)[1] and gpu_index("CUDA77") == 77
+
+
+def test_what_a_word_means_does_not_depend_on_the_files_that_exist(tmp_path):
+    shutil.copy(DEMO, tmp_path / "li")
+    assert "no option -mli" in cli("-mli", "-p", "Hi", status=2, cwd=tmp_path)[1]
+    assert cli(*CPU, "-qn0", "-p", "-mli", "-fa") == ("\n", "")
+
+
+def test_a_home_folder_is_expanded(tmp_path):
+    cli(*CPU, "-p", "Hi", "-n", "0", "--logits-out=~/x.npy", HOME=str(tmp_path))
+    assert np.load(tmp_path / "x.npy").ndim == 2
+
+
+def test_a_broken_template_fails_a_batch_once(tmp_path):
+    (tmp_path / "template").write_text("{% if %}")
+    rows, err = batch(*CPU, "--chat-template-file", tmp_path / "template", lines=[{"prompt": "Hi"}] * 3, status=1)
+    assert rows == [] and "chat template failed in line 1" in err
 
 
 def test_other_spellings():

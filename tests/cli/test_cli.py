@@ -5,38 +5,21 @@ import json
 import math
 import os
 import pty
+import re
 import signal
 import subprocess
-import sys
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run.cli import input as cli_input
-from bonsai_run.model import DEMO
-from tests.conftest import devices
+from bonsai_run.cli import input as files
+from bonsai_run.cli.commands import MAIN
+from bonsai_run.loader import DEMO
+from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, THINKING, as_json, cli, prompt_tokens
+from tests.support.devices import devices
 from tests.support.models import relative_error
-
-COMMAND = [sys.executable, "-m", "bonsai_run"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
-QUESTION, THINKING = "What is a bonsai?", "They ask about the tree, not the model."
-ANSWER = "A bonsai is a tree kept small in a pot.\nIn Japanese it is written 盆栽 🌳."
-CPU = ("-m", "demo", "--device", "cpu")
-
-
-def cli(*arguments, stdin=b"", status=0, cwd=None, **environment):
-    done = subprocess.run(
-        [*COMMAND, *arguments], input=stdin, capture_output=True, env=ENVIRONMENT | environment, cwd=cwd, timeout=120
-    )
-    assert done.returncode == status, done.stderr.decode()
-    return done.stdout.decode(), done.stderr.decode()
-
-
-def as_json(*arguments, **options):
-    return json.loads(cli("--json", *arguments, **options)[0])
 
 
 def first_tokens(text, count):
@@ -124,10 +107,6 @@ def test_limits():
     assert len(as_json(*CPU, "--ids", "1,2,3", "-n", "-1", "-c", "10", "--ignore-eos")["tokens"]) == 7
 
 
-def prompt_tokens(*arguments, **options):
-    return as_json(*CPU, "-n", "0", *arguments, **options)["prompt_tokens"]
-
-
 def test_ways_to_give_a_prompt(tmp_path):
     (tmp_path / "two").write_text("twö\n", "utf-8")
     clean = prompt_tokens("-p", "one\n\ntwö")
@@ -140,8 +119,8 @@ def test_ways_to_give_a_prompt(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_files_as_people_save_them(encoding, tmp_path):
     (tmp_path / "file").write_bytes("a\\n {{ é }}\r\nb\r\n".encode(encoding))
-    assert cli_input.read_text(str(tmp_path / "file")) == "a\\n {{ é }}\nb"
-    assert cli_input.read_text(str(tmp_path / "file"), raw=True) == "a\\n {{ é }}\r\nb\r\n"
+    assert files.read_text(str(tmp_path / "file")) == "a\\n {{ é }}\nb"
+    assert files.read_text(str(tmp_path / "file"), raw=True) == "a\\n {{ é }}\r\nb\r\n"
 
 
 def test_users_text_stays_text(tmp_path):
@@ -162,7 +141,7 @@ def test_users_text_stays_text(tmp_path):
         (["-p", "a", "--ids", "1"], b"", 2, "one way"),
         (["-p", "a", "--mega", "--graph"], b"", 2, "not both"),
         (["-p", "a", "--device", "tpu"], b"", 2, "--device"),
-        (["-p", "a", "-ctk", "q5_1"], b"", 2, "no kernel"),
+        (["-p", "a", "-ctk", "q5_1"], b"", 2, "-ctk must be f16, q8_0 or q4_0"),
         (["-p", "a", "--top-p", "7"], b"", 2, "--top-p"),
         (["-p", "a", "--bogus"], b"", 2, "--bogus"),
         (["info"], b"", 2, "after the command"),
@@ -221,7 +200,11 @@ def test_a_terminal_also_gets_thinking_and_statistics():
 def test_help_is_grouped_and_light():
     out, imports = cli("--help", PYTHONPROFILEIMPORTTIME="1")
     assert all(word in out for word in ("Sampling", "Examples", "perplexity")) and "-ngl" not in out
-    assert "numpy" not in imports and "cuda" not in imports
+    assert len(out.splitlines()) <= 62 and "<" not in out and out.index("Examples") < out.index("--prompt")
+    everything = cli("--help-all")[0]
+    declared = [flag for own in MAIN.options.values() if own.help for flag in f"{own.flags} {own.from_file}".split()]
+    assert set(declared) <= set(re.findall(r"-[\w-]+", everything)) and "--top-p" in everything and "--top-p" not in out
+    assert "--n-depth" in cli("bench", "--help")[0] and "numpy" not in imports and "cuda" not in imports
     assert cli("--version")[0] == f"bonsai-run {bonsai_run.__version__}\n"
 
 

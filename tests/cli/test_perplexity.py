@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from bonsai_run import BonsaiError
-from bonsai_run.files import logits as file_logits
+from bonsai_run.files import logits
 from bonsai_run.files.logits import LogitsFile
-from tests.cli.test_cli import cli
+from tests.support.command import cli
 from tests.tools.oracle_logits import CASE, DATA, OPTIONS
 
 POSITIONS = 8 * 15
@@ -53,7 +53,7 @@ def test_it_writes_what_llama_cpp_does(perplexity, tmp_path):
 
 def test_tokens_out_of_range_share_the_lowest_level(tmp_path):
     with open(tmp_path / "logits", "wb") as output:
-        append = file_logits.start(output, np.zeros((2, 4), int), 4)
+        append = logits.start(output, np.zeros((2, 4), int), 4)
         append(np.array([-90.0, 0, -15, -17]))
         append(np.log(np.full(4, 0.25)))
     file = LogitsFile(tmp_path / "logits")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.test_cli import ANSWER, COMMAND, ENVIRONMENT, QUESTION
-from tests.text.test_chat import write_caller
+from tests.support.chat import write_caller
+from tests.support.command import ANSWER, COMMAND, ENVIRONMENT, QUESTION
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text("utf-8")
 RECIPES = dict(re.findall(r"^## (\w+).*?```sh\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))

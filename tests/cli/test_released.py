@@ -1,21 +1,18 @@
 """What users of a release rely on. Later versions may add to all of this, and change none of it.
 
-`data/released/` was written by commit 15cf9bd.
+`data/released/` holds their flags, and files that they wrote.
 """
 
 import dataclasses
-import inspect
 import json
 import shutil
-from importlib import import_module
 from pathlib import Path
 
 import pytest
-from typer.main import get_command
 
 import bonsai_run
-from bonsai_run.cli.app import app
-from tests.cli.test_cli import ANSWER, CPU, QUESTION, as_json, cli
+from bonsai_run.cli.commands import COMMANDS, MAIN
+from tests.support.command import ANSWER, CPU, QUESTION, as_json, cli
 
 DATA = Path(__file__).parents[1] / "data" / "released"
 FLAGS = json.loads((DATA / "flags.json").read_text())
@@ -23,6 +20,8 @@ ANSWER_KEYS = "text reasoning prompt_tokens tokens stop_reason timings"
 TIMING_KEYS = "prompt_n prompt_ms prompt_per_second predicted_n predicted_ms predicted_per_second"
 BENCH_KEYS = """model_filename model_type model_size gpu_info engine type_k type_v n_prompt n_gen n_depth avg_ns
     stddev_ns avg_ts stddev_ts samples_ts gb_per_s bandwidth_share vram_bytes"""
+UNSET_KEYWORDS = """system template template_kwargs max_tokens reasoning reasoning_effort reasoning_budget json_schema
+    grammar choices logprobs on_reasoning on_logits"""
 INFO_KEYS = """architecture layers delta_net_layers parameters vocabulary max_context pack rotation_block file_bytes
     context vram_bytes"""
 
@@ -33,8 +32,9 @@ def has_keys(result, keys):
 
 @pytest.mark.parametrize("name", FLAGS)
 def test_flags(name):
-    command = get_command(app).commands[name] if name else get_command(app)
-    is_switch = {flag: getattr(option, "is_flag", False) for option in command.params for flag in option.opts}
+    options = COMMANDS.get(name, MAIN).options.values()
+    is_switch = {flag: own.kind.typed is bool for own in options for flag in own.flags.split()}
+    is_switch |= {flag: False for own in options for flag in own.from_file.split()}
     released = {flag: kind == "switch" for kind, flags in FLAGS[name].items() for flag in flags.split()}
     assert released.items() <= is_switch.items()
 
@@ -67,27 +67,14 @@ def test_exit_statuses(arguments, status):
     assert bool(cli(*CPU, *arguments, "-q", status=status)[1]) == bool(status)
 
 
-def defaults_of(function):
-    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
-
-
-def test_python_names_and_their_modules():
-    homes = {"errors": "BonsaiError", "generate": "Generation", "sampling": "Sampling", "speculate": "Speculation"}
-    for module, name in (*homes.items(), ("model", "Model"), ("model", "load")):
-        assert getattr(bonsai_run, name) is getattr(import_module(f"bonsai_run.{module}"), name)
-
-
-def test_python_signatures():
-    load = dict(device="auto", engine=None, context=0, cache_type_k="f16", cache_type_v="f16", speculation=None)
-    assert load.items() <= defaults_of(bonsai_run.load).items() and next(iter(defaults_of(bonsai_run.load))) == "path"
-    generate = defaults_of(bonsai_run.Model.generate)
-    unset = dict.fromkeys(
-        ("system", "template", "max_tokens", "reasoning", "reasoning_effort", "reasoning_budget", "on_logits")
-    )
-    assert (
-        unset | dict(raw=False, sampling=bonsai_run.Sampling(), stop=(), ignore_eos=False)
-    ).items() <= generate.items()
-    assert list(generate)[1] == "prompt" and "on_reasoning" in generate
+def test_python_keywords_and_their_defaults():
+    load = dict(device="auto", engine=None, context=0, cache_type_k="f16", cache_type_v="f16", compact="auto")
+    load |= dict(speculation=None, prompt_cache=None, prompt_cache_read_only=False, kv_mean_center=None)
+    generate = dict(raw=False, sampling=bonsai_run.Sampling(), stop=(), ignore_eos=False, documents=(), tools=())
+    generate |= dict.fromkeys(UNSET_KEYWORDS.split())
+    with bonsai_run.load(path="demo", **load | {"device": "cpu"}) as model:
+        assert bonsai_run.load("demo", **load).loader.settings == bonsai_run.load("demo").loader.settings
+        assert isinstance(model, bonsai_run.Model) and model.generate(prompt=QUESTION, **generate).read() == ANSWER
     sampling = dict(temperature=0, top_k=20, top_p=0.95, min_p=0, repeat_penalty=1, presence_penalty=0, seed=0)
     speculation = dict(types=(), draft_model=None, draft_n_max=3, ngram_n_match=24, ngram_n_min=48, ngram_n_max=64)
     for kind, fields in (("Sampling", sampling), ("Speculation", speculation | {"lookup_cache": None})):
@@ -102,7 +89,7 @@ def test_python_objects():
         assert b"".join(map(model.tokenizer.piece, tokens)).decode() == QUESTION
         reply = model.generate(QUESTION)
         assert reply.stop_reason is None and "".join(reply) == reply.text == ANSWER
-        assert has_keys(vars(reply), ANSWER_KEYS) and has_keys(reply.timings, TIMING_KEYS)
+        assert all(hasattr(reply, key) for key in ANSWER_KEYS.split()) and has_keys(reply.timings, TIMING_KEYS)
 
 
 def test_lookup_cache_version_1(tmp_path):

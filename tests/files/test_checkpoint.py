@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from bonsai_run.cpu.engine import CpuEngine
-from bonsai_run.decode import logits_of
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
@@ -18,25 +17,13 @@ from bonsai_run.files.container import parse
 from bonsai_run.files.synth import SHAPES, RandomModel
 from bonsai_run.files.writer import write_gguf
 from bonsai_run.gpu.plan import Plan
-from bonsai_run.model import DEMO
+from bonsai_run.loader import DEMO
 from bonsai_run.text.tokenizer import Tokenizer
-from tests.support.models import CASES
+from tests.support.loop import logits_of
+from tests.support.models import CASES, edited
 
 HYBRID, ROTATED = CASES["qwen35-PQ2_0"].model, CASES["rotated-tied"].model
 UP, Q4_K = "blk.1.ffn_up.weight", packs.Plain("Q4_K", 12, 1)
-
-
-def edited(folder, model=HYBRID, keys=(), tensors=()):
-    """A file with some keys and table entries changed; None removes one."""
-    metadata = {key: value for key, value in (model.metadata | dict(keys)).items() if value is not None}
-    table = {name: entry for name, entry in (model.table | dict(tensors)).items() if entry}
-
-    def data(name):
-        shape, kind = table[name]
-        return np.zeros(kind.size(math.prod(shape)), np.uint8) if name in tensors else model.data(name)
-
-    write_gguf(folder / "edited.gguf", metadata, table, data)
-    return folder / "edited.gguf"
 
 
 def refusal(path):

@@ -9,8 +9,8 @@ import pytest
 
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files.hub import choose_file
-from bonsai_run.model import DEMO
-from tests.cli.test_cli import ANSWER, QUESTION, cli
+from bonsai_run.loader import DEMO
+from tests.support.command import ANSWER, QUESTION, cli
 
 PACKS = ["Q2_0", "Q2_0_g64", "Q2_g64", "PQ2_0", "PTQ1_0", "PTQ1_0-mtp", "Q1_0"]
 OTHERS = ["README.md", "Bonsai-2.5-27B-F16.gguf", "Bonsai-2.5-27B-mmproj-Q8_0.gguf", "Bonsai-2.5-27B-dspark-Q4_1.gguf"]

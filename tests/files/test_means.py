@@ -11,18 +11,18 @@ import bonsai_run
 from bonsai_run.cli.perplexity import Scorer
 from bonsai_run.cpu.engine import CpuEngine
 from bonsai_run.cpu.reference import Memory, Reference, hadamard
-from bonsai_run.decode import logits_of
-from bonsai_run.engine import ignore
+from bonsai_run.engine import KvTypes, ignore
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.means import with_means, write_means
-from bonsai_run.kv import parse_types
-from tests.cli.test_cli import ANSWER, CPU, QUESTION, cli
-from tests.conftest import devices, engine_for
+from bonsai_run.loader import DEMO
+from tests.support.command import ANSWER, CPU, QUESTION, cli
+from tests.support.devices import devices, engine_for
+from tests.support.loop import logits_of, prefill
 from tests.support.models import CASES, relative_error
 
-Q4_KEYS, TEXT = parse_types("q4_0", "f16"), f"{QUESTION} {ANSWER} " * 3
+Q4_KEYS, TEXT = KvTypes.named("q4_0", "f16"), f"{QUESTION} {ANSWER} " * 3
 
 
 def measured(path, device="cpu", **options):
@@ -39,7 +39,8 @@ def test_the_file_holds_the_mean_of_the_rotated_keys(kind, most, device, on_devi
     model = bonsai_run.load("demo", device="cpu")
     config, tokens, keys = model.checkpoint.config, model.tokenizer.encode(TEXT), []
     for start in (0, 16):  # a window's last token is never read
-        Reference(model.checkpoint).forward(memory := Memory(config, 15), 0, tokens[start : start + 15])
+        reference = Reference(model.checkpoint)
+        reference.layers(memory := Memory(config, 15), 0, reference.embed(tokens[start : start + 15]))
         keys.append(memory.kv[::2])
     want = hadamard(np.mean(keys, axis=(0, 3)), config.head_size)
     path = tmp_path / "means"
@@ -61,7 +62,7 @@ def test_keys_lose_their_mean_before_they_are_rounded(device, checkpoint_of):
         with engine_for(device, checkpoint) as engine:
             assert relative_error(logits_of(engine, tokens, read=3), want) < 0.03
         with engine_for(device, checkpoint, kv=Q4_KEYS) as engine:
-            engine.read(sequence := engine.open(8), tokens)
+            prefill(engine, sequence := engine.open(8), tokens)
             stored.append(engine.mean_keys(sequence))
     assert relative_error(stored[0] - stored[1], means) < 0.1
 
@@ -138,7 +139,7 @@ def test_a_mutated_file_is_used_or_refused(tmp_path):
 
 def test_the_command_line(tmp_path):
     (text := tmp_path / "text").write_text(TEXT)
-    (model := tmp_path / "model.gguf").write_bytes(before := bonsai_run.model.DEMO.read_bytes())
+    (model := tmp_path / "model.gguf").write_bytes(before := DEMO.read_bytes())
     command, means = (
         ("perplexity", "-m", model, "--device", "cpu", "-f", text, "-c", "16", "--kv-mean-out"),
         tmp_path / "means",

@@ -12,13 +12,13 @@ import pytest
 
 from bonsai_run.errors import NoGpuError
 from bonsai_run.files import packs
-from bonsai_run.gpu import build as gpu_build
+from bonsai_run.gpu import build, fit, meter
 from bonsai_run.gpu import driver as gpu_driver
-from bonsai_run.gpu import fit as gpu_fit
-from bonsai_run.gpu import sensors as gpu_sensors
-from bonsai_run.gpu.abi import Card, Launch, Read
-from tests.cli.test_cli import ANSWER, CPU, ENVIRONMENT, QUESTION
-from tests.gpu.test_engine import published_plan
+from bonsai_run.gpu.abi import Card, Launch, ReadArgs
+from tests.support.command import ANSWER, CPU, ENVIRONMENT, QUESTION
+from tests.support.emulator import EmulatedDevice
+from tests.support.loop import collecting_warnings
+from tests.support.models import published_plan
 
 # The low 12 bits of an instruction, from Volta to Blackwell.
 SPILLS, TENSOR_CORES = (0x387, 0x983), (0x236, 0x237, 0x23C)
@@ -27,7 +27,7 @@ MOST_SPILLS = {"decode": 50, "rows": 220, "prefill": 160, "draft": 10}  # in one
 
 def opcodes(module, architecture):
     """For each kernel."""
-    data = gpu_build.choose_target(architecture).path(module).read_bytes()
+    data = build.choose_binary(architecture).path(module).read_bytes()
     start, size, count, names_index = struct.unpack_from("<Q10xHHH", data, 0x28)
     sections = [struct.unpack_from("<I20xQQ", data, start + i * size) for i in range(count)]
     named = {data[sections[names_index][1] + name :].split(b"\0", 1)[0].decode(): rest for name, *rest in sections}
@@ -38,8 +38,8 @@ def opcodes(module, architecture):
     }
 
 
-@pytest.mark.parametrize("architecture", gpu_build.CUBINS)
-@pytest.mark.parametrize("module", gpu_build.MODULES)
+@pytest.mark.parametrize("architecture", build.CUBINS)
+@pytest.mark.parametrize("module", build.MODULES)
 def test_spills_stay_few(module, architecture):
     """A spill in a step costs more than its instructions: L1 is too small to keep it."""
     spills = {name: int(np.isin(code, SPILLS).sum()) for name, code in opcodes(module, architecture).items()}
@@ -58,13 +58,13 @@ def test_blackwell_has_bulk_copies_and_ampere_no_cache_hints():
     bulk_copy = 0x3BA
     has_them = {arch: bulk_copy in opcodes("decode", arch)["run_phases"] for arch in (80, 90, 100, 120)}
     assert has_them == {80: False, 90: True, 100: True, 120: True}
-    ptx = "".join(gpu_build.Target(80, 80, False).path(module).read_text() for module in gpu_build.MODULES)
+    ptx = "".join(build.Binary(80, 80, False).path(module).read_text() for module in build.MODULES)
     assert "cp.async.cg" in ptx and "cache_hint" not in ptx
 
 
 @pytest.mark.parametrize("name", ["2-9B", "2-27B"])
 def test_rotated_models_keep_seven_slots_in_99_kb(name):
-    assert gpu_fit.fit_geometry(published_plan(name, packs.PQ2_0), Card(80, 28, 101376)).slots >= 7
+    assert fit.fit_geometry(published_plan(name, packs.PQ2_0), Card(80, 28, 101376)).slots >= 7
 
 
 class Driver:
@@ -103,9 +103,9 @@ class Driver:
 def mock_card(monkeypatch):
     devices = []
 
-    def open_card(*arguments, warn=print, **options):
+    def open_card(*arguments, **options):
         monkeypatch.setattr(gpu_driver, "cu", driver := Driver(*arguments, **options))
-        devices.append(gpu_driver.Device(warn=warn))
+        devices.append(gpu_driver.Device())
         return devices[-1], driver
 
     yield open_card
@@ -114,7 +114,7 @@ def mock_card(monkeypatch):
 
 
 def launches_early(device, driver):
-    device.launch(Launch("decode.read_all", 1, 32, 0, Read(), early=True), 0)
+    device.launch(Launch("decode.read_all", 1, 32, 0, ReadArgs(), early=True), 0)
     return "cuLaunchKernelEx" in driver.calls
 
 
@@ -137,8 +137,9 @@ def test_it_is_an_error_if_the_ptx_is_refused_too(mock_card):
 
 @pytest.mark.parametrize(("capability", "seconds", "says"), [(130, 0.5, True), (130, 0, False), (89, 0.5, False)])
 def test_a_slow_compilation_is_announced(capability, seconds, says, mock_card, monkeypatch):
-    monkeypatch.setattr(gpu_driver, "_PATIENCE", 0.2)
-    mock_card(capability, compiles_for=seconds, warn=(warnings := []).append)
+    monkeypatch.setattr(gpu_driver, "_SLOW_SECONDS", 0.2)
+    with collecting_warnings() as warnings:
+        mock_card(capability, compiles_for=seconds)
     assert ("compiling" in "".join(warnings)) == says
 
 
@@ -154,10 +155,11 @@ def test_sensors(monkeypatch):
     nvml = types.SimpleNamespace(init_v2=list, device_get_handle_by_pci_bus_id_v2=len)
     nvml.device_get_total_energy_consumption = lambda _: next(readings)
     monkeypatch.setattr(cuda.bindings, "nvml", nvml, raising=False)
-    monkeypatch.setattr(gpu_sensors, "time", types.SimpleNamespace(perf_counter=iter([0, 9, 9.5]).__next__))
-    sensors = gpu_sensors.Sensors("0:0.0")
-    sensors.restart()
-    assert (sensors.watts(), sensors.celsius()) == (300, None)
+    monkeypatch.setattr(meter, "time", types.SimpleNamespace(perf_counter=iter([0, 9, 9.5]).__next__))
+    monkeypatch.setattr(meter, "read_bandwidth", bool)
+    own = meter.GpuMeter(types.SimpleNamespace(device=EmulatedDevice(None)), None)
+    own.start()
+    assert own.read(0) == {"vram_bytes": 0, "watts": 300, "celsius": None}
 
 
 WITHOUT_POSIX = """
@@ -200,6 +202,6 @@ def test_nvrtc_is_found_in_its_windows_wheel(monkeypatch):
     names = ("nvrtc64_120_0.alt.dll", "nvrtc-builtins64_129.dll", "nvrtc64_120_0.dll")
     files = [types.SimpleNamespace(name=name, locate=f"bin/{name}".__str__) for name in names]
     monkeypatch.setattr("importlib.metadata.files", lambda _: files)
-    monkeypatch.setattr(gpu_build.ctypes, "CDLL", (loaded := []).append)
-    gpu_build._load_nvrtc()
+    monkeypatch.setattr(build.ctypes, "CDLL", (loaded := []).append)
+    build.load_nvrtc()
     assert loaded == [f"bin/{name}" for name in names[1:]]

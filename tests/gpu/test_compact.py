@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run.decode import logits_of
+from bonsai_run.cli.parser import spell
+from bonsai_run.engine import KvTypes
 from bonsai_run.errors import BonsaiError, OutOfMemoryError
 from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
@@ -15,23 +16,21 @@ from bonsai_run.files.synth import RandomModel
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.plan import Plan, Saving
-from bonsai_run.gpu.vram import HEADROOM_BYTES, Budget, choose_plan, vram_needed
-from bonsai_run.kv import parse_types
+from bonsai_run.gpu.vram import HEADROOM_BYTES, VramUse, choose_plan, vram_needed
 from bonsai_run.sampling import GREEDY
-from tests.cli.test_cli import cli
-from tests.conftest import GPUS, devices, engine_for
-from tests.gpu.test_engine import damaged, published_plan
-from tests.loop.test_verify import check_against_plain
+from tests.support.command import cli
+from tests.support.devices import GPUS, devices, engine_for
 from tests.support.emulator import EmulatedDevice
-from tests.support.models import CASES, cut
+from tests.support.loop import check_against_plain, logits_of
+from tests.support.models import CASES, cut, damaged, published_plan
 
-SMALL_CARD, Q4 = Card(80, 28, 101376), parse_types("q4_0", "q4_0")
+SMALL_CARD, Q4 = Card(80, 28, 101376), KvTypes.named("q4_0", "q4_0")
 
 
 def check_same_bits(device, checkpoint, tokens, read):
     runs = []
     for saving in (Saving.NONE, Saving.COMPACT):
-        with engine_for(device, checkpoint, verifies=True, saving=saving) as engine:
+        with engine_for(device, checkpoint, saving=saving) as engine:
             runs.append(logits_of(engine, tokens, read=read))
             if saving:
                 check_against_plain(engine, [7], [(1, 3)], GREEDY)
@@ -70,8 +69,8 @@ def test_a_scale_is_no_code(pack):
 
 def test_the_rotated_27b_fits_an_8_gb_card():
     free, plain = 7_400_000_000 - 560_000_000, published_plan("2-27B", packs.PTQ1_0, kv=Q4)  # less the driver's own
-    plan = choose_plan(plain, SMALL_CARD, "auto", free, 32768)
-    assert plan.saving == Saving.COMPACT and Budget(plan, SMALL_CARD).context(free, 32768, 32768) == 32768
+    plan = choose_plan(plain, SMALL_CARD, "auto", free, 32768, 32768)
+    assert plan.saving == Saving.COMPACT and VramUse(plan, SMALL_CARD).context(free, 32768, 32768) == 32768
 
 
 @pytest.mark.parametrize(
@@ -79,11 +78,11 @@ def test_the_rotated_27b_fits_an_8_gb_card():
     [("auto", 9e9, 0), ("auto", 7.6e9, 1), ("auto", 7e9, 2), ("off", 7e9, 1), ("on", 9e9, 2)],
 )
 def test_it_saves_only_what_it_must(compact, free, saving):
-    assert choose_plan(published_plan("27B", packs.PTQ1_0), SMALL_CARD, compact, free, 4096).saving == saving
+    assert choose_plan(published_plan("27B", packs.PTQ1_0), SMALL_CARD, compact, free, 4096, 4096).saving == saving
 
 
 def test_a_context_that_nobody_asked_for_leaves_headroom():
-    budget = Budget(plan := published_plan("27B", packs.PQ2_0), SMALL_CARD)
+    budget = VramUse(plan := published_plan("27B", packs.PQ2_0), SMALL_CARD)
     context = budget.context(10**10, 10, 100_000)
     assert 0 <= 10**10 - HEADROOM_BYTES - sum(vram_needed(plan, SMALL_CARD, context)) < 5e6
     assert budget.context(10**10, context + 7000, context + 7000) == context + 7000
@@ -105,10 +104,10 @@ def test_a_refusal_names_what_fits(pack, free, context, named):
         return sum(vram_needed(published_plan("27B", pack, saving=saving, **options), SMALL_CARD, context)) <= free
 
     with pytest.raises(OutOfMemoryError) as caught:
-        Budget(published_plan("27B", pack), SMALL_CARD).context(int(free), context, context)
-    shorter = re.search(r"fits is -c (\d+)", message := str(caught.value))
+        VramUse(published_plan("27B", pack), SMALL_CARD).context(int(free), context, context)
+    shorter = re.search(r"fits is -c (\d+)", message := spell(str(caught.value)))
     ways = {
-        "q8_0": ("-ctk q8_0" in message, fits(kv=parse_types("q8_0", "q8_0"))),
+        "q8_0": ("-ctk q8_0" in message, fits(kv=KvTypes.named("q8_0", "q8_0"))),
         "q4_0": ("-ctk q4_0" in message, fits(kv=Q4)),
         "--compact on": ("with --compact on" in message, fits(saving=Saving.COMPACT)),
         "PQ2_0": ("PQ2_0" in message, fits(packs.PTQ1_0, saving=Saving.COMPACT)),
@@ -125,13 +124,32 @@ def test_a_full_card_takes_the_compact_layout_by_itself(device, tmp_path, monkey
         tmp_path / "m"
     )
     needs = vram_needed(Plan(open_checkpoint(path), saving=Saving.COMPACT), device.card, 64)
-    monkeypatch.setattr("bonsai_run.model.open_device", lambda *_: EmulatedDevice(device.card, sum(needs) + 4096))
+    monkeypatch.setattr("bonsai_run.loader.open_device", lambda *_: EmulatedDevice(device.card, sum(needs) + 4096))
     with bonsai_run.load(path, context=64) as model:
         reply = model.generate([1, 2], max_tokens=2, ignore_eos=True)
         reply.read()
         assert len(reply.tokens) == 2 and model.vram.weights == needs.weights and model.vram.cache > 0
     with bonsai_run.load(path, context=64, compact="off") as model, pytest.raises(BonsaiError, match="too little"):
         model.generate([1, 2])
+
+
+@devices("emulator")
+def test_a_later_request_gets_the_layout_that_a_fresh_process_would(device, tmp_path, monkeypatch):
+    path = RandomModel(cut("8B", 1, hidden=512, feed_forward=8192, heads=1, kv_heads=1), packs.PQ2_0).write(
+        tmp_path / "m"
+    )
+    plain = Plan(open_checkpoint(path))
+    card = EmulatedDevice(device.card, sum(vram_needed(plain, device.card, 60)) + 4096)
+    monkeypatch.setattr("bonsai_run.loader.open_device", lambda *_: card)
+    monkeypatch.setattr("bonsai_run.gpu.vram.HEADROOM_BYTES", 0)
+    with bonsai_run.load(path) as model:
+        paused = model.generate([1, 2], max_tokens=9, ignore_eos=True)
+        next(paused)
+        assert model.scheduler.pool.engine.plan.saving == Saving.NONE
+        next(long := model.generate([3, 4], max_tokens=300, ignore_eos=True))
+        assert model.scheduler.pool.engine.plan.saving > Saving.NONE and long.answer.sequence.context == 302
+        del long
+        assert paused.read() == model.generate([1, 2], max_tokens=9, ignore_eos=True).text
 
 
 def test_info_splits_the_vram():

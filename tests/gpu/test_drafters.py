@@ -8,20 +8,23 @@ import pytest
 
 from bonsai_run.cpu.drafter import ReferenceDrafter
 from bonsai_run.cpu.reference import Memory, Reference
-from bonsai_run.decode import Job, run
-from bonsai_run.engine import Draw, Row
+from bonsai_run.engine import Row
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files import packs
 from bonsai_run.files.config import EMBEDDING, OUTPUT
-from bonsai_run.files.drafter import DFLASH, DSPARK, MTP, open_drafter
+from bonsai_run.files.drafter import open_drafter
 from bonsai_run.files.synth import RandomDrafter, RandomModel
 from bonsai_run.files.writer import write_gguf
-from bonsai_run.gpu import abi
+from bonsai_run.gpu import abi, encode
 from bonsai_run.gpu.abi import Launch
-from tests.conftest import devices, engine_for
-from tests.files.test_checkpoint import edited
+from bonsai_run.gpu.prefill import Pass
+from bonsai_run.gpu.step import write_table
+from bonsai_run.sampling import SampleParams
+from bonsai_run.settings import DFLASH, DSPARK, MTP
+from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS, PROMPTS, draft_count, open_pair, small
-from tests.support.models import CASES, KINDS, cut, random_blocks, relative_error
+from tests.support.loop import prefill, run, submit, task_on
+from tests.support.models import CASES, KINDS, cut, edited, random_blocks, relative_error
 from tests.tools.oracle_drafts import DATA
 
 
@@ -32,7 +35,8 @@ def in_q8_0(name):
 
 def reference_taps(target, model, tokens):
     inputs = {}
-    Reference(target).forward(Memory(target.config, len(tokens)), 0, tokens, inputs.__setitem__)
+    reference = Reference(target)
+    reference.layers(Memory(target.config, len(tokens)), 0, reference.embed(tokens), inputs.__setitem__)
     return np.hstack([inputs[layer] for layer in model.taps])
 
 
@@ -78,15 +82,17 @@ def check_draft(engine, sequence, history, count):
 
 def check_drafter(device, pair, prompt, count):
     target, model = pair
-    with engine_for(device, target, verifies=True, drafter=model) as engine:
+    with engine_for(device, target, drafter=model) as engine:
         sequence = engine.open(len(prompt) + 24)
         for _ in range(1 + (len(prompt) > 100)):  # a second sequence must not see the first
             sequence.clear()
-            history = prompt + run(engine, Job(sequence, prompt, 1))[0]
+            history = prompt + run(engine, task_on(sequence, prompt, 1))[0]
             check_draft(engine, sequence, history, count)
-        history += run(engine, Job(sequence, history[-1:], 2, decodes=True))[0]
-        picks = engine.submit([Row(sequence, token, Draw()) for token in (history[-1], 1, 2)])()
-        history += [pick.token for pick in picks if pick]
+        history += run(engine, task_on(sequence, history[-1:], 2, decodes=True))[0]
+        sampled = submit(
+            engine, [Row(sequence, token, SampleParams(), i > 0) for i, token in enumerate((history[-1], 1, 2))]
+        )()
+        history += [own.token for own in sampled if own]
         check_draft(engine, sequence, history, count)
 
 
@@ -163,14 +169,20 @@ def test_old_dspark_layout(device, tmp_path):
 def test_weights_convert_as_gguf_decodes_them(kind, device, checkpoint_of):
     data = random_blocks(kind, (512, 3), np.random.default_rng(0), 0.05).view(np.uint8).reshape(3, -1)
     with engine_for(device, checkpoint_of("qwen3-Q1_0")) as engine:
-        stream, (source, codes, scales) = engine.stream, (engine.buffers[name] for name in ("wide", "parts", "mixer"))
+        stream, (source, chunk, output) = engine.stream, (engine.buffers[name] for name in ("wide", "parts", "mixer"))
         stream.write(source, data)
-        blocks = abi.Blocks(source.address, kind.type_id, kind.group, kind.block_bytes, kind.scale_at)
-        stream.launch(
-            Launch("draft.convert", 6, 256, 0, abi.Convert(blocks, abi.Dense(codes.address, scales.address, 3, 512)))
+        blocks, layout = (
+            abi.Blocks(source.address, kind.type_id, kind.group, kind.block_bytes, kind.scale_at),
+            abi.EIGHT_BIT,
         )
-        codes, scales = stream.read(codes, np.uint8, 1536), stream.read(scales, np.float16, 48)
-    got = (codes.reshape(-1, 32) - 128.0) * scales[:, None]
+        stream.launch(Launch("decode.repack", 1, 32, 0, abi.RepackArgs(blocks, chunk.address, layout.id, 3, 512, 1)))
+        (sequence := engine.open(3)).write_tokens([0, 1, 2])
+        write_table(stream, engine.buffers["table"], encode.table([sequence.row(0)]))
+        own = Pass(engine.plan, device.card, engine.buffers, 3)
+        matrix = abi.Matrix(chunk.address, layout.id, chunk_bytes=layout.chunk_bytes, width=512, columns=1)
+        own.embed(matrix, None, output.address, 512, 0, 3)
+        stream.launch(*own.launches)
+        got = stream.read(output, np.float32, 1536)
     assert relative_error(got.reshape(3, -1), kind.dequantise(data)) <= (0.01 if kind.scale_at < 0 else 0)
 
 
@@ -236,8 +248,8 @@ def test_a_short_head_and_other_types(name, device, tmp_path):
 
     target = open_pair(drafter, tmp_path)[0]
     model = open_drafter(target, rewritten(drafter, tmp_path / "short.gguf", change, extra))
-    with engine_for(device, target, verifies=True, drafter=model) as engine:
-        engine.read(sequence := engine.open(20), PROMPTS[0][:5])
+    with engine_for(device, target, drafter=model) as engine:
+        prefill(engine, sequence := engine.open(20), PROMPTS[0][:5])
         drafts, reference = engine.draft(sequence, 7, 3), reference_after(target, model, PROMPTS[0][:5])
         row = engine.stream.read(engine.rows.logits(0), np.float32)
     reference.draft(5, 7, 3, forced=drafts)

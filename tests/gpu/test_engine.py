@@ -1,30 +1,28 @@
 """Planning, memory and the driver."""
 
 import re
+import shutil
+import threading
 import types
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from bonsai_run import model
+from bonsai_run import loader, model
 from bonsai_run.cpu.engine import CpuEngine
-from bonsai_run.decode import Job, logits_of, run
 from bonsai_run.errors import BonsaiError, NoGpuError
 from bonsai_run.files import packs
-from bonsai_run.files.checkpoint import Checkpoint, Tensor, open_checkpoint
-from bonsai_run.files.rotation import Rotation, can_rotate
-from bonsai_run.files.synth import SHAPES, RandomModel
-from bonsai_run.gpu import build as gpu_build
-from bonsai_run.gpu import driver as gpu_driver
-from bonsai_run.gpu import fit as gpu_fit
+from bonsai_run.files.synth import SHAPES
+from bonsai_run.gpu import build, driver, fit
 from bonsai_run.gpu.abi import Card
-from bonsai_run.gpu.plan import Plan
-from bonsai_run.gpu.vram import SLACK_BYTES, Budget, vram_needed
-from bonsai_run.speculate import Speculation
-from tests.conftest import devices, engine_for
+from bonsai_run.gpu.vram import SLACK_BYTES, VramUse, vram_needed
+from bonsai_run.settings import Speculation
+from tests.support.devices import devices, engine_for
+from tests.support.drafters import DRAFTERS
 from tests.support.emulator import EmulatedDevice
-from tests.support.models import CASES, relative_error
+from tests.support.loop import collecting_warnings, logits_of, run, task_on
+from tests.support.models import damaged, published_plan, relative_error
 
 CARDS = [
     Card(90, 132, 232448),
@@ -36,31 +34,22 @@ CARDS = [
 ]
 
 
-def published_plan(name, pack, **options):
-    """A plan for a whole published model, without its gigabytes."""
-    shape, tensors = SHAPES[name], {}
-    for tensor, (dims, kind) in RandomModel(shape, pack).table.items():
-        tensors[tensor] = Tensor(kind, dims[0], 0, np.broadcast_to(np.uint8(0), ((*dims, 1)[1], kind.size(dims[0]))))
-    rotated = frozenset(name for name in tensors if shape.rotation_block and can_rotate(name))
-    return Plan(Checkpoint(None, shape.config, Rotation(shape.rotation_block, rotated), tensors), **options)
-
-
 @pytest.mark.parametrize("card", CARDS, ids=str)
 @pytest.mark.parametrize("pack", [packs.Q1_0, packs.Q2_0, packs.PQ2_0], ids=lambda pack: pack.name)
 def test_every_shape_fits_every_card(card, pack):
     for name in SHAPES:
-        geometry = gpu_fit.fit_geometry(plan := published_plan(name, pack), card)
-        for fitted, least in ((geometry, 4), (gpu_fit.fit_rows_geometry(plan, card), 2)):
+        geometry = fit.fit_geometry(plan := published_plan(name, pack), card)
+        for fitted, least in ((geometry, 4), (fit.fit_rows_geometry(plan, card), 2)):
             assert fitted.shared_bytes <= card.shared_bytes and (fitted.slots >= least or card.tier < 80)
         assert 0.9 * card.multiprocessors <= geometry.blocks <= card.multiprocessors
 
 
 def test_largest_context_is_the_one_named():
     plan = published_plan("27B", packs.PTQ1_0)
-    budget = Budget(plan, CARDS[0])
+    budget = VramUse(plan, CARDS[0])
     with pytest.raises(BonsaiError, match=r"need 14.\d+ GB and 8.00 GB are free") as caught:
         budget.context(8 * 10**9, 100_000, 100_000)
-    largest = int(re.search(r"-c (\d+)", str(caught.value))[1])
+    largest = int(re.search(r"context=(\d+)", str(caught.value))[1])
     assert 8e9 - 25e6 < sum(vram_needed(plan, CARDS[0], largest)) < 8e9 - 10e6
 
 
@@ -75,28 +64,71 @@ class Drifting(EmulatedDevice):
 def small_card(monkeypatch, spare, card=CARDS[3]):
     device = Drifting(card, vram=SLACK_BYTES + spare)
     device.settled = device.vram - (40 << 20)
-    monkeypatch.setattr(model, "open_device", lambda *_: device)
+    monkeypatch.setattr(loader, "open_device", lambda *_: device)
     return device
 
 
 @devices("emulator")
 def test_too_little_vram_is_found_before_the_upload_and_the_advice_works(device, monkeypatch):
     card = small_card(monkeypatch, 20_000_000, device.card)
-    with model.load("demo", context=32_000) as demo, pytest.raises(BonsaiError, match="context that fits") as caught:
+    with model.load("demo", context=32_000) as demo, pytest.raises(BonsaiError, match="largest that fits") as caught:
         demo.generate("Hello")
     assert not card.allocations and card.vram > card.settled
-    with model.load("demo", context=int(str(caught.value).split()[-1])) as demo:
+    with model.load("demo", context=int(re.search(r"context=(\d+)", str(caught.value))[1])) as demo:
         for _ in range(2):
             assert demo.generate("Hello", reasoning=False, max_tokens=1).read() == "Hello"
 
 
-@pytest.mark.parametrize(("shared_bytes", "types"), [(30_000, ()), (70_000, ("ngram-mod",))])
-def test_auto_falls_back_to_the_cpu_and_lets_go_of_the_gpu(shared_bytes, types, monkeypatch):
-    card, warnings = small_card(monkeypatch, 1 << 30, Card(80, 3, shared_bytes)), []
-    with model.load("demo", speculation=Speculation(types), warn=warnings.append) as demo:
+def test_auto_falls_back_to_the_cpu_and_lets_go_of_the_gpu(monkeypatch):
+    card = small_card(monkeypatch, 1 << 30, Card(80, 3, 30_000))
+    with collecting_warnings() as warnings, model.load("demo") as demo:
         assert demo.generate("Hello", reasoning=False).read().startswith("Hello!")
-        assert demo.gpu is None and not card.allocations
-    assert len(warnings) == 1 and ("too few for speculation" in warnings[0]) == bool(types)
+        assert demo.vram is None and not card.allocations
+    assert len(warnings) == 1 and "running on the CPU" in warnings[0]
+
+
+@devices("emulator")
+@pytest.mark.parametrize("cause", ["cannot verify drafts", "head size of 64"])
+def test_a_drafter_that_the_kernels_cannot_run_is_left_out(cause, device, monkeypatch, tmp_path):
+    drafter = DRAFTERS["dflash-plain"]
+    small_card(monkeypatch, 1 << 30, device.card if "head" in cause else Card(80, 3, 70_000))
+    if "head" in cause:
+        config = replace(drafter.model.config, head_size=64, rope_size=64)
+        drafter = replace(drafter, model=replace(drafter.model, config=config))
+    path, speculation = (
+        drafter.target.write(tmp_path / "model"),
+        Speculation(draft_model=drafter.write(tmp_path / "own")),
+    )
+    with pytest.warns(match=cause), model.load(path, speculation=speculation) as loaded:
+        (reply := loaded.generate([1], max_tokens=3, ignore_eos=True)).read()
+        assert len(reply.tokens) == 3 and loaded.vram and "draft_n" not in reply.timings
+
+
+@devices("emulator", "gpu")
+def test_the_graph_runs_a_batch_without_a_cooperative_launch(device, on_device, monkeypatch):
+    launch, cooperative = device.launch, []
+    monkeypatch.setattr(
+        device, "launch", lambda own, stream: (cooperative.append(own.cooperative), launch(own, stream))
+    )
+    with model.load("demo", device=on_device, engine="graph") as demo:
+        replies = list(demo.generate_many([[1], [2], [3]], max_tokens=3, ignore_eos=True))
+    assert [len(reply.tokens) for reply in replies] == [3] * 3 and cooperative and not any(cooperative)
+
+
+def test_a_changed_source_has_other_binaries(tmp_path, monkeypatch):
+    def names():
+        build._digest.cache_clear()
+        return {module: build.BINARIES[0].path(module).name for module in build.MODULES}
+
+    before = names()
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / "cuda"))
+        with open(tmp_path / "cuda" / "prompt" / "halves.cuh", "a") as file:
+            file.write("\n")
+        assert [module for module, name in names().items() if name != before[module]] == ["prefill"]
+        patch.setattr(build, "_header", lambda: "")
+        assert not set(names().values()) & set(before.values())
+    assert names() == before
 
 
 @pytest.mark.parametrize(
@@ -112,27 +144,29 @@ def test_auto_falls_back_to_the_cpu_and_lets_go_of_the_gpu(shared_bytes, types, 
     ],
 )
 def test_each_card_gets_kernels_that_were_built(capability, tier, file):
-    target = gpu_build.choose_target(capability)
-    assert (target.tier, target.path("decode").name) == (tier, f"decode.{file}")
-    assert all(target.path(module).exists() for module in gpu_build.MODULES + gpu_build.TIMED_MODULES)
+    binary = build.choose_binary(capability)
+    assert (binary.tier, binary.name("decode")) == (tier, f"decode.{file}")
+    assert all(binary.path(module).exists() for module in build.MODULES + build.TIMED_MODULES)
 
 
 @devices("emulator")
-@pytest.mark.parametrize("spare", [1 << 30, 20_000_000])
-def test_a_long_text_is_tokenised_during_the_upload_if_it_is_sure_to_fit(spare, device, monkeypatch):
+def test_a_long_text_is_tokenised_during_the_upload(device, monkeypatch):
     def encode_prompt(*arguments):
-        uploading.append(bool(card.allocations))
+        overlapped.append(uploading.wait(30))
         return encode(*arguments)
 
-    card, uploading, encode = small_card(monkeypatch, spare, device.card), [], model.encode_prompt
+    card, uploading, overlapped, encode = (
+        small_card(monkeypatch, 1 << 30, device.card),
+        threading.Event(),
+        [],
+        model.encode_prompt,
+    )
+    monkeypatch.setattr(card, "stream", uploading.set)
     monkeypatch.setattr(model, "encode_prompt", encode_prompt)
     monkeypatch.setattr(model, "_LONG_TEXT", 4)
-    with model.load("demo") as demo:
-        assert demo.generate("Hello", reasoning=False, max_tokens=1).read() == "Hello"
-    assert uploading == [spare > 1e9]
     with model.load("demo", context=2) as demo, pytest.raises(BonsaiError, match="the prompt has"):
         demo.generate("Hello")
-    assert not card.allocations
+    assert overlapped == [True] and not card.allocations
 
 
 def test_cuda_folder_holds_no_python():
@@ -147,30 +181,21 @@ def _no_library(_):
     ("calls", "cause"),
     [
         ({"cuInit": _no_library}, "no NVIDIA driver"),
-        ({"cuInit": lambda _: (gpu_driver.cu.CUresult.CUDA_ERROR_NO_DEVICE,)}, "offers no GPU"),
+        ({"cuInit": lambda _: (driver.cu.CUresult.CUDA_ERROR_NO_DEVICE,)}, "offers no GPU"),
         ({"cuDriverGetVersion": lambda: (0, 11080)}, r"too old \(CUDA 11.8\)"),
         ({"cuDeviceGet": _no_library}, "cuDeviceGet is missing"),
         ({"cuDeviceGetCount": lambda: (0, 1)}, "no GPU cuda:1; this machine has 1"),
         (
-            {"cuDeviceGet": lambda _: (gpu_driver.cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,)},
+            {"cuDeviceGet": lambda _: (driver.cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,)},
             "too old for these kernels",
         ),
     ],
 )
 def test_unusable_driver(calls, cause, monkeypatch):
     working = {"cuInit": lambda _: (0,), "cuDriverGetVersion": lambda: (0, 13000), "cuDeviceGetCount": lambda: (0, 2)}
-    monkeypatch.setattr(gpu_driver, "cu", types.SimpleNamespace(CUresult=gpu_driver.cu.CUresult, **(working | calls)))
+    monkeypatch.setattr(driver, "cu", types.SimpleNamespace(CUresult=driver.cu.CUresult, **(working | calls)))
     with pytest.raises(NoGpuError, match=cause):
-        gpu_driver.Device(1)
-
-
-def damaged(case, folder, tensor, change):
-    checkpoint = open_checkpoint(CASES[case].model.write(folder / "model.gguf"))
-    stored = checkpoint.tensors[tensor]
-    data = np.memmap(checkpoint.path, np.uint8, "r+", stored.offset, stored.data.shape)
-    change(data)
-    data.flush()
-    return open_checkpoint(checkpoint.path)
+        driver.Device(1)
 
 
 @devices("emulator", "gpu")
@@ -190,4 +215,4 @@ def test_non_finite_logits_are_an_error(case, part, device, tmp_path):
         for engine in (gpu, CpuEngine(checkpoint)):
             for prompt in ([1], [1, 2]):
                 with pytest.raises(BonsaiError, match="not finite"):
-                    run(engine, Job(engine.open(8), prompt, 1, decodes=len(prompt) == 1))
+                    run(engine, task_on(engine.open(8), prompt, 1, decodes=len(prompt) == 1))

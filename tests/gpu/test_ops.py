@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 
 from bonsai_run.cpu import reference as ref
-from bonsai_run.engine import Draw
+from bonsai_run.cpu.reference import quantise
+from bonsai_run.engine import KV_BLOCK, KvType, KvTypes
 from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.config import tensor_name
 from bonsai_run.files.synth import RandomModel
-from bonsai_run.gpu import abi
+from bonsai_run.gpu import abi, encode
 from bonsai_run.gpu.abi import Kind
-from bonsai_run.gpu.step import encode_draw, make_table, write_table
-from bonsai_run.kv import F16_KV, KV_BLOCK, KvType, parse_types, quantise
-from tests.conftest import GPUS, devices, engine_for
+from bonsai_run.gpu.step import write_table
+from bonsai_run.sampling import SampleParams
+from tests.support.devices import GPUS, devices, engine_for
 from tests.support.models import cut, relative_error, retyped
 
 EXACT = 2e-4  # an int8 value may round the other way
@@ -64,12 +65,12 @@ class Inspector:
 
     def aim_at(self, tokens):
         """Puts the tokens at the position, and the sequence into the table."""
-        self.stream.write(self.sequence.cache.part(4 * self.position), np.array(tokens, np.int32))
-        draws, buffers = (encode_draw(Draw(), self.config.vocabulary),), self.engine.buffers
+        self.stream.write(self.sequence.kv.part(4 * self.position), np.array(tokens, np.int32))
+        draws, buffers = (encode.sample_params(SampleParams(), self.config.vocabulary),), self.engine.buffers
         write_table(
             self.stream,
             buffers["table"],
-            make_table([self.sequence.row(self.position)], draws, buffers["lists"].address),
+            encode.table([self.sequence.row(self.position)], draws, buffers["lists"].address),
         )
 
     def floats(self, buffer, count):
@@ -178,27 +179,26 @@ class Inspector:
             elif op.kind in (Kind.DELTA, Kind.MERGE):
                 self.check_mixer(op, layer, before)
                 layer += 1
-            elif op.kind == Kind.PICK:
+            elif op.kind == Kind.ARGMAX:
                 logits = self.read("logits", np.float32, self.config.vocabulary)
-                assert self.stream.read(self.sequence.cache, np.int32, self.position + 2)[-1] == logits.argmax()
+                assert self.stream.read(self.sequence.kv, np.int32, self.position + 2)[-1] == logits.argmax()
             elif op.matrix:
                 self.check_product(op, before)
         self.position += 1
 
-    def bound(self, job, x, name):
+    def bound(self, args, x, name):
         """Of a prompt's product: bf16's roundings, and what int8 must lose of this very input."""
-        if self.engine.device.card.tier >= 90 and not job.row_steps:
+        if self.engine.device.card.tier >= 90 and not args.row_steps:
             return BATCHED
-        x = ref.hadamard(x * self.signs(name), max(job.phase.rotation, 1))
-        steps = np.abs(x if job.row_steps else x.reshape(-1, abi.GROUP)).max(axis=1) / 127
+        x = ref.hadamard(x * self.signs(name), max(args.matrix.rotation, 1))
+        steps = np.abs(x if args.row_steps else x.reshape(-1, abi.GROUP)).max(axis=1) / 127
         return BATCHED + np.sqrt(np.mean(steps**2) / 12 / np.mean(x**2))
 
     def check_batch(self, tokens):
         """After each product of a prompt's batch, with the reference restarted from what the device holds."""
         engine, reference, c, count = self.engine, self.reference, self.config, len(tokens)
         self.aim_at(tokens)
-        prefill = engine.prefill(count)
-        launches = iter([*prefill.body, *prefill.head(count - 1, 1)])
+        launches = iter([*engine.prompt_body(count), *engine.prompt_head(count - 1, 1)])
 
         def rows(buffer, width, times=1):
             return self.read(buffer, np.float32, times * count * width).reshape(times, count, width).sum(axis=0)
@@ -210,23 +210,23 @@ class Inspector:
                     return launch.argument
 
         def check_inputs(layer, norm, *parts):
-            job = next_product()
+            args = next_product()
             residuals = rows("residuals", c.hidden)
             assert relative_error(residuals, x) < 1e-5
             h = reference.norm(residuals, tensor_name(layer, norm))
             return (
-                rows("wide", job.stride),
-                self.bound(job, h, tensor_name(layer, parts[0])),
+                rows("wide", args.stride),
+                self.bound(args, h, tensor_name(layer, parts[0])),
                 [reference.project(h, tensor_name(layer, part)) for part in parts],
             )
 
         def check_output(layer, part, source):
-            job, name = next_product(), tensor_name(layer, part)
-            got = rows("parts", c.hidden, job.shares)
+            args, name = next_product(), tensor_name(layer, part)
+            got = rows("parts", c.hidden, args.shares)
             # Rows count alike, or a few huge ones would be the whole sample of the rounding noise.
             sizes = np.linalg.norm(self.plan.checkpoint.tensors[name].floats(), axis=1)
             error = relative_error(got / sizes, reference.project(source, name) / sizes)
-            assert error < self.bound(job, source, name), part
+            assert error < self.bound(args, source, name), part
             return x + got
 
         x = reference.embed(tokens)
@@ -253,7 +253,7 @@ class Inspector:
         self.position += count
 
 
-def inspect(device, model, folder, visits, cache=F16_KV):
+def inspect(device, model, folder, visits, cache=KvTypes()):
     """At each depth: a decode step, a batch of that many tokens, and another step."""
     with engine_for(device, open_checkpoint(model.write(folder / "model.gguf")), kv=cache) as engine:
         inspector, last = Inspector(engine, max(map(sum, visits)) + 2), model.shape.config.vocabulary - 1
@@ -322,7 +322,7 @@ def test_wide_batch_emulated(device, tmp_path):
 @pytest.mark.parametrize("head_size", ATTENTION)
 @pytest.mark.parametrize("cache", CACHES, ids="-".join)
 def test_cache_types(cache, head_size, device, tmp_path):
-    inspect(device, ATTENTION[head_size], tmp_path, [(0, 5), (300, 23)], parse_types(*cache))
+    inspect(device, ATTENTION[head_size], tmp_path, [(0, 5), (300, 23)], KvTypes.named(*cache))
 
 
 @devices(*GPUS)
@@ -363,7 +363,7 @@ def test_extreme_decays_emulated(device, tmp_path):
 @devices("gpu")
 @pytest.mark.parametrize("cache", CACHES[:3], ids="-".join)
 def test_deep_context(cache, device, tmp_path):
-    inspect(device, ATTENTION[256], tmp_path, [(131_072, 9)], parse_types(*cache))
+    inspect(device, ATTENTION[256], tmp_path, [(131_072, 9)], KvTypes.named(*cache))
 
 
 @devices("gpu")
@@ -373,7 +373,7 @@ def test_end_of_the_largest_context_with_offsets_past_2_gib(device, tmp_path):
     with engine_for(device, open_checkpoint(model.write(tmp_path / "model.gguf"))) as engine:
         inspector = Inspector(engine, 262_144)
         assert all(inspector.sequence.plane(plane).size > 1 << 31 for plane in engine.plan.sequence.planes[1:])
-        engine.stream.zero(inspector.sequence.cache)
+        engine.stream.zero(inspector.sequence.kv)
         inspector.position = 262_140
         inspector.check_batch([1, 2, 3])
         inspector.check_step(4)

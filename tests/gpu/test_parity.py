@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 
 from bonsai_run.cpu.engine import CpuEngine
-from bonsai_run.decode import logits_of
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.packs import PQ2_0, PTQ1_0, Q1_0, Q2_0, Pack
 from bonsai_run.files.synth import RandomModel
 from bonsai_run.gpu.abi import LAYOUTS
 from bonsai_run.sampling import GREEDY
-from tests.conftest import GPUS, devices, engine_for
-from tests.loop.test_verify import check_against_plain
+from tests.support.devices import GPUS, devices, engine_for
+from tests.support.loop import check_against_plain, logits_of
 from tests.support.models import CASES, KEPT_LOGITS, SMALL_HYBRID, relative_error
 
 
@@ -85,7 +84,7 @@ def test_emulated_prefill_then_decode(name, device, checkpoint_of, oracle):
 def test_a_streamed_state_gives_the_same_bits_in_both_engines_and_in_rows(device, checkpoint_of):
     checkpoint, runs = checkpoint_of("qwen35-Q1_0"), []
     for mega in (False, True):
-        with engine_for(device, checkpoint, mega, verifies=True) as engine:
+        with engine_for(device, checkpoint, mega) as engine:
             assert engine.geometry.slots >= 16 and engine.geometry.blocks >= checkpoint.config.value_heads
             runs.append(logits_of(engine, [3, 1, 4], read=0))
             check_against_plain(engine, [7], [(1, 2)], GREEDY)
@@ -112,7 +111,7 @@ class MixedPacks(RandomModel):
 def test_each_matrix_has_its_own_layout(device, tmp_path, oracle):
     checkpoint = open_checkpoint(MixedPacks(SMALL_HYBRID, PQ2_0).write(tmp_path / "model.gguf"))
     tokens = CASES["qwen35-PQ2_0"].tokens[:12]
-    with engine_for(device, checkpoint, verifies=True) as engine:
+    with engine_for(device, checkpoint) as engine:
         assert {matrix.layout for matrix in engine.plan.products} == set(LAYOUTS[:3])
         error = relative_error(logits_of(engine, tokens, read=8), logits_of(CpuEngine(checkpoint), tokens))
         check_against_plain(engine, [7], [(2, 7)], GREEDY)

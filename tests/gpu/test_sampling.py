@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
 
-from bonsai_run.engine import Draw, Row
+from bonsai_run.cpu.sampler import masked, rank, sample_token
+from bonsai_run.engine import Row
 from bonsai_run.errors import UsageError
 from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.synth import RandomModel
-from bonsai_run.sampling import Sampling, draw_token, masked, rank
-from tests.conftest import devices, engine_for
+from bonsai_run.sampling import SampleParams, Sampling
+from tests.support.devices import devices, engine_for
+from tests.support.loop import submit
 from tests.support.models import cut
 
 LOGITS = np.log(np.array([0.05, 0.4, 0.1, 0.3, 0.15], np.float32))
@@ -28,7 +30,7 @@ LOGITS = np.log(np.array([0.05, 0.4, 0.1, 0.3, 0.15], np.float32))
 def test_distribution(settings, weights):
     settings = {"temperature": 1, "top_k": 0, "top_p": 1} | settings
     shares = (
-        np.bincount([draw_token(LOGITS, [], Sampling(seed=seed, **settings)) for seed in range(3000)], minlength=5)
+        np.bincount([sample_token(LOGITS, [], Sampling(seed=seed, **settings)) for seed in range(3000)], minlength=5)
         / 3000
     )
     assert np.array_equal(shares > 0, np.array(weights) > 0)
@@ -37,23 +39,30 @@ def test_distribution(settings, weights):
 
 def test_penalties_cover_the_last_64_tokens():
     for sampling in (Sampling(presence_penalty=0.5), Sampling(repeat_penalty=1.5)):
-        assert draw_token(LOGITS, [1] + [0] * 63, sampling) == 3
-        assert draw_token(LOGITS, [1] + [0] * 64, sampling) == 1
+        assert sample_token(LOGITS, [1] + [0] * 63, sampling) == 3
+        assert sample_token(LOGITS, [1] + [0] * 64, sampling) == 1
 
 
 def test_frequency_counts_within_the_window():
-    assert draw_token(LOGITS, [1, 0], Sampling(frequency_penalty=0.2)) == 1
-    assert draw_token(LOGITS, [1, 1, 0], Sampling(frequency_penalty=0.2)) == 3
-    assert draw_token(LOGITS, [1, 1, 0], Sampling(frequency_penalty=0.2, repeat_last_n=2)) == 1
-    assert draw_token(LOGITS, [1, 1] + [0] * 99, Sampling(frequency_penalty=0.2, repeat_last_n=-1)) == 3
+    assert sample_token(LOGITS, [1, 0], Sampling(frequency_penalty=0.2)) == 1
+    assert sample_token(LOGITS, [1, 1, 0], Sampling(frequency_penalty=0.2)) == 3
+    assert sample_token(LOGITS, [1, 1, 0], Sampling(frequency_penalty=0.2, repeat_last_n=2)) == 1
+    assert sample_token(LOGITS, [1, 1] + [0] * 99, Sampling(frequency_penalty=0.2, repeat_last_n=-1)) == 3
 
 
 @pytest.mark.parametrize(
-    "settings", [{"temperature": float("nan")}, {"top_k": -1}, {"top_p": 2}, {"repeat_penalty": 0}]
+    "settings",
+    [{"temperature": float("nan")}, {"top_k": -1}, {"top_p": 2}, {"repeat_penalty": 0}, {"top_k": "3"}, {"seed": 1.5}],
 )
 def test_bad_settings(settings):
     with pytest.raises(UsageError):
         Sampling(**settings)
+
+
+def test_numpy_numbers_count_as_plain_ones():
+    assert sample_token(LOGITS, [], Sampling(np.float32(9), seed=np.int64(1))) == sample_token(
+        LOGITS, [], Sampling(9, seed=1)
+    )
 
 
 SMALL = dict(hidden=128, feed_forward=128, heads=1, kv_heads=1)
@@ -77,10 +86,10 @@ def test_steps_draw_from_their_blocks_candidates_as_numpy_does(device, tmp_path)
     with engine_for(device, checkpoint) as engine:
         sequences = [engine.open(40) for _ in range(2)]
         for seed, settings in enumerate([{"top_k": 2}, {"top_k": 3, "top_p": 0.6}, {}, {"top_k": 0, "top_p": 0.1}] * 3):
-            draw = Draw(Sampling(temperature=3, seed=seed, **settings), with_logits=True)
+            draw = SampleParams(Sampling(temperature=3, seed=seed, **settings), with_logits=True)
             rows = [Row(sequence, seed, draw) for sequence in sequences[: 1 + seed % 3 // 2]]
-            for row, pick in zip(rows, engine.submit(rows)(), strict=True):
-                assert pick.token == draw_token(pick.logits, row.sequence.tokens, draw.sampling)
+            for row, sampled in zip(rows, submit(engine, rows)(), strict=True):
+                assert sampled.token == sample_token(sampled.logits, row.sequence.tokens, draw.sampling)
 
 
 @devices("emulator", "gpu", "gpu-80-28", "gpu-70-28")
@@ -90,7 +99,6 @@ def test_device_draws_as_numpy_does(device, vocabulary, tmp_path):
     random = np.random.default_rng(0)
     with engine_for(device, open_checkpoint(RandomModel(shape, packs.Q1_0).write(tmp_path / "model.gguf"))) as engine:
         sequence, stream, buffers = engine.open(100), engine.stream, engine.buffers
-        engine._last_head = list  # so that the logits stay as they are written
         for seed, settings in enumerate(SETTINGS * 4):
             logits, sampling = 2 * random.standard_normal(vocabulary, np.float32), Sampling(seed=seed << 40, **settings)
             history = random.choice(np.argsort(logits)[-60:], 3 * seed + 1).astype(np.int32)
@@ -100,9 +108,9 @@ def test_device_draws_as_numpy_does(device, vocabulary, tmp_path):
             allowed = random.random(-(-vocabulary // 32) * 32) < (1, 0.5, 0.002)[seed % 3]
             allowed[history[0]], count = True, (None, 0, 3, 20, 20)[seed % 5]
             mask = np.packbits(allowed, bitorder="little").view(np.uint32)
-            row = Row(sequence, None, Draw(sampling, logprobs=count), (lambda mask=mask: mask) if seed % 3 else None)
-            (pick,) = engine.pick(row)()
+            params = SampleParams(sampling, logprobs=count, is_masked=seed % 3 > 0)
+            (sampled,) = engine.sample_wide(sequence, params, [mask if seed % 3 else None])()
             sequence.clear()
-            assert pick.token == draw_token(masked(logits, mask), history.tolist(), sampling)
-            want = () if count is None else rank(masked(logits, mask), pick.token, count)
-            assert np.allclose(pick.logprobs, want, rtol=0, atol=1e-4) and len(pick.logprobs) == len(want)
+            assert sampled.token == sample_token(masked(logits, mask), history.tolist(), sampling)
+            want = () if count is None else rank(masked(logits, mask), sampled.token, count)
+            assert np.allclose(sampled.logprobs, want, rtol=0, atol=1e-4) and len(sampled.logprobs) == len(want)

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run.cli import check as cli_quality
+from bonsai_run.cli import check
 from bonsai_run.cli.perplexity import Scorer
 from bonsai_run.engine import ignore
-from tests.conftest import GPUS, devices
+from tests.support.devices import GPUS, devices
 from tests.tools import trained_model
 from tests.tools.trained_model import FORMS
 
@@ -35,7 +35,7 @@ def divergence(device, prompt, count, kv="f16", form="plain", **options):
         reply.read()
     first = len(reply.prompt_tokens) * bool(count)
     want = original(FORMS[form])(reply.prompt_tokens + reply.tokens[:-1])[first:]
-    result = cli_quality.compare(np.concatenate(rows)[first:, : want.shape[1]], want)
+    result = check.compare(np.concatenate(rows)[first:, : want.shape[1]], want)
     what = f"{result.positions} {'sampled' if count else 'prompt'} tokens"
     print(f"\n{form}, {kv}, {[*options]}, {what}: KL {result.divergence:.5f}", end=" ")
     return result.divergence
@@ -87,7 +87,7 @@ def test_quantised_caches(kv, most, device, on_device):
 @devices(*GPUS)
 def test_it_answers_and_passes_check(device, on_device):
     with bonsai_run.load(FORMS["plain"].path, device=on_device) as model:
-        report = cli_quality.check(model)
+        report = check.check(model)
         answer = model.generate("What is the capital of France?", max_tokens=30).read()
     print(f"\n{answer!r}; {report.logits}; {report.worst}", end=" ")
     assert report.passed and "Paris" in answer

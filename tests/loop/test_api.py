@@ -7,22 +7,24 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from tests.cli.test_cli import ANSWER, QUESTION, THINKING
-from tests.conftest import devices
+from bonsai_run.loader import DEMO
+from tests.support.command import ANSWER, QUESTION, THINKING
+from tests.support.devices import devices
 from tests.support.models import CASES
 
 
 def test_load_generate_close():
     with bonsai_run.load("demo", device="cpu") as demo:
-        cut_off = demo.generate("Hello")
-        next(cut_off)
+        earlier = demo.generate("Hello")
+        next(earlier)
         reply = demo.generate(QUESTION, sampling=bonsai_run.Sampling(temperature=0.1, seed=1))
         pieces = list(reply)
         assert len(pieces) > 5 and "".join(pieces) == reply.text == ANSWER and reply.reasoning == THINKING
-        with pytest.raises(bonsai_run.BonsaiError, match="cut off"):
-            next(cut_off)
-    with pytest.raises(bonsai_run.BonsaiError, match="closed"):
-        demo.generate("Hello")
+        assert earlier.read() == demo.generate("Hello").text
+        unread = demo.generate("Hello")
+    for late in (unread.read, lambda: demo.generate("Hello")):
+        with pytest.raises(bonsai_run.BonsaiError, match="closed"):
+            late()
 
 
 def test_sampling_follows_the_files_advice_where_it_makes_sense():
@@ -85,20 +87,17 @@ def test_the_file_that_was_opened_is_the_one_that_runs(device, on_device, tmp_pa
 
 @devices("emulator", "gpu")
 def test_once_loaded_the_file_no_longer_matters(device, on_device, tmp_path):
-    path, warnings = shutil.copy(bonsai_run.model.DEMO, tmp_path), []
-    options = dict(
-        speculation=bonsai_run.Speculation(["draft-mtp"]), prompt_cache=tmp_path / "cache", warn=warnings.append
-    )
-    with bonsai_run.load(path, device=on_device, **options) as model:
+    path = shutil.copy(DEMO, tmp_path)
+    options = dict(speculation=bonsai_run.Speculation(["draft-mtp"]), prompt_cache=tmp_path / "cache")
+    with pytest.warns(match="not written"), bonsai_run.load(path, device=on_device, **options) as model:
         model.generate([1], max_tokens=0).read()
         os.truncate(path, 0)
         assert model.generate(QUESTION * 2, reasoning=False, choices=["A bonsai"]).read() == "A bonsai"
-    assert "not written" in warnings[0]
 
 
 def test_arguments_work_or_are_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
-    shutil.copy(bonsai_run.model.DEMO, tmp_path)
+    shutil.copy(DEMO, tmp_path)
     with bonsai_run.load("~/demo.gguf", device="cpu") as demo:
         assert (
             demo.generate(QUESTION, reasoning="off", max_tokens=0).prompt_tokens
@@ -114,6 +113,8 @@ def test_arguments_work_or_are_refused(monkeypatch, tmp_path):
             {"stop": [1]},
             {"max_tokens": "3"},
             {"system": b"Hi"},
+            {"temperature": "warm"},
+            {"no_such_option": 1},
         ):
             with pytest.raises(bonsai_run.BonsaiError):
                 demo.generate(**{"prompt": "Hi"} | wrong)

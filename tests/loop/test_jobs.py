@@ -16,37 +16,14 @@ import pytest
 import bonsai_run
 from bonsai_run import Generation, Sampling, Speculation
 from bonsai_run.engine import Sequence, Snapshot
-from bonsai_run.files.drafter import MTP
-from bonsai_run.gpu import vram as gpu_budget
-from tests.cli.test_cli import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, cli
-from tests.conftest import GPUS, devices
+from bonsai_run.gpu import vram
+from bonsai_run.settings import MTP
+from bonsai_run.task import Task
+from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_lines, batch, cli
+from tests.support.devices import GPUS, devices
 from tests.support.drafters import DRAFTERS
 from tests.support.emulator import EmulatedDevice
-from tests.support.models import CASES
-
-TOKENS = CASES["long-qwen35"].tokens
-SYSTEM = "You answer questions about small trees, briefly and with care. " * 2
-
-
-def bits(generation):
-    """Log-probabilities stand for the logits, which a resumed prompt does not have for its beginning."""
-    generation.read()
-    return generation.tokens, [[entry["logprob"] for entry in step["top_logprobs"]] for step in generation.logprobs]
-
-
-def lines_of(prompts, counts):
-    draws = (Sampling(temperature=1.5 * (i % 3), presence_penalty=i % 2, seed=i) for i in range(len(prompts)))
-    return [
-        dict(prompt=prompt, max_tokens=count, sampling=draw, logprobs=3, ignore_eos=True)
-        for prompt, count, draw in zip(prompts, counts, draws, strict=True)
-    ]
-
-
-def cold(model, line):
-    model.engine(1)  # which forgets all
-    result = bits(generation := model.generate(**line))
-    assert generation.timings["cache_n"] == 0
-    return result
+from tests.support.loop import SYSTEM, TOKENS, bits, cold, lines_of
 
 
 def check_batch(path, device, lines, speculation=None, parallel=None, **options):
@@ -129,12 +106,12 @@ def test_parallel_limits_the_lines(device, on_device, most_open):
 def test_fewer_run_when_vram_is_short(sequences, device, checkpoint_of, monkeypatch, most_open):
     """With room for one, even the snapshot has to go into the host's memory."""
     path, small = checkpoint_of("qwen35-Q1_0").path, EmulatedDevice(device.card)
-    monkeypatch.setattr("bonsai_run.model.open_device", lambda *_: small)
+    monkeypatch.setattr("bonsai_run.loader.open_device", lambda *_: small)
     lines = lines_of([[*TOKENS[:16], 1], [*TOKENS[:16], 2], [3]], [4, 4, 3])
     with bonsai_run.load(path, device="cuda") as model:
-        want, engine = [cold(model, line) for line in lines], model.engine(1)
+        want, engine = [cold(model, line) for line in lines], model.scheduler.pool.engine
     size = engine.plan.sequence.size(30)
-    small.vram = sum(gpu_budget.vram_needed(engine.plan, device.card, 30)) + (sequences - 1) * (2 * size) + size // 4
+    small.vram = sum(vram.vram_needed(engine.plan, device.card, 30)) + (sequences - 1) * (2 * size) + size // 4
     with bonsai_run.load(path, device="cuda") as model:
         *done, too_long = model.generate_many([*lines, [5] * 3000])
     assert list(map(bits, done)) == want and done[1].timings["cache_n"] == 16 and "too little VRAM" in too_long.error
@@ -161,6 +138,23 @@ def test_calls_on_one_model_share_their_beginnings(device, on_device):
             messages += [{"role": "assistant", "content": "Hello there."}, {"role": "user", "content": "And then?"}]
 
 
+def test_each_sampled_line_draws_its_own_seed_unless_it_is_given_one():
+    def distinct(**options):
+        replies = model.generate_many([[5]] * 3, max_tokens=12, ignore_eos=True, **options)
+        return len({tuple(reply.tokens) for reply in replies})
+
+    with bonsai_run.load("demo", device="cpu") as model:
+        assert [distinct(temperature=9), distinct(temperature=9, seed=1), distinct(sampling=Sampling(9))] == [3, 1, 1]
+
+
+def test_every_request_option_is_a_key_of_a_line():
+    penalised = {"prompt": "Hi", "frequency_penalty": 99, "repeat_last_n": -1, "max_tokens": 30, "ignore_eos": True}
+    lines = [penalised | {"raw": True}, {"prompt": QUESTION, "reasoning_budget": 0}, {"prompt": "Hi", "reasoning": 0}]
+    (varied, hasty, wrong), err = batch(*CPU, lines=lines, status=1)
+    assert len(set(varied["tokens"])) == 30 and (hasty["reasoning"], hasty["text"]) == ("", ANSWER)
+    assert wrong["error"].startswith("`reasoning` must be") and "ignored" not in err
+
+
 def test_a_bad_request_fails_alone():
     with bonsai_run.load("demo", device="cpu") as model:
         done = list(
@@ -173,14 +167,13 @@ def test_a_bad_request_fails_alone():
                 ]
             )
         )
-        assert [reply.text for reply in done] == [ANSWER, "", "", ANSWER] and "top-k" in done[2].error
+        assert [reply.text for reply in done] == [ANSWER, "", "", ANSWER] and "`top_k`" in done[2].error
         with pytest.raises(bonsai_run.BonsaiError, match="bytes"):
             done[1].read()
         replies = model.generate_many([QUESTION] * 20, max_tokens=2)
         next(replies)
         assert model.generate(QUESTION).read() == ANSWER
-        with pytest.raises(bonsai_run.BonsaiError, match="cut off"):
-            list(replies)
+        assert [len(reply.tokens) for reply in replies] == [2] * 19
 
 
 def test_a_line_whose_logits_overflow_fails_alone(monkeypatch):
@@ -206,20 +199,14 @@ def test_a_long_batch_reads_little_ahead_and_does_not_grow(device, on_device):
         for index, reply in enumerate(model.generate_many(lines(), ignore_eos=True)):
             assert reply.stop_reason == "length" and taken[0] - index <= 256
             if index % (count // 10) == 0:
-                held = model._scheduler.decoder.engine.stream.held if device else 0
+                held = model.scheduler.pool.engine.stream.held if device else 0
                 sizes.append(
-                    (sum(isinstance(thing, Generation | Snapshot | Sequence) for thing in gc.get_objects()), held)
+                    (
+                        sum(isinstance(thing, Generation | Task | Snapshot | Sequence) for thing in gc.get_objects()),
+                        held,
+                    )
                 )
     assert index == count - 1 and (np.max(sizes[5:], axis=0) <= 1.5 * np.max(sizes[:5], axis=0)).all()
-
-
-def as_lines(*items):
-    return "".join(json.dumps(item) + "\n" for item in items).encode()
-
-
-def batch(*arguments, lines, status=0):
-    out, err = cli(*arguments, "--batch", "-", stdin=as_lines(*lines), status=status)
-    return [json.loads(line) for line in out.splitlines()], err
 
 
 def test_lines_take_their_own_options(demo):

@@ -15,11 +15,17 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import prompt_cache as reuse_file
-from bonsai_run.model import DEMO
-from tests.cli.test_cli import COMMAND, CPU, ENVIRONMENT, cli
-from tests.conftest import devices
-from tests.loop.test_jobs import SYSTEM, TOKENS, bits
+from bonsai_run import prompt_cache
+from bonsai_run.loader import DEMO
+from tests.support.command import COMMAND, CPU, ENVIRONMENT, cli
+from tests.support.devices import devices
+from tests.support.drafters import DRAFTERS
+from tests.support.loop import (
+    SYSTEM,
+    TOKENS,
+    bits,
+    collecting_warnings,
+)
 from tests.support.models import CASES
 
 DOCUMENT = "An oak grows slowly, and a pine stays green. " * 12
@@ -27,8 +33,10 @@ DOCUMENT = "An oak grows slowly, and a pine stays green. " * 12
 
 def ask(cache, question="Why?", path="demo", device="cpu", documents=(DOCUMENT,), **options):
     """The answer's bits, the tokens that were not read, and the warnings."""
-    warnings = []
-    with bonsai_run.load(path, device=device, prompt_cache=cache, warn=warnings.append, **options) as model:
+    with (
+        collecting_warnings() as warnings,
+        bonsai_run.load(path, device=device, prompt_cache=cache, **options) as model,
+    ):
         result = bits(reply := model.generate(question, documents=documents, max_tokens=3, logprobs=2))
     return result, reply.timings["cache_n"], " ".join(warnings)
 
@@ -94,6 +102,16 @@ def test_other_arithmetic_rebuilds_it_from_its_tokens(cache):
     assert ask(cache, cache_type_v="q8_0")[1] > 200
 
 
+def test_another_drafter_of_the_same_size_rebuilds_it(tmp_path):
+    def warnings_with(seed):
+        own = replace(drafter, target=replace(drafter.target, seed=seed)).write(tmp_path / f"{seed}.gguf")
+        return ask(tmp_path / "cache", path=path, speculation=bonsai_run.Speculation(draft_model=own))[2]
+
+    drafter = DRAFTERS["dflash-plain"]
+    path = drafter.target.write(tmp_path / "model.gguf")
+    assert warnings_with(1) == warnings_with(1) == "" and "rebuilt" in warnings_with(2)
+
+
 def test_version_1_is_recognised_and_its_tokens_are_read(tmp_path):
     """`data/released/prompt-cache-1` is a header and an index, whose pieces are of no engine's arithmetic."""
     cache = Path(shutil.copy(Path(__file__).parents[1] / "data" / "released" / "prompt-cache-1", tmp_path))
@@ -113,7 +131,7 @@ def test_other_weights_neither_use_nor_replace_it(tmp_path):
     assert (result, cached) == ask(None, path=path)[:2] and "other weights" in warnings and cache.read_bytes() == before
 
 
-@pytest.mark.parametrize("content", [b"notes\n", DEMO.read_bytes()[:999], reuse_file.MAGIC + b"\2" + bytes(99)])
+@pytest.mark.parametrize("content", [b"notes\n", DEMO.read_bytes()[:999], prompt_cache.MAGIC + b"\2" + bytes(99)])
 def test_a_file_that_is_not_ours_is_left_alone(content, tmp_path):
     (tmp_path / "file").write_bytes(content)
     assert "neither used nor written" in ask(tmp_path / "file")[2] and (tmp_path / "file").read_bytes() == content
@@ -121,11 +139,11 @@ def test_a_file_that_is_not_ours_is_left_alone(content, tmp_path):
 
 
 def with_index(data, change):
-    magic, version, offset, _, _ = reuse_file._HEADER.unpack_from(data)
+    magic, version, offset, _, _ = prompt_cache._HEADER.unpack_from(data)
     index = json.dumps(change(json.loads(data[offset:]))).encode()
     return (
-        reuse_file._HEADER.pack(magic, version, offset, len(index), zlib.crc32(index))
-        + data[reuse_file._HEADER.size : offset]
+        prompt_cache._HEADER.pack(magic, version, offset, len(index), zlib.crc32(index))
+        + data[prompt_cache._HEADER.size : offset]
         + index
     )
 

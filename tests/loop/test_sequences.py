@@ -3,15 +3,13 @@
 import numpy as np
 import pytest
 
-from bonsai_run.decode import Job, force_logits, logits_of, run
-from bonsai_run.engine import Draw, Row
+from bonsai_run.engine import KvTypes, Row
 from bonsai_run.errors import OutOfMemoryError
-from bonsai_run.kv import parse_types
-from bonsai_run.sampling import Sampling
-from bonsai_run.speculate import Drafts, ModelDrafter
-from tests.conftest import GPUS, devices, engine_for
-from tests.loop.test_verify import Forced
+from bonsai_run.sampling import SampleParams, Sampling
+from bonsai_run.speculate import ModelDrafter
+from tests.support.devices import GPUS, devices, engine_for
 from tests.support.drafters import DRAFTERS, open_pair
+from tests.support.loop import Forced, force_logits, logits_of, prefill, run, submit, task_on
 from tests.support.models import CASES
 
 TOKENS = CASES["long-qwen35"].tokens
@@ -23,8 +21,8 @@ SAMPLED = Sampling(temperature=1.5, repeat_penalty=1.2, seed=3)
 def test_running_ahead_picks_the_best_logits(device, mega, checkpoint_of):
     with engine_for(device, checkpoint_of("rotated-tied"), mega) as engine:
         sequence, tokens = engine.open(20), [5, 6, 7]
-        tokens += run(engine, Job(sequence, tokens, 6))[0]
-        tokens += run(engine, Job(sequence, tokens[-1:], 2, decodes=True))[0]
+        tokens += run(engine, task_on(sequence, tokens, 6))[0]
+        tokens += run(engine, task_on(sequence, tokens[-1:], 2, decodes=True))[0]
         assert sequence.tokens == tokens[:-1]
         assert logits_of(engine, tokens, read=3).argmax(axis=1)[2:-1].tolist() == tokens[3:]
 
@@ -37,12 +35,12 @@ def test_grown_copied_rewound_and_saved(name, kv, device, checkpoint_of):
 
     def started(context):
         sequence = engine.open(context)
-        engine.read(sequence, TOKENS[:5])
+        prefill(engine, sequence, TOKENS[:5])
         earlier = sequence.snapshot()
         force_logits(engine, sequence, TOKENS[5:9], read=3)
         return sequence, earlier, sequence.snapshot()
 
-    with engine_for(device, checkpoint_of(name), kv=parse_types(*kv)) as engine:
+    with engine_for(device, checkpoint_of(name), kv=KvTypes.named(*kv)) as engine:
         want, (sequence, earlier, snapshot) = continued(started(20)[0]), started(9)
         sequence.grow(200)
         assert continued(sequence) == want
@@ -64,16 +62,16 @@ def test_grown_copied_rewound_and_saved(name, kv, device, checkpoint_of):
 @devices("emulator", "gpu")
 def test_a_failed_growth_changes_nothing(device, tmp_path):
     def drafted(sequence):
-        drafts, rows = Drafts(ModelDrafter(engine, sequence, 2)), []
-        run(engine, Job(sequence, [9], 4, decodes=True, drafts=drafts, on_logits=rows.append))
-        assert drafts.drafted
+        drafters, rows = [ModelDrafter(engine, sequence, 2)], []
+        run(engine, task := task_on(sequence, [9], 4, decodes=True, drafters=drafters, on_logits=rows.append))
+        assert task.drafted
         return np.concatenate(rows).tobytes(), engine.draft(sequence, 1, 2)
 
     target, model = open_pair(DRAFTERS["mtp-plain"], tmp_path)
-    with engine_for(device, target, verifies=True, drafter=model) as engine:
+    with engine_for(device, target, drafter=model) as engine:
         results = []
         for contexts in ((), (1 << 30, 200)):
-            engine.read(sequence := engine.open(20), TOKENS[:4])
+            prefill(engine, sequence := engine.open(20), TOKENS[:4])
             results.append(drafted(sequence))
             if contexts:
                 with pytest.raises(OutOfMemoryError):
@@ -87,17 +85,20 @@ def test_a_failed_growth_changes_nothing(device, tmp_path):
 @devices("cpu", "emulator", "gpu")
 @pytest.mark.parametrize("how", ["alone", "graph", "beside another", "as drafts"])
 def test_a_halt_voids_the_rows_behind_it(how, device, checkpoint_of):
-    with engine_for(device, checkpoint_of("qwen35-Q1_0"), how != "graph", verifies=True) as engine:
+    with engine_for(device, checkpoint_of("qwen35-Q1_0"), how != "graph") as engine:
         plain, halting, other = engine.open(20), engine.open(20), engine.open(20)
-        (picks,) = run(engine, Job(plain, [3], 2, Draw(SAMPLED), decodes=True))
-        draw, beside = Draw(SAMPLED, halts=(0, picks[1])), [Row(other, 1, Draw())] * (how == "beside another")
+        (sampled,) = run(engine, task_on(plain, [3], 2, SampleParams(SAMPLED), decodes=True))
+        draw, beside = (
+            SampleParams(SAMPLED, halts=(0, sampled[1])),
+            [Row(other, 1, SampleParams())] * (how == "beside another"),
+        )
         if how == "as drafts":
-            ahead = run(engine, Job(other, [3], 3, Draw(SAMPLED), decodes=True))[0]
-            results = engine.submit([Row(halting, token, draw) for token in (3, *ahead)])()
+            ahead = run(engine, task_on(other, [3], 3, SampleParams(SAMPLED), decodes=True))[0]
+            results = submit(engine, [Row(halting, token, draw, i > 0) for i, token in enumerate((3, *ahead))])()
         else:
-            tickets = [engine.submit([*beside, Row(halting, token, draw)]) for token in (3, None, None, None)]
+            tickets = [submit(engine, [*beside, Row(halting, token, draw)]) for token in (3, None, None, None)]
             results = [ticket()[-1] for ticket in tickets]
-        assert [pick and pick.token for pick in results] == [*picks, None, None] and halting.tokens == plain.tokens
+        assert [own and own.token for own in results] == [*sampled, None, None] and halting.tokens == plain.tokens
         assert np.array_equal(*(force_logits(engine, sequence, [8, 9], read=0) for sequence in (plain, halting)))
 
 
@@ -107,20 +108,23 @@ def check_together(engine, lengths, counts, drafts=False):
     def jobs(truths):
         for index, (length, count, truth) in enumerate(zip(lengths, counts, truths, strict=True)):
             rows, prompt = [], TOKENS[index : index + length]
-            draw = Draw(Sampling(temperature=index % 3, presence_penalty=index % 2, seed=index))
-            own = Drafts(Forced(prompt + truth, [(i % 3, 7) for i in range(99)])) if truth and index % 2 == 0 else None
-            yield Job(engine.open(length + count + index), prompt, count, draw, drafts=own, on_logits=rows.append), rows
+            draw = SampleParams(Sampling(temperature=index % 3, presence_penalty=index % 2, seed=index))
+            own = [Forced(prompt + truth, [(i % 3, 7) for i in range(99)])] if truth and index % 2 == 0 else []
+            yield (
+                task_on(engine.open(length + count + index), prompt, count, draw, drafters=own, on_logits=rows.append),
+                rows,
+            )
 
     alone = [(run(engine, job)[0], np.concatenate(rows).tobytes()) for job, rows in jobs([None] * len(counts))]
     together, logits = zip(*jobs([tokens if drafts else None for tokens, _ in alone]), strict=True)
     assert list(zip(run(engine, *together), (np.concatenate(rows).tobytes() for rows in logits), strict=True)) == alone
-    assert not drafts or together[0].drafts.accepted
+    assert not drafts or together[0].accepted
 
 
 @devices("cpu", "emulator")
 @pytest.mark.parametrize(("name", "drafts"), [("rotated-tied", True), ("qwen3-Q1_0", False)])
 def test_sequences_share_steps_emulated(name, drafts, device, checkpoint_of):
-    with engine_for(device, checkpoint_of(name), verifies=drafts) as engine:
+    with engine_for(device, checkpoint_of(name)) as engine:
         check_together(engine, [3, 1, 9], [7, 4, 3], drafts)
 
 
@@ -128,7 +132,7 @@ def test_sequences_share_steps_emulated(name, drafts, device, checkpoint_of):
 @pytest.mark.parametrize("name", ["long-qwen3", "long-qwen35", "rotated-tied", "qwen35-Q2_0", "width-2-27B"])
 @pytest.mark.parametrize("kv", ["f16", "q8_0", "q4_0"])
 def test_sequences_share_steps(kv, name, device, checkpoint_of):
-    with engine_for(device, checkpoint_of(name), kv=parse_types(kv, kv), verifies=True) as engine:
+    with engine_for(device, checkpoint_of(name), kv=KvTypes.named(kv, kv)) as engine:
         check_together(engine, [60, 1, 127, 700, 33, 256, 5, 64, 90, 2], [12, 3, 9, 20, 1, 7, 7, 30, 4, 6])
         check_together(engine, [120, 61, 300], [30, 9, 14], drafts=True)
 
@@ -137,7 +141,7 @@ def check_cuts(engine, length, cuts):
     def logits(*bounds):
         sequence, rows = engine.open(length + 2), []
         for start, end in zip((0, *bounds), (*bounds, length), strict=True):
-            engine.read(sequence, TOKENS[start:end], rows.append)
+            prefill(engine, sequence, TOKENS[start:end], rows.append)
         last = rows[-1][-1].tobytes() + force_logits(engine, sequence, [1, 2], read=0).tobytes()
         sequence.close()
         return last
@@ -149,7 +153,7 @@ def check_cuts(engine, length, cuts):
 @devices("cpu", "emulator")
 @pytest.mark.parametrize(("name", "kv"), [("rotated-tied", "q8_0"), ("qwen3-Q1_0", "f16")])
 def test_a_prompt_may_be_cut_along_the_grain_emulated(name, kv, device, checkpoint_of):
-    with engine_for(device, checkpoint_of(name), kv=parse_types(kv, kv)) as engine:
+    with engine_for(device, checkpoint_of(name), kv=KvTypes.named(kv, kv)) as engine:
         check_cuts(engine, *((35, [(17, 34)]) if device else (200, [(1,), (63, 64, 65), (130,), (199,)])))
 
 
@@ -158,5 +162,5 @@ def test_a_prompt_may_be_cut_along_the_grain_emulated(name, kv, device, checkpoi
 @pytest.mark.parametrize("kv", ["f16", "q8_0", "q4_0"])
 def test_a_prompt_may_be_cut_along_the_grain(kv, name, device, checkpoint_of):
     edges = [(edge + side,) for edge in (2, 16, 32, 64, 128, 512, 1024, 1098) for side in (-1, 0, 1)]
-    with engine_for(device, checkpoint_of(name), kv=parse_types(kv, kv)) as engine:
+    with engine_for(device, checkpoint_of(name), kv=KvTypes.named(kv, kv)) as engine:
         check_cuts(engine, 1100, [*edges, (3, 70, 71, 400, 1090)])

@@ -6,12 +6,13 @@ import subprocess
 import numpy as np
 import pytest
 
-from bonsai_run import lookup_cache as draft_lookup
+from bonsai_run import lookup_cache
 from bonsai_run.lookup_cache import LookupCache
 from bonsai_run.ngram import EMPTY, NgramTable
 from bonsai_run.speculate import MAX_PAUSE, NgramDrafter, Pace
-from tests.cli.test_cli import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_json, cli
+from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_json, cli
 from tests.support.drafters import DRAFTERS, open_pair
+from tests.support.loop import collecting_warnings
 
 TEXT = np.random.default_rng(0).integers(0, 250_000, 400).tolist()
 VOCABULARY = [b"%d" % token for token in range(250_000)]
@@ -28,11 +29,11 @@ def taught():
     return NgramDrafter(table_of(), 48, 96)
 
 
-def test_slots_are_llama_cpps():
+def test_buckets_are_llama_cpps():
     slot = 0
     for token in TEXT[:24]:
         slot = (slot * 6364136223846793005 + token) % 2**64
-    assert table_of().slots[slot % 2**22] == TEXT[24]
+    assert table_of().buckets[slot % 2**22] == TEXT[24]
 
 
 def test_draft_lengths():
@@ -54,7 +55,7 @@ def test_a_long_text_does_not_cut_drafts_short(at_once):
     other = np.random.default_rng(1).integers(0, 250_000, 100_000).tolist()
     table, alone = table_of(TEXT + other * at_once), table_of()
     table.insert(other)
-    assert ((alone.slots != EMPTY) & (alone.slots != table.slots)).sum() > 3
+    assert ((alone.buckets != EMPTY) & (alone.buckets != table.buckets)).sum() > 3
     assert table.follow(TEXT[:24], 376) == TEXT[24:]
 
 
@@ -74,8 +75,8 @@ def test_pace():
 
 
 def opened(path, vocabulary=VOCABULARY):
-    table, warnings = NgramTable(24), []
-    return LookupCache(path, table, vocabulary, warnings.append), table, warnings
+    with collecting_warnings() as warnings:
+        return LookupCache(path, table := NgramTable(24), vocabulary), table, warnings
 
 
 def saved(path, text=TEXT):
@@ -91,7 +92,7 @@ def test_version_1_still_opens(tmp_path):
         b"BONSAI-NGRAM" + bytes.fromhex(f"01000000 18000000 {digest} 0dd1c22d 05000000 00000000")
     )
     _, table, warnings = opened(tmp_path / "cache", [b"abcde"])
-    assert not warnings and np.flatnonzero(table.slots != EMPTY).tolist() == [5]
+    assert not warnings and np.flatnonzero(table.buckets != EMPTY).tolist() == [5]
 
 
 def test_two_runs_at_once_both_keep_what_they_learned(tmp_path):
@@ -105,7 +106,7 @@ def test_two_runs_at_once_both_keep_what_they_learned(tmp_path):
 def test_a_kill_while_saving_leaves_the_old_file(tmp_path, monkeypatch):
     before = saved(tmp_path / "cache").read_bytes()
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(draft_lookup.os, "fsync", lambda _: exit(9))
+        patch.setattr(lookup_cache.os, "fsync", lambda _: exit(9))
         saved(tmp_path / "cache", TEXT[::-1])
     assert (tmp_path / "cache").read_bytes() == before
     assert len(saved(tmp_path / "cache", TEXT[::-1]).read_bytes()) > len(before) and len(list(tmp_path.iterdir())) == 1
@@ -124,7 +125,7 @@ def test_a_kill_while_saving_leaves_the_old_file(tmp_path, monkeypatch):
 def test_unusable_file_is_ignored_and_kept(change, vocabulary, cause, tmp_path):
     (tmp_path / "cache").write_bytes(content := change(saved(tmp_path / "cache").read_bytes()))
     cache, table, warnings = opened(tmp_path / "cache", vocabulary)
-    assert (table.slots == EMPTY).all()
+    assert (table.buckets == EMPTY).all()
     table.insert(TEXT)
     cache.close()
     assert len(warnings) == 1 and cause in warnings[0] and (tmp_path / "cache").read_bytes() == content
@@ -192,3 +193,10 @@ def test_bench_reports_speculation_apart(demo):
     rows = json.loads(cli("bench", *demo, "--spec-type", "ngram-mod,draft-mtp", "-n", "8", "-r", "1", "-o", "json")[0])
     assert [row["test"].split()[0] for row in rows] == ["plain", "verify", "n-gram", "n-gram", "round"]
     assert all(row["avg_ms"] > 0 for row in rows)
+
+
+def test_bench_times_speculation_at_each_depth_and_width():
+    options = ("--spec-type", "ngram-mod", "-n", "2", "-r", "1", "-d", "0,3", "-npl", "1,2", "--temp", "1")
+    rows = json.loads(cli("bench", *CPU, *options, "-o", "json")[0])
+    plain = [(row["n_depth"], row["n_parallel"]) for row in rows if row["test"] == "plain token"]
+    assert plain == [(0, 1), (0, 2), (3, 1), (3, 2)]

@@ -1,5 +1,6 @@
 """The seeded models that tests share, and the tokens that they are fed."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,8 +9,11 @@ from itertools import pairwise
 import numpy as np
 
 from bonsai_run.files import packs
+from bonsai_run.files.checkpoint import Checkpoint, Tensor, open_checkpoint
+from bonsai_run.files.rotation import Rotation, can_rotate
 from bonsai_run.files.synth import SHAPES, RandomModel, Shape
 from bonsai_run.files.writer import write_gguf
+from bonsai_run.gpu.plan import Plan
 from bonsai_run.text.tokenizer import USER_DEFINED
 
 
@@ -169,3 +173,34 @@ def write_scripted(path, *chains, **keys):
     vocabulary = {"tokenizer.ggml.tokens": names, "tokenizer.ggml.token_type": types, "tokenizer.ggml.merges": merges}
     write_gguf(path, model.metadata | vocabulary | keys, model.table, data)
     return path
+
+
+def published_plan(name, pack, **options):
+    """A plan for a whole published model, without its gigabytes."""
+    shape, tensors = SHAPES[name], {}
+    for tensor, (dims, kind) in RandomModel(shape, pack).table.items():
+        tensors[tensor] = Tensor(kind, dims[0], 0, np.broadcast_to(np.uint8(0), ((*dims, 1)[1], kind.size(dims[0]))))
+    rotated = frozenset(name for name in tensors if shape.rotation_block and can_rotate(name))
+    return Plan(Checkpoint(None, shape.config, Rotation(shape.rotation_block, rotated), tensors), **options)
+
+
+def damaged(case, folder, tensor, change):
+    checkpoint = open_checkpoint(CASES[case].model.write(folder / "model.gguf"))
+    stored = checkpoint.tensors[tensor]
+    data = np.memmap(checkpoint.path, np.uint8, "r+", stored.offset, stored.data.shape)
+    change(data)
+    data.flush()
+    return open_checkpoint(checkpoint.path)
+
+
+def edited(folder, model=CASES["qwen35-PQ2_0"].model, keys=(), tensors=()):
+    """A file with some keys and table entries changed; None removes one."""
+    metadata = {key: value for key, value in (model.metadata | dict(keys)).items() if value is not None}
+    table = {name: entry for name, entry in (model.table | dict(tensors)).items() if entry}
+
+    def data(name):
+        shape, kind = table[name]
+        return np.zeros(kind.size(math.prod(shape)), np.uint8) if name in tensors else model.data(name)
+
+    write_gguf(folder / "edited.gguf", metadata, table, data)
+    return folder / "edited.gguf"

@@ -12,27 +12,12 @@ import pytest
 import bonsai_run
 from bonsai_run import BonsaiError
 from bonsai_run.text.calls import CallFilter
-from tests.cli.test_cli import ANSWER, CPU, QUESTION, as_json, cli, prompt_tokens
-from tests.support.models import write_scripted
+from tests.support.chat import JSON_CALL, PARAMETERS, TEMPLATE, TOOLS, write_caller
+from tests.support.command import ANSWER, CPU, QUESTION, as_json, cli, prompt_tokens
+from tests.support.loop import collecting_warnings
 
 SEEDS = range(int(os.environ.get("BONSAI_FUZZ", 300)))
 PUBLISHED = sorted((Path(__file__).parents[3] / "shared" / "data" / "templates").glob("*.jinja"))
-TEMPLATE = (
-    "{{ tools|tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{{ m.reasoning_content }}{{ m.content }}"
-    "{% for call in m.tool_calls %}{{ call.function|tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant{{ ':' if messages[-1].role == 'tool' else '\\n' }}"
-)
-PROPERTIES = {
-    "city": {"type": "string"},
-    "days": {"type": "integer"},
-    "metric": {"type": "boolean"},
-    "hours": {"$ref": "#/$defs/hours"},
-    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-}
-PARAMETERS = {"type": "object", "properties": PROPERTIES, "$defs": {"hours": {"type": "array"}}}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<b>Météo</b>", "parameters": PARAMETERS}}]
-JSON_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
 
 
 def turn(role, content, **more):
@@ -65,7 +50,7 @@ CONVERSATIONS["after calls"] = [
 
 @pytest.fixture(scope="module")
 def model():
-    return bonsai_run.load("demo", device="cpu", warn=lambda message: None)
+    return bonsai_run.load("demo", device="cpu")
 
 
 def tokens_of(model, messages, template=TEMPLATE, **options):
@@ -147,9 +132,9 @@ def test_chat_text_is_composed_and_raw_text_is_not(model):
 
 
 def filtered(text, size=3):
-    warnings = []
-    calls = CallFilter(TOOLS, 1, warnings.append)
-    shown = "".join(calls.feed(text[at : at + size]) for at in range(0, len(text), size)) + calls.feed("", final=True)
+    calls = CallFilter(TOOLS, 1)
+    with collecting_warnings() as warnings:
+        shown = "".join(calls.feed(text[at : at + size]) for at in range(0, len(text), size)) + calls.feed("", True)
     return shown, [json.loads(own["function"]["arguments"]) for own in calls.calls], len(warnings)
 
 
@@ -218,17 +203,10 @@ def test_any_messages_tools_or_schema_work_or_are_refused(model):
             worked += bool(tokens_of(model, mutated(CONVERSATIONS["calls"], random)))
         with contextlib.suppress(BonsaiError):
             tokens_of(model, "Hi", tools=(tools := mutated(TOOLS, random)))
-            CallFilter(tools or (), 0, lambda message: None).feed(tagged(days=1, hours=[], note=2), final=True)
+            CallFilter(tools or (), 0).feed(tagged(days=1, hours=[], note=2), final=True)
         with contextlib.suppress(BonsaiError):
             model.generate("Hi", json_schema=mutated(schema, random))
     assert 0.1 < worked / len(SEEDS) < 0.9
-
-
-def write_caller(folder):
-    """It calls the tool once, and then answers."""
-    chains = ["\n", "Let me see.\n", JSON_CALL, "<|im_end|>"], [":", "It is sunny.", "<|im_end|>"]
-    (folder / "tools.json").write_text(json.dumps(TOOLS))
-    return write_scripted(folder / "caller.gguf", *chains, **{"tokenizer.chat_template": TEMPLATE})
 
 
 def test_a_message_goes_back_as_it_came(tmp_path):

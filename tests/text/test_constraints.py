@@ -12,9 +12,9 @@ import pytest
 
 import bonsai_run
 from bonsai_run import Sampling, Speculation
-from tests.cli.test_cli import CPU, QUESTION, THINKING, as_json, cli
-from tests.conftest import devices
-from tests.loop.test_jobs import batch, bits, cold
+from tests.support.command import CPU, QUESTION, THINKING, as_json, batch, cli
+from tests.support.devices import devices
+from tests.support.loop import bits, cold
 from tests.support.models import write_scripted
 
 jsonschema, pydantic, _ = map(pytest.importorskip, ("jsonschema", "pydantic", "llguidance"))
@@ -116,7 +116,7 @@ def test_bits_are_equal_alone_in_a_batch_and_with_drafts(device, on_device):
         for i, shape in enumerate(shapes * (1 if is_slow else 2))
     ]
     with bonsai_run.load("demo", device=on_device) as model:
-        model.engine(1).verifies = False
+        model.scheduler.load(1, 1).width = 1  # so that nothing is drafted
         want = [cold(model, line) for line in lines]
     drafts = Speculation(["draft-mtp", "ngram-mod"], ngram_n_match=1, ngram_n_min=1)
     with bonsai_run.load("demo", device=on_device, speculation=drafts) as model:
@@ -162,7 +162,7 @@ def test_choices_need_no_extra_and_plain_runs_import_none_of_this(tmp_path):
     assert "uv tool install" in cli(*CPU, "-p", QUESTION, "-j", "{}", cwd=tmp_path, status=1)[1]
     imports = cli(*CPU, "-p", QUESTION, PYTHONPROFILEIMPORTTIME="1")[1]
     assert "bonsai_run.text.prompt" in imports and not re.search(
-        "llguidance|constraint|chat_calls|chat_messages|reuse_file", imports
+        "llguidance|constraint|text.calls|text.messages|prompt_cache", imports
     )
 
 

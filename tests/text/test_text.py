@@ -9,9 +9,9 @@ import pytest
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.container import Metadata
-from bonsai_run.model import DEMO
+from bonsai_run.loader import DEMO
+from bonsai_run.request import Request
 from bonsai_run.text import prompt as chat
-from bonsai_run.text.prompt import Chat
 from bonsai_run.text.reply import StopFilter
 from bonsai_run.text.tokenizer import Tokenizer
 from tests.tools import oracle_tokens
@@ -108,10 +108,13 @@ def test_template_features():
 {%- if reasoning_effort|default('xhigh') not in ('xhigh', 'low') %}{{ raise_exception('Unexpected effort') }}{% endif %}
 {%- for message in messages %}{{ loop.previtem.role if loop.previtem }}[{{ text(message) }}]{% endfor %}
 {{- {'é<': found.user}|tojson }}{% if add_generation_prompt and not tools %}<think>{% endif %}"""
-    assert chat.render(source, Chat(" {{ 1 }}\\n ", "be brief")) == '[be brief]system[{{ 1 }}\\n]{"é<": true}<think>'
-    assert chat.render(source, Chat("a", reasoning=False, reasoning_effort="low")).endswith("<think>\n</think>\n\n")
+    assert (
+        chat.render(source, Request(" {{ 1 }}\\n ", system="be brief"))
+        == '[be brief]system[{{ 1 }}\\n]{"é<": true}<think>'
+    )
+    assert chat.render(source, Request("a", reasoning=False, reasoning_effort="low")).endswith("<think>\n</think>\n\n")
     with pytest.raises(BonsaiError, match="Unexpected effort"):
-        chat.render(source, Chat("a", reasoning_effort="high"))
+        chat.render(source, Request("a", reasoning_effort="high"))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +122,7 @@ def test_template_features():
 )
 def test_template_is_sandboxed(source):
     with pytest.raises(BonsaiError, match="chat template failed"):
-        chat.render(source, Chat("a"))
+        chat.render(source, Request("a"))
 
 
 @pytest.mark.parametrize(
@@ -141,7 +144,7 @@ def test_template_is_sandboxed(source):
 def test_a_template_that_loops_or_swells_is_refused(source, monkeypatch):
     monkeypatch.setattr("bonsai_run.text.template.MAX_SECONDS", 0.3)
     with pytest.raises(BonsaiError, match="past the limit"):
-        chat.render(source, Chat("a"))
+        chat.render(source, Request("a"))
 
 
 def test_blocks_and_tags_of_templates():
@@ -149,9 +152,9 @@ def test_blocks_and_tags_of_templates():
     source += (
         "{% set s | trim %} b {% endset %}{% macro m() %}{{ caller() }}{% endmacro %}{% call m() %}{{ s }}{% endcall %}"
     )
-    assert chat.render(source, Chat("a")) == "Ab"
+    assert chat.render(source, Request("a")) == "Ab"
     with pytest.raises(BonsaiError, match="line 3"):
-        chat.render("\n\n{% if %}", Chat("a"))
+        chat.render("\n\n{% if %}", Request("a"))
 
 
 def test_a_text_far_over_the_context_is_given_up_early(tokenizer, monkeypatch):

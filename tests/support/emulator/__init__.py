@@ -1,4 +1,4 @@
-"""Runs the kernels' source on the CPU behind the interface of `gpu_driver.Device`, so that CI tests their logic."""
+"""Runs the kernels' source on the CPU behind the interface of `driver.Device`, so that CI tests their logic."""
 
 import ctypes
 import hashlib

@@ -14,10 +14,10 @@ DEVICE Best best_of_block(Best best) {
 }
 
 // The best of every STRIDE-th logit that this block has written.
-template <int STRIDE, int AT_ONCE> DEVICE Best best_written(const Now& now) {
-    const Share share(now.phase());
-    const int last = min(share.last * TILE_ROWS, now.phase().rows);
-    const float* logits = now.own((const float*)now.phase().output);
+template <int STRIDE, int AT_ONCE, class Op> DEVICE Best best_written(const Op& op) {
+    const Share share(op.phase());
+    const int last = min(share.last * TILE_ROWS, op.phase().outputs);
+    const float* logits = op.own((const float*)op.phase().output);
     Best best = {-infinity(), 0};
     for (int first = share.first * TILE_ROWS + threadIdx.x % STRIDE; first < last; first += AT_ONCE * STRIDE) {
 #pragma unroll
@@ -30,42 +30,40 @@ template <int STRIDE, int AT_ONCE> DEVICE Best best_written(const Now& now) {
 }
 
 // What `sample.cuh` reads too: a block's best logit, its token, and the block's first token.
-DEVICE void post_best(const Now& now, Best best) {
-    const u32 first = Share(now.phase()).first * TILE_ROWS;
-    post(now.step().candidates + now.token * gridDim.x + blockIdx.x,
-         {__float_as_uint(best.value), u32(best.index), first, now.serial()});
+template <class Op> DEVICE void post_best(const Op& op, Best best) {
+    const u32 first = Share(op.phase()).first * TILE_ROWS;
+    post(op.step().candidates + op.token * gridDim.x + blockIdx.x,
+         {__float_as_uint(best.value), u32(best.index), first, op.serial()});
 }
 
-#ifdef SEVERAL_ROWS
 // A warp to a row.
-OP void post_candidates(Now step_now) {
+OP void post_candidates(MultiRowOp step_op) {
     sync_consumers();
-    if (warp_id() >= step_now.step().tokens) return;
-    Best best = best_written<32, 16>(step_now.at(warp_id()));
+    if (warp_id() >= step_op.step().tokens) return;
+    Best best = best_written<32, 16>(step_op.at(warp_id()));
     best.across_warp();
-    if (!lane_id()) post_best(step_now.at(warp_id()), best);
-}
-#else
-OP void post_candidate(Now now) {
-    sync_consumers();
-    const Best best = best_of_block(best_written<THREADS, 4>(now));
-    if (!threadIdx.x) post_best(now, best);
+    if (!lane_id()) post_best(step_op.at(warp_id()), best);
 }
 
-OP void pick(Now now) {
-    const Step& step = now.step();
+OP void post_candidate(OneRowOp op) {
+    sync_consumers();
+    const Best best = best_of_block(best_written<THREADS, 4>(op));
+    if (!threadIdx.x) post_best(op, best);
+}
+
+OP void argmax(OneRowOp op) {
+    const Step& step = op.step();
     if (blockIdx.x) return;
-    const Outbox outbox = {*step.table, 0};
+    const TokenWriter writer = {*step.table, 0};
     Best best = {-infinity(), 0};
     if (threadIdx.x < gridDim.x) {
         uint4 packet;
-        for (Patience patience; (packet = peek(step.candidates + threadIdx.x)).w != now.serial();)
-            patience.spend();
+        for (SpinLimit spins; (packet = peek(step.candidates + threadIdx.x)).w != op.serial();)
+            spins.count();
         best = {__uint_as_float(packet.x), int(packet.y)};
     }
     best = best_of_block(best);
     if (warp_id()) return;
-    outbox.send(best, now.row().token == NO_TOKEN);
+    writer.send(best, op.row().token == NO_TOKEN);
     *step.epoch = header().epoch + 1;
 }
-#endif

@@ -1,0 +1,161 @@
+"""A request as a task: it turns tokens into text, steers the thinking, and judges the result."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from bonsai_run.engine import ignore
+from bonsai_run.errors import BonsaiError, Json, warn
+from bonsai_run.request import Request
+from bonsai_run.reuse import Marks
+from bonsai_run.sampling import Mask, Sampled, SampleParams
+from bonsai_run.task import Task
+from bonsai_run.text.prompt import CLOSE_THINKING, Prompt
+from bonsai_run.text.reply import ReplyText
+from bonsai_run.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from bonsai_run.text.constraint import Guide
+
+DEFAULT_TOKENS = 8192
+RESCUE_TOKENS = 1024  # more for the answer, if thinking has used those
+_LOGITS_AT_ONCE = 128  # positions of a prompt whose logits wait for the reader
+_TRY_SAMPLING = "`temperature=auto`, because greedy thinking can loop or end empty"
+
+
+class Answer(Task):
+    """The scheduler's thread fills it in. The request's callbacks wait in `calls` for the reader's thread."""
+
+    def __init__(
+        self, request: Request, prompt: Prompt, tokenizer: Tokenizer, limit: int, guide: "Guide | None"
+    ) -> None:
+        self.calls = calls = deque[Callable[[], None]]()
+
+        def later(callback: Callable[[Any], None] | None) -> Any:
+            return callback and (lambda value: calls.append(partial(callback, value)))
+
+        self._count = {None: DEFAULT_TOKENS, -1: 1 << 30}.get(request.max_tokens, request.max_tokens or 0)
+        self._closing = tokenizer.encode(CLOSE_THINKING)
+        self._spare = len(self._closing) + RESCUE_TOKENS if request.max_tokens is None and prompt.may_think else 0
+        halts = () if request.ignore_eos else tuple(tokenizer.stops)
+        params = SampleParams(request.sampling, halts, logprobs=request.logprobs, is_masked=guide is not None)
+        drafters = [guide] if guide else []
+        super().__init__(prompt.tokens, self._count, params, drafters=drafters, on_logits=later(request.on_logits))
+        self.wanted_context = min(self.wanted_context + self._spare, limit)
+        self.marks = Marks(prompt.shared_ends, prompt.last_turn_end, bool(request.messages))
+        if request.on_logits:
+            self.prefill_tokens = _LOGITS_AT_ONCE
+        self.request = request
+        self.prompt = prompt
+        self.reply = ReplyText(request, prompt, tokenizer, later(request.on_reasoning) or ignore)
+        self.stop_reason: str | None = None  # "eos", "stop" or "length" once it has ended
+        self.timings: dict[str, float] = {}
+        self.logprobs: list[Json] | None = None if request.logprobs is None else []
+        self.is_empty = False  # a failure that `read` does not raise
+        self._tokenizer = tokenizer
+        self._guide = guide
+        self._cached = 0
+        self._context_room = -1  # tokens, if the context is what limits them
+
+    def begin(self, context: int) -> None:
+        room = context - len(self.prompt.tokens)
+        self._context_room = room if room < self._count + self._spare else -1
+        self._count = min(self._count, room)
+        self._spare = min(self._spare, room - self._count)
+        self._cached = len(self.sequence.tokens)
+        self._steer()
+
+    def masks(self, drafts: list[int]) -> list[Mask | None]:
+        return [self._guide and self._guide.mask(self.history, drafts[:count]) for count in range(1 + len(drafts))]
+
+    def _append(self, sampled: Sampled) -> None:
+        self.tokens.append(sampled.token)
+        if self.logprobs is not None:
+            own, *likeliest = (
+                {"id": token, "token": self._tokenizer.name(token), "logprob": min(value, 0.0)}
+                for token, value in sampled.logprobs
+            )
+            self.logprobs.append(own | {"top_logprobs": likeliest[: self.request.logprobs]})
+
+    def _close_thinking(self) -> None:
+        forced = self._closing[: self._count - len(self.tokens)]
+        for token in forced:
+            self._append(Sampled(token, logprobs=((token, 0.0),) * 2))
+            self.reply.take(token)
+        if len(self.tokens) < self._count:
+            self.force(forced)
+
+    def _steer(self) -> None:
+        """No row may run past a point where the thinking could be closed, because a sequence cannot rewind."""
+        budget, reply = self.request.reasoning_budget, self.reply
+        if reply.is_thinking and len(self.tokens) == self._count and self._spare > len(self._closing):
+            warn(f"thinking used all {self._count} tokens, so it was closed; {self._remedy('`max_tokens`')}")
+            self._count, self._spare = self._count + self._spare, 0
+            self._close_thinking()
+        elif reply.is_thinking and budget is not None and reply.thoughts >= budget:
+            self._close_thinking()
+        self.room = self._count - len(self.tokens)
+        if budget is not None and reply.may_think:
+            self.room = min(self.room, max(1, budget - reply.thoughts))
+
+    def take(self, sampled: Sampled) -> None:
+        ends = sampled.token in self.params.halts
+        if ends and self.reply.is_thinking and len(self.tokens) + len(self._closing) < self._count:
+            warn("the model ended its turn while thinking, so the thinking was closed for it to answer")
+            self.history.pop()
+            self._close_thinking()
+        elif ends:
+            self._append(sampled)
+            return self.finish("eos")
+        else:
+            self._append(sampled)
+            self.reply.take(sampled.token)
+        return self.finish("stop") if self.reply.is_stopped else self._steer()
+
+    def _remedy(self, option: str) -> str:
+        remedy = f"raise {option}, or use `reasoning=off` or `reasoning_budget`"
+        return remedy if self.request.sampling.temperature else f"{remedy}, or try {_TRY_SAMPLING}"
+
+    def _problem(self, reason: str) -> str | None:
+        """Why a script could not use this answer."""
+        reply, guide = self.reply, self._guide
+        has_answer = bool(reply.answer.strip() or reply.tool_calls)
+        limit = "`context`" if len(self.tokens) == self._context_room else "`max_tokens`"
+        if reason == "length" and not has_answer and self.tokens and (reply.is_thinking or reply.reasoning):
+            return f"thinking used every token and left no answer; {self._remedy(limit)}"
+        if guide and not reply.is_thinking:
+            is_whole = reason == "eos" or (reason == "length" and guide.is_complete(self.history))
+            cut = f"{'`stop`' if reason == 'stop' else limit} cut the answer short, so it does not fit"
+            return guide.matcher.failure or (None if is_whole else cut)
+        if not guide and (has_answer or not self.prompt.is_chat or not self.tokens):
+            return None
+        if reason == "stop":
+            warn("the answer is empty, because it begins with a `stop` text")
+            return None
+        advice = "" if self.request.sampling.temperature else f"; try {_TRY_SAMPLING}"
+        ended = f"the model ended its turn without an answer{advice}"
+        return ended if reason == "eos" else f"{limit} left no room for an answer"
+
+    def finish(self, reason: str = "length") -> None:
+        self.reply.finish()
+        reason = "stop" if self.reply.is_stopped else reason
+        if problem := self._problem(reason):
+            self.failure, self.is_empty = BonsaiError(problem), not self._guide
+        prompt_seconds = self.first_token_at - self.started_at
+        decode_seconds = time.perf_counter() - self.first_token_at
+        decoded = max(0, self.sampled - 1)  # the first token comes with the prompt, and forced tokens are prefilled
+        self.timings = {
+            "prompt_n": len(self.prompt.tokens),
+            "cache_n": self._cached,
+            "prompt_ms": 1000 * prompt_seconds,
+            "prompt_per_second": (len(self.prompt.tokens) - self._cached) / prompt_seconds,
+            "predicted_n": len(self.tokens),
+            "predicted_ms": 1000 * decode_seconds if decoded else 0.0,
+            "predicted_per_second": decoded / decode_seconds if decoded else 0.0,
+        }
+        if self._speculator:
+            self.timings |= {"draft_n": self.drafted, "draft_n_accepted": self.accepted}
+        self.stop_reason, self._guide = reason, None
+        super().finish()

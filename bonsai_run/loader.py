@@ -1,0 +1,117 @@
+"""Opens a model's files, and an engine for them."""
+
+import os
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bonsai_run.cpu.engine import CpuEngine
+from bonsai_run.engine import Engine, KvTypes, Progress, ignore
+from bonsai_run.errors import BonsaiError, NoGpuError, warn
+from bonsai_run.files.checkpoint import Checkpoint, open_checkpoint
+from bonsai_run.files.drafter import DraftModel, open_drafter
+from bonsai_run.files.packs import Pack
+from bonsai_run.gpu.engine import GpuEngine
+from bonsai_run.gpu.fit import fit_geometry, fit_rows_geometry
+from bonsai_run.gpu.plan import Plan, Taps
+from bonsai_run.gpu.vram import choose_plan
+from bonsai_run.reuse import SequencePool
+from bonsai_run.settings import DRAFT_MODELS, MTP, FilePath, Settings, Speculation
+from bonsai_run.system import gpu_index
+
+if TYPE_CHECKING:
+    from bonsai_run.gpu.driver import Device
+
+DEMO = Path(__file__).parent / "demo.gguf"
+_SAVED_SINCE = "0.1.0"  # the last release that changed what Python puts into a saved sequence
+
+
+def open_device(index: int) -> "Device":
+    from bonsai_run.gpu.driver import Device  # slow to import, and the CPU does without
+
+    return Device(index)
+
+
+def _open_drafter(options: Speculation, target: Checkpoint) -> DraftModel | None:
+    if options.draft_model is None:
+        return open_drafter(target, None) if MTP in options.types else None
+    model = open_drafter(target, Path(options.draft_model).expanduser())
+    if set(options.types) & (DRAFT_MODELS - {model.kind}):
+        raise BonsaiError(f"{options.draft_model} is a {model.kind} drafter; say so in `types`, or leave that out")
+    return model
+
+
+class Loader:
+    """Checks the files' headers at once. It holds the card's context from the first engine until `close`."""
+
+    def __init__(self, path: FilePath, settings: Settings) -> None:
+        self.settings = settings
+        self.kv = KvTypes.named(settings.cache_type_k, settings.cache_type_v)
+        is_demo = os.fspath(path) == "demo" and not os.path.isfile("demo")
+        self.checkpoint = open_checkpoint(DEMO if is_demo else Path(path).expanduser())
+        if settings.kv_mean_center is not None:
+            from bonsai_run.files.means import with_means
+
+            self.checkpoint = with_means(self.checkpoint, Path(settings.kv_mean_center).expanduser())
+        config = self.checkpoint.config
+        if settings.context > config.context:
+            raise BonsaiError(f"`context={settings.context}` is over this model's limit of {config.context} tokens")
+        if any(self.kv) and config.head_size not in (64, 128, 256, 512):
+            raise BonsaiError("this model's head size allows no quantised KV cache; use f16")
+        self.drafter = _open_drafter(settings.speculation, self.checkpoint)
+        self.device: Device | None = None
+
+    def _plan(self, device: "Device", taps: Taps | None) -> Plan:
+        """The text is the same without drafts, so a drafter that the card cannot run is left out."""
+        plan = Plan(self.checkpoint, self.kv, taps=taps)
+        fit_geometry(plan, device.card)
+        try:
+            if self.settings.speculation.is_on and not (device.cooperative and fit_rows_geometry(plan, device.card)):
+                raise NoGpuError("this card cannot verify drafts")
+            return Plan(self.checkpoint, self.kv, self.drafter) if self.drafter and not taps else plan
+        except NoGpuError as error:
+            warn(f"running without the drafter: {error}")
+            return plan
+
+    def open_gpu_engine(
+        self, least: int, wanted: int, progress: Progress = ignore, taps: Taps | None = None, timed: bool = False
+    ) -> GpuEngine:
+        settings = self.settings
+        self.device = device = self.device or open_device(gpu_index(settings.device) or 0)
+        plan = choose_plan(self._plan(device, taps), device.card, settings.compact, device.memory()[0], least, wanted)
+        if settings.compact == "on" and not any(matrix.layout.base3 for matrix in plan.products):
+            warn("`compact` finds nothing to pack: it needs ternary weights in groups of 128")
+        mega = settings.engine == "mega" or (device.cooperative and settings.engine is None)
+        multi_row = mega or settings.speculation.is_on or taps is not None
+        return GpuEngine(device, plan, mega, multi_row, least, settings.compact, progress, timed)
+
+    def open_engine(self, least: int, wanted: int, progress: Progress = ignore) -> Engine[Any]:
+        """With room for `least` tokens of context, and for `wanted` if it can."""
+        if not isinstance(kind := self.checkpoint.pack, Pack):
+            warn(f"this is no low-bit file: its weights are {kind.name}, so it is slower and needs more memory")
+        if gpu_index(self.settings.device) is not None:
+            try:
+                return self.open_gpu_engine(least, wanted, progress)
+            except NoGpuError as error:
+                self.close()
+                if self.settings.device != "auto":
+                    raise NoGpuError(f"{error}, or pass `device=cpu`") from error
+                warn(f"running on the CPU, which is slow: {error}")
+        return CpuEngine(self.checkpoint, self.kv, self.drafter)
+
+    def open_pool(self, least: int, wanted: int, progress: Progress) -> SequencePool:
+        engine, settings = self.open_engine(least, wanted, progress), self.settings
+        if settings.prompt_cache is None:
+            return SequencePool(engine)
+        from bonsai_run.prompt_cache import PromptCache
+
+        drafter = self.drafter.name if self.drafter and engine.max_drafts else None
+        arithmetic = f"{_SAVED_SINCE}; {engine.arithmetic}; {self.kv.keys.name} {self.kv.values.name}; {drafter}"
+        arithmetic += "".join(f" {zlib.crc32(mean.data):x}" for mean in self.checkpoint.mean_keys.values())
+        path, weights = Path(settings.prompt_cache).expanduser(), self.checkpoint.container.file
+        return SequencePool(engine, PromptCache(path, weights, arithmetic, not settings.prompt_cache_read_only))
+
+    def close(self) -> None:
+        if self.device:
+            self.device.close()
+        self.device = None

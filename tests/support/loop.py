@@ -1,0 +1,119 @@
+"""Drives an engine through the scheduler, and compares runs bit for bit."""
+
+import warnings
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from bonsai_run import Sampling
+from bonsai_run.errors import BonsaiWarning
+from bonsai_run.reuse import SequencePool
+from bonsai_run.sampling import PLAIN, SampleParams
+from bonsai_run.schedule import Scheduler
+from bonsai_run.task import Reader, Task
+from tests.support.models import CASES
+
+
+@contextmanager
+def collecting_warnings():
+    """The list is filled when the block ends."""
+    messages = []
+    with warnings.catch_warnings(record=True, action="always", category=BonsaiWarning) as caught:
+        try:
+            yield messages
+        finally:
+            messages += [str(own.message) for own in caught if own.category is BonsaiWarning]
+
+
+def task_on(sequence, prompt, max_tokens, params=PLAIN, **options):
+    return Task(prompt, max_tokens, params, sequence=sequence, **options)
+
+
+def run(engine, *tasks):
+    return Scheduler(lambda *_: SequencePool(engine)).run(*tasks)
+
+
+def prefill(engine, sequence, tokens, on_logits=None):
+    run(engine, task_on(sequence, tokens, 0, on_logits=on_logits))
+
+
+def submit(engine, rows):
+    return engine.forward(rows)([None] * len(rows))
+
+
+def force_logits(engine, sequence, tokens, read):
+    """Appends tokens, and returns their logits. The first `read` go in as a prompt, the rest by steps."""
+    logits = []
+    if read:
+        prefill(engine, sequence, tokens[:read], logits.append)
+    for token in tokens[read:]:
+        run(engine, task_on(sequence, [token], 1, decodes=True, on_logits=logits.append))
+    return np.concatenate(logits)
+
+
+def logits_of(engine, tokens, read=None):
+    with closing(engine.open(len(tokens))) as sequence:
+        return force_logits(engine, sequence, tokens, len(tokens) if read is None else read)
+
+
+TOKENS = CASES["long-qwen35"].tokens
+SYSTEM = "You answer questions about small trees, briefly and with care. " * 2
+
+
+def bits(generation):
+    """Log-probabilities stand for the logits, which a resumed prompt does not have for its beginning."""
+    generation.read()
+    return generation.tokens, [[entry["logprob"] for entry in step["top_logprobs"]] for step in generation.logprobs]
+
+
+def lines_of(prompts, counts):
+    draws = (Sampling(temperature=1.5 * (i % 3), presence_penalty=i % 2, seed=i) for i in range(len(prompts)))
+    return [
+        dict(prompt=prompt, max_tokens=count, sampling=draw, logprobs=3, ignore_eos=True)
+        for prompt, count, draw in zip(prompts, counts, draws, strict=True)
+    ]
+
+
+def cold(model, line):
+    if pool := model.scheduler.pool:
+        model.scheduler.step(Reader())  # which frees the last sequence
+        pool.clear()
+    result = bits(generation := model.generate(**line))
+    assert generation.timings["cache_n"] == 0
+    return result
+
+
+class Forced:
+    """Drafts the true continuation, spoiled after as many tokens as `lengths` says in turn."""
+
+    cost = -9  # never paused
+
+    def __init__(self, truth, lengths):
+        self.truth, self.lengths = truth, iter(lengths)
+
+    def finish(self, history):
+        pass
+
+    def is_ready(self, history):
+        return True
+
+    def draft(self, history, limit, room):
+        right, size = next(self.lengths, (7, 7))
+        return [token ^ (i == right) for i, token in enumerate(self.truth[len(history) :][: min(size, limit)])]
+
+
+def check_against_plain(engine, prompt, lengths, sampling):
+    count, runs = 3 + sum(right + 1 for right, _ in lengths), []
+    truth = list(prompt)
+    for drafters in ([], [Forced(truth, lengths)]):
+        with closing(engine.open(len(prompt) + count + 1)) as sequence:
+            rows, draw = [], SampleParams(sampling)
+            task = task_on(sequence, prompt, count, draw, drafters=drafters, on_logits=rows.append)
+            (tokens,) = run(engine, task)
+            # A plain step on the state that is left.
+            tokens += run(engine, task_on(sequence, tokens[-1:], 1, draw, decodes=True, on_logits=rows.append))[0]
+        truth += tokens
+        runs.append((tokens, np.concatenate(rows)))
+    assert runs[0][0] == runs[1][0]
+    assert np.array_equal(runs[0][1], runs[1][1])
+    assert task.accepted == 1 + sum(right for right, _ in lengths)
