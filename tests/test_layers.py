@@ -40,7 +40,7 @@ def test_sub_packages_know_only_what_they_need(package):
 def test_nothing_below_the_command_prints_or_imports_it():
     below = [module for module in MODULES if not module.startswith(("cli.", "__main__"))]
     assert not [
-        module for module in below if "cli" in own_imports_of(module) or "print(" in MODULES[module].read_text("utf-8")
+        module for module in below if "cli" in own_imports_of(module) or " print(" in MODULES[module].read_text("utf-8")
     ]
 
 

@@ -40,8 +40,17 @@ def reference_taps(target, model, tokens):
     return np.hstack([inputs[layer] for layer in model.taps])
 
 
-def reference_after(target, model, tokens, taps=None):
-    drafter = ReferenceDrafter(model, Reference(target), len(tokens) + 16)
+class Int8Drafter(ReferenceDrafter):
+    """Rounds each product's input as the prompt's ops do below tier 90, which shows what that must cost."""
+
+    def project(self, x, name):
+        groups = x.reshape(-1, abi.GROUP)
+        steps = np.abs(groups).max(axis=1, keepdims=True) / 127 + 1e-30
+        return super().project((np.rint(groups / steps) * steps).reshape(x.shape), name)
+
+
+def reference_after(target, model, tokens, taps=None, kind=ReferenceDrafter):
+    drafter = kind(model, Reference(target), len(tokens) + 16)
     drafter.feed(0, tokens, reference_taps(target, model, tokens) if taps is None else taps)
     return drafter
 
@@ -63,21 +72,24 @@ def check_draft(engine, sequence, history, count):
         assert relative_error(own, taps[position]) < 0.05
         taps[position] = own
     reference = reference_after(target, model, history[:-1], taps)
+    rounded = reference_after(target, model, history[:-1], taps, Int8Drafter)
 
     # Only the logits of the head's last launch are left: of one draft for MTP, else of up to a step's rows.
     at_once = 1 if model.kind == MTP else abi.STEP_ROWS
     for first in range(0, count, at_once):
         size = min(count, first + at_once)
         drafts = engine.draft(sequence, history[-1], size)
-        reference.draft(length, history[-1], size, forced=drafts)
+        for own in (reference, rounded):
+            own.draft(length, history[-1], size, forced=drafts)
+        wanted, in_int8 = (own.logits if model.kind == DFLASH else own.scores for own in (reference, rounded))
+        rounding = max(map(relative_error, in_int8, wanted)) if engine.device.card.tier < 90 else 0
         for j in range(first, size):
             row = engine.stream.read(engine.rows.logits(j - first), np.float32)
-            want = reference.logits[j] if model.kind == DFLASH else reference.scores[j]
-            assert relative_error(row, want) < 0.02
+            assert relative_error(row, want := wanted[j]) < 0.02 + rounding
             scores = reference.scores[j]
             if model.kind == DFLASH:  # its scores are never stored, but the reference can redo them from these logits
                 scores = reference.block_scores(reference.states[j], row, ([history[-1], *drafts])[j])
-            assert scores[drafts[j]] > scores.max() - 0.03 * want.std()
+            assert scores[drafts[j]] > scores.max() - (0.03 + rounding) * want.std()
 
 
 def check_drafter(device, pair, prompt, count):
@@ -96,7 +108,7 @@ def check_drafter(device, pair, prompt, count):
         check_draft(engine, sequence, history, count)
 
 
-@devices("emulator", "gpu", "gpu-80-28", "gpu-70-28")
+@devices("emulator", "emulator-90", "gpu", "gpu-80-28", "gpu-70-28")
 @pytest.mark.parametrize("name", ["mtp-rotated", "dflash-rotated", "dspark-snr-plain"])
 def test_kernels_draft_as_the_reference_does(name, device, tmp_path):
     check_drafter(device, open_pair(in_q8_0(name), tmp_path), PROMPTS[1], draft_count(DRAFTERS[name]))

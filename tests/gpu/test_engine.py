@@ -91,7 +91,7 @@ def test_auto_falls_back_to_the_cpu_and_lets_go_of_the_gpu(monkeypatch):
 @pytest.mark.parametrize("cause", ["cannot verify drafts", "head size of 64"])
 def test_a_drafter_that_the_kernels_cannot_run_is_left_out(cause, device, monkeypatch, tmp_path):
     drafter = DRAFTERS["dflash-plain"]
-    small_card(monkeypatch, 1 << 30, device.card if "head" in cause else Card(80, 3, 70_000))
+    small_card(monkeypatch, 1 << 30, device.card).cooperative = "head" in cause
     if "head" in cause:
         config = replace(drafter.model.config, head_size=64, rope_size=64)
         drafter = replace(drafter, model=replace(drafter.model, config=config))

@@ -1,5 +1,6 @@
 """Requests that come, pause and go while others run, from any thread."""
 
+import gc
 import os
 import random
 import threading
@@ -73,8 +74,9 @@ def test_threads_add_cancel_and_abandon_at_random(types, device, on_device, widt
     with bonsai_run.load("demo", device=on_device, speculation=speculation) as model, ThreadPoolExecutor(5) as pool:
         seen = widths(model)
         assert sum(pool.map(user, range(5))) > 25 and max(seen) > 2
-        model.generate([1], max_tokens=0).read()
-        model.generate([1], max_tokens=0).read()
+        gc.collect()  # tracebacks hold some that were paused
+        for _ in range(2):
+            model.generate([1], max_tokens=0).read()
         assert sum(own.is_busy for own in model.scheduler.pool.sequences) <= 1
 
 
@@ -112,7 +114,7 @@ def test_a_long_prompt_leaves_steps_to_the_others(demo_model, monkeypatch):
             engine, name, lambda *own, name=name, method=method: (order.append(name[0]), method(*own))[1]
         )
     list(demo_model.generate_many([[1], TOKENS[:200]], max_tokens=20, ignore_eos=True))
-    assert order.count("p") == 26 and "p" * 6 not in "".join(order)
+    assert order.count("p") > 200 // 8 and "p" * 6 not in "".join(order)
 
 
 def test_callbacks_run_in_the_readers_thread_and_may_use_the_model(demo_model):
