@@ -181,9 +181,11 @@ class Engine(Protocol[S]):
 
     def fit(self, least: int, wanted: int) -> int:
         """The context of a sequence that is alone: `wanted`, or as much of it as memory allows."""
+        return wanted
 
     def could_fit_more(self, least: int, wanted: int) -> bool:
         """Whether an engine opened for this context would store its weights more compactly, to make room."""
+        return False
 
     def open(self, context: int) -> S: ...
 
@@ -199,9 +201,11 @@ class Engine(Protocol[S]):
     def mean_keys(self, sequence: S) -> Floats:
         """Of those in its KV cache, as they lie there: [attention layer, KV head, channel]."""
 
-    def vram(self) -> Vram | None: ...
+    def vram(self) -> Vram | None:
+        return None
 
-    def meter(self) -> Meter: ...
+    def meter(self) -> Meter:
+        return Meter()
 
     def synchronize(self) -> None:
         """Waits for all that is queued."""

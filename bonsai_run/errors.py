@@ -4,7 +4,9 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 MAX_CHARACTERS = 4 << 20  # 16 for each token of the largest context
@@ -42,11 +44,25 @@ def warn(message: str) -> None:
     warnings.warn(message, BonsaiWarning, stacklevel=2)
 
 
-def require(*rules: tuple[object, str]) -> None:
+def require(*rules: tuple[object, str], failure: type[Exception] = UsageError) -> None:
     """Each rule is what must hold, and the message if it does not."""
     for holds, message in rules:
         if not holds:
-            raise UsageError(message)
+            raise failure(message)
+
+
+check = partial(require, failure=BonsaiError)
+
+
+@contextmanager
+def about(subject: object, kind: type[Exception] = BonsaiError) -> Iterator[None]:
+    """Says what a failure of that kind is about. A reader that has gone is no failure."""
+    try:
+        yield
+    except kind as error:
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise BonsaiError(f"{subject}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def check_text(text: str, what: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError, warn
+from bonsai_run.errors import BonsaiError, check, warn
 from bonsai_run.ngram import EMPTY, MAX_FILL, NgramTable
 from bonsai_run.system import replacing
 
@@ -37,8 +37,7 @@ class LookupCache:
 
     def _read(self) -> np.ndarray:
         table = np.full_like(self._table.buckets, EMPTY)
-        if self.path.exists() and not self.path.is_file():
-            raise BonsaiError("it is not a plain file")
+        check((self.path.is_file() or not self.path.exists(), "it is not a plain file"))
         data = b""
         with suppress(FileNotFoundError), open(self.path, "rb") as file:
             data = file.read(_HEADER.size + 8 * len(table) + 1)
@@ -46,18 +45,15 @@ class LookupCache:
             return table
         magic, version, match, digest, checksum = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size))
         body = data[_HEADER.size :]
-        for holds, problem in (
+        check(
             (magic == MAGIC, "it is no lookup cache of bonsai-run's"),
             (version == VERSION, f"its version {version} is unknown"),
             (len(body) % 8 == 0 and zlib.crc32(body) == checksum, "it is damaged"),
             (digest == self._digest, "it belongs to another vocabulary"),
             (match == self._table.match, f"it was made with `ngram_n_match={match}`"),
-        ):
-            if not holds:
-                raise BonsaiError(problem)
+        )
         buckets, tokens = np.frombuffer(body, "<u4").reshape(-1, 2).T
-        if (buckets >= len(table)).any() or (tokens >= self._tokens).any():
-            raise BonsaiError("it is damaged")
+        check(((buckets < len(table)).all() and (tokens < self._tokens).all(), "it is damaged"))
         table[buckets] = tokens
         return table
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import operator
 import os
 import struct
 import zlib
@@ -23,10 +24,7 @@ MAGIC, VERSION = b"BONSAI-PROMPT", 1
 _HEADER = struct.Struct("<13sIQII")  # the index's offset, size and CRC come last
 _MAX_INDEX_BYTES = 64 << 20
 _HASHED_BYTES = 8 << 20
-
-
-class _DamagedError(Exception):
-    pass
+_DAMAGE = (ValueError, LookupError, TypeError, OverflowError, RecursionError)  # what reading a damaged file raises
 
 
 class _Segment(NamedTuple):
@@ -80,7 +78,7 @@ class PromptCache:
                 self._adopt(*opened)
             elif not may_write:
                 warn(f"the prompt cache {self.path} is empty or absent; fill it by a run that may write it")
-        except _DamagedError:
+        except _DAMAGE:
             self._discard("is damaged")
         except (OSError, BonsaiError) as error:
             self._give_up("neither used nor written", error)
@@ -103,39 +101,31 @@ class PromptCache:
         if not header.startswith(MAGIC):
             raise BonsaiError("it is no prompt cache of bonsai-run's")
         if size < _HEADER.size:
-            raise _DamagedError
+            raise ValueError
         _, version, offset, length, checksum = _HEADER.unpack(header)
         if version != VERSION:
             raise BonsaiError(f"its version {version} is unknown")
         if offset + length != size or not 0 < length <= _MAX_INDEX_BYTES:
-            raise _DamagedError
+            raise ValueError
         file.read_into(offset, memoryview(text := bytearray(length)))
-        with suppress(LookupError, TypeError, ValueError, RecursionError):
-            if zlib.crc32(text) == checksum:
-                if not self._weights.made(index := json.loads(text)):
-                    raise BonsaiError("it was made for other weights")
-                return file, index
-        raise _DamagedError
+        if zlib.crc32(text) != checksum:
+            raise ValueError
+        if not self._weights.made(index := json.loads(text)):
+            raise BonsaiError("it was made for other weights")
+        return file, index
 
     def _adopt(self, file: OpenFile, index: dict[str, Any]) -> None:
         offset, self._file = _HEADER.size, file
-        try:
-            tokens = np.array(index["tokens"], np.int32).reshape(-1)
-            for segment in index["segments"]:
-                sizes, checksums = ([int(value) for value in segment[key]] for key in ("sizes", "crcs"))
-                *offsets, offset = accumulate(sizes, initial=offset)
-                pieces = list(zip(offsets, sizes, checksums, strict=True))
-                self._segments.append(_Segment(int(segment["length"]), pieces))
-            ends = [segment.length for segment in self._segments]
-            settings = index["settings"]
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
-            raise _DamagedError from error
-        if not ends or ends != sorted(set(ends)) or ends[0] < 1 or ends[-1] != len(tokens):
-            raise _DamagedError
-        self._tokens = tokens
-        self._ends = ends
+        for segment in index["segments"]:
+            *offsets, offset = accumulate(segment["sizes"], initial=offset)
+            pieces = list(zip(offsets, segment["sizes"], segment["crcs"], strict=True))
+            self._segments.append(_Segment(operator.index(segment["length"]), pieces))
+        tokens, ends = np.array(index["tokens"], np.int32).reshape(-1), [own.length for own in self._segments]
+        if ends != sorted(set(ends)) or ends[0] < 1 or ends[-1] != len(tokens):
+            raise ValueError
+        self._tokens, self._ends = tokens, ends
         self._is_stale = index["stamp"] != self._weights.stamp
-        if settings != self._settings:
+        if index["settings"] != self._settings:
             self._discard("was made with other cache types, drafter, card or release")
 
     def prefixes(self) -> list[np.ndarray]:
@@ -144,11 +134,11 @@ class PromptCache:
 
     def _fill(self, segment: _Segment, index: int, array: Bytes) -> None:
         if not self._file or index >= len(segment.pieces) or segment.pieces[index][1] != array.size:
-            raise _DamagedError
+            raise ValueError
         offset, _, checksum = segment.pieces[index]
         self._file.read_into(offset, array.data)
         if zlib.crc32(array.data) != checksum:
-            raise _DamagedError
+            raise ValueError
 
     def load(self, cached: CachedSequence) -> None:
         """Takes the sequence further along its prompt, if the file can."""
@@ -164,7 +154,7 @@ class PromptCache:
                 tokens = self._tokens[len(sequence.tokens) : segment.length].tolist()
                 sequence.load(tokens, partial(self._fill, segment))
                 cached.keep()
-        except (_DamagedError, OSError, BonsaiError):
+        except (*_DAMAGE, OSError, BonsaiError):
             self._discard("is damaged")
             if cached.snapshots:
                 sequence.restore(cached.snapshots[-1], sequence)
@@ -206,7 +196,7 @@ class PromptCache:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(self.path, exclusive=True) as name:
-                with suppress(_DamagedError):
+                with suppress(*_DAMAGE):
                     self._open()  # another file may have taken the name meanwhile
                 name.unlink(missing_ok=True)
                 with open(name, "xb", opener=partial(os.open, mode=0o600)) as file:

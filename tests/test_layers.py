@@ -15,7 +15,7 @@ BASICS = {"errors", "system", "kinds", "options", "sampling", "settings", "files
 MAY_IMPORT = {
     "cpu": BASICS | {"engine"},
     "gpu": BASICS | {"engine", "cpu"},
-    "text": BASICS | {"request"},
+    "text": BASICS | {"request", "speculate"},
     "files": BASICS | {"text"},
 }
 

@@ -66,12 +66,7 @@ class PartError(NamedTuple):
 
 class Report(NamedTuple):
     logits: Comparison
-    parts: list[PartError]
-
-    @property
-    def worst(self) -> PartError:
-        """The first that is off, if any is: what follows it may be too."""
-        return next((part for part in self.parts if not part.passed), max(self.parts, key=lambda part: part.error))
+    worst: PartError  # the first that is off, if any is: what follows it may be too
 
     @property
     def passed(self) -> bool:
@@ -123,7 +118,9 @@ def _errors(part: str, got: Floats, want: Floats, residual: Floats) -> list[Part
     return [PartError(part, path, float(own.mean())) for path, own in zip(PATHS, by_path, strict=True)]
 
 
-def _follow(model: Model, tokens: list[int], logits: Floats, taps: Floats, progress: Progress) -> Report:
+def _follow(
+    model: Model, tokens: list[int], logits: Floats, taps: Floats, progress: Progress
+) -> tuple[Floats, list[PartError]]:
     """Runs each part on the GPU's input and, beside that, on the reference's own."""
     reference = _TwoSequences(model, len(tokens))
     memory = Memory(model.checkpoint.config, len(tokens))
@@ -140,7 +137,7 @@ def _follow(model: Model, tokens: list[int], logits: Floats, taps: Floats, progr
         parts += _errors(name, taps[index + 1] - taps[index], want, taps[index])
         own = own + added
     want, own_logits = np.split(reference.head(np.concatenate([taps[-1], own])), 2)
-    return Report(compare(logits, own_logits), parts + _errors("the head", logits, want, logits))
+    return own_logits, parts + _errors("the head", logits, want, logits)
 
 
 @np.errstate(all="ignore")
@@ -151,9 +148,10 @@ def check(model: Model, progress: Progress = ignore) -> Report:
     everywhere = Taps(tuple(range(2 * layers + 1)), len(tokens))
     with closing(model.loader.open_gpu_engine(2 * len(tokens), 2 * len(tokens), progress, everywhere)) as engine:
         logits, taps, finds_argmax = _trace(engine, tokens)
-    report = _follow(model, tokens, logits, taps, progress)
-    sampled = [PartError("the sampler", path, float(not well)) for path, well in zip(PATHS, finds_argmax, strict=True)]
-    return Report(report.logits, report.parts + sampled)
+    want, parts = _follow(model, tokens, logits, taps, progress)
+    parts += [PartError("the sampler", path, float(not well)) for path, well in zip(PATHS, finds_argmax, strict=True)]
+    largest = max(parts, key=lambda part: part.error)
+    return Report(compare(logits, want), next((part for part in parts if not part.passed), largest))
 
 
 def run(given: Json, console: output.Console) -> None:

@@ -75,7 +75,7 @@ def _lines(name: str) -> Iterator[Line]:
                 rest = file.readline(MAX_CHARACTERS + 1)
             if not (text := line.removeprefix("\ufeff").strip()):  # files joined by `cat` keep their BOMs
                 continue
-            if is_first and text[0] == "[" and text[-1] != "]":
+            if is_first and re.match(r"\[\s*(\{|$)", text) and text[-1] != "]":
                 raise BonsaiError(f"{describe(name)} {_IS_ARRAY}")
             if is_first and text == "{":
                 raise BonsaiError(f"{describe(name)} spreads its objects over lines; `jq -c .` puts each on one")

@@ -16,7 +16,7 @@ from bonsai_run import system
 from bonsai_run.cli.commands import MAIN
 from bonsai_run.cli.input import STDIN
 from bonsai_run.cli.parser import spell
-from bonsai_run.errors import BonsaiError, Json, UsageError, warn
+from bonsai_run.errors import BonsaiError, Json, UsageError, about, warn
 
 _MAX_WARNINGS = 100
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")  # a terminal obeys some, and some end lines for some readers
@@ -25,12 +25,8 @@ _CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) 
 
 def write(text: str) -> None:
     """To stdout, at once, as UTF-8 whatever the locale."""
-    try:
+    with about("cannot write to stdout", OSError):
         system.write_all(1, text.encode(errors="backslashreplace"))
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise BonsaiError(f"cannot write to stdout: {error.strerror}") from error
 
 
 def write_json(value: Any, indent: int | None = None) -> None:
@@ -155,27 +151,20 @@ def check_files(inputs: list[tuple[str, str]], written: dict[str, Any]) -> None:
 
 def check_output(option: str, name: str, kind: str, magic: bytes, is_own: Callable[[Path], bool] = bool) -> None:
     """An option replaces only a file of its own kind, which starts with `magic`."""
-    try:
+    with about(f"cannot write {name[:200]}", OSError):
         if not name or (os.path.exists(name) and not os.path.isfile(name)):
             raise BonsaiError(f"cannot write {name!r}: it is not a plain file; name another")
         with suppress(FileNotFoundError), open(name, "rb") as file:
             if (start := file.read(len(magic))) and not (start == magic and is_own(Path(name))):
                 raise UsageError(f"{option} would overwrite {name}, which is no {kind} file; name another")
-    except OSError as error:
-        raise BonsaiError(f"cannot write {name[:200]}: {error.strerror}") from error
 
 
 @contextmanager
 def output_file(name: str) -> Iterator[BinaryIO]:
     """It follows links, and takes the name only once it is whole."""
     path = Path(os.path.realpath(name))
-    try:
-        with system.replacing(path) as partial, open(partial, "wb") as file:
-            yield file
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise BonsaiError(f"cannot write {path}: {error.strerror}") from error
+    with about(f"cannot write {path}", OSError), system.replacing(path) as partial, open(partial, "wb") as file:
+        yield file
 
 
 @contextmanager

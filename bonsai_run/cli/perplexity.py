@@ -18,7 +18,7 @@ from bonsai_run.cli.input import read_text
 from bonsai_run.cli.model import check_settings, open_model
 from bonsai_run.cpu.reference import hadamard
 from bonsai_run.engine import Progress, ignore
-from bonsai_run.errors import BonsaiError, Json, UsageError, warn
+from bonsai_run.errors import BonsaiError, Json, UsageError, about, warn
 from bonsai_run.files import logits as file_logits
 from bonsai_run.files.logits import LogitsFile, scored
 from bonsai_run.files.means import holds_means, write_means
@@ -107,7 +107,8 @@ class Scorer:
             checkpoint = self._model.checkpoint
             means = hadamard(self._key_sum, 1 if self._model.loader.kv.keys else checkpoint.config.head_size)
             means = means + (np.stack([*checkpoint.mean_keys.values()]) if checkpoint.mean_keys else 0)
-            write_means(Path(os.path.realpath(self._means_file)), checkpoint, means)
+            with about(f"cannot write {self._means_file}", OSError):
+                write_means(Path(os.path.realpath(self._means_file)), checkpoint, means)
 
 
 def run(given: Json, console: output.Console) -> None:

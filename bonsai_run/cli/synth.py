@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bonsai_run.cli.commands import SynthOptions
 from bonsai_run.cli.output import Console
-from bonsai_run.errors import BonsaiError, Json, require
+from bonsai_run.errors import BonsaiError, Json, about, require
 from bonsai_run.files.packs import PACKS
 from bonsai_run.files.synth import SHAPES, RandomDrafter, RandomModel
 
@@ -22,8 +22,6 @@ def run(given: Json, console: Console) -> None:
     require((has_block, f"the {shape} has no MTP block; --drafter mtp goes with the 27B and the 2- shapes"))
     if os.path.lexists(path := Path(given["argument"][0])):
         raise BonsaiError(f"{path} exists; remove it or choose another name")
-    try:
+    with about(f"cannot write {path}", OSError):
         target = RandomModel(SHAPES[shape], PACKS[options.pack], options.seed)
         (RandomDrafter.published(f"draft-{drafter}", target) if drafter else target).write(path)
-    except OSError as error:
-        raise BonsaiError(f"cannot write {path}: {error.strerror or error}") from error

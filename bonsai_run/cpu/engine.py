@@ -72,9 +72,7 @@ class CpuSequence(Sequence):
             larger = CpuSequence(self.reference, self._draft_model, context)
             length = len(self.tokens)
             _copy(larger._recurrent() + larger._kv(0, length), self._recurrent() + self._kv(0, length))
-            self.context = context
-            self.memory = larger.memory
-            self.drafter = larger.drafter
+            self.context, self.memory, self.drafter = context, larger.memory, larger.drafter
 
     def clear(self) -> None:
         self.tokens, self.queued = [], 0
@@ -110,7 +108,7 @@ def _sample(logits: Floats, history: list[int], params: SampleParams, mask: Mask
     return Sampled(token, logprobs=() if params.logprobs is None else rank(allowed, token, params.logprobs))
 
 
-class CpuEngine:
+class CpuEngine(engine.Engine[CpuSequence]):
     """Runs a step's rows one by one, because together they would round differently."""
 
     name = "cpu"
@@ -130,12 +128,6 @@ class CpuEngine:
         """BLAS chooses its kernels by the processor, so a sample of its rounding stands for them."""
         x = np.sin(np.arange(ROWS_AT_ONCE * 1000, dtype=np.float32)).reshape(ROWS_AT_ONCE, -1)
         return f"NumPy {np.__version__} {zlib.crc32((np.exp(x) @ np.tanh(x).T).tobytes()):08x}"
-
-    def fit(self, least: int, wanted: int) -> int:
-        return wanted
-
-    def could_fit_more(self, least: int, wanted: int) -> bool:
-        return False
 
     def open(self, context: int) -> CpuSequence:
         return CpuSequence(self._reference, self._drafter, context)
@@ -178,9 +170,3 @@ class CpuEngine:
 
     def mean_keys(self, sequence: CpuSequence) -> Floats:
         return np.stack([keys[:, : len(sequence.tokens)].mean(axis=1) for keys in sequence.memory.kv[::2]])
-
-    def vram(self) -> None:
-        return None
-
-    def meter(self) -> engine.Meter:
-        return engine.Meter()

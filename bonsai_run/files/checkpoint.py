@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError
+from bonsai_run.errors import BonsaiError, about
 from bonsai_run.files import packs
 from bonsai_run.files.config import EMBEDDING, OUTPUT, Config, read_config
 from bonsai_run.files.container import REDOWNLOAD, Container, Metadata, TensorInfo, open_container
@@ -157,21 +157,14 @@ def map_tensors(container: Container, used: dict[str, TensorInfo]) -> dict[str, 
     return tensors
 
 
-def _open(path: Path) -> Checkpoint:
-    container = open_container(path)
-    embedding = container.tensors.get(EMBEDDING)
-    if not embedding and any(".nextn." in name for name in container.tensors):
-        raise BonsaiError("this is an MTP block, which cannot answer alone; pass it as `draft_model`")
-    vocabulary = max(1, math.prod(embedding.shape[1:])) if embedding else 1
-    config = read_config(container.metadata, vocabulary, tied=OUTPUT not in container.tensors)
-    used = _check_table(container, config)
-    tensors = map_tensors(container, {info.name: info for info in used})
-    rotation = read_rotation(container.metadata, config)
-    return Checkpoint(container, config, rotation, tensors)
-
-
 def open_checkpoint(path: Path) -> Checkpoint:
-    try:
-        return _open(path)
-    except BonsaiError as error:
-        raise BonsaiError(f"{path}: {error}") from error
+    with about(path):
+        container = open_container(path)
+        embedding = container.tensors.get(EMBEDDING)
+        if not embedding and any(".nextn." in name for name in container.tensors):
+            raise BonsaiError("this is an MTP block, which cannot answer alone; pass it as `draft_model`")
+        vocabulary = max(1, math.prod(embedding.shape[1:])) if embedding else 1
+        config = read_config(container.metadata, vocabulary, tied=OUTPUT not in container.tensors)
+        used = _check_table(container, config)
+        tensors = map_tensors(container, {info.name: info for info in used})
+        return Checkpoint(container, config, read_rotation(container.metadata, config), tensors)

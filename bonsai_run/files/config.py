@@ -1,6 +1,7 @@
 """A model's shape, read from its metadata, and the tensors that shape implies."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,15 +15,7 @@ OUTPUT = "output.weight"
 OUTPUT_NORM = "output_norm.weight"
 CONV_KERNEL = 4
 MAX_LAYERS = 512
-_ROPE_KEYS = (
-    "dimension_count",
-    "dimension_sections",
-    "freq_base",
-    "scaling.type",
-    "scaling.factor",
-    "scaling.original_context_length",
-    "scaling.finetuned",
-)
+_ROPE_KEYS = "dimension_(count|sections)|freq_base|scaling.(type|factor|original_context_length|finetuned)"
 _NEUTRAL_ROPE = {  # values with which a key changes nothing
     "scale_linear": (0, 1),
     "scaling.attn_factor": (1,),
@@ -110,10 +103,7 @@ class Config:
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that runs, fastest axis first."""
-        e = self.hidden
-        f = self.feed_forward
-        d = self.head_size
-        nv = self.value_heads
+        e, f, d, nv = self.hidden, self.feed_forward, self.head_size, self.value_heads
         queries, keys = self.heads * d, self.kv_heads * d
         common = {"attn_norm": (e,), self.second_norm: (e,), "ffn_gate": (e, f), "ffn_up": (e, f), "ffn_down": (f, e)}
         attention = {"attn_q": (e, queries * (1 + self.gated_queries)), "attn_k": (e, keys), "attn_v": (e, keys)}
@@ -178,7 +168,7 @@ def read_config(metadata: Metadata, vocabulary: int, tied: bool) -> Config:
     factor = 1.0 if scaling == "none" else number("rope.scaling.factor", 1.0, above=-1) or 1.0
     require(factor == 1 or (scaling == "yarn" and factor > 1), "rope.scaling.type")
     for key, value in metadata.items():
-        if (name := key.removeprefix(f"{architecture}.rope.")) != key and name not in _ROPE_KEYS:
+        if (name := key.removeprefix(f"{architecture}.rope.")) != key and not re.fullmatch(_ROPE_KEYS, name):
             require(isinstance(value, int | float) and value in _NEUTRAL_ROPE.get(name, ()), f"rope.{name}")
 
     recurrent, delta_net = (False,) * layers, {}

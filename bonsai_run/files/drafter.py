@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError
+from bonsai_run.errors import BonsaiError, about
 from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import Checkpoint, Tensor, check_shape, map_tensor, map_tensors
 from bonsai_run.files.config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, read_config, tensor_name
@@ -193,7 +193,5 @@ def _read_block_drafter(target: Checkpoint, container: Container) -> DraftModel:
 
 def open_drafter(target: Checkpoint, path: Path | None) -> DraftModel:
     """The drafter in `path`, or without one the target's own MTP block."""
-    try:
+    with about(path or target.path):
         return _read_block_drafter(target, open_container(path)) if path else _read_mtp(target, target.container)
-    except BonsaiError as error:
-        raise BonsaiError(f"{path or target.path}: {error}") from error

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError
+from bonsai_run.errors import check
 from bonsai_run.system import OpenFile
 
 MAGIC = b"_logits_"
@@ -46,28 +46,22 @@ class LogitsFile:
     """It trusts none of the file's counts."""
 
     def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise BonsaiError(f"{path} is no file; write it first, by a run without --kl-divergence")
+        check((path.is_file(), f"{path} is no file; write it first, by a run without --kl-divergence"))
+        self._damaged = f"the logits file {path} is unfinished or damaged; write it again"
         self._file = file = OpenFile(path)
         file.read_into(0, memoryview(header := bytearray(min(file.status.st_size, _HEADER.size))))
         magic, window, self.vocabulary, count = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
-        if magic != MAGIC:
-            raise BonsaiError(f"{path} is no logits file; write one by a run without --kl-divergence")
-        if not scored(window) or count < 1 or not 0 < self.vocabulary <= _MOST_TOKENS:
-            raise self._damaged()
-        if count * window > _MOST_TOKENS:
-            raise BonsaiError(f"{path} is over the limit of {_MOST_TOKENS:,} tokens; write it with fewer --chunks")
+        check(
+            (magic == MAGIC, f"{path} is no logits file; write one by a run without --kl-divergence"),
+            (scored(window) and count > 0 and 0 < self.vocabulary <= _MOST_TOKENS, self._damaged),
+            (count * window <= _MOST_TOKENS, f"{path} is over the limit of {_MOST_TOKENS:,} tokens; lower --chunks"),
+        )
         self._row = _row_type(self.vocabulary)
         self._start = _HEADER.size + 4 * count * window
-        if file.status.st_size != self._start + count * len(scored(window)) * self._row.itemsize:
-            raise self._damaged()
+        check((file.status.st_size == self._start + count * len(scored(window)) * self._row.itemsize, self._damaged))
         self.windows = np.empty((count, window), "<i4")
         file.read_into(_HEADER.size, self.windows.data)
-        if not 0 <= self.windows.min() <= self.windows.max() < self.vocabulary:
-            raise self._damaged()
-
-    def _damaged(self) -> BonsaiError:
-        return BonsaiError(f"the logits file {self._file.path} is unfinished or damaged; write it again")
+        check((0 <= self.windows.min() <= self.windows.max() < self.vocabulary, self._damaged))
 
     def logprobs(self, index: int) -> np.ndarray:
         """At that scored position, counted over all windows."""
@@ -77,6 +71,5 @@ class LogitsFile:
         with np.errstate(all="ignore"):
             logprobs: np.ndarray = float(row["step"]) * row["levels"][: self.vocabulary] + float(row["lowest"])
             # Each token that was out of range adds a little to the sum.
-            if not 0.99 < np.exp(logprobs).sum() < 1.01 + self.vocabulary * np.exp(-RANGE):
-                raise self._damaged()
+            check((0.99 < np.exp(logprobs).sum() < 1.01 + self.vocabulary * np.exp(-RANGE), self._damaged))
         return logprobs

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError
+from bonsai_run.errors import BonsaiError, check
 from bonsai_run.files.checkpoint import Checkpoint
 from bonsai_run.files.config import tensor_name
 from bonsai_run.files.container import open_container
@@ -32,33 +32,28 @@ def _fingerprint(checkpoint: Checkpoint) -> int:
 
 
 def _read(path: Path, checkpoint: Checkpoint) -> dict[int, Floats]:
-    if not path.is_file():
-        raise BonsaiError(f"there is no such file; {_REMEDY}")
-    file = open_container(path)
-    names = _names(checkpoint)
-    config = checkpoint.config
-    keys, size = file.metadata, config.kv_heads * config.head_size
-    if keys.need("general.type", str, KIND) != KIND or not any(name.startswith("kv_bar.") for name in file.tensors):
-        raise BonsaiError(f"it holds no mean keys; {_REMEDY}")
-    if (version := keys.need(_OWN_VERSION, int, VERSION)) != VERSION:
-        raise BonsaiError(f"its version {version} is unknown; look for a newer bonsai-run")
-    if keys.get(_ROTATED) is not True:
-        raise BonsaiError(f"it was not measured after the cache's rotation; {_REMEDY}")
-    fits = file.tensors.keys() == set(names.values()) and all(t.shape == (size,) for t in file.tensors.values())
-    if not fits or keys.need(_OWN_MODEL, int, own := _fingerprint(checkpoint)) != own:
-        raise BonsaiError(f"it was made for another model; {_REMEDY}")
-    if all(t.type_id == F32.type_id and t.offset + 4 * size <= len(file.data) for t in file.tensors.values()):
-        means = {i: np.frombuffer(file.data, "<f4", size, file.tensors[name].offset) for i, name in names.items()}
-        if all((np.abs(mean) < _LARGEST).all() for mean in means.values()):
-            return {layer: mean.reshape(config.kv_heads, -1).copy() for layer, mean in means.items()}
-    raise BonsaiError(f"it is damaged; {_REMEDY}")
+    check((path.is_file(), "there is no such file"))
+    file, names, config = open_container(path), _names(checkpoint), checkpoint.config
+    keys, size, tensors = file.metadata, config.kv_heads * config.head_size, file.tensors.values()
+    is_kind = keys.need("general.type", str, KIND) == KIND and any(t.name.startswith("kv_bar.") for t in tensors)
+    fits = file.tensors.keys() == set(names.values()) and all(t.shape == (size,) for t in tensors)
+    check(
+        (is_kind, "it holds no mean keys"),
+        ((version := keys.need(_OWN_VERSION, int, VERSION)) == VERSION, f"its version {version} is unknown"),
+        (keys.get(_ROTATED) is True, "it was not measured after the cache's rotation"),
+        (fits and keys.need(_OWN_MODEL, int, own := _fingerprint(checkpoint)) == own, "it was made for another model"),
+        (all(t.type_id == F32.type_id and t.offset + 4 * size <= len(file.data) for t in tensors), "it is damaged"),
+    )
+    means = {i: np.frombuffer(file.data, "<f4", size, file.tensors[name].offset) for i, name in names.items()}
+    check((all((np.abs(mean) < _LARGEST).all() for mean in means.values()), "it is damaged"))
+    return {layer: mean.reshape(config.kv_heads, -1).copy() for layer, mean in means.items()}
 
 
 def with_means(checkpoint: Checkpoint, path: Path) -> Checkpoint:
     try:
         return replace(checkpoint, mean_keys=_read(path, checkpoint))
     except BonsaiError as error:
-        raise BonsaiError(f"`kv_mean_center` {path}: {error}") from error
+        raise BonsaiError(f"`kv_mean_center` {path}: {error}; {_REMEDY}") from error
 
 
 def holds_means(path: Path) -> bool:

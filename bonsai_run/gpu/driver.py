@@ -29,6 +29,7 @@ OLDEST_DRIVER = 12000
 _UPDATE = "install a newer NVIDIA driver (580 or later)"
 _TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INVALID_PTX", "INVALID_IMAGE", "NEWER_DRIVER")
 _FAULTS = ("LAUNCH_FAILED", "ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "LAUNCH_TIMEOUT", "MISALIGNED_ADDRESS")
+_DESTROYERS = {"CUstream": "cuStreamDestroy", "CUevent": "cuEventDestroy", "CUgraphExec": "cuGraphExecDestroy"}
 Handle = Any  # a stream, event, graph or function
 
 
@@ -223,12 +224,7 @@ class Device:
         if isinstance(thing, np.ndarray):
             cu.cuMemFreeHost(thing.ctypes.data)
         else:
-            by_type = {
-                cu.CUstream: cu.cuStreamDestroy,
-                cu.CUevent: cu.cuEventDestroy,
-                cu.CUgraphExec: cu.cuGraphExecDestroy,
-            }
-            by_type.get(type(thing), cu.cuMemFree)(thing)
+            getattr(cu, _DESTROYERS.get(type(thing).__name__, "cuMemFree"))(thing)
 
     def drain(self, stream: Handle) -> None:
         """Waits like `synchronize`, but unchecked like `free`."""

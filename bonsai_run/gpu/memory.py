@@ -51,13 +51,6 @@ class Stream:
         self.held += size
         return buffer
 
-    def allocate_anywhere(self, size: int) -> Buffer:
-        """In the host's memory if VRAM is full. Only copies may use it."""
-        try:
-            return self.allocate(size)
-        except OutOfMemoryError:
-            return self.allocate_on_host(size)
-
     def allocate_on_host(self, size: int) -> Buffer:
         pinned = self.device.allocate_pinned(max(size, 1))
         self._buffers[buffer := Buffer(pinned.ctypes.data, size)] = pinned

@@ -248,15 +248,13 @@ class Layers:
         ]
 
     def _delta_net(self, layer: int) -> list[Op]:
-        c = self.config
-        file = self.checkpoint
-        tensors = self.checkpoint.tensors
+        c, tensors = self.config, self.checkpoint.tensors
         qkv, z, alpha, beta, output = (
             tensor_name(layer, part) for part in ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out")
         )
 
         def dense_gates() -> Floats:  # they read the scaled residual, so they must undo its signs
-            return np.stack([tensors[alpha].floats(), tensors[beta].floats()], axis=1) * _signs(file, qkv)
+            return np.stack([tensors[alpha].floats(), tensors[beta].floats()], axis=1) * _signs(self.checkpoint, qkv)
 
         packed = all(isinstance(tensors[gate].type, Pack) for gate in (alpha, beta)) and qkv not in self.rotation.names
         inputs = [qkv, z, alpha, beta] if packed else [qkv, z]

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from bonsai_run.engine import KV_BLOCK, Fill, KvType, Sequence, Snapshot
+from bonsai_run.errors import OutOfMemoryError
 from bonsai_run.files.packs import Bytes, Floats
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Buffer
@@ -104,7 +105,10 @@ class GpuSequence(Sequence):
             self._stream.zero(part)
 
     def snapshot(self) -> Snapshot:
-        state = self._stream.allocate_anywhere(self._plan.snapshot_bytes)
+        try:
+            state = self._stream.allocate(self._plan.snapshot_bytes)
+        except OutOfMemoryError:  # only copies use it
+            state = self._stream.allocate_on_host(self._plan.snapshot_bytes)
         snapshot = Snapshot(len(self.tokens), state)
         weakref.finalize(snapshot, self._stream.free, state).atexit = False
         self._catch_up(self)

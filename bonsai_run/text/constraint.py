@@ -8,6 +8,7 @@ import numpy as np
 from bonsai_run.errors import BonsaiError, warn
 from bonsai_run.request import Request
 from bonsai_run.sampling import Mask
+from bonsai_run.speculate import Drafter
 from bonsai_run.text.prompt import BLANK_LINE, END_THINK, THINK, Prompt
 from bonsai_run.text.tokenizer import Tokenizer
 
@@ -49,10 +50,8 @@ class Choices:
         return first[: next((i for i, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), -1)]
 
 
-class Guide:
+class Guide(Drafter):
     """For one sequence. It is also a drafter, of the tokens that it forces."""
-
-    cost = 0.0
 
     def __init__(self, matcher: "Choices | GrammarMatcher", prompt: Prompt, tokenizer: Tokenizer) -> None:
         self.matcher = matcher
@@ -122,9 +121,6 @@ class Guide:
 
     def draft(self, history: list[int], limit: int, room: int) -> list[int]:
         return self._forced(history)[:limit]
-
-    def finish(self, history: list[int]) -> None:
-        pass
 
 
 def compile_grammar(request: Request) -> str | None:

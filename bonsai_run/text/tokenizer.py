@@ -12,10 +12,7 @@ import regex
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files.container import Metadata
 
-NORMAL = 1
-CONTROL = 3
-USER_DEFINED = 4
-UNUSED = 5
+NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
 STOP_TEXTS = (b"<|im_end|>", b"<|endoftext|>", b"<|fim_pad|>", b"<|repo_name|>", b"<|file_sep|>")
 _LETTERS = {"qwen2": r"\p{L}", "qwen35": r"\p{L}\p{M}"}
 _WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[@]+|\p{N}| ?[^\s@\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
