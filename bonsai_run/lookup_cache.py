@@ -32,7 +32,7 @@ class LookupCache:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        cause = error.strerror if isinstance(error, OSError) else error
+        cause = getattr(error, "strerror", error)
         warn(f"the lookup cache {self.path} is not used and not written ({cause}); name another file")
 
     def _read(self) -> np.ndarray:

@@ -7,6 +7,15 @@ DEVICE int own_token(int tokens) { return blockIdx.x % tokens; }
 DEVICE int own_channel(int tokens) { return blockIdx.x / tokens * VECTOR_THREADS + threadIdx.x; }
 DEVICE float* vector_at(const Vectors& vectors, int token) { return vectors.data + u64(token) * vectors.stride; }
 
+// A product's result may come in shares, one run of tokens after another. 0 counts as 1.
+template <class Args> DEVICE float input_at(const Args& args, int token, int c) {
+    float sum = vector_at(args.input, token)[c];
+#pragma unroll 4
+    for (int share = 1; share < args.shares; ++share)
+        sum += vector_at(args.input, share * args.tokens + token)[c];
+    return sum;
+}
+
 // Copies the target model's residuals out of the sequence's ring.
 KERNEL(VECTOR_THREADS, 1) read_taps(PARAMETER TapsArgs args) {
     await_last_kernel();
@@ -38,7 +47,7 @@ KERNEL(VECTOR_THREADS, 1) scatter(PARAMETER ScatterArgs args) {
     const int c = own_channel(args.tokens);
     if (c >= args.width) return;
     float& output = vector_at(args.output, token)[args.places ? int(args.places[c]) : c];
-    output = vector_at(args.input, token)[c] + (args.accumulates ? output : 0);
+    output = input_at(args, token, c) + (args.accumulates ? output : 0);
 }
 
 // DFlash2's convolution over a token and the one before. Its weights are partly static and partly the token's own.
@@ -49,9 +58,7 @@ KERNEL(VECTOR_THREADS, 1) convolve(PARAMETER ConvolveArgs args) {
     if (c >= args.width) return;
     float value = args.accumulates ? vector_at(args.output, token)[c] : 0;
     for (int back = 0; back <= min(token, 1); ++back) {
-        float input = 0;
-        for (int share = 0; share < args.shares; ++share)
-            input += vector_at(args.input, share * args.tokens + token - back)[c];
+        const float input = input_at(args, token - back, c);
         const int at = back * args.width + c;
         value += input * (args.weights[at] + vector_at(args.dynamic, token)[at / args.group]);
     }
@@ -65,13 +72,19 @@ KERNEL(SAMPLE_THREADS, 1) select_successor(PARAMETER SelectArgs args) {
     const Matrix& successors = args.successors;
     Sampler{args.sample}.run([&](int token) {
         const u8* tile = successors.weights + u64(token / TILE_ROWS) * successors.columns * EightBit::CHUNK_BYTES;
-        float bonus = 0;
+        float sums[4] = {};
 #pragma unroll 16
-        for (int k = 0; k < successors.width; ++k) {
+        for (int k = 0; k < successors.width; k += 4) {
             const u8* chunk = tile + k / CHUNK_WIDTH * EightBit::CHUNK_BYTES;
-            const float weight = EightBit::weight_at(chunk, token % TILE_ROWS, k % CHUNK_WIDTH);
-            bonus = fmaf(args.predecessor[k] * args.selector[k], weight, bonus);
+            const u32 codes = *(const u32*)(chunk + EightBit::code_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
+            const float scale = half_at(chunk + EightBit::scale_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
+            const float4 a = *(const float4*)(args.predecessor + k);
+            const float4 b = *(const float4*)(args.selector + k);
+            const float factors[4] = {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                sums[i] = fmaf(factors[i], EightBit::weight_of(codes, i, scale), sums[i]);
         }
-        return bonus;
+        return (sums[0] + sums[1]) + (sums[2] + sums[3]);
     });
 }

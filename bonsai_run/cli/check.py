@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -101,15 +101,14 @@ class _TwoSequences(Reference):
         super().__init__(model.checkpoint, model.loader.kv)
         self._second = Memory(self.config, tokens)
 
+    def _halves(self, memory: Memory, inputs: tuple[Floats, ...]) -> Any:
+        return zip((memory, self._second), *(np.split(x, 2) for x in inputs), strict=True)
+
     def attention(self, memory: Memory, start: int, layer: int, *inputs: Floats) -> Floats:
-        first, second = zip(*(np.split(x, 2) for x in inputs), strict=True)
-        attention = super().attention
-        return np.concatenate([attention(memory, start, layer, *first), attention(self._second, start, layer, *second)])
+        return np.vstack([Reference.attention(self, own, start, layer, *x) for own, *x in self._halves(memory, inputs)])
 
     def delta_net(self, memory: Memory, layer: int, *inputs: Floats) -> Floats:
-        first, second = zip(*(np.split(x, 2) for x in inputs), strict=True)
-        delta_net = super().delta_net
-        return np.concatenate([delta_net(memory, layer, *first), delta_net(self._second, layer, *second)])
+        return np.vstack([Reference.delta_net(self, own, layer, *x) for own, *x in self._halves(memory, inputs)])
 
 
 def _errors(part: str, got: Floats, want: Floats, residual: Floats) -> list[PartError]:

@@ -16,6 +16,7 @@ _MAX_SKIPPED = 16 * MAX_CHARACTERS  # of a batch's line that is too long; past t
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _LIKE = 'write one object a line, like {"prompt": "Hello"}'
 _IS_ARRAY = "is a JSON array; `jq -c '.[]'` turns it into one object a line"
+_IS_SPREAD = "spreads its objects over lines; `jq -c .` puts each on one"
 STDIN = ("-", "/dev/stdin")
 Line = tuple[int, str]  # with its number
 
@@ -75,10 +76,8 @@ def _lines(name: str) -> Iterator[Line]:
                 rest = file.readline(MAX_CHARACTERS + 1)
             if not (text := line.removeprefix("\ufeff").strip()):  # files joined by `cat` keep their BOMs
                 continue
-            if is_first and re.match(r"\[\s*(\{|$)", text) and text[-1] != "]":
-                raise BonsaiError(f"{describe(name)} {_IS_ARRAY}")
-            if is_first and text == "{":
-                raise BonsaiError(f"{describe(name)} spreads its objects over lines; `jq -c .` puts each on one")
+            if is_first and (text == "{" or (re.match(r"\[\s*(\{|$)", text) and text[-1] != "]")):
+                raise BonsaiError(f"{describe(name)} {_IS_SPREAD if text == '{' else _IS_ARRAY}")
             is_first = False
             yield number, line.removeprefix("\ufeff")
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from bonsai_run import system
 from bonsai_run.cli.commands import SourceOptions
 from bonsai_run.cli.output import Console
-from bonsai_run.errors import Json, require, warn
+from bonsai_run.cli.parser import last_of
+from bonsai_run.errors import Json, require
 from bonsai_run.sampling import Sampling
 from bonsai_run.settings import Settings, Speculation
 
@@ -41,9 +42,7 @@ def open_model(given: Json, settings: Settings, console: Console) -> "Model":
     from bonsai_run.model import Model
 
     source = SourceOptions.among(given)
-    *others, path = source.models or [os.environ.get("BONSAI_MODEL_PATH", "")]
-    if others:
-        warn(f"-m is given {len(others) + 1} times, and only the last counts")
+    path = last_of("-m", list(source.models) or [os.environ.get("BONSAI_MODEL_PATH", "")], True)
     if source.repo or source.draft_repo:
         from bonsai_run.files.hub import download
 

@@ -67,9 +67,7 @@ def write_table(results: list[dict[str, Any]]) -> None:
 
 
 def write_csv(results: list[dict[str, Any]]) -> None:
-    writer = csv.DictWriter(text := io.StringIO(), results[0], lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(results)
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([results[0], *(own.values() for own in results)])
     write(text.getvalue())
 
 

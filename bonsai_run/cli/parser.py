@@ -70,7 +70,7 @@ def _typer_parse(flags: dict[str, tuple[list[str], bool]], words: list[str]) -> 
         raise UsageError(f"{error.format_message()} (see --help)") from error
 
 
-def _last(flag: str, texts: list[str], is_file: bool) -> str:
+def last_of(flag: str, texts: list[str], is_file: bool) -> str:
     if is_file and texts[1:]:
         warn(f"{flag} is given {len(texts)} times, and only the last counts")
     return texts[-1]
@@ -80,14 +80,14 @@ def _value(name: str, own: Option, texts: list[str]) -> Any:
     """An argument that the locale could not decode is taken as UTF-8, unless it names a file."""
     if (own.metavar or own.kind.metavar).startswith("FILE"):
         paths = list(map(os.path.expanduser, texts))
-        return _last(own.flags.split()[0], paths, True) if own.kind is PATH else paths
+        return last_of(own.flags.split()[0], paths, True) if own.kind is PATH else paths
     texts = [text.encode(errors="surrogateescape").decode(errors="surrogateescape") for text in texts]
     if own.kind is OBJECT:
         objects = (own.check(name, parse_json(text, f"`{name}`")) for text in texts)
         return {key: value for one in objects for key, value in one.items()}
     if own.kind.typed == list[str]:
         return texts
-    text = _last(own.flags.split()[0], texts, own.kind.metavar.startswith("REPO"))
+    text = last_of(own.flags.split()[0], texts, own.kind.metavar.startswith("REPO"))
     with suppress(ValueError):
         return text.split(",") if own.kind is NAMES else own.kind.typed(text)
     return text
@@ -112,5 +112,5 @@ def parse(command: Command, words: list[str]) -> Json:
             except UsageError as error:
                 raise UsageError(spell(str(error), options)) from error
         if files := list(map(os.path.expanduser, given.get(key := FILE_OF.format(name), ()))):
-            given[key] = files if own.kind.typed == list[str] else [_last(own.from_file.split()[0], files, True)]
+            given[key] = files if own.kind.typed == list[str] else [last_of(own.from_file.split()[0], files, True)]
     return given

@@ -462,7 +462,9 @@ AttentionArgs = _struct(
 _ON_VECTORS = ("int tokens", "int width", "Vectors output")
 TapsArgs = _struct("TapsArgs", *_ON_VECTORS, "const Row* row", "int start", "int positions", "int offset")
 NormArgs = _struct("NormArgs", *_ON_VECTORS, "Vectors input", "const float* weights", "float eps")
-ScatterArgs = _struct("ScatterArgs", *_ON_VECTORS, "Vectors input", "const float* places", "int accumulates")
+ScatterArgs = _struct(
+    "ScatterArgs", *_ON_VECTORS, "Vectors input", "const float* places", "int accumulates", "int shares"
+)
 ConvolveArgs = _struct(
     "ConvolveArgs",
     *_ON_VECTORS,

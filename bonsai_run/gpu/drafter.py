@@ -39,6 +39,18 @@ class DraftPass(Pass):
         blocks = args.tokens * ceil_div(args.width, abi.VECTOR_THREADS)
         self.add(f"draft.{kernel}", blocks, abi.VECTOR_THREADS, 4 * abi.VECTOR_THREADS // 32, args)
 
+    def product(self, op: Op, first: int = 0, count: int = 0, output: str = "wide", shares: int = 1) -> None:
+        """A few tokens and rows would leave most of the card idle, so blocks share out the inputs too."""
+        assert op.matrix
+        count, rows = count or self.tokens, op.matrix.tiles * abi.TILE_ROWS
+        idle = self._card.multiprocessors // ceil_div(rows, self._card.tiling.matmul_rows)
+        shares = min(op.matrix.columns, idle, self._buffers["parts"].size // (4 * count * rows))
+        if op.kind != abi.Kind.PROJECT or count > abi.FEW_TOKENS or shares < 2:
+            return super().product(op, first, count, output)
+        super().product(op, first, count, "parts", shares)
+        whole, parts = (Vectors(self.at(name), self.stride) for name in (output, "parts"))
+        self._elementwise("scatter", abi.ScatterArgs(count, rows, whole, parts, shares=shares))
+
     def _normalise(self, weights: str, source: Any, output: Any) -> None:
         args = abi.NormArgs(self.tokens, self._hidden, output, source, self.at(weights), self._plan.config.eps)
         self._elementwise("normalise", args)
@@ -68,8 +80,7 @@ class DraftPass(Pass):
         args = abi.ConvolveArgs(self.tokens, self._hidden, output, source, group=self._model.conv_group)
         args.dynamic = Vectors(self.at("dynamic") + side * 8 * self._hidden // args.group, width)
         args.weights = self.at(f"{name}_conv_base") + side * 8 * self._hidden
-        args.shares, args.accumulates = self.shares or 1, side
-        self.shares = 0
+        args.shares, args.accumulates, self.shares = self.shares, side, 0
         self._elementwise("convolve", args)
 
     def _half_layer(self, ops: list[Op], name: str, window: int) -> None:
@@ -109,7 +120,7 @@ class DraftPass(Pass):
             noise = Vectors(self.at("noise"), self._hidden)
             self._elementwise("scatter", abi.ScatterArgs(self.tokens, self._hidden, self._residuals, noise, None, True))
 
-    def feed(self) -> None:
+    def feed(self) -> list[Launch]:
         """Fills the drafter's KV cache for positions that the target has run."""
         if self._model.kind == MTP:
             self.mtp_input()
@@ -121,6 +132,7 @@ class DraftPass(Pass):
         for (project, attend, *_), _ in self._plan.halves:
             self.product(project)
             self.attention(attend, only_append=True)
+        return self.launches
 
     def _to_logits(self, row: int, count: int, accumulates: bool) -> None:
         """From `wide` into the target's logits. A short head has scores for only some tokens."""
@@ -162,11 +174,6 @@ class DraftPass(Pass):
         self.launches.append(launch)
 
 
-def _feed_launches(plan: DraftPlan, target: RowsStep, buffers: Buffers, count: int) -> list[Launch]:
-    (own := DraftPass(plan, target, buffers, count)).feed()
-    return own.launches
-
-
 def _draft_launches(plan: DraftPlan, target: RowsStep, buffers: Buffers, count: int) -> list[Launch]:
     first = int(plan.model.skips_anchor and plan.model.kind != MTP)
     own = DraftPass(plan, target, buffers, 1 if plan.model.kind == MTP else count + first)
@@ -197,7 +204,7 @@ class GpuDrafter:
         buffers = shared | stream.allocate_zeroed(plan.scratch) | upload_weights(stream, plan, target.geometry)
         stream.write(buffers["rope_turns"], plan.config.rope_turns())
         self._mailbox = stream.own(stream.device.allocate_pinned(4 * model.max_drafts)).view(np.int32)
-        self._feed = lru_cache(64)(partial(_feed_launches, plan, target, buffers))
+        self._feed = lru_cache(64)(lambda count: DraftPass(plan, target, buffers, count).feed())
         self._draft = cache(partial(_draft_launches, plan, target, buffers))
         best = Sampling(temperature=1, top_k=model.top_k if model.kind == DFLASH else 1, top_p=1)
         self._params = encode.sample_params(SampleParams(best), plan.config.vocabulary)

@@ -128,14 +128,14 @@ class Pass:
         threads = 32 * (tiling.matmul_warps + (card.tier >= 90))  # Hopper has one more warp, which copies
         self.add(f"prefill.matmul_{kind}_{matrix.layout.name}", blocks, threads, shared_bytes, args)
 
-    def product(self, op: Op, first: int = 0, count: int = 0, output: str = "wide") -> None:
-        """On `count` tokens from `first`, or on all. A residual product leaves its shares in `parts`."""
+    def product(self, op: Op, first: int = 0, count: int = 0, output: str = "wide", shares: int = 1) -> None:
+        """On `count` tokens from `first`, or on all. A residual product leaves shares of its own in `parts`."""
         assert op.matrix
         c, rows, count = self._layers.config, op.matrix.tiles * abi.TILE_ROWS, count or self.tokens
         self.prepare(op, first, count)
         args = abi.MatmulArgs(encode.matrix(op.matrix, self._buffers), self.at("inputs"), self.at("token_scales"))
         args.tokens = count
-        args.segments = args.shares = 1
+        args.segments = args.shares = shares
         args.is_swiglu = op.kind == Kind.SWIGLU
         if op.kind == Kind.RESIDUAL:
             args.output, args.stride = self.at("parts"), rows

@@ -53,8 +53,7 @@ class VramUse:
         self._fixed = self.empty.weights + self.empty.scratch
 
     def _largest(self, free: int) -> int:
-        plan = self._plan
-        return bisect_right(range(plan.config.context + 1), free - self._fixed, key=plan.sequence.size) - 1
+        return bisect_right(range(self._plan.config.context + 1), free - self._fixed, key=self._plan.sequence.size) - 1
 
     def roomy(self, context: int) -> int:
         """The bytes in which that context fits, with the headroom."""

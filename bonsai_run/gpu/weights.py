@@ -3,11 +3,13 @@
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -71,17 +73,13 @@ def upload_pieces(
     stream: Stream, pieces: list[Piece], progress: Progress = ignore, meanwhile: Callable[[], object] = ignore
 ) -> None:
     device = stream.device
-    pending = pieces[::-1]
+    pending = iter(pieces)  # the threads share it
     lock = threading.Lock()
     buffer_bytes = max(piece.size for piece in pieces)
     needs_staging = any(callable(piece.destination) for piece in pieces)
     stream.synchronize()
     if callable(destination := pieces[0].destination):
         device.kernel(destination(0).kernel)  # loads its module before the threads all try to
-
-    def take() -> Piece | None:
-        with lock:
-            return pending.pop() if pending else None
 
     def take_pinned() -> Bytes:
         with lock:
@@ -96,7 +94,7 @@ def upload_pieces(
             if staging := needs_staging and device.allocate(buffer_bytes):
                 stack.callback(device.free, staging)
             stack.callback(device.free, lane := device.stream())
-            while piece := take():
+            for piece in pending:
                 piece.fill(pinned[: piece.size])
                 if callable(piece.destination):
                     device.write(staging, pinned[: piece.size], lane)
@@ -112,13 +110,12 @@ def upload_pieces(
         try:
             meanwhile()
             while workers:
-                progress("loading", 1 - len(pending) / len(pieces))
+                progress("loading", 1 - length_hint(pending) / len(pieces))
                 done, workers = wait(workers, 0.1, FIRST_EXCEPTION)
                 for worker in done:
                     worker.result()
         finally:
-            with lock:
-                pending.clear()
+            deque(pending, 0)  # so that the others stop after a failure
 
 
 def _repack(matrix: Matrix, start: Buffer, source: Any, first: int, rows: int) -> Launch:

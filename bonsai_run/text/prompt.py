@@ -26,10 +26,6 @@ def _preface(request: Request) -> str:
     return "".join(document + BLANK_LINE for document in request.documents)
 
 
-def opens_thinking(prompt: str) -> bool:
-    return prompt.rstrip().endswith(THINK)
-
-
 def _turns(request: Request) -> list[Json]:
     turns = list(request.messages)
     if request.prompt:
@@ -50,7 +46,7 @@ def render(source: str, request: Request) -> str:
     # To a template, an absent variable differs from None.
     given = (request.template_kwargs or {}) | {name: own for name, own in given.items() if own not in (None, (), [])}
     text = render_template(source, given | {"messages": _turns(request), "add_generation_prompt": True})
-    return text + CLOSE_THINKING if given.get("enable_thinking") is False and opens_thinking(text) else text
+    return text + CLOSE_THINKING if given.get("enable_thinking") is False and text.rstrip().endswith(THINK) else text
 
 
 def _shielded(request: Request, tokenizer: Tokenizer) -> Request:
@@ -113,7 +109,9 @@ def _encode_chat(request: Request, tokenizer: Tokenizer, most: int) -> Prompt:
         raise BonsaiError("the chat template produced no text; check `template`")
     has_tags = THINK in tokenizer.special and END_THINK in tokenizer.special
     may_think = has_tags and request.reasoning is not False and not text.rstrip().endswith(END_THINK)
-    return replace(prompt, is_chat=True, starts_thinking=has_tags and opens_thinking(text), may_think=may_think)
+    return replace(
+        prompt, is_chat=True, starts_thinking=has_tags and text.rstrip().endswith(THINK), may_think=may_think
+    )
 
 
 def check_template(request: Request, tokenizer: Tokenizer) -> None:

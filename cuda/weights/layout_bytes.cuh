@@ -28,6 +28,11 @@ struct EightBit : EightBitSizes {
         }
     }
 
+    // Exact. The code goes into the mantissa of 32768, because the card converts integers at an eighth of that rate.
+    static DEVICE float weight_of(u32 codes, int byte, float scale) {
+        const float shifted = __uint_as_float(__byte_perm(codes ^ 0x80808080, 0x47000000, 0x7404 + 16 * byte));
+        return fmaf(shifted, scale, -(32768 + 128) * scale);
+    }
     static DEVICE float weight_at(const u8* chunk, int row, int k) {
         return half_at(chunk + scale_offset(row, k)) * (signed char)chunk[code_offset(row, k)];
     }
@@ -116,9 +121,7 @@ struct EightBit : EightBitSizes {
         DEVICE float scale(int odd, int run) const { return from_half((odd ? scales.y : scales.x) >> 16 * run); }
         DEVICE u32 in_place(int odd, int i) const { return word_of(codes[odd], i); }
         DEVICE uint2 bf16(int odd, int i) const {
-            auto weight = [&](int at) {
-                return scale(odd, lane_id() / 2 % 2) * (signed char)(in_place(odd, i) >> 8 * at);
-            };
+            auto weight = [&](int at) { return weight_of(in_place(odd, i), at, scale(odd, lane_id() / 2 % 2)); };
             return {to_bf16_pair(weight(0), weight(1)), to_bf16_pair(weight(2), weight(3))};
         }
     };

@@ -1,5 +1,7 @@
 """Sequences grow, are copied and saved, halt, and share steps, all without changing a bit."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -140,7 +142,7 @@ def test_sequences_share_steps(kv, name, device, checkpoint_of):
 def check_cuts(engine, length, cuts):
     def logits(*bounds):
         sequence, rows = engine.open(length + 2), []
-        for start, end in zip((0, *bounds), (*bounds, length), strict=True):
+        for start, end in pairwise(sorted({0, *bounds, length})):
             prefill(engine, sequence, TOKENS[start:end], rows.append)
         last = rows[-1][-1].tobytes() + force_logits(engine, sequence, [1, 2], read=0).tobytes()
         sequence.close()
