@@ -8,20 +8,13 @@ from contextlib import suppress
 from importlib import import_module
 
 from bonsai_run import __version__
+from bonsai_run.cli import signals
 from bonsai_run.cli.commands import COMMANDS, MAIN, ConsoleOptions
 from bonsai_run.cli.help import help_text
 from bonsai_run.cli.output import Console, write
 from bonsai_run.cli.parser import parse
 from bonsai_run.errors import BonsaiError, BonsaiWarning, UsageError
-from bonsai_run.system import STOP_SIGNALS, fill_closed_streams
-
-
-class Terminated(KeyboardInterrupt):
-    """SIGTERM or SIGHUP, which get the same clean-up as Ctrl-C."""
-
-
-def _terminate(number: int, _frame: object) -> None:
-    raise Terminated(number)
+from bonsai_run.system import fill_closed_streams
 
 
 def _dispatch(words: list[str], console: Console) -> None:
@@ -48,7 +41,7 @@ def run(words: list[str]) -> int:
         _dispatch(words, console)
     except KeyboardInterrupt as interrupt:
         console.end_line()
-        return 128 + (interrupt.args[0] if isinstance(interrupt, Terminated) else signal.SIGINT)
+        return 128 + (interrupt.args[0] if isinstance(interrupt, signals.Interrupt) else signal.SIGINT)
     except BrokenPipeError:
         return 0
     except BonsaiError as error:
@@ -67,9 +60,7 @@ def main() -> None:
     # The CPU engine has threads of its own, and starting BLAS's would slow every run.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     fill_closed_streams()
-    for number in STOP_SIGNALS:
-        if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` ignores SIGHUP, and that stays
-            signal.signal(number, _terminate)
+    signals.install()
     status = run(sys.argv[1:])
     with suppress(OSError, AttributeError):
         sys.stdout.flush()

@@ -1,5 +1,6 @@
 """A request as a task: it turns tokens into text, steers the thinking, and judges the result."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -7,19 +8,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from bonsai_run.engine import ignore
-from bonsai_run.errors import BonsaiError, Json, warn
-from bonsai_run.request import Request
+from bonsai_run.errors import BonsaiError, Json, check, warn
+from bonsai_run.request import DEFAULT_TOKENS, Request
 from bonsai_run.reuse import Marks
-from bonsai_run.sampling import Mask, Sampled, SampleParams
+from bonsai_run.sampling import MAX_LOGPROBS, Mask, Sampled, SampleParams
 from bonsai_run.task import Task
-from bonsai_run.text.prompt import CLOSE_THINKING, Prompt
+from bonsai_run.text.prompt import Prompt
 from bonsai_run.text.reply import ReplyText
-from bonsai_run.text.tokenizer import Tokenizer
+from bonsai_run.text.tokenizer import CLOSE_THINKING, THINK, Tokenizer
 
 if TYPE_CHECKING:
-    from bonsai_run.text.constraint import Guide
+    from bonsai_run.text.constraint import Constraint
+    from bonsai_run.text.tools import Toolbox
 
-DEFAULT_TOKENS = 8192
 RESCUE_TOKENS = 1024  # more for the answer, if thinking has used those
 _LOGITS_AT_ONCE = 128  # positions of a prompt whose logits wait for the reader
 _TRY_SAMPLING = "`temperature=auto`, because greedy thinking can loop or end empty"
@@ -29,18 +30,29 @@ class Answer(Task):
     """The scheduler's thread fills it in. The request's callbacks wait in `calls` for the reader's thread."""
 
     def __init__(
-        self, request: Request, prompt: Prompt, tokenizer: Tokenizer, limit: int, guide: "Guide | None"
+        self,
+        request: Request,
+        prompt: Prompt,
+        tokenizer: Tokenizer,
+        limit: int,
+        constraint: "Constraint | None" = None,
+        toolbox: "Toolbox | None" = None,
     ) -> None:
+        guide = constraint and constraint.guide(prompt, tokenizer, toolbox)
         self.calls = calls = deque[Callable[[], None]]()
 
         def later(callback: Callable[[Any], None] | None) -> Any:
             return callback and (lambda value: calls.append(partial(callback, value)))
 
         self._count = {None: DEFAULT_TOKENS, -1: 1 << 30}.get(request.max_tokens, request.max_tokens or 0)
+        self._asked = self._count
         self._closing = tokenizer.encode(CLOSE_THINKING)
         self._spare = len(self._closing) + RESCUE_TOKENS if request.max_tokens is None and prompt.may_think else 0
         halts = () if request.ignore_eos else tuple(tokenizer.stops)
-        params = SampleParams(request.sampling, halts, logprobs=request.logprobs, is_masked=guide is not None)
+        logprobs = request.logprobs
+        if request.choices:  # for `probability`, which leaves out the tags that may stand in place of a first token
+            logprobs = MAX_LOGPROBS if toolbox or (prompt.may_think and not prompt.starts_thinking) else logprobs or 0
+        params = SampleParams(request.sampling, halts, logprobs=logprobs, is_masked=guide is not None)
         drafters = [guide] if guide else []
         super().__init__(prompt.tokens, self._count, params, drafters=drafters, on_logits=later(request.on_logits))
         self.wanted_context = min(self.wanted_context + self._spare, limit)
@@ -49,15 +61,23 @@ class Answer(Task):
             self.prefill_tokens = _LOGITS_AT_ONCE
         self.request = request
         self.prompt = prompt
-        self.reply = ReplyText(request, prompt, tokenizer, later(request.on_reasoning) or ignore)
+        self.reply = ReplyText(request, prompt, tokenizer, later(request.on_reasoning) or ignore, toolbox)
         self.stop_reason: str | None = None  # "eos", "stop" or "length" once it has ended
         self.timings: dict[str, float] = {}
         self.logprobs: list[Json] | None = None if request.logprobs is None else []
         self.is_empty = False  # a failure that `read` does not raise
+        self.parsed: Any = None
+        self.probability = 1.0 if request.choices else None
+        self._constraint = constraint
         self._tokenizer = tokenizer
         self._guide = guide
         self._cached = 0
         self._context_room = -1  # tokens, if the context is what limits them
+
+    @property
+    def has_met_limit(self) -> bool:
+        """Whether a higher `max_tokens` might have changed it."""
+        return len(self.tokens) + (self.stop_reason == "length") > self._asked
 
     def begin(self, context: int) -> None:
         room = context - len(self.prompt.tokens)
@@ -78,6 +98,16 @@ class Answer(Task):
                 for token, value in sampled.logprobs
             )
             self.logprobs.append(own | {"top_logprobs": likeliest[: self.request.logprobs]})
+
+    def _weigh(self, sampled: Sampled) -> None:
+        """Multiplies in this token's share among those that lead to a choice."""
+        tags = [self._tokenizer.special.get(tag) for tag in (THINK, "<tool_call>")]
+        if self.probability is not None and not self.reply.is_thinking and sampled.token not in tags:
+            (_, own), *likeliest = sampled.logprobs
+            whole = 1 - sum(math.exp(value) for token, value in likeliest if token in tags)
+            if len(likeliest) < MAX_LOGPROBS and whole < 1:  # all are listed, and their sum loses no digits
+                whole = sum(math.exp(value) for token, value in likeliest if token not in tags)
+            self.probability *= min(1.0, math.exp(own) / max(whole, 1e-300))
 
     def _close_thinking(self) -> None:
         forced = self._closing[: self._count - len(self.tokens)]
@@ -102,7 +132,9 @@ class Answer(Task):
 
     def take(self, sampled: Sampled) -> None:
         ends = sampled.token in self.params.halts
-        if ends and self.reply.is_thinking and len(self.tokens) + len(self._closing) < self._count:
+        self._weigh(sampled)
+        has_room = len(self.tokens) + len(self._closing) < self._count
+        if ends and self.reply.is_thinking and has_room and not self.reply.thought_ends_in_a_call:
             warn("the model ended its turn while thinking, so the thinking was closed for it to answer")
             self.history.pop()
             self._close_thinking()
@@ -118,31 +150,60 @@ class Answer(Task):
         remedy = f"raise {option}, or use `reasoning=off` or `reasoning_budget`"
         return remedy if self.request.sampling.temperature else f"{remedy}, or try {_TRY_SAMPLING}"
 
-    def _problem(self, reason: str) -> str | None:
-        """Why a script could not use this answer."""
-        reply, guide = self.reply, self._guide
-        has_answer = bool(reply.answer.strip() or reply.tool_calls)
-        limit = "`context`" if len(self.tokens) == self._context_room else "`max_tokens`"
-        if reason == "length" and not has_answer and self.tokens and (reply.is_thinking or reply.reasoning):
-            return f"thinking used every token and left no answer; {self._remedy(limit)}"
-        if guide and not reply.is_thinking:
-            is_whole = reason == "eos" or (reason == "length" and guide.is_complete(self.history))
-            cut = f"{'`stop`' if reason == 'stop' else limit} cut the answer short, so it does not fit"
-            return guide.matcher.failure or (None if is_whole else cut)
-        if not guide and (has_answer or not self.prompt.is_chat or not self.tokens):
+    def _limit(self) -> str:
+        return "`context`" if len(self.tokens) == self._context_room else "`max_tokens`"
+
+    def _why_empty(self, reason: str) -> str | None:
+        reply = self.reply
+        if reason == "length" and self.tokens and (reply.is_thinking or reply.reasoning):
+            return f"thinking used every token and left no answer; {self._remedy(self._limit())}"
+        if not self._guide and (not self.prompt.is_chat or not self.tokens or self.prompt.begun.get("content")):
             return None
         if reason == "stop":
             warn("the answer is empty, because it begins with a `stop` text")
             return None
         advice = "" if self.request.sampling.temperature else f"; try {_TRY_SAMPLING}"
         ended = f"the model ended its turn without an answer{advice}"
-        return ended if reason == "eos" else f"{limit} left no room for an answer"
+        return ended if reason == "eos" else f"{self._limit()} left no room for an answer"
+
+    def _judge(self, reason: str) -> None:
+        """Raises if a script could not use this answer."""
+        reply, guide, request = self.reply, self._guide, self.request
+        cut = "" if reason == "eos" else f"{'`stop`' if reason == 'stop' else self._limit()} cut the answer short"
+        if reply.failure:
+            raise BonsaiError(f"{cut}, and {reply.failure}" if cut else reply.failure)
+        is_shaped = bool(guide) and not reply.tool_calls and not reply.is_thinking
+        is_blank = not (reply.answer.strip() or reply.tool_calls)
+        if (
+            is_blank
+            and (not is_shaped or (reason == "length" and reply.reasoning))
+            and (why := self._why_empty(reason))
+        ):
+            self.is_empty = not guide
+            raise BonsaiError(why)
+        if guide and self._constraint and is_shaped:
+            is_whole = reason != "stop" and not reply.is_call and guide.is_complete(self.history, reason == "eos")
+            check(
+                (not guide.matcher.failure, guide.matcher.failure),
+                (is_whole or not cut, f"{cut}, so it does not fit"),
+                (
+                    is_whole and not request.must_call,
+                    "the answer is neither a whole tool call nor of the shape asked for",
+                ),
+            )
+            self.parsed = self._constraint.parse(reply.answer)
+        elif reason == "length" and (len(self.tokens) == self._context_room or request.max_tokens in (None, -1)):
+            raise BonsaiError(f"{cut}, at {len(self.tokens)} tokens; raise it")
 
     def finish(self, reason: str = "length") -> None:
-        self.reply.finish()
+        self.reply.finish(reason == "eos")
         reason = "stop" if self.reply.is_stopped else reason
-        if problem := self._problem(reason):
-            self.failure, self.is_empty = BonsaiError(problem), not self._guide
+        try:
+            self._judge(reason)
+        except BonsaiError as error:
+            self.failure = BonsaiError(str(error))  # without a traceback, which would keep the scheduler's frames
+        if self.failure or self.reply.tool_calls:
+            self.probability = None
         prompt_seconds = self.first_token_at - self.started_at
         decode_seconds = time.perf_counter() - self.first_token_at
         decoded = max(0, self.sampled - 1)  # the first token comes with the prompt, and forced tokens are prefilled

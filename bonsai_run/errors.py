@@ -4,7 +4,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -92,8 +92,8 @@ def check_json(value: Any, what: str, most: int = MAX_CHARACTERS) -> None:
         raise BonsaiError(f"{what} is over the limit of {most:,} characters")
 
 
-def parse_json(text: str, what: str, on_repeat: Callable[[str], None] = warn) -> Any:
-    """Only what can be written back as JSON."""
+def parse_json(text: str, what: str, strict: bool = True) -> Any:
+    """Only what has one meaning and can be written back. Unless `strict`, strings may hold control characters."""
 
     def number(digits: str) -> float:
         if not math.isfinite(value := float(digits)):
@@ -104,12 +104,12 @@ def parse_json(text: str, what: str, on_repeat: Callable[[str], None] = warn) ->
         result: dict[str, Any] = {}
         for key, value in pairs:
             if key in result:
-                on_repeat(f"{what} has the key {json.dumps(key[:40])} twice; the last one counts")
+                raise ValueError(f"it has the key {json.dumps(key[:40])} twice")
             result[key] = value
         return result
 
     try:
-        return json.loads(text, parse_float=number, parse_constant=number, object_pairs_hook=as_object)
+        return json.loads(text, parse_float=number, parse_constant=number, object_pairs_hook=as_object, strict=strict)
     except (ValueError, RecursionError) as error:
         remedy = "; `jq -s` joins several values into a list" if "Extra data" in str(error) else ""
         raise BonsaiError(f"{what} is not JSON ({error}){remedy}") from error

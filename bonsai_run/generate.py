@@ -35,10 +35,25 @@ class Generation:
         if not answer.is_done:
             scheduler.add(answer, reader)
 
+    def _started(self) -> Answer:
+        if not (self._reader.until or self.answer.is_done):
+            deque(self, 0)
+        return self.answer
+
     @property
     def text(self) -> str:
         """The answer so far. If it has not been started, this runs it to its end."""
-        return self.answer.reply.shown if self._reader.until or self.answer.is_done else self.read()
+        return self._started().reply.shown
+
+    @property
+    def parsed(self) -> Any:
+        """With a schema: the answer's value, or an instance of the Pydantic class. Like `text`, it starts the run."""
+        return self._started().parsed
+
+    @property
+    def probability(self) -> float | None:
+        """With choices: how likely this one was among them, once the answer has ended."""
+        return answer.probability if (answer := self._started()).stop_reason else None
 
     @property
     def reasoning(self) -> str:
@@ -53,10 +68,11 @@ class Generation:
 
     @property
     def message(self) -> Json:
-        """The assistant's turn, ready to append to the messages."""
-        reply = self.answer.reply
-        parts = {"content": reply.answer, "reasoning_content": reply.reasoning, "tool_calls": reply.tool_calls}
-        return {"role": "assistant", **parts}
+        """The assistant's whole turn, ready to append to the messages, or to replace a last one that it continued."""
+        reply, begun = self.answer.reply, self.answer.prompt.begun
+        texts = {"content": reply.answer, "reasoning_content": reply.reasoning}
+        texts = {key: begun.get(key, "") + text for key, text in texts.items()}
+        return {"role": "assistant", **texts, "tool_calls": reply.tool_calls}
 
     def poll(self) -> bool:
         """Runs the callbacks that are due, in this thread, and returns whether it has ended."""
@@ -103,7 +119,7 @@ class Generation:
         keys = ("text", "reasoning", "prompt_tokens", "tokens", "stop_reason", "timings", "message")
         sampling = self.answer.request.sampling
         seed = sampling.seed if sampling.temperature else None
-        others = {"seed": seed, "logprobs": self.logprobs, "error": self.error}
+        others = {"seed": seed, "logprobs": self.logprobs, "probability": self.probability, "error": self.error}
         return {key: getattr(self, key) for key in keys} | {key: own for key, own in others.items() if own is not None}
 
 
@@ -118,7 +134,7 @@ class Batch:
     _scheduler: Scheduler
     _source: Source
     _reader: Reader
-    _on_step: Callable[[], None] = ignore
+    on_step: Callable[[], None] = ignore
     unreported: deque[Generation] = field(default_factory=deque)
     _waiting: deque[Answer] = field(default_factory=deque)
     _is_read: bool = False
@@ -149,11 +165,12 @@ class Batch:
             self._read_ahead()
             if unreported and not unreported[0].answer.is_done:
                 self._scheduler.advance(self._reader)
-                self._on_step()
+                self.on_step()
             for generation in unreported:
                 if generation.answer.calls:
                     generation.poll()
             while unreported and unreported[0].poll():
-                yield unreported.popleft()
+                yield unreported[0]
+                unreported.popleft()  # only now, so that an interrupt cannot lose it
         if self._failure:
             raise self._failure

@@ -76,6 +76,12 @@ def _switch(value: Any) -> bool | None:
     return value if isinstance(value, bool) else {"on": True, "off": False, "auto": None}[value]
 
 
+def _tool_choice(value: Any) -> str | Json:
+    if isinstance(value, dict):
+        return {"name": TEXT.tidy(value.get("function", value)["name"])}
+    return value if value in ("auto", "none", "required") else {"name": TEXT.tidy(value)}
+
+
 FLAG = Kind("true or false", lambda value: bool(_only(value, value in (True, False))), typed=bool)
 SWITCH = Kind("on, off or auto (or true or false)", _switch, "on|off|auto")
 TEXT = instance_of(str, "text", "TEXT")
@@ -87,4 +93,5 @@ OBJECTS = Kind("a list of objects", _objects)
 PATH = instance_of(str | os.PathLike, "a path", "FILE")
 CALLBACK = Kind("a function", lambda value: _only(value, callable(value)))
 JSON = Kind("any JSON value", lambda value: value, "JSON")
+TOOL_CHOICE = Kind("auto, none, required or a tool's name", _tool_choice, "NAME")
 PROMPT = Kind("text, token ids or a list of messages", _prompt)

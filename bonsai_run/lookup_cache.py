@@ -11,7 +11,7 @@ import numpy as np
 
 from bonsai_run.errors import BonsaiError, check, warn
 from bonsai_run.ngram import EMPTY, MAX_FILL, NgramTable
-from bonsai_run.system import replacing
+from bonsai_run.system import replacing_privately
 
 MAGIC, VERSION = b"BONSAI-NGRAM", 1
 _HEADER = struct.Struct("<12sII32sI")
@@ -61,8 +61,6 @@ class LookupCache:
         buckets = np.flatnonzero(table != EMPTY)
         body = np.column_stack([buckets, table[buckets]]).astype("<i4").tobytes()
         with open(partial, "wb") as file:
-            if self.path.exists():
-                partial.chmod(self.path.stat().st_mode)
             file.write(_HEADER.pack(MAGIC, VERSION, self._table.match, self._digest, zlib.crc32(body)) + body)
             file.flush()
             os.fsync(file.fileno())
@@ -74,7 +72,7 @@ class LookupCache:
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.path, exclusive=True) as partial:
+            with replacing_privately(self.path) as partial:
                 merged = np.where(learned, own, self._read())
                 is_full = np.count_nonzero(merged != EMPTY) > MAX_FILL * len(merged)
                 self._write(np.where(learned, own, EMPTY) if is_full else merged, partial)

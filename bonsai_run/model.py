@@ -6,20 +6,22 @@ from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any, Self
 
-from bonsai_run.answer import DEFAULT_TOKENS, Answer
+from bonsai_run.answer import Answer
 from bonsai_run.engine import Progress, Vram, ignore
-from bonsai_run.errors import BonsaiError, Json, UsageError, warn
-from bonsai_run.generate import Batch, Generation
+from bonsai_run.errors import BonsaiError, Json, UsageError, require
+from bonsai_run.generate import Batch, Generation, Source
 from bonsai_run.kinds import is_list, whole
+from bonsai_run.line import with_line
 from bonsai_run.loader import Loader
 from bonsai_run.options import Option, check_keywords
-from bonsai_run.request import Request, make_request, make_sampling, with_line
+from bonsai_run.request import DEFAULT_TOKENS, Request, make_request, make_sampling
 from bonsai_run.sampling import Sampling
 from bonsai_run.schedule import Scheduler
 from bonsai_run.settings import FilePath, Settings
 from bonsai_run.speculate import SharedDrafters
 from bonsai_run.task import Reader
 from bonsai_run.text.prompt import Prompt, check_template, encode_prompt
+from bonsai_run.text.rules import rules_of
 from bonsai_run.text.tokenizer import Tokenizer
 
 _LONG_TEXT = 20_000  # characters, from which tokenising is worth hiding behind the upload
@@ -83,22 +85,18 @@ class Model:
             return self.prepare_or_fail(partial(with_line, shared, line))
 
         parallel = parallel if parallel is None else Option(whole(1)).check("parallel", parallel)
-        self.start_batch(shared)
-        return iter(Batch(self.scheduler, source, Reader(parallel)))
+        return iter(self.start_batch(shared, source, parallel))
 
     # The command uses the rest too. They take checked keywords.
 
     def prepare(self, keywords: Json) -> Answer:
         """This refuses all that it can without the weights."""
-        request, tokenizer, guide = make_request(keywords, self.checkpoint.metadata), self.tokenizer, None
-        prompt = encode_prompt(request, tokenizer, self.context)
-        if request.reasoning_budget is not None and not prompt.is_chat:
-            warn("a raw prompt sets no thinking apart, so `reasoning_budget` is ignored")
-        if request.is_constrained:
-            from bonsai_run.text.constraint import open_guide
-
-            guide = open_guide(request, prompt, tokenizer)
-        answer = Answer(request, prompt, tokenizer, self.context, guide)
+        request, tokenizer = make_request(keywords, self.checkpoint.metadata), self.tokenizer
+        require((request.tools or not request.must_call, "`tool_choice` needs `tools`"))
+        constraint, toolbox = rules_of(request)
+        instruction = constraint.instruction if constraint and not request.must_call else ""
+        prompt = encode_prompt(request, tokenizer, self.context, instruction)
+        answer = Answer(request, prompt, tokenizer, self.context, constraint, toolbox)
         if answer.least_context > self.context:
             length, most = len(prompt.tokens), self.checkpoint.config.context
             remedy = "raise `context` or shorten it" if answer.least_context <= most else "shorten it"
@@ -111,7 +109,7 @@ class Model:
         try:
             return self.prepare(keywords())
         except Exception as error:
-            answer = Answer(Request(), Prompt([]), self.tokenizer, 0, None)
+            answer = Answer(Request(), Prompt([]), self.tokenizer, 0)
             answer.fail(error)
             return answer
 
@@ -135,14 +133,12 @@ class Model:
         answer.progress = progress
         return Generation(answer, self.scheduler, Reader())
 
-    def start_batch(self, shared: Json, progress: Progress = ignore) -> None:
+    def start_batch(self, shared: Json, source: Source, parallel: int | None, progress: Progress = ignore) -> Batch:
         """What would fail every line fails once, here: a broken schema or template, or too little VRAM."""
         check_template(request := make_request(shared, self.checkpoint.metadata), self.tokenizer)
-        if request.is_constrained:
-            from bonsai_run.text.constraint import compile_grammar
-
-            compile_grammar(request)
+        rules_of(request)
         self.scheduler.load(1, min(DEFAULT_TOKENS, self.context), progress)
+        return Batch(self.scheduler, source, Reader(parallel))
 
 
 load = Model

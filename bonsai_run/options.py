@@ -77,6 +77,10 @@ class Declared:
             if value is not default:
                 object.__setattr__(self, name, default if value is None else own.check(name, value))
 
+    def changed(self) -> Json:
+        """The options that do not have their defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(type(self), name)}
+
     @classmethod
     def among(cls, given: Json, **others: Any) -> Self:
         """From those of its fields that are among the given options."""

@@ -18,7 +18,7 @@ import numpy as np
 from bonsai_run.errors import BonsaiError, warn
 from bonsai_run.files.packs import Bytes
 from bonsai_run.reuse import LEAST_GAIN, CachedSequence, reach, shared_length
-from bonsai_run.system import OpenFile, replacing
+from bonsai_run.system import OpenFile, replacing_privately
 
 MAGIC, VERSION = b"BONSAI-PROMPT", 1
 _HEADER = struct.Struct("<13sIQII")  # the index's offset, size and CRC come last
@@ -168,7 +168,7 @@ class PromptCache:
         gain = reach(cached.snapshots) - known
         if self._is_stale and gain >= 0 and known:
             return True
-        if cached.is_conversation and held[-1:] == [known]:
+        if cached.is_conversation and (held[-1:] == [known] or (held[1:] and known > held[0])):
             return gain >= max(LEAST_GAIN, known // 32)
         return gain > 0 and gain >= min(known, max(256, known // 8))
 
@@ -195,11 +195,10 @@ class PromptCache:
             self._file.close()  # Windows replaces no file that is open
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.path, exclusive=True) as name:
+            with replacing_privately(self.path) as name:
                 with suppress(*_DAMAGE):
                     self._open()  # another file may have taken the name meanwhile
-                name.unlink(missing_ok=True)
-                with open(name, "xb", opener=partial(os.open, mode=0o600)) as file:
+                with open(name, "wb") as file:
                     self._write(cached, file)
         except (OSError, BonsaiError) as error:
             self._give_up("not written", error)

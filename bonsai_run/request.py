@@ -1,18 +1,19 @@
 """All that one answer depends on, whether it comes from Python, the command line or a batch's line."""
 
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from bonsai_run.errors import Json, UsageError, check_text, require, warn
+from bonsai_run import kinds
+from bonsai_run.errors import Json, check_text, require, warn
 from bonsai_run.kinds import CALLBACK, FLAG, JSON, OBJECT, OBJECTS, PROMPT, SOURCE, SWITCH, TEXT, TEXTS, one_of, whole
-from bonsai_run.options import Declared, Group, check_keywords, option, options_of
+from bonsai_run.options import Declared, Group, option, options_of
 from bonsai_run.sampling import GREEDY, MAX_LOGPROBS, SAMPLING, Sampling
 
 CONSTRAINTS = ("json_schema", "grammar", "choices")
+DEFAULT_TOKENS = 16384
 _AUTO_TEMPERATURE = 0.7
 _prompt, _length, _shape = (partial(option, group=group) for group in (Group.PROMPT, Group.LENGTH, Group.SHAPE))
 
@@ -28,6 +29,8 @@ class Request(Declared):
     )
     messages: Sequence[Json] = _prompt((), OBJECTS, "", "Earlier turns, as OpenAI's JSON.", from_file="--messages")
     tools: Sequence[Json] = _prompt((), OBJECTS, "", "That the model may call. None is run.", from_file="--tools")
+    tool_choice: str | Json = _prompt("auto", kinds.TOOL_CHOICE, "--tool-choice", "auto, none, required or a tool.")
+    parallel_tool_calls: bool | None = _prompt(None, FLAG)
     template: str | None = _prompt(None, SOURCE, "", "A Jinja chat template.", from_file="--chat-template-file")
     template_kwargs: Json | None = _prompt(
         None, OBJECT, "--chat-template-kwargs", "Variables for the template.", keys=("chat_template_kwargs",)
@@ -35,7 +38,11 @@ class Request(Declared):
     raw: bool = _prompt(False, FLAG, "--raw -no-cnv --no-conversation", "No template; control tokens are parsed.")
 
     max_tokens: int | None = _length(
-        None, whole(-1), "-n --n-predict", "At most 8192 by default. -1: no limit.", keys=("max_completion_tokens",)
+        None,
+        whole(-1),
+        "-n --n-predict",
+        f"Default: {DEFAULT_TOKENS}. -1: no limit.",
+        keys=("max_completion_tokens", "n_predict"),
     )
     stop: Sequence[str] = _length((), TEXTS, "--stop -r", "End the answer before this. Repeatable.")
     ignore_eos: bool = _length(False, FLAG, "--ignore-eos", "Go on past stop tokens.")
@@ -53,11 +60,14 @@ class Request(Declared):
         None, TEXT, "--grammar", "The answer fits this.", metavar="GBNF", from_file="--grammar-file"
     )
     choices: Sequence[str] | None = _shape(None, TEXTS, "--choice", "The answer is one of these. Repeatable.")
-    logprobs: int | None = _shape(None, whole(0, MAX_LOGPROBS), "--logprobs", "With --json: the N likeliest tokens.")
+    logprobs: int | None = _shape(
+        None, whole(0, MAX_LOGPROBS), "--logprobs", "With --json: the N likeliest tokens.", keys=("n_probs",)
+    )
 
     sampling: Sampling = option(GREEDY, SAMPLING)
     on_reasoning: Callable[[str], None] | None = option(None, CALLBACK)
     on_logits: Callable[[Any], None] | None = option(None, CALLBACK)
+    own_keys: Sequence[str] = option((), TEXTS)  # the options that a batch's line gave
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,12 +79,29 @@ class Request(Declared):
             (all(self.stop), "`stop` needs some text"),
             (self.choices is None or (self.choices and all(self.choices)), "`choices` needs some text"),
             (constraints < 2, "give one of `json_schema`, `grammar` and `choices`"),
-            (not (constraints and self.ignore_eos), "a constrained answer must end; drop `ignore_eos`"),
+            (not (self.is_constrained and self.ignore_eos), "a constrained answer must end; drop `ignore_eos`"),
         )
+
+    def ignore(self, message: str, name: str) -> None:
+        """An option that cannot be obeyed fails a line that asked for it itself."""
+        require((name not in self.own_keys, message))
+        warn(message)
+
+    @property
+    def has_shape(self) -> bool:
+        return any(getattr(self, name) is not None for name in CONSTRAINTS)
+
+    @property
+    def chosen_tool(self) -> str | None:
+        return self.tool_choice["name"] if isinstance(self.tool_choice, dict) else None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
     @property
     def is_constrained(self) -> bool:
-        return any(getattr(self, name) is not None for name in CONSTRAINTS)
+        return self.has_shape or self.must_call
 
     @property
     def is_raw(self) -> bool:
@@ -87,7 +114,6 @@ class Request(Declared):
 
 
 OPTIONS = options_of(Request, Sampling)
-_KEYWORD_OF = {key: name for name, own in OPTIONS.items() for key in (name, *own.keys)}
 
 
 def make_sampling(keywords: Json, metadata: Mapping[str, Any]) -> Sampling:
@@ -117,16 +143,3 @@ def make_request(keywords: Json, metadata: Mapping[str, Any]) -> Request:
         del own["reasoning_budget"]
     own["sampling"] = make_sampling(keywords, metadata)
     return Request(**own)
-
-
-def with_line(shared: Json, line: Json) -> Json:
-    """The checked keywords of a batch's line: its own, over those that all lines share."""
-    for key in line.keys() - _KEYWORD_OF.keys() - {"id"}:
-        warn(f"the key {json.dumps(str(key)[:40])} of a batch's line is ignored")
-    given = {_KEYWORD_OF[key]: value for key, value in line.items() if key in _KEYWORD_OF and value is not None}
-    own = check_keywords(given, Request, Sampling)
-    if "prompt" not in own and "messages" not in own:
-        raise UsageError('a line needs "prompt", which is text, or "messages"')
-    replaced = list(options_of(Sampling)) if "sampling" in own else []
-    replaced += CONSTRAINTS if own.keys() & CONSTRAINTS else []
-    return {name: value for name, value in shared.items() if name not in replaced} | own

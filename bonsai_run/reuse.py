@@ -3,6 +3,7 @@
 Recurrent state cannot rewind, so a sequence keeps snapshots where the next prompt is likely to differ.
 """
 
+from bisect import bisect_right
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from bonsai_run.prompt_cache import PromptCache
 
 LEAST_GAIN = 16  # tokens that a snapshot must save: it costs a pass over the weights
-_MOST_SNAPSHOTS = 4  # of a sequence: its first two and its latest two
+_MOST_SNAPSHOTS = 4  # of a sequence
 _WORTH_KEEPING = 256  # tokens for which an idle sequence is not overwritten
 _LEAST_KEPT = 3  # such sequences
 _NEAR_END, _LONG_GAP = 256, 1024  # tokens: an unmarked long text is likely to be followed by another question
@@ -52,12 +53,15 @@ class CachedSequence:
         self.is_busy = False
         self.snapshots: list[Snapshot] = []
         self.cuts: list[int] = []  # lengths at which it is still to take snapshots
+        self.shared_ends: tuple[int, ...] = ()  # of its prompt's marks
         self.is_conversation = False  # whose next prompt is likely to continue this one
 
     def keep(self) -> None:
         self.cuts = [cut for cut in self.cuts if cut > len(self.sequence.tokens)]
         if len(self.snapshots) == _MOST_SNAPSHOTS:
-            del self.snapshots[2]
+            lengths = [own.length for own in self.snapshots]
+            needed = {bisect_right(lengths, end) - 1 for end in self.shared_ends}
+            del self.snapshots[next(index for index in (2, 1, 3, 0) if index not in needed)]
         with suppress(OutOfMemoryError):
             self.snapshots.append(self.sequence.snapshot())
 
@@ -139,7 +143,7 @@ class SequencePool:
         for end in sorted(end - end % self.engine.grain for end in ends):
             if last + LEAST_GAIN <= end < len(cached.prompt):
                 cached.cuts.append(last := end)
-        cached.is_conversation = marks.is_conversation
+        cached.shared_ends, cached.is_conversation = marks.shared_ends, marks.is_conversation
 
     def take(self, prompt: np.ndarray, context: int, marks: Marks | None, waiting: list[np.ndarray]) -> CachedSequence:
         """A busy sequence that has read as much of the prompt as is known. It may raise OutOfMemoryError."""

@@ -26,7 +26,9 @@ class Sampling(Declared):
     top_k: int = _option(20, whole(0), "--top-k", "Default: the file's, or 20. 0: off.")
     top_p: float = _option(0.95, number(0, 1), "--top-p", "Default: the file's, or 0.95.")
     min_p: float = _option(0.0, number(0, 1), "--min-p", "Default: the file's, or 0.")
-    repeat_penalty: float = _option(1.0, number(1e-6, 1e6), "--repeat-penalty", "Divides recent tokens' logits.")
+    repeat_penalty: float = _option(
+        1.0, number(1e-6, 1e6), "--repeat-penalty", "Divides recent tokens' logits.", keys=("repetition_penalty",)
+    )
     presence_penalty: float = _option(0.0, number(-1e6, 1e6), "--presence-penalty", "Is taken from them once.")
     seed: int = _option(0, whole(0, (1 << 64) - 1), "-s --seed", "Default and -1: random.", also=(-1,))
     frequency_penalty: float = _option(0.0, number(-1e6, 1e6), "--frequency-penalty", "Is taken for each use.")

@@ -21,7 +21,7 @@ from pathlib import Path
 from bonsai_run.errors import BonsaiError, UsageError
 
 try:
-    from fcntl import LOCK_EX, flock
+    from fcntl import LOCK_EX, LOCK_NB, flock
 
     _CAN_LOCK = True
 except ImportError:
@@ -60,24 +60,57 @@ class OpenFile:
 
 
 @contextmanager
-def replacing(path: Path, exclusive: bool = False) -> Iterator[Path]:
-    """Yields a name to write to, which replaces `path` only if the block ends well.
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a name to write to, which replaces `path` only if the block ends well."""
+    partial = path.with_name(f"{path.name[:50]}.{os.getpid()}.part")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
-    `exclusive` keeps other such blocks in the folder waiting. They can then share one name, so killed runs pile
-    up no files. Windows does without that.
+
+def open_locked(path: Path, mode: int, waits: bool, flags: int = 0) -> int:
+    """Opens or makes a file that no other such call holds. Unless it `waits`, it may raise BlockingIOError."""
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0) | flags, mode)
+        with ExitStack() as stack:
+            stack.callback(os.close, descriptor)
+            if _CAN_LOCK:
+                flock(descriptor, LOCK_EX if waits else LOCK_EX | LOCK_NB)
+            with suppress(FileNotFoundError):  # its last holder may have renamed or replaced it
+                if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                    stack.pop_all()
+                    return descriptor
+
+
+def release_for_replacing(file: io.IOBase) -> None:
+    """Windows replaces no file that is open. Elsewhere it stays open, for its lock."""
+    if not _CAN_LOCK:
+        file.close()
+
+
+@contextmanager
+def replacing_privately(path: Path) -> Iterator[Path]:
+    """Like `replacing`, for a file that only its owner may read. Writers take turns, except on Windows.
+
+    They share one name, so killed runs pile up no files.
     """
-    exclusive &= _CAN_LOCK
-    with ExitStack() as stack:
-        partial = path.with_name(f".{path.name[:50]}.part" if exclusive else f"{path.name[:50]}.{os.getpid()}.part")
-        if exclusive:
-            stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
-            flock(folder, LOCK_EX)
-        try:
+    if not _CAN_LOCK:
+        with replacing(path) as partial:
             yield partial
-            partial.replace(path)
-        finally:
-            with suppress(OSError):
-                partial.unlink()
+        return
+    descriptor = open_locked(partial := path.with_name(f".{path.name[:50]}.part"), 0o600, True, os.O_NOFOLLOW)
+    try:
+        os.fchmod(descriptor, 0o600)
+        yield partial
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+    finally:
+        os.close(descriptor)
 
 
 def _poll(descriptor: int, wanted: int) -> int:
@@ -86,14 +119,16 @@ def _poll(descriptor: int, wanted: int) -> int:
     return sum(events for _, events in poll.poll(0))
 
 
-def stdin_may_hold_data() -> bool:
-    """Now or later; it never waits."""
+def stdin_holds_data() -> bool:
+    """It never waits. A file that another reader has begun does not count, nor a pipe that is empty so far."""
     with suppress(OSError):
-        status = os.fstat(0)
-        if stat.S_ISREG(status.st_mode):
-            return status.st_size > os.lseek(0, 0, os.SEEK_CUR)
-        has_ended = hasattr(select, "poll") and _poll(0, select.POLLIN) == select.POLLHUP
-        return stat.S_ISFIFO(status.st_mode) and not has_ended
+        if stat.S_ISREG((status := os.fstat(0)).st_mode):
+            return status.st_size > 0 and os.lseek(0, 0, os.SEEK_CUR) == 0
+        if hasattr(select, "poll") and (stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)):
+            from fcntl import ioctl
+            from termios import FIONREAD
+
+            return any(ioctl(0, FIONREAD, bytes(4)))
     return False
 
 

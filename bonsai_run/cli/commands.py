@@ -49,9 +49,17 @@ class RunOptions(Declared):
     ids: tuple[int, ...] | None = _prompt(None, _numbers(0), "--ids", "The prompt as token ids.")
     escapes: bool = _prompt(False, FLAG, "-e --escape", r"Turn \n and the like into characters.")
     batch: str | None = _jobs(None, PATH, "--batch", "JSON Lines in and out.")
+    lines: str | None = _jobs(None, PATH, "--lines", "Each line follows -p, and gets one line back.")
+    each: tuple[str, ...] = _jobs((), _PATHS, "--each", "Each file follows -p. JSON Lines come out.", metavar="FILE...")
+    output: str | None = _jobs(None, PATH, "-o --output", "Write a job's JSON Lines there.")
+    resume: bool = _jobs(False, FLAG, "--resume", "Keep the answers in -o, and run the rest.")
     parallel: int | None = _jobs(None, whole(1), "-np --parallel", "Lines at once. Default: all that fit.", also=(-1,))
     as_json: bool = option(False, FLAG, "--json", "One object: text, thinking, tokens, timings.")
     logits_out: str | None = option(None, PATH, "--logits-out", "Every position's logits.", metavar="FILE.npy")
+
+    @property
+    def is_job(self) -> bool:
+        return self.batch is not None or self.lines is not None or bool(self.each)
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,14 @@ from bonsai_run.options import Group, Option
 _COLUMN = 34
 # What `--help` shows beside a command's own options. They come first in `--help-all`.
 _COMMON = """text files documents system messages tools models repo device max_tokens reasoning context json_schema
-    choices temperature seed batch prompt_cache as_json quiet verbose help help_all""".split()  # noqa: SIM905
+    choices temperature seed batch lines each output resume prompt_cache as_json quiet verbose help help_all""".split()  # noqa: SIM905
 _EXAMPLES = (
     'bonsai-run -m demo -p "Hello"',
     'bonsai-run -hf prism-ml/Bonsai-8B-gguf:Q1_0 -p "Name three trees"',
     'git diff | bonsai-run -m model.gguf -p "Write a commit message" -f -',
     'bonsai-run -m model.gguf -p "Is this spam?" -f mail.txt --choice yes --choice no',
-    "bonsai-run -m model.gguf --batch prompts.jsonl > answers.jsonl",
+    'bonsai-run -m model.gguf -p "Translate to French" --lines words.txt | paste words.txt -',
+    "bonsai-run -m model.gguf --batch prompts.jsonl -o answers.jsonl --resume",
 )
 
 

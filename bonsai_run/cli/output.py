@@ -16,7 +16,8 @@ from bonsai_run import system
 from bonsai_run.cli.commands import MAIN
 from bonsai_run.cli.input import STDIN
 from bonsai_run.cli.parser import spell
-from bonsai_run.errors import BonsaiError, Json, UsageError, about, warn
+from bonsai_run.cli.signals import uninterrupted
+from bonsai_run.errors import BonsaiError, Json, UsageError, about
 
 _MAX_WARNINGS = 100
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")  # a terminal obeys some, and some end lines for some readers
@@ -29,17 +30,24 @@ def write(text: str) -> None:
         system.write_all(1, text.encode(errors="backslashreplace"))
 
 
-def write_json(value: Any, indent: int | None = None) -> None:
+def as_json_line(value: Any, indent: int | None = None) -> str:
     text = json.dumps(value, ensure_ascii=False, allow_nan=False, indent=indent)
-    write(_UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
+    return _UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
 
-def write_result(result: Json, own_keys: Container[str] = ()) -> None:
-    """Its error names options by their flags, unless a batch's line gave them as its `own_keys`."""
-    if "error" in result:
-        flags = {name: own for name, own in MAIN.options.items() if name not in own_keys}
-        result["error"] = spell(result["error"], flags)
-    write_json(result)
+def write_json(value: Any, indent: int | None = None) -> None:
+    with uninterrupted():
+        write(as_json_line(value, indent))
+
+
+def spell_error(error: str, own_keys: Container[str] = ()) -> str:
+    """It names options by their flags, unless a batch's line gave them as its `own_keys`."""
+    return spell(error, {name: own for name, own in MAIN.options.items() if name not in own_keys})
+
+
+def write_on_one_line(text: str, calls: list[Json]) -> None:
+    line = " ".join([*text.strip("\n").splitlines(), *(as_json_line(call).rstrip() for call in calls)])
+    write((line.translate(_CONTROLS) if os.isatty(1) else line) + "\n")
 
 
 def write_answer(pieces: Iterable[str], is_exact: bool = False) -> bool:
@@ -75,9 +83,9 @@ class Console:
     """stderr. Progress, thinking and statistics appear only on a terminal."""
 
     def __init__(self) -> None:
-        self.started = time.monotonic()
+        self._started = time.monotonic()
         self._open_line = ""  # what the cursor's line holds
-        self._next_progress = self.started + 0.3  # a short wait needs none
+        self._next_progress = self._started + 0.3  # a short wait needs none
         self._warned: set[str] = set()
         self.configure(quiet=False, verbose=False)
 
@@ -85,6 +93,11 @@ class Console:
         self.quiet = quiet
         self.verbose = verbose and not quiet
         self.live = os.isatty(2) and not quiet
+
+    @property
+    def seconds(self) -> float:
+        """Since the run began."""
+        return time.monotonic() - self._started
 
     def _emit(self, text: str) -> None:
         with suppress(OSError):
@@ -112,7 +125,7 @@ class Console:
         if self.live and time.monotonic() >= self._next_progress:
             self._open_line = "progress"
             self._next_progress = time.monotonic() + 0.1
-            self._emit(f"\r\x1b[K{text}")
+            self._emit(f"\r\x1b[K{text[: (os.get_terminal_size(2).columns or 999) - 1]}")  # a wrapped line would stay
 
     def progress(self, what: str, share: float) -> None:
         system.check_reader()
@@ -128,7 +141,7 @@ class Console:
             self._open_line = "" if text.endswith("\n") else "thinking"
 
 
-def _identity(name: str | int) -> object:
+def identity(name: str | int) -> object:
     with suppress(OSError):
         return (status := os.stat(name)).st_dev, status.st_ino
     return name if isinstance(name, int) else os.path.realpath(name)
@@ -137,13 +150,13 @@ def _identity(name: str | int) -> object:
 def check_files(inputs: list[tuple[str, str]], written: dict[str, Any]) -> None:
     """No output may replace an input or another output. Each file comes with its option."""
     if (from_stdin := [option for option, name in inputs if name in STDIN])[1:]:
-        warn(f"{' and '.join(from_stdin)} all read stdin, and only one of them gets it")
+        raise UsageError(f"{' and '.join(from_stdin)} all read stdin, but only one of them can")
     outputs = [(option, name) for option, name in written.items() if name]
     redirected = [(what, number) for what, number in (("stdout", 1), ("stderr", 2)) if os.path.isfile(number)]
     others = [*((option, 0 if name == "-" else name) for option, name in inputs), *redirected]
     pairs = [*((output, other) for output in outputs for other in others), *combinations(outputs, 2)]
     for (option, name), (other, other_name) in pairs:
-        if _identity(name) == _identity(other_name):
+        if identity(name) == identity(other_name):
             raise UsageError(f"{option} would overwrite the file of {other}; name another")
 
 
@@ -155,6 +168,9 @@ def check_output(option: str, name: str, kind: str, magic: bytes, is_own: Callab
         with suppress(FileNotFoundError), open(name, "rb") as file:
             if (start := file.read(len(magic))) and not (start == magic and is_own(Path(name))):
                 raise UsageError(f"{option} would overwrite {name}, which is no {kind} file; name another")
+        from tempfile import TemporaryFile  # slow to import
+
+        TemporaryFile(dir=os.path.dirname(os.path.realpath(name))).close()  # now, rather than after the work
 
 
 @contextmanager

@@ -27,6 +27,28 @@ def spell(message: str, options: Mapping[str, Option] = MAIN.options) -> str:
     return re.sub(r"`(\w+)(?:=([^`]+))?`", flag, message)
 
 
+def _with_lists_spelled_out(words: list[str], takes_value: dict[str, bool]) -> Iterator[str]:
+    """`--each` takes all words up to the next option, or all after `--`. A name may start with a dash."""
+    is_listing = is_value = is_literal = False
+    for word in words:
+        is_option = word.partition("=")[0] in takes_value or (word[:1] == "-" != word and not os.path.lexists(word))
+        if is_listing and word == "--" and not is_literal:
+            is_literal = True
+        elif is_listing and (is_literal or not is_option):
+            yield f"--each={word}"
+            is_value = False
+        elif is_listing and is_value:
+            break
+        elif word == "--each" and word in takes_value and not is_value:
+            is_listing = is_value = True
+        else:
+            is_listing = False
+            is_value = not is_value and takes_value.get(word, False) and word not in ("-fa", "--flash-attn")
+            yield word
+    if is_listing and is_value:
+        raise UsageError("--each needs some files")
+
+
 def _with_llama_cpps_names(words: list[str], takes_value: dict[str, bool]) -> Iterator[str]:
     """Typer would read an unknown name such as -mli as `-m li`. llama.cpp's -fa may come without a value."""
     is_value = False
@@ -62,6 +84,7 @@ def _typer_parse(flags: dict[str, tuple[list[str], bool]], words: list[str]) -> 
     command = typer.main.get_command(app)
     takes = {spelling: takes_value for spellings, takes_value in flags.values() for spelling in spellings}
     try:
+        words = list(_with_lists_spelled_out(words, takes))
         context = command.make_context("bonsai-run", list(_with_llama_cpps_names(words, takes)))
         return command.invoke(context), context.args
     except Exception as error:  # Typer does not export the class of its usage errors

@@ -1,33 +1,47 @@
 """From the main command's options and files to a request's keywords. What is wrong shows here, before any model."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from bonsai_run import system
 from bonsai_run.cli.commands import RunOptions
 from bonsai_run.cli.input import STDIN, describe, read_json, read_text, read_whole, unescape
+from bonsai_run.cli.output import identity
 from bonsai_run.cli.parser import FILE_OF
-from bonsai_run.errors import BonsaiError, Json, UsageError, check_text, require, warn
+from bonsai_run.errors import BonsaiError, Json, UsageError, about, check, require, warn
 from bonsai_run.kinds import OBJECTS, SOURCE, TEXTS, Kind
 from bonsai_run.options import check_keywords
 from bonsai_run.request import OPTIONS, Request, make_request
 from bonsai_run.sampling import Sampling
+from bonsai_run.text.rules import rules_of
 
 _GIVE_A_PROMPT = 'give a prompt: -p "text", -f FILE, or a pipe'
 
 
 def _prompt_files(run: RunOptions, given: Json) -> tuple[str, ...]:
     """Without any other, stdin is the prompt."""
-    others = (run.text, run.ids, run.batch, given.get(FILE_OF.format("messages")))
+    others = (run.text, run.ids, run.is_job or None, given.get(FILE_OF.format("messages")))
     return run.files or (("-",) if all(value is None for value in others) else ())
 
 
 def files_read(run: RunOptions, given: Json) -> list[tuple[str, str]]:
     """Each with its option."""
-    files = [("-f", name) for name in _prompt_files(run, given)] + ([("--batch", run.batch)] if run.batch else [])
+    files = [("-f", name) for name in _prompt_files(run, given)]
+    files += [(flag, name) for flag, name in (("--batch", run.batch), ("--lines", run.lines)) if name is not None]
+    files += [("--each", name) for name in run.each]
     for name, own in OPTIONS.items():
         files += [(own.from_file.split()[0], file) for file in given.get(FILE_OF.format(name), ())]
     return files
+
+
+def stdin_check(inputs: list[tuple[str, str]]) -> Callable[[], None]:
+    """What refuses to ignore piped input. Reading it unasked would swallow the lines of a `while read` loop."""
+    is_read = any(name in STDIN or identity(name) == identity(0) for _, name in inputs)
+    remedy = "add `-f -` to use it, or `</dev/null` to leave it"
+    return lambda: require(
+        (is_read or not system.stdin_holds_data(), f"stdin holds input that this run ignores; {remedy}")
+    )
 
 
 def _prompt(run: RunOptions, names: tuple[str, ...], raw: bool) -> str:
@@ -45,13 +59,15 @@ def _prompt(run: RunOptions, names: tuple[str, ...], raw: bool) -> str:
 
 
 def _lists(key: str, name: str) -> Json:
-    """A file holds the list, or an object as OpenAI's API takes it."""
+    """A file holds the list, or a request as OpenAI's API takes it, whose other keys count too."""
     lists = value if isinstance(value := read_json(name), dict) else {key: value}
     if not isinstance(lists.get(key), list) or (key == "messages" and not lists[key]):
         raise BonsaiError(f'{describe(name)} must hold a list of {key}, or an object with "{key}"')
-    for other in lists.keys() - {key, "tools"}:
-        warn(f'"{other[:40]}" in {describe(name)} is ignored')
-    return {own: lists[own] for own in (key, "tools") if lists.get(own) is not None}
+    from bonsai_run.line import line_keywords
+
+    with about(describe(name)):
+        check(("prompt" not in lists, 'give "prompt" with -p'))
+        return line_keywords(lists | ({"messages": None} if key == "tools" else {}))[0]
 
 
 def _from_files(key: str, kind: Kind, names: list[str], raw: bool) -> Json:
@@ -65,27 +81,23 @@ def _from_files(key: str, kind: Kind, names: list[str], raw: bool) -> Json:
 
 
 def read_keywords(run: RunOptions, given: Json) -> Json:
-    """Checked. For a batch they lack the prompt."""
+    """Checked. For a batch they lack the prompt, and for other jobs it is what goes before each item."""
     keywords: dict[str, Any] = {name: value for name, value in given.items() if name in OPTIONS}
     raw = keywords.get("raw", False)
     if run.escapes:
-        keywords |= {"system": unescape(keywords.get("system", "")), "stop": map(unescape, keywords.get("stop", ()))}
+        keywords |= {"system": unescape(keywords["system"])} if "system" in keywords else {}
+        keywords |= {"stop": list(map(unescape, keywords["stop"]))} if "stop" in keywords else {}
     for name, own in OPTIONS.items():
         if files := given.get(FILE_OF.format(name)):
             require((name not in given, f"give either `{name}` or {own.from_file.split()[0]}, not both"))
             if name == "tools" and keywords.get("tools"):
                 warn("--tools replaces the tools in --messages")
-            keywords |= _from_files(name, own.kind, files, raw)
+            found = _from_files(name, own.kind, files, raw)
+            keywords = found | keywords | {name: found[name]}  # the command's options win over a request's
     request = make_request(keywords := check_keywords(keywords, Request, Sampling), {})
-    if request.is_constrained:  # before any wait for stdin
-        from bonsai_run.text.constraint import compile_grammar
-
-        check_text(request.json_schema or "", "the schema")
-        compile_grammar(request)
-        if request.reasoning_format == "none":
-            warn("--reasoning-format none is ignored, because the answer must fit its constraint")
-    if not any(name in STDIN for _, name in files_read(run, given)) and system.stdin_may_hold_data():
-        warn("this run does not read stdin; add `-f -` to append it to the prompt")
+    rules_of(request)  # before any wait for stdin
+    if request.is_constrained and request.reasoning_format == "none":
+        warn("--reasoning-format none is ignored, because the answer must fit its constraint")
     if run.batch is None:
         keywords["prompt"] = list(run.ids) if run.ids else _prompt(run, _prompt_files(run, given), raw)
     return keywords

@@ -18,7 +18,7 @@ from bonsai_run.files.packs import Bytes, Pack, Plain
 from bonsai_run.files.writer import Table, config_metadata, write_gguf
 from bonsai_run.settings import DFLASH, DSPARK, MTP
 from bonsai_run.text import tokenizer
-from bonsai_run.text.prompt import END_THINK, THINK
+from bonsai_run.text.tokenizer import END_THINK, THINK
 
 POOL_BLOCKS = 262_139  # a prime, so that no two rows line up
 CHAT_TEMPLATE = (

@@ -2,53 +2,77 @@
 
 import json
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError, check_text, missing_extra
+from bonsai_run.errors import BonsaiError, Json, missing_extra
 from bonsai_run.sampling import Mask
-from bonsai_run.text.schema import MAX_CHARACTERS, enforceable
+from bonsai_run.text.gbnf import to_lark
 from bonsai_run.text.tokenizer import Tokenizer
 
 try:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-    from llguidance.gbnf_to_lark import gbnf_to_lark
 except ImportError as error:
     raise missing_extra("a schema or grammar", "schema") from error
 
-MAX_RULES = 1000  # a longer chain could overflow llguidance's stack
-_LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+if TYPE_CHECKING:
+    from bonsai_run.text.schema import Schema
+
+# High enough that what passes our own limits does not fail in the middle of an answer.
+_LIMITS = LLParserLimits(
+    max_items_in_row=1 << 18,
+    initial_lexer_fuel=1 << 24,
+    step_lexer_fuel=1 << 25,
+    step_max_items=1 << 26,
+    verbose_errors=False,
+    precompute_large_lexemes=False,
+)
+# With no choice of white space, more of the tokens are forced.
+_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_STYLE |= {"lenient": True, "coerce_one_of": True}
 
 
 def _in_one_line(message: str) -> str:
     return " ".join(message.split())[:300]
 
 
+def problem_of(lark: str) -> str:
+    """Why llguidance refuses a grammar, if it does."""
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(lark, limits=_LIMITS)
+    return _in_one_line(messages[0]) if is_error else ""
+
+
+def as_lark(schema: Json) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _STYLE})}"
+
+
+@lru_cache(128)
+def enforced(schema: "Schema") -> Json:
+    from bonsai_run.text.loosen import loosened
+
+    return loosened(schema.whole, lambda own: problem_of(f"start: {as_lark(own)}"))
+
+
+def from_schema(schema: "Schema") -> str:
+    return f"start: {as_lark(enforced(schema))}"
+
+
 @lru_cache(16)
-def _checked(grammar: str, what: str) -> str:
-    _, problems = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
-    if problems and "coerce_one_of" in problems[0]:  # an option that users cannot set
-        raise BonsaiError("the schema cannot be enforced: the options of a oneOf may overlap; use anyOf")
-    if problems:
-        raise BonsaiError(f"the {what} cannot be enforced: {_in_one_line(problems[0])}")
-    return grammar
+def from_gbnf(text: str, tokenizer: Tokenizer | None) -> str:
+    """Without a tokenizer, the result only shows that the grammar is valid."""
 
+    def token_of(name: str) -> int:
+        if not tokenizer:
+            return 0
+        ids = [int(name[2:-2])] if name.startswith("<[") else tokenizer.encode(name)
+        if len(ids) != 1 or not 0 <= ids[0] < tokenizer.vocabulary:
+            raise ValueError(f"{name[:40]} is not one of this model's tokens")
+        return ids[0]
 
-def from_schema(schema: Any) -> str:
-    # With no choice of white space, more of the tokens are forced.
-    options: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return _checked(LLMatcher.grammar_from_json_schema(json.dumps(enforceable(schema)), overrides=options), "schema")
-
-
-def from_gbnf(text: str) -> str:
-    if len(check_text(text, "the grammar")) > MAX_CHARACTERS or text.count("::=") + text.count("(") > MAX_RULES:
-        raise BonsaiError(f"the grammar is over the limit of {MAX_CHARACTERS:,} characters or {MAX_RULES:,} rules")
-    try:
-        lark = gbnf_to_lark(text + "\n")
-    except Exception as error:  # it raises several kinds, and Exception itself
-        raise BonsaiError(f"the grammar is not valid GBNF: {_in_one_line(str(error))}") from error
-    return _checked(LLMatcher.grammar_from_lark(lark), "grammar")
+    if problem := problem_of(lark := to_lark(text, token_of)):
+        raise BonsaiError(f"the grammar cannot be enforced: {problem}")
+    return lark
 
 
 class _Vocabulary:
@@ -90,6 +114,10 @@ class GrammarMatcher:
     def mask(self) -> Mask:
         """After a failure it allows only the stop token."""
         return np.frombuffer(self._matcher.compute_bitmask(), np.uint32, self._words)
+
+    @property
+    def can_end(self) -> bool:
+        return self._matcher.is_accepting()
 
     def forced(self) -> list[int]:
         return self._matcher.compute_ff_tokens()

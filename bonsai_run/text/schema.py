@@ -1,179 +1,195 @@
-"""Checks that all of a JSON schema can be enforced, and reduces it to the keywords that matter."""
+"""Reads a JSON schema of any draft into one form: 2020-12, with all that it refers to in a flat `$defs`."""
 
+import json
 from collections.abc import Iterator
-from typing import Any, cast
-from urllib.parse import unquote
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote, urljoin
 
-from bonsai_run.errors import BonsaiError, Json, check_json, parse_json
+from bonsai_run.errors import BonsaiError, Json, check_json, check_text, parse_json, warn
+from bonsai_run.text.validate import KEYWORDS, Validator
 
 MAX_CHARACTERS = 1 << 18
 MAX_PARTS = 3000
 MAX_REFERRED_LEVELS = 800  # a longer chain of references could overflow llguidance's stack
-_ANNOTATIONS = (
-    "$schema",
-    "$comment",
-    "title",
-    "description",
-    "default",
-    "examples",
-    "deprecated",
-    "readOnly",
-    "writeOnly",
-    "discriminator",
-)
-_MAPS = ("properties", "patternProperties", "$defs", "definitions")  # of schemas
+_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs")  # of schemas
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_SINGLES = ("items", "additionalItems", "additionalProperties")
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_VALUES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(_COUNTS, (int,)),
-    **dict.fromkeys(_NUMBERS, (int, float)),
-    **dict.fromkeys(("$ref", "pattern", "format"), (str,)),
-    **dict.fromkeys(("enum", "required", *_LISTS), (list,)),
-    **dict.fromkeys(_MAPS, (dict,)),
-    **dict.fromkeys(_SINGLES, (dict, bool)),
-    "items": (dict, bool, list),
-    "type": (str, list),
-}
-_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
-_WITHOUT_EFFECT = (
-    ("uniqueItems", False),
-    ("propertyNames", {"type": "string"}),
-    *(("format", name) for name in ("password", "path", "binary")),
-)
+_SINGLES = ("items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else")
+_SINGLES_LEFT_OVER = ("unevaluatedItems", "unevaluatedProperties")
+_ANNOTATIONS = {"$schema", "title", "description"}
+_BY_LOWER_CASE = {name.lower(): name for name in KEYWORDS}
 
 
-def _unwrapped(schema: Any) -> Any:
-    """Without OpenAI's wrappers."""
-    if isinstance(schema, dict) and schema.get("type") in ("json_schema", "json_object"):
-        schema = schema.get("json_schema", schema) if schema.keys() - {"type"} else {"type": "object"}
-    is_wrapper = (
-        isinstance(schema, dict)
-        and "schema" in schema
-        and schema.keys() <= {"type", "name", "description", "strict", "schema"}
-    )
-    return schema["schema"] if is_wrapper else schema
-
-
-def _reduced(schema: Any, path: str) -> Json | bool:
-    if isinstance(schema, bool):
-        return schema
-    if not isinstance(schema, dict):
-        raise BonsaiError(f"the schema is invalid: {path} must be an object")
-    result: Json = {}
-    for key, value in schema.items():
-        if key in _ANNOTATIONS or (key, value) in _WITHOUT_EFFECT or (key, path) == ("$id", "#"):
-            continue
-        if (key != "const" and key not in _VALUES) or (key == "format" and value not in _FORMATS):
-            named = f"format {value!r}" if key == "format" else f"keyword {key!r}"
-            raise BonsaiError(f"the schema's {named} at {path} cannot be enforced; remove it")
-        value = cast(Any, int(value)) if key in _COUNTS and isinstance(value, float) and not value % 1 else value
-        if key != "const" and (type(value) not in _VALUES[key] or (key in _COUNTS and value < 0)):
-            raise BonsaiError(f"the schema is invalid: {key!r} at {path} has the wrong kind of value")
-        if key in _MAPS:
-            value = {name: _reduced(item, f"{path}/{key}/{name}") for name, item in value.items()}
-        elif key in _LISTS or (key == "items" and isinstance(value, list)):
-            value = [_reduced(item, f"{path}/{key}/{index}") for index, item in enumerate(value)]
-        elif key in _SINGLES:
-            value = _reduced(value, f"{path}/{key}")
-        result[key] = value
-    if isinstance(tag := schema.get("discriminator"), dict) and "oneOf" in result and "required" not in result:
-        result |= {"type": "object", "required": [str(tag.get("propertyName"))]}  # which tells the options apart
-    return result
-
-
-def _children(schema: Json) -> Iterator[Json]:
-    for key in schema.keys() & {*_MAPS, *_LISTS, *_SINGLES}:
-        value = schema[key]
-        if key in _MAPS:
-            value = list(value.values())
-        items = value if isinstance(value, list) else [value]
-        yield from (item for item in items if isinstance(item, dict))
-
-
-def _parts(schema: Json | bool) -> Iterator[Json]:
-    if isinstance(schema, dict):
-        yield schema
-        for child in _children(schema):
-            yield from _parts(child)
-
-
-def _levels(schema: Json | bool) -> int:
-    return 1 + max(map(_levels, _children(schema)), default=0) if isinstance(schema, dict) else 1
-
-
-def _target(root: Any, reference: str) -> Any:
-    if reference != "#" and not reference.startswith("#/"):
-        raise BonsaiError(f"the schema's $ref {reference[:80]!r} points outside it; copy that part into $defs")
-    try:
-        for step in unquote(reference).split("/")[1:]:
-            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError, ValueError) as error:
-        raise BonsaiError(f"the schema is invalid: its $ref {reference[:80]!r} points at nothing") from error
-    return root
-
-
-def _can_end(schema: Any, ending: set[str]) -> bool:
-    """Whether some value fits without endless nesting, if those references do."""
-    if not isinstance(schema, dict):
-        return True
-    needed = list(schema.get("allOf", ()))
-    if schema.get("type", "object") == "object":
-        needed += [part for name, part in schema.get("properties", {}).items() if name in schema.get("required", ())]
-    if schema.get("type") == "array" and schema.get("minItems"):
-        needed += schema.get("prefixItems", [schema.get("items")])[:1]
-    options = (schema[key] for key in ("anyOf", "oneOf") if schema.get(key))
-    return (
-        ("$ref" not in schema or schema["$ref"] in ending)
-        and all(_can_end(part, ending) for part in needed)
-        and all(any(_can_end(part, ending) for part in parts) for parts in options)
-    )
-
-
-def _check_references(root: Json | bool) -> None:
-    known = {id(part) for part in _parts(root)}
-    left = {part["$ref"]: _target(root, part["$ref"]) for part in _parts(root) if "$ref" in part}
-    if odd := [name for name, target in left.items() if id(target) not in known and not isinstance(target, bool)]:
-        raise BonsaiError(f"the schema is invalid: its $ref {odd[0][:80]!r} points at no schema")
-    if len(known) > MAX_PARTS or sum(map(_levels, left.values())) > MAX_REFERRED_LEVELS:
-        limits = f"{MAX_PARTS:,} parts, or {MAX_REFERRED_LEVELS} levels in all that $refs point at"
-        raise BonsaiError(f"the schema is over the limit of {limits}")
-    ending: set[str] = set()
-    while found := {name for name, target in left.items() if name not in ending and _can_end(target, ending)}:
-        ending |= found
-    if not _can_end(root, ending):
-        raise BonsaiError(f"the schema cannot be met: $ref {min(left.keys() - ending)!r} requires itself without end")
-
-
-def _close_objects(root: Json | bool) -> None:
-    """An object that lists its keys gets no others, unless the schema asks for them or merges it with another."""
-
-    def merges(part: Json) -> bool:
-        joined = len(part.get("allOf", ())) + len(part.keys() & {"anyOf", "oneOf", "$ref"})
-        return joined > 0 and joined + bool(part.keys() & {"properties", "minProperties", "enum", "const"}) > 1
-
-    parts = list(_parts(root))
-    if not any(map(merges, parts)):
-        for part in parts:
-            listed = part.get("properties")
-            is_open = part.keys() & {"patternProperties", "minProperties", "enum", "const"}
-            if (
-                listed
-                and not is_open
-                and all(isinstance(name, str) and name in listed for name in part.get("required", ()))
-            ):
-                part.setdefault("additionalProperties", False)
-
-
-def enforceable(schema: Any) -> Json:
-    """`schema` may be JSON text."""
+def unwrapped(schema: Any) -> Any:
+    """The JSON value, from text, a Pydantic class or OpenAI's wrappers."""
+    schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
     schema = parse_json(schema, "the schema") if isinstance(schema, str) else schema
     check_json(schema, "the schema", MAX_CHARACTERS)
-    root = _reduced(_unwrapped(schema), "#")
+    if isinstance(schema, dict) and schema.get("type") in ("json_schema", "json_object"):
+        schema = schema.get("json_schema", schema) if schema.keys() - {"type"} else {"type": "object"}
+    keys = schema.keys() if isinstance(schema, dict) else set()
+    return schema["schema"] if {"schema"} <= keys <= {"type", "name", "description", "strict", "schema"} else schema
+
+
+def children(part: Json) -> Iterator[Json]:
+    for key, value in part.items():
+        if key in (*_MAPS, *_LISTS, *_SINGLES, *_SINGLES_LEFT_OVER):
+            items = value.values() if key in _MAPS else value if key in _LISTS else [value]
+            yield from (item for item in items if isinstance(item, dict))
+
+
+def parts(schema: Json) -> Iterator[Json]:
+    yield schema
+    for child in children(schema):
+        yield from parts(child)
+
+
+def resolved(part: Any, root: Json) -> Any:
+    """What a part refers to, or else itself."""
+    return root["$defs"][part["$ref"].rpartition("/")[2]] if isinstance(part, dict) and "$ref" in part else part
+
+
+def _in_the_newest_draft(old: Json) -> Json:
+    part = dict(old)
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(part.get(exclusive), bool) and part.pop(exclusive) and bound in part:
+            part[exclusive] = part.pop(bound)
+    if isinstance(part.get("items"), list):
+        part |= {"prefixItems": part["items"] or [True], "items": part.get("additionalItems", True)}
+    if isinstance(dependencies := part.get("dependencies"), dict):
+        for name, own in dependencies.items():
+            key = "dependentRequired" if isinstance(own, list) else "dependentSchemas"
+            part[key] = {**part.get(key, {}), name: own}
+    if "$recursiveRef" in part or "$dynamicRef" in part:
+        part["$ref"] = part.pop("$recursiveRef", None) or part.pop("$dynamicRef")
+    if part.get("nullable") is True:  # OpenAPI's
+        return {"anyOf": [part | {"nullable": False}, {"type": "null"}]}
+    return part
+
+
+class _Flattener:
+    def __init__(self, root: Any) -> None:
+        self.targets: list[tuple[Any, str, str]] = []  # each with its base address and its place, for messages
+        self._numbers: dict[int, int] = {}
+        self._named: dict[str, tuple[Any, str]] = {"": (root, self._base(root, ""))}
+        self._parts = 0
+        self._index(root, "")
+
+    @staticmethod
+    def _base(part: Any, outer: str) -> str:
+        name = part.get("$id", part.get("id")) if isinstance(part, dict) else None
+        return urljoin(outer, name).partition("#")[0] if isinstance(name, str) else outer
+
+    def _index(self, value: Any, outer: str) -> None:
+        base = self._base(value, outer)
+        if isinstance(value, dict):
+            self._named.setdefault(base, (value, outer))
+            for key in ("$anchor", "$dynamicAnchor", "$id", "id"):
+                if isinstance(name := value.get(key), str):
+                    self._named.setdefault(f"{base}#{name.rpartition('#')[2]}", (value, outer))
+        for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            self._index(item, base)
+
+    def _find(self, reference: str, base: str) -> tuple[Any, str]:
+        address, _, pointer = reference.partition("#")
+        if (address := urljoin(base, address)) not in self._named:
+            raise BonsaiError(f"the schema's $ref {reference[:80]!r} points outside it; copy that part into $defs")
+        # Generators give every part an $id, and still mean their pointers from the root.
+        for start in (address, ""):
+            with suppress(LookupError, TypeError, ValueError):
+                if pointer[:1] not in ("", "/"):
+                    return self._named[f"{start}#{pointer}"]
+                target, outer = self._named[start]
+                for step in unquote(pointer).split("/")[1:]:
+                    key = int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
+                    target, outer = target[key], self._base(target, outer)
+                return target, outer
+        raise BonsaiError(f"the schema is invalid: its $ref {reference[:80]!r} points at nothing")
+
+    def part(self, given: Any, outer: str, path: str) -> Any:
+        """With only the keywords that demand something."""
+        if isinstance(given, bool):
+            return given
+        if not isinstance(given, dict):
+            raise BonsaiError(f"the schema is invalid: {path} must be an object")
+        if (count := self._parts + 1) > MAX_PARTS:
+            raise BonsaiError(f"the schema is over the limit of {MAX_PARTS:,} parts")
+        self._parts, base, result = count, self._base(given, outer), {}
+        for key, value in _in_the_newest_draft(given).items():
+            if key == "$ref" and isinstance(value, str):
+                target, target_base = self._find(value, base)
+                if (number := self._numbers.setdefault(id(target), len(self.targets))) == len(self.targets):
+                    self.targets.append((target, target_base, value[:80]))
+                value = f"#/$defs/{number}"
+            elif key not in KEYWORDS and key != "discriminator":
+                if meant := _BY_LOWER_CASE.get(key.lower().replace("_", "")):
+                    warn(f"the schema's {key!r} demands nothing; the keyword is {meant!r}")
+                continue
+            elif key in _MAPS and isinstance(value, dict):
+                value = {name: self.part(item, base, f"{path}/{key}/{name}") for name, item in value.items()}
+            elif key in _LISTS and isinstance(value, list):
+                value = [self.part(item, base, f"{path}/{key}/{index}") for index, item in enumerate(value)]
+            elif key in _SINGLES + _SINGLES_LEFT_OVER:
+                value = self.part(value, base, f"{path}/{key}")
+            result[key] = value
+        Validator.check_part(result, path, (*_MAPS, *_LISTS, *_SINGLES, *_SINGLES_LEFT_OVER))
+        return result
+
+
+def _levels(part: Any) -> int:
+    return 1 + max(map(_levels, children(part)), default=0) if isinstance(part, dict) else 1
+
+
+def _can_end(part: Any, ending: set[str]) -> bool:
+    """Whether some value fits without endless nesting, if those references do."""
+    if not isinstance(part, dict):
+        return True
+    needed = list(part.get("allOf", ()))
+    if part.get("type", "object") == "object":
+        needed += [own for name, own in part.get("properties", {}).items() if name in part.get("required", ())]
+    if part.get("type") == "array" and part.get("minItems"):
+        needed += part.get("prefixItems", [part.get("items")])[:1]
+    options = (part[key] for key in ("anyOf", "oneOf") if key in part)
+    return (
+        ("$ref" not in part or part["$ref"].rpartition("/")[2] in ending)
+        and all(_can_end(own, ending) for own in needed)
+        and all(any(_can_end(own, ending) for own in some) for some in options)
+    )
+
+
+def _flattened(given: Any) -> Json:
+    flattener = _Flattener(given)
+    root = flattener.part(given, "", "#")
+    targets = {str(number): flattener.part(*target) for number, target in enumerate(flattener.targets)}
     if root is False:
         raise BonsaiError("the schema cannot be met: it is false")
-    _check_references(root)
-    if not any("oneOf" in part and "required" not in part for part in _parts(root)):  # closing could make two fit alike
-        _close_objects(root)
-    return root if isinstance(root, dict) else {}
+    if sum(map(_levels, targets.values())) > MAX_REFERRED_LEVELS:
+        raise BonsaiError(f"the schema is over the limit of {MAX_REFERRED_LEVELS} levels in all that $refs point at")
+    ending: set[str] = set()
+    while found := {name for name in targets.keys() - ending if _can_end(targets[name], ending)}:
+        ending |= found
+    if not _can_end(root, ending):
+        raise BonsaiError("the schema cannot be met: a $ref requires itself without end")
+    return ({} if root is True else root) | {"$defs": targets}
+
+
+class Schema:
+    """`text` is the schema as it was given, and `whole` all that it demands."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        try:
+            self.whole = _flattened(given := json.loads(text))
+        except (ValueError, TypeError) as error:
+            raise BonsaiError(f"the schema is invalid: {error}") from error
+        # An example such as {"name": "string"} is a valid schema too, which demands nothing.
+        self.is_meant = len(self.whole) > 1 or given in (True, {}) or not _ANNOTATIONS.isdisjoint(given)
+        self.validator = Validator(self.whole)
+
+
+_cached = lru_cache(128)(Schema)
+
+
+def read_schema(schema: Any) -> Schema:
+    return _cached(check_text(json.dumps(unwrapped(schema), ensure_ascii=False), "the schema"))

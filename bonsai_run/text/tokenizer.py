@@ -14,6 +14,11 @@ from bonsai_run.files.container import Metadata
 
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
 STOP_TEXTS = (b"<|im_end|>", b"<|endoftext|>", b"<|fim_pad|>", b"<|repo_name|>", b"<|file_sep|>")
+THINK, END_THINK, NEW_TURN = "<think>", "</think>", "<|im_start|>"
+BLANK_LINE = "\n\n"
+CLOSE_THINKING = f"\n{END_THINK}{BLANK_LINE}"
+MAX_MARKS = 256  # that combine with one letter: composing them takes quadratic time
+_TOO_MANY_MARKS = regex.compile(rf"(?<!\p{{M}})\p{{M}}{{{MAX_MARKS + 1}}}")
 _LETTERS = {"qwen2": r"\p{L}", "qwen35": r"\p{L}\p{M}"}
 _WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[@]+|\p{N}| ?[^\s@\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LONG_WORD = 4096  # characters
@@ -63,6 +68,8 @@ class Tokenizer:
         stops += [self._ids.get(text, -1) for text in STOP_TEXTS]
         self.stops = frozenset(token for token in stops if 0 <= token < vocabulary)
         self.end = next((token for token in (stops[1], *stops) if token in self.stops), -1)  # of a turn
+        ids = {f"{own}_token": metadata.need(f"tokenizer.ggml.{own}_token_id", int, -1) for own in ("bos", "eos")}
+        self.template_variables = {name: self.name(token) if token >= 0 else "" for name, token in ids.items()}
 
     def shield(self, text: str, tags: bool = False) -> str:
         """Marks a user's text so that `encode` finds no control token in it, wherever a template puts it.
@@ -79,6 +86,8 @@ class Tokenizer:
                 ids.append(self.special[piece])
                 continue
             piece = piece.replace(_SHIELD, "")
+            if composed and not piece.isascii() and _TOO_MANY_MARKS.search(piece):
+                raise BonsaiError(f"the text is over the limit of {MAX_MARKS} combining marks in a row")
             for word in self._words.findall(unicodedata.normalize("NFC", piece) if composed else piece):
                 if most is not None and (len(ids) > 2 * most + _LONG_WORD or self._exceeds(word, most)):
                     raise BonsaiError(f"the prompt has far more tokens than the context's {most}; shorten it")
