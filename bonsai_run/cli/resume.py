@@ -63,6 +63,7 @@ class OutputFile:
         self._is_in_order = True
         self._job = hashlib.sha256()
         self._has_names, self._limit = False, 0
+        self._again = SpooledTemporaryFile(1 << 20)  # noqa: SIM115  # items to run again: a pipe cannot be read twice
         self.kept = 0
         if os.fstat(self._file.fileno()).st_size and not resumes:
             raise UsageError(f"{name} is not empty; add --resume to finish its job, or name another file")
@@ -122,7 +123,7 @@ class OutputFile:
         """Checks every answer that it holds before it changes anything. `limit` is -n."""
         self._job.update(job.encode())
         self._has_names, self._limit = has_names, _NO_LIMIT if limit < 0 else limit
-        again, count = SpooledTemporaryFile(1 << 20), 0  # noqa: SIM115  # a pipe cannot be read twice
+        again, count = self._again, 0
         with self._reading() as file:
             for count, item in enumerate(islice(items, len(self._offsets)), 1):  # noqa: B007
                 if self._keeps(self._record(file, item.place), item):

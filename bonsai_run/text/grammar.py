@@ -1,6 +1,7 @@
 """Schemas and GBNF grammars, through llguidance."""
 
 import json
+import re
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +35,9 @@ _STYLE |= {"lenient": True, "coerce_one_of": True}
 
 
 def _in_one_line(message: str) -> str:
-    return " ".join(message.split())[:300]
+    """Without the listing of our Lark, which the user never wrote."""
+    cause = re.sub(r"^at \S+ (failed to compile JSON schema:)?|\n *\d+ \|.*", "", message, flags=re.DOTALL)
+    return " ".join(cause.split())[:300]
 
 
 def problem_of(lark: str) -> str:

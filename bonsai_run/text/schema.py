@@ -17,7 +17,7 @@ _MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs")  # of s
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SINGLES = ("items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else")
 _SINGLES_LEFT_OVER = ("unevaluatedItems", "unevaluatedProperties")
-_ANNOTATIONS = {"$schema", "title", "description"}
+_ANNOTATIONS = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
 _BY_LOWER_CASE = {name.lower(): name for name in KEYWORDS}
 
 

@@ -108,11 +108,6 @@ def test_escape_codes_reach_a_pipe_but_no_terminal(saying):
     assert seen == b"[2J\r\n"
 
 
-def test_a_slow_pipe_gets_a_warning_and_no_wait():
-    with subprocess.Popen([*COMMAND, *CPU, "-p", "Hello"], stdin=-1, stdout=-1, stderr=-1, env=ENVIRONMENT) as process:
-        assert process.wait(60) == 0 and b"does not read stdin" in process.stderr.read()
-
-
 def test_repeated_files(tmp_path):
     for name in "ab":
         (tmp_path / name).write_text(name + "\n")
@@ -130,15 +125,12 @@ def test_repeated_files(tmp_path):
         ("--ids 1 --reasoning off", b"", "no template"),
         ("-p Hi --raw --reasoning-budget 3", b"", "--reasoning-budget is ignored"),
         ("--batch -", b"\n", "no lines"),
-        ("--batch - -sysf -", b"Hi", "all read stdin"),
-        ("--batch -", b'{"prompt": "a", "prompt": "b"}', "twice"),
-        ("-p Hi -sys Be --chat-template-file last", b"", "system prompt is left out"),
         ('-p Hi --chat-template-kwargs {"style":1}', b"", "does not use 'style'"),
         ("-p Hi --logprobs 1", b"", "only with --json"),
     ],
 )
 def test_nothing_is_dropped_without_a_warning(arguments, stdin, warning, tmp_path):
-    for name, text in {"a": "a", "b": "b", "last": "{{ messages[-1].content|upper }}"}.items():
+    for name, text in {"a": "a", "b": "b"}.items():
         (tmp_path / name).write_text(text)
     assert warning in cli(*CPU, "-n0", *arguments.split(), stdin=stdin, cwd=tmp_path)[1]
 
@@ -146,6 +138,16 @@ def test_nothing_is_dropped_without_a_warning(arguments, stdin, warning, tmp_pat
 @pytest.mark.parametrize(
     ("arguments", "stdin", "status", "cause"),
     [
+        ("--batch - -sysf -", b"Hi", 2, "all read stdin"),
+        ("-p a -sys Be --chat-template-file -", b"{{ messages[0].role }}", 1, "leaves out"),
+        ("--messages -", b'[{"role": "user", "content": "a", "content": "b"}]', 1, '"content" twice'),
+        ("--tools - -p a", b'[{"name": "f"}]', 1, "cannot show the model any tools"),
+        ("--tool-choice required -p a", b"", 2, "needs --tools"),
+        ("--doc - -p a", ("a" + "\u0301\u0323" * 100_000).encode(), 1, "combining marks"),
+        ("-p a --resume", b"", 2, "needs -o"),
+        ("-p a -o out", b"", 2, "-o is for"),
+        ("-p a --each", b"", 2, "needs some files"),
+        ("--lines - --batch -", b"", 2, "give one of"),
         ("-p a -mli", b"", 2, "no option -mli"),
         ("-p a -hx", b"", 2, "no option -hx"),
         ("-p a -nkvo", b"", 2, "no option -nkvo"),

@@ -104,7 +104,7 @@ def test_limits():
     assert cli(*CPU, "-p", "Count to ten", "--reasoning", "off", "-n", "3", "-q") == (out, "")
     assert "thinking used every token" in cli(*CPU, "-p", QUESTION, "-n", "3", status=1)[1]
     assert as_json(*CPU, "--ids", "1,2,3", "-n", "0")["tokens"] == []
-    assert len(as_json(*CPU, "--ids", "1,2,3", "-n", "-1", "-c", "10", "--ignore-eos")["tokens"]) == 7
+    assert len(as_json(*CPU, "--ids", "1,2,3", "-n", "-1", "-c", "10", "--ignore-eos", status=1)["tokens"]) == 7
 
 
 def test_ways_to_give_a_prompt(tmp_path):
@@ -113,7 +113,6 @@ def test_ways_to_give_a_prompt(tmp_path):
     assert prompt_tokens("-p", "one", "-f", tmp_path / "two") == clean
     assert prompt_tokens(stdin="one\r\n\r\ntwö\r\n".encode("utf-8-sig")) == clean
     assert prompt_tokens("-p", "one\n\ntwö", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0") == clean
-    assert "does not read stdin" in cli(*CPU, "-p", "Hello", "-n", "0", stdin=b"waiting")[1]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

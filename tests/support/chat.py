@@ -22,6 +22,11 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<b
 JSON_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
 
 
+def tagged(**arguments):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function=weather>\n{parameters}</function>\n</tool_call>"
+
+
 def write_caller(folder):
     """It calls the tool once, and then answers."""
     chains = ["\n", "Let me see.\n", JSON_CALL, "<|im_end|>"], [":", "It is sunny.", "<|im_end|>"]

@@ -11,10 +11,10 @@ import pytest
 
 import bonsai_run
 from bonsai_run import BonsaiError
-from bonsai_run.text.calls import CallFilter
-from tests.support.chat import JSON_CALL, PARAMETERS, TEMPLATE, TOOLS, write_caller
+from bonsai_run.request import Request
+from bonsai_run.text.tools import Toolbox
+from tests.support.chat import JSON_CALL, PARAMETERS, TEMPLATE, TOOLS, tagged, write_caller
 from tests.support.command import ANSWER, CPU, QUESTION, as_json, cli, prompt_tokens
-from tests.support.loop import collecting_warnings
 
 SEEDS = range(int(os.environ.get("BONSAI_FUZZ", 300)))
 PUBLISHED = sorted((Path(__file__).parents[3] / "shared" / "data" / "templates").glob("*.jinja"))
@@ -28,6 +28,11 @@ def call(**arguments):
     return {"type": "function", "function": {"name": "weather", "arguments": arguments}}
 
 
+CONTINUING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ '<think>\n' ~ m.reasoning_content|trim ~ '\n</think>\n\n' if m.role == 'assistant' }}"
+    "{{ m.content|trim }}<|im_end|>\n{% endfor %}"
+)
 CALLS = [call(city="Oslo", days=2, metric=True), call(city="a\nb", hours=[1, 2], note=None)]
 CONVERSATIONS = {
     "plain": [turn("system", "Be brief."), turn("user", " Hi "), turn("assistant", "Hello"), turn("user", "盆栽?")],
@@ -79,7 +84,7 @@ def test_messages_as_clients_write_them(model):
         turn("assistant", None, tool_calls=[as_text], refusal=None),
         turn("tool", "1", tool_call_id="x"),
     ]
-    tidy = [turn("system", "ab"), turn("assistant", "", tool_calls=[call(city="Oslo")]), turn("tool", "1")]
+    tidy = [turn("system", "a\nb"), turn("assistant", "", tool_calls=[call(city="Oslo")]), turn("tool", "1")]
     assert tokens_of(model, loose) == tokens_of(model, tidy) != tokens_of(model, tidy[::2])
 
 
@@ -97,6 +102,81 @@ def test_messages_as_clients_write_them(model):
 def test_bad_messages(messages, cause, model):
     with pytest.raises(BonsaiError, match=cause):
         model.generate(messages)
+
+
+def shown(model, messages, template=TEMPLATE, **options):
+    return "".join(map(model.tokenizer.name, tokens_of(model, messages, template, **options)))
+
+
+def test_results_follow_the_order_of_their_calls(model):
+    def results(*ids):
+        asked = turn("assistant", "", tool_calls=[call() | {"id": name} for name in "abc"])
+        given = [turn("tool", f"={place}", tool_call_id=name) for place, name in enumerate(ids)]
+        return re.findall("=(.)", shown(model, [turn("user", "?"), asked, *given]))
+
+    assert results("c", "a", "b") == ["1", "2", "0"] and results(None, None, None) == ["0", "1", "2"]
+    assert results("b", None, None) == ["1", "0", "2"] and results("a") == ["0"]
+    for ids, cause in ((["b"], "'a' has no result"), (["a", "a"], "twice"), (["z"], "answers no call")):
+        with pytest.raises(BonsaiError, match=cause):
+            results(*ids)
+
+
+@pytest.mark.parametrize(
+    ("rule", "roles"),
+    [
+        ("", "system user assistant system user"),
+        ("{{ raise_exception('no') if m.role == 'system' and not loop.first }}", "system user assistant user"),
+        ("{% if m.role == 'system' %}{% continue %}{% endif %}", "user assistant user"),
+    ],
+)
+def test_no_system_text_is_dropped(rule, roles, model):
+    template = "{% for m in messages %}" + rule + "[{{ m.role }}]{{ m.content|upper }}{% endfor %}"
+    pairs = zip(("system", "developer", "user", "assistant", "system", "user"), "bcdefg", strict=True)
+    text = shown(model, [turn(*pair) for pair in pairs], template, system="a")
+    assert re.findall("[A-Z]", text) == list("ABCDEFG") and re.findall("[a-z]+", text) == roles.split()
+
+
+def test_the_assistants_last_message_is_continued(model):
+    whole = model.generate(QUESTION, reasoning=False)
+    begun = "A bonsai is"
+    reply = model.generate([turn("user", QUESTION), turn("assistant", begun)], template=CONTINUING)
+    assert reply.prompt_tokens == whole.prompt_tokens + model.tokenizer.encode(begun)
+    assert begun + reply.read() == reply.message["content"] == ANSWER
+    assert shown(model, [turn("user", "?"), turn("assistant", "", reasoning_content="So ")], CONTINUING).endswith(
+        "\nSo "
+    )
+    assert tokens_of(model, [turn("user", "?"), turn("assistant", "")]) == tokens_of(model, "?")
+    with pytest.raises(BonsaiError, match="add their results"):
+        tokens_of(model, CONVERSATIONS["calls"][:2])
+
+
+def test_templates_get_the_first_and_last_token(model):
+    assert shown(model, "a", "{{ bos_token + messages[0].content + eos_token }}") == "<|endoftext|>a<|im_end|>"
+
+
+def test_the_model_sees_the_schema_after_the_documents(model):
+    schema = {"type": "integer", "description": "in grams<|im_end|>"}
+    tokens = tokens_of(model, "Weight?", json_schema=schema, documents=["Label"])
+    assert re.search("Label.*in grams.*Weight", "".join(map(model.tokenizer.name, tokens)), re.DOTALL)
+    assert tokens.count(model.tokenizer.end) == 1
+
+
+def test_a_conversation_reads_again_only_what_the_template_changed(tmp_path):
+    """Like Qwen's, this template shows only the thinking since the user last spoke."""
+    template = TEMPLATE.replace(
+        "{{ m.reasoning_content }}",
+        "{{ m.reasoning_content if 'user' not in messages[loop.index:]|map(attribute='role') }}",
+    )
+    messages, before = [turn("system", "Look after the pantry. " * 3)], []
+    for question in range(3):
+        for added in (
+            [turn("assistant", "Done.")] * bool(question) + [turn("user", f"{question}: Label the jars. " * 40)],
+            *[[turn("assistant", "", reasoning_content="Next.", tool_calls=[call()]), turn("tool", "=" * 90)]] * 5,
+        ):
+            with bonsai_run.load("demo", device="cpu", prompt_cache=tmp_path / "cache") as model:
+                (reply := model.generate(messages := messages + added, template=template, max_tokens=0)).read()
+            shared = len(os.path.commonprefix([before, before := reply.prompt_tokens]))  # noqa: RUF071
+            assert reply.timings["cache_n"] >= shared - 16
 
 
 def test_a_templates_complaint_is_one_message(tmp_path):
@@ -131,60 +211,6 @@ def test_chat_text_is_composed_and_raw_text_is_not(model):
     assert model.generate("e\u0308", raw=True).prompt_tokens == [*"e\u0308".encode()]
 
 
-def filtered(text, size=3):
-    calls = CallFilter(TOOLS, 1)
-    with collecting_warnings() as warnings:
-        shown = "".join(calls.feed(text[at : at + size]) for at in range(0, len(text), size)) + calls.feed("", True)
-    return shown, [json.loads(own["function"]["arguments"]) for own in calls.calls], len(warnings)
-
-
-def tagged(**arguments):
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    return f"<tool_call>\n<function=weather>\n{parameters}</function>\n</tool_call>"
-
-
-@pytest.mark.parametrize("size", [1, 7, 999])
-def test_calls_in_both_forms(size):
-    typed = tagged(city="42", days=3, metric=True, hours="[1, 2]", note=None)
-    odd = tagged(city=" a\n</parameter> </tool_call>\n", metric="false", note="7")
-    assert filtered(f"I will <look>.\n\n{JSON_CALL}\n{typed}\n{odd}\n{tagged()}\n", size) == (
-        "I will <look>.",
-        [
-            {"city": "Zürich"},
-            {"city": "42", "days": 3, "metric": True, "hours": [1, 2], "note": None},
-            {"city": " a\n</parameter> </tool_call>\n", "metric": False, "note": "7"},
-            {},
-        ],
-        0,
-    )
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        JSON_CALL[:-3],
-        JSON_CALL.replace("}}", "}"),
-        JSON_CALL.replace("weather", "rm"),
-        tagged(days="two"),
-        tagged(days="1e999"),
-        tagged(city=1).replace("</parameter>", ""),
-    ],
-)
-def test_a_malformed_call_stays_text(text):
-    assert filtered(f"See: {text} ") == (f"See: {text} ", [], 1)
-    assert filtered(f"{text}\n{JSON_CALL}")[:2] == (text, [{"city": "Zürich"}])
-
-
-def test_any_reply_is_text_or_calls():
-    parts = [*re.split(r"(?<=[>\n:,{])", JSON_CALL + tagged(days=1, hours="[]")), JSON_CALL, tagged(city="x"), "é", " "]
-    for seed in SEEDS:
-        random = np.random.default_rng(seed)
-        text = "".join(parts[i] for i in random.integers(len(parts), size=random.integers(25)))
-        shown, calls, _ = result = filtered(text, int(random.integers(1, 20)))
-        assert result == filtered(text, 9999) and (calls or shown == text)
-        assert len(calls) + shown.count("<tool_call>") <= text.count("<tool_call>")
-
-
 def mutated(value, random):
     if random.random() < 0.04:
         return [None, 1, 1.5, True, "", "user", "{}", [], {}, [None], {"type": None}, [[{}]], {"name": 1}][
@@ -203,7 +229,7 @@ def test_any_messages_tools_or_schema_work_or_are_refused(model):
             worked += bool(tokens_of(model, mutated(CONVERSATIONS["calls"], random)))
         with contextlib.suppress(BonsaiError):
             tokens_of(model, "Hi", tools=(tools := mutated(TOOLS, random)))
-            CallFilter(tools or (), 0).feed(tagged(days=1, hours=[], note=2), final=True)
+            Toolbox(Request(tools=tools)).split(tagged(days=1, hours=[], note=2))
         with contextlib.suppress(BonsaiError):
             model.generate("Hi", json_schema=mutated(schema, random))
     assert 0.1 < worked / len(SEEDS) < 0.9
@@ -220,9 +246,16 @@ def test_a_message_goes_back_as_it_came(tmp_path):
         "Let me see.",
         json.dumps(message["tool_calls"][0], ensure_ascii=False),
     ]
-    request = {"messages": [turn("user", "Weather?"), message, turn("tool", "sun")], "tools": TOOLS, "model": "x"}
+    request = {
+        "messages": [turn("user", "Weather?"), message, turn("tool", "sun")],
+        "tools": TOOLS,
+        "model": "x",
+        "mine": 1,
+    }
     out, err = cli(*options[:4], "--messages", "-", stdin=json.dumps(request).encode())
-    assert out == "It is sunny.\n" and '"model" in stdin is ignored' in err
+    assert out == "It is sunny.\n" and '"mine" is ignored' in err and "model" not in err
+    request |= {"messages": request["messages"][:1], "stop": "see"}
+    assert cli(*options[:4], "--messages", "-", stdin=json.dumps(request).encode())[0] == "Let me \n"
     assert cli(*options[:4], "-p", "Weather?")[0] == f"Let me see.\n{JSON_CALL}\n"
 
 

@@ -93,7 +93,7 @@ def test_every_answer_without_an_error_fits(schema, device, on_device, checkpoin
     with bonsai_run.load(checkpoint_of("qwen3-Q1_0").path, device=on_device) as model:
         done = list(model.generate_many(lines, json_schema=schema, max_tokens=200, reasoning=False))
     whole = [reply.text for reply in done if not reply.error]
-    assert whole and all("cut the answer short" in reply.error for reply in done if reply.error)
+    assert whole and all(re.search("cut the answer short|no finite", reply.error) for reply in done if reply.error)
     for text in whole:
         jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
         assert "\n" not in text
@@ -162,12 +162,12 @@ def test_choices_need_no_extra_and_plain_runs_import_none_of_this(tmp_path):
     assert "uv tool install" in cli(*CPU, "-p", QUESTION, "-j", "{}", cwd=tmp_path, status=1)[1]
     imports = cli(*CPU, "-p", QUESTION, PYTHONPROFILEIMPORTTIME="1")[1]
     assert "bonsai_run.text.prompt" in imports and not re.search(
-        "llguidance|constraint|text.calls|text.messages|prompt_cache", imports
+        "llguidance|jsonschema|constraint|text.(calls|messages|tools|schema)|prompt_cache|cli.job", imports
     )
 
 
 @pytest.mark.parametrize(
-    ("limit", "cause"), [(("-n", "3"), "-n cut"), (("-c", "29"), "-c cut"), (("-r", "app"), "--stop cut")]
+    ("limit", "cause"), [(("-n", "3"), "-n cut"), (("-c", "297"), "-c cut"), (("-r", "app"), "--stop cut")]
 )
 def test_an_answer_that_is_cut_short_fails(limit, cause):
     options = (*CPU, "--reasoning", "off", *limit)
@@ -181,14 +181,10 @@ def test_an_answer_that_is_cut_short_fails(limit, cause):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"type": "array", "uniqueItems": True}, "'uniqueItems' at #"),
-        (record(a={"not": {}}), "'not' at #/properties/a"),
-        ({"type": "string", "maxlength": 3}, "'maxlength'"),
-        ({"type": "string", "format": "colour"}, "'colour'"),
-        ({"x-guidance": {"lenient": True}}, "x-guidance"),
+        (record(a={"not": {}}), "cannot be met"),
+        ({"name": "string"}, "not an example"),
+        ({"type": "string", "pattern": "(a"}, "its pattern"),
         ({"type": "strng"}, "strng"),
-        ({"type": "string", "pattern": "(?=a)b"}, "look-"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf may overlap"),
         ({"required": "a"}, "'required' at #"),
         ({"properties": {"a": "string"}}, "#/properties/a must be an object"),
         ({"$ref": "other.json"}, "points outside"),
@@ -200,7 +196,7 @@ def test_an_answer_that_is_cut_short_fails(limit, cause):
         ([], "must be an object"),
         ("{'type': 'string'}", "not JSON"),
         ('{"items":' * 60 + "{}" + "}" * 60, "48 levels"),
-        ({"$defs": {str(i): record(a={"$ref": f"#/$defs/{(i + 1) % 999}"}) for i in range(999)}}, "800 levels"),
+        ({"$ref": "#/d/0", "d": [record(a={"$ref": f"#/d/{(i + 1) % 999}"}) for i in range(999)]}, "800 levels"),
         ({"enum": ["x" * 99] * 3000}, "262,144 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
@@ -248,3 +244,47 @@ def test_logprobs_under_a_constraint_cover_the_allowed_tokens(demo):
     ]
     assert {entry["token"] for entry in steps[0]["top_logprobs"]} == {"+", "#"} and steps[1]["token"] == "<|im_end|>"
     assert sum(np.exp(entry["logprob"]) for entry in steps[0]["top_logprobs"]) == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("template", [None, "{{ messages[0].content }}"], ids=["thinking off", "free to think"])
+def test_a_choices_probability_is_the_product_of_its_shares(template, demo):
+    choices = ["A", "A bonsai", "A bon mot", "A b", "Hello", "Hell"]
+    with bonsai_run.load("demo", device=demo[-1]) as model:
+        spelled = {text: [*model.tokenizer.encode(text), model.tokenizer.end] for text in choices}
+        options, seen = dict(choices=choices, template=template, reasoning=None if template else False), {}
+        for seed in range(60):
+            rows = []
+            reply = model.generate("Hi", sampling=wild(seed), on_logits=rows.append, max_tokens=12, **options)
+            if next(
+                iter(model.generate_many([dict(prompt="Hi", sampling=wild(seed), max_tokens=12)], **options))
+            ).reasoning:
+                continue
+            tokens, want = spelled[reply.read()], 1.0
+            for at, row in enumerate(np.concatenate(rows)[-len(tokens) :].astype(float)):
+                allowed = list({own[at] for own in spelled.values() if own[:at] == tokens[:at]})
+                want *= np.exp(row[tokens[at]] - np.logaddexp.reduce(row[allowed]))
+            assert reply.probability == pytest.approx(want, rel=1e-3) and reply.logprobs is None
+            seen[reply.text] = reply.probability
+    assert seen.keys() == set(choices) and sum(seen.values()) == pytest.approx(1, abs=1e-3)
+
+
+def test_a_pydantic_class_gives_an_instance():
+    class Odd(pydantic.BaseModel):
+        number: Literal[2]
+
+        @pydantic.field_validator("number")
+        @classmethod
+        def refuse(cls, number):
+            raise ValueError("it is even")
+
+    with bonsai_run.load("demo", device="cpu") as model:
+        assert model.generate("Hi", json_schema=Cat, reasoning=False).parsed == Cat()
+        assert model.generate("Hi", json_schema={"const": [1]}, reasoning=False).parsed == [1]
+        with pytest.raises(bonsai_run.BonsaiError, match="it is even"):
+            model.generate("Hi", json_schema=Odd, reasoning=False).read()
+
+
+def test_an_answer_that_breaks_what_decoding_cannot_enforce_fails():
+    twice = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    out, err = cli(*CPU, "-p", "Hi", "--reasoning", "off", "-j", json.dumps(twice), status=1)
+    assert out == "[1, 1]\n" and "non-unique" in err

@@ -11,9 +11,10 @@ from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.container import Metadata
 from bonsai_run.loader import DEMO
 from bonsai_run.request import Request
-from bonsai_run.text import prompt as chat
 from bonsai_run.text.reply import StopFilter
 from bonsai_run.text.tokenizer import Tokenizer
+from bonsai_run.text.turns import Renderer, turns_of
+from tests.support import shapes
 from tests.tools import oracle_tokens
 
 QWEN = Path(__file__).parents[3] / "shared" / "data" / "qwen2-vocab"
@@ -98,6 +99,10 @@ def test_control_tokens_are_parsed_unless_shielded(tokenizer):
     assert tokenizer.stops == {end, tokenizer.special["<|endoftext|>"]}
 
 
+def render(source, request):
+    return Renderer(source, request, shapes.tokenizer()).render(turns_of(request))
+
+
 def test_template_features():
     source = """
 {%- macro text(message) %}{{ message.content|trim }}{% endmacro %}
@@ -109,12 +114,11 @@ def test_template_features():
 {%- for message in messages %}{{ loop.previtem.role if loop.previtem }}[{{ text(message) }}]{% endfor %}
 {{- {'é<': found.user}|tojson }}{% if add_generation_prompt and not tools %}<think>{% endif %}"""
     assert (
-        chat.render(source, Request(" {{ 1 }}\\n ", system="be brief"))
-        == '[be brief]system[{{ 1 }}\\n]{"é<": true}<think>'
+        render(source, Request(" {{ 1 }}\\n ", system="be brief")) == '[be brief]system[{{ 1 }}\\n]{"é<": true}<think>'
     )
-    assert chat.render(source, Request("a", reasoning=False, reasoning_effort="low")).endswith("<think>\n</think>\n\n")
+    assert render(source, Request("a", reasoning=False, reasoning_effort="low")).endswith("<think>\n</think>\n\n")
     with pytest.raises(BonsaiError, match="Unexpected effort"):
-        chat.render(source, Request("a", reasoning_effort="high"))
+        render(source, Request("a", reasoning_effort="high"))
 
 
 @pytest.mark.parametrize(
@@ -122,7 +126,7 @@ def test_template_features():
 )
 def test_template_is_sandboxed(source):
     with pytest.raises(BonsaiError, match="chat template failed"):
-        chat.render(source, Request("a"))
+        render(source, Request("a"))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +148,7 @@ def test_template_is_sandboxed(source):
 def test_a_template_that_loops_or_swells_is_refused(source, monkeypatch):
     monkeypatch.setattr("bonsai_run.text.template.MAX_SECONDS", 0.3)
     with pytest.raises(BonsaiError, match="past the limit"):
-        chat.render(source, Request("a"))
+        render(source, Request("a"))
 
 
 def test_blocks_and_tags_of_templates():
@@ -152,9 +156,9 @@ def test_blocks_and_tags_of_templates():
     source += (
         "{% set s | trim %} b {% endset %}{% macro m() %}{{ caller() }}{% endmacro %}{% call m() %}{{ s }}{% endcall %}"
     )
-    assert chat.render(source, Request("a")) == "Ab"
+    assert render(source, Request("a")) == "Ab"
     with pytest.raises(BonsaiError, match="line 3"):
-        chat.render("\n\n{% if %}", Request("a"))
+        render("\n\n{% if %}", Request("a"))
 
 
 def test_a_text_far_over_the_context_is_given_up_early(tokenizer, monkeypatch):

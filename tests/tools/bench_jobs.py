@@ -75,6 +75,9 @@ def main(model, folder):
         "32 lines, 112 tokens in and 128 out",
         [run(model, "--batch", batch, "-n", "128", "--ignore-eos") for _ in range(RUNS)],
     )
+    prompts = (json.loads(line)["prompt"] + "\n" for line in batch.read_text().splitlines())
+    as_text = ("--lines", saved("text", "".join(prompts)), "-n", "128", "--ignore-eos")
+    report("The same through --lines", [run(model, *as_text) for _ in range(RUNS)])
     shared = (
         "--batch",
         lines(16, 20),
