@@ -170,7 +170,7 @@ def available_memory() -> int:
 def gpu_index(device: str) -> int | None:
     """None for the CPU."""
     if not (match := re.fullmatch(r"auto|cpu|none|(?:cuda|CUDA)(?::?([0-9]{1,4}))?", device)):
-        raise UsageError(f"--device must be auto, cuda, cuda:N or cpu, not {device!r}")
+        raise UsageError(f"`device` must be auto, cuda, cuda:N or cpu, not {device!r}")
     return None if device in ("cpu", "none") else int(match[1] or 0)
 
 

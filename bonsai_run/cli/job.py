@@ -97,8 +97,7 @@ class Job:
             if os.isatty(1):
                 self._console.end_line()
             if self._file:
-                is_cut = answer.has_met_limit and "max_tokens" not in answer.request.own_keys
-                self._file.write(item, self._result(item, line, generation, error), not generation.error, is_cut)
+                self._file.write(item, self._result(item, line, generation, error), answer)
             elif not self._is_text:
                 output.write_json(self._result(item, line, generation, error))
             else:

@@ -23,6 +23,7 @@ from bonsai_run.errors import BonsaiError, Json, UsageError, about
 from bonsai_run.request import make_request
 
 if TYPE_CHECKING:
+    from bonsai_run.answer import Answer
     from bonsai_run.model import Model
 
 VERSION = 1
@@ -115,9 +116,9 @@ class OutputFile:
         if record["digest"] != self._digest(item):
             what = f"line {item.name}" if isinstance(item.name, int) else item.name
             raise self._refusal(item.failure or f"its answer to {what} is for another text, model or options")
-        if record.get("max_tokens", 0) > self._limit:
-            raise self._refusal("it was written with a higher -n")
-        return not (record.get("is_cut") and record.get("max_tokens", 0) < self._limit)
+        if record.get("tokens", 0) > self._limit:
+            raise self._refusal("it holds answers that are longer than this -n")
+        return not (record.get("is_cut") and record["tokens"] < self._limit)
 
     def items_to_run(self, items: Iterator[Item], job: str, has_names: bool, limit: int) -> Iterator[Item]:
         """Checks every answer that it holds before it changes anything. `limit` is -n."""
@@ -145,11 +146,14 @@ class OutputFile:
             if self._file.read(1) not in (b"", b"\n"):
                 self._end += self._file.write(b"\n")
 
-    def write(self, item: Item, result: Json, is_answer: bool, is_cut: bool) -> None:
-        """`is_cut` says that a higher -n would change the answer."""
+    def write(self, item: Item, result: Json, answer: "Answer") -> None:
         record: Json = {"version": VERSION, "item": item.place}
-        if is_answer:
-            record |= {"digest": self._digest(item), "max_tokens": self._limit} | ({"is_cut": True} if is_cut else {})
+        if not answer.failure:
+            record["digest"] = self._digest(item)
+        if not answer.failure and "max_tokens" not in answer.request.own_keys:
+            record |= (
+                {"tokens": self._limit, "is_cut": True} if answer.has_met_limit else {"tokens": len(answer.tokens)}
+            )
         line = as_json_line({"resume": record} | result).encode(errors="backslashreplace")
         with about(f"cannot write {self._name}", OSError):
             try:

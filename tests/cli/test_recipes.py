@@ -1,20 +1,23 @@
-"""Runs the shell blocks of `docs/recipes.md` as they stand."""
+"""Runs the blocks of `docs/recipes.md` as they stand."""
 
+import csv
 import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from bonsai_run.loader import DEMO
 from tests.support.chat import write_caller
 from tests.support.command import ANSWER, COMMAND, ENVIRONMENT, QUESTION
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text("utf-8")
-RECIPES = dict(re.findall(r"^## (\w+).*?```sh\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
+RECIPES = dict(re.findall(r"^## (\w+).*?```\w+\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
 pytestmark = pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
 
 
@@ -24,7 +27,9 @@ def follow(tmp_path):
     for name, line in programs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
         (tmp_path / name).chmod(0o755)
-    (tmp_path / "mail.txt").write_text("Please pay 120 EUR for the pine that you ordered.\n")
+    (tmp_path / "mail").mkdir()
+    for name in ("1.txt", "2 b.txt"):
+        (tmp_path / "mail" / name).write_text("Please pay 120 EUR for the pine that you ordered.\n")
 
     def run(name, model="demo"):
         settings = {
@@ -41,13 +46,27 @@ def follow(tmp_path):
     return run
 
 
+def test_labelling(follow, tmp_path):
+    (tmp_path / "tickets.txt").write_text("It broke\n\nThanks\n")
+    assert re.fullmatch("(yes|no)\tIt broke\n\t\n(yes|no)\tThanks\n", follow("Label"))
+
+
 def test_extraction(follow):
-    assert 0 <= int(follow("Extract")) <= 99999
+    rows = list(map(json.loads, (out := follow("Extract")).splitlines()))
+    assert [row["file"] for row in rows] == ["mail/1.txt", "mail/2 b.txt"] and 0 <= rows[0]["total"] <= 99999
+    assert follow("Extract") == out
 
 
-def test_classifying(follow, tmp_path):
-    (tmp_path / "reviews.csv").write_text('id,text\n1,Lovely\n2,"Dry, and dead"\n')
-    assert re.fullmatch(r'1,Lovely,(good|bad),[0-9.]+\n2,"Dry, and dead",(good|bad),[0-9.]+\n', follow("Classify"))
+def test_classifying_a_file_as_excel_saves_it(tmp_path):
+    saved = '\ufefftext;id\r\n"Schön; but ""dry""\nand dead";007\r\n=1+1;-1,5\r\n;3\r\n;\r\n'
+    (tmp_path / "reviews.csv").write_bytes(saved.encode())
+    (tmp_path / "model.gguf").symlink_to(DEMO)
+    subprocess.run([sys.executable, "-c", RECIPES["Classify"]], cwd=tmp_path, env=ENVIRONMENT, check=True)
+    with open(tmp_path / "labelled.csv", encoding="utf-8", newline="") as file:
+        header, *rows, empty = csv.reader(file, delimiter=";")
+    assert header == ["\ufefftext", "id", "label", "probability", "error"] and "empty" in empty[4]
+    assert [row[:2] for row in rows] == [['Schön; but "dry"\nand dead', "007"], ["'=1+1", "-1,5"]]
+    assert all(row[2] in ("good", "bad") and 0.5 <= float(row[3]) <= 1 and not row[4] for row in rows)
 
 
 def test_questions_on_one_document(follow, tmp_path):
@@ -56,7 +75,7 @@ def test_questions_on_one_document(follow, tmp_path):
 
 def test_the_tool_loop(follow, tmp_path):
     assert follow("Let", write_caller(tmp_path)) == "It is sunny.\n" and len(RECIPES["Let"].splitlines()) <= 10
-    assert json.loads((tmp_path / "chat.json").read_text("utf-8"))[2] == {"role": "tool", "content": "Sun in Zürich\n"}
+    assert json.loads((tmp_path / "chat.json").read_text("utf-8"))[2]["content"] == "Sun in Zürich"
 
 
 @pytest.mark.skipif(not shutil.which("parallel"), reason="needs GNU parallel")

@@ -150,7 +150,8 @@ def test_the_demos_mtp_block_is_accepted(demo):
 def test_limits_hold_in_the_middle_of_a_draft(limit, demo, tmp_path):
     results = []
     for drafting in ((), ("--spec-type", "ngram-mod,draft-mtp", "--spec-draft-n-max", "7", *SHORT_NGRAMS)):
-        result = as_json(*demo, "-p", QUESTION, *limit, *drafting, "--logits-out", tmp_path / "logits.npy")
+        options = (*limit, *drafting, "--logits-out", tmp_path / "logits.npy")
+        result = as_json(*demo, "-p", QUESTION, *options, status=int("-c" in limit))
         results.append(
             (result["text"], result["tokens"], result["stop_reason"], (tmp_path / "logits.npy").read_bytes())
         )

@@ -246,10 +246,11 @@ def test_logprobs_under_a_constraint_cover_the_allowed_tokens(demo):
     assert sum(np.exp(entry["logprob"]) for entry in steps[0]["top_logprobs"]) == pytest.approx(1, abs=1e-5)
 
 
+@devices("cpu", "gpu")
 @pytest.mark.parametrize("template", [None, "{{ messages[0].content }}"], ids=["thinking off", "free to think"])
-def test_a_choices_probability_is_the_product_of_its_shares(template, demo):
+def test_a_choices_probability_is_the_product_of_its_shares(template, device, on_device):
     choices = ["A", "A bonsai", "A bon mot", "A b", "Hello", "Hell"]
-    with bonsai_run.load("demo", device=demo[-1]) as model:
+    with bonsai_run.load("demo", device=on_device) as model:
         spelled = {text: [*model.tokenizer.encode(text), model.tokenizer.end] for text in choices}
         options, seen = dict(choices=choices, template=template, reasoning=None if template else False), {}
         for seed in range(60):

@@ -34,8 +34,8 @@ def run(model, *arguments):
     """The seconds that it took, and its answers."""
     command = [sys.executable, "-m", "bonsai_run", "-m", model, "--reasoning", "off", "--json", "-q"]
     start = time.perf_counter()
-    done = subprocess.run([*command, *arguments], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
-    assert done.stdout, "the run failed"
+    done = subprocess.run([*command, *arguments], stdin=subprocess.DEVNULL, capture_output=True)
+    assert done.stdout, done.stderr
     return time.perf_counter() - start, [json.loads(line) for line in done.stdout.splitlines()]
 
 
