@@ -73,7 +73,7 @@ KERNEL(SAMPLE_THREADS, 1) select_successor(PARAMETER SelectArgs args) {
     Sampler{args.sample}.run([&](int token) {
         const u8* tile = successors.weights + u64(token / TILE_ROWS) * successors.columns * EightBit::CHUNK_BYTES;
         float sums[4] = {};
-#pragma unroll 16
+#pragma unroll 4
         for (int k = 0; k < successors.width; k += 4) {
             const u8* chunk = tile + k / CHUNK_WIDTH * EightBit::CHUNK_BYTES;
             const u32 codes = *(const u32*)(chunk + EightBit::code_offset(token % TILE_ROWS, k % CHUNK_WIDTH));

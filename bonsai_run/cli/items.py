@@ -38,18 +38,22 @@ def _lines(name: str, newline: str | None) -> Iterator[str]:
             yield from text.split("\r") if has_only_returns else [text]
 
 
+def is_blank(line: str) -> bool:
+    return len(line) <= MAX_CHARACTERS and not line.strip()
+
+
 def text_lines(name: str) -> Iterator[Item]:
     """A lone CR ends no line, because `paste` would not count it."""
     return (Item(place, place + 1, text) for place, text in enumerate(_lines(name, "\n")))
 
 
 def json_lines(name: str) -> Iterator[Item]:
-    filled = ((number, line) for number, line in enumerate(_lines(name, None), 1) if line.strip())
+    filled = ((number, line) for number, line in enumerate(_lines(name, None), 1) if not is_blank(line))
     for place, (number, line) in enumerate(filled):
         if not place:
             text = line.strip()
             check(
-                (not re.match(r"\[\s*(\{|$)", text) or text[-1] == "]", f"{describe(name)} {_IS_ARRAY}"),
+                (not re.match(r"\[\s*(\{|$)", text) or text.endswith("]"), f"{describe(name)} {_IS_ARRAY}"),
                 (text != "{", f"{describe(name)} spreads its objects over lines; `jq -c .` puts each on one"),
             )
         yield Item(place, number, line)

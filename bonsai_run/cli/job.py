@@ -16,7 +16,6 @@ from bonsai_run.cli.tally import Tally
 from bonsai_run.errors import BonsaiError, Json, check, check_text, warn
 from bonsai_run.line import with_line
 from bonsai_run.request import DEFAULT_TOKENS, make_sampling
-from bonsai_run.system import check_reader
 
 if TYPE_CHECKING:
     from bonsai_run.answer import Answer
@@ -38,6 +37,8 @@ class Job:
         if self._source and self._source != "-" and not os.path.exists(self._source):
             next(self._items())  # which says so
         self._file = None if options.output is None else OutputFile(options.output, options.resume)
+        if self._file:  # stdout's reader may go
+            console.check_reader = lambda: None
         self._is_text = bool(options.lines and not options.as_json and not self._file)
         self._under_way: dict[Answer, tuple[Item, Json]] = {}  # with a batch line's keys
 
@@ -54,7 +55,7 @@ class Job:
         return None
 
     def _is_blank(self, item: Item) -> bool:
-        return bool(self._options.lines) and not item.text.strip()
+        return bool(self._options.lines) and items.is_blank(item.text)
 
     def _keywords(self, item: Item, line: Json) -> Json:
         """It fills in `line`."""
@@ -115,7 +116,7 @@ class Job:
                 self._console.error(f"line {item.name}: {error}")
 
     def _on_step(self) -> None:
-        check_reader()
+        self._console.check_reader()
         if self._console.live:
             self._console.status(self._tally.progress())
 

@@ -60,8 +60,8 @@ def write_answer(pieces: Iterable[str], is_exact: bool = False) -> bool:
             held, last = text[len(body) :], body[-1:] or last
             write(body)
     except (BonsaiError, KeyboardInterrupt):
-        if last != "\n":
-            write("\n")
+        with uninterrupted():  # whose patience has an end
+            write("\n" * (last != "\n"))
         raise
     return last != "\n"
 
@@ -86,6 +86,7 @@ class Console:
         self._started = time.monotonic()
         self._open_line = ""  # what the cursor's line holds
         self._next_progress = self._started + 0.3  # a short wait needs none
+        self.check_reader: Callable[[], None] = system.check_reader
         self._warned: set[str] = set()
         self.configure(quiet=False, verbose=False)
 
@@ -128,7 +129,7 @@ class Console:
             self._emit(f"\r\x1b[K{text[: (os.get_terminal_size(2).columns or 999) - 1]}")  # a wrapped line would stay
 
     def progress(self, what: str, share: float) -> None:
-        system.check_reader()
+        self.check_reader()
         self.status(f"{what}: {share:.0%}")
 
     def thinking(self, text: str) -> None:

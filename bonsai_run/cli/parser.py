@@ -31,7 +31,9 @@ def _with_lists_spelled_out(words: list[str], takes_value: dict[str, bool]) -> I
     """`--each` takes all words up to the next option, or all after `--`. A name may start with a dash."""
     is_listing = is_value = is_literal = False
     for word in words:
-        is_option = word.partition("=")[0] in takes_value or (word[:1] == "-" != word and not os.path.lexists(word))
+        is_option = word[:1] == "-" != word and not os.path.lexists(word)
+        if is_listing and not is_literal and not is_option and word in takes_value:
+            raise UsageError(f"{word} is both an option and a file; write ./{word}, or end with --each -- FILE...")
         if is_listing and word == "--" and not is_literal:
             is_literal = True
         elif is_listing and (is_literal or not is_option):

@@ -90,7 +90,7 @@ class ReplyText:
 
     @property
     def thought_ends_in_a_call(self) -> bool:
-        return bool(self._toolbox and self._toolbox.ends_in_a_call(self.reasoning))
+        return bool(self._toolbox and self._toolbox.ends_in_calls(self.reasoning))
 
     def _show(self, text: str) -> None:
         if text:
@@ -161,5 +161,5 @@ class ReplyText:
             self._think(rest)
         self._answer("" if self.is_thinking else rest, final=True)
         if self._toolbox:
-            self._take_calls(self._toolbox, has_ended and self.is_thinking)
+            self._take_calls(self._toolbox, has_ended and self.is_thinking and self.thought_ends_in_a_call)
         self.reasoning = self.reasoning.rstrip()

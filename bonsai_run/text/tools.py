@@ -110,7 +110,12 @@ class Toolbox:
         rest = "".join(words) + text[at:]
         return (rest.rstrip(), calls if self.takes_several else calls[:1]) if calls else (text, [])
 
-    def ends_in_a_call(self, text: str) -> bool:
+    def ends_in_calls(self, text: str) -> bool:
+        """And has none before those, which would be drafts."""
         with suppress(BonsaiError):
-            return any(end >= len(text.rstrip()) for _, end, _ in find_calls(text, self._declares)[-1:])
+            found = find_calls(text, self._declares)
+            starts = [start for start, _, _ in found[1:]] + [len(text)]
+            return bool(found) and not any(
+                text[own[1] : start].strip() for own, start in zip(found, starts, strict=True)
+            )
         return False

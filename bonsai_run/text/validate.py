@@ -128,6 +128,8 @@ class Validator:
             return list(self._inner.iter_errors(value))
         except (TimeoutError, RecursionError) as error:
             raise BonsaiError(f"checking it by the schema never ends, or takes over {MAX_SECONDS} seconds") from error
+        except Exception as error:  # the checkers of formats are many libraries, each with errors of its own
+            raise BonsaiError(f"it cannot be checked ({error!s:.200})") from error
 
     def allows_member(self, key: str, value: Any) -> bool:
         """Whether an object may have it, whatever else that object lacks."""

@@ -52,6 +52,7 @@ def test_each_file_is_an_item_whatever_its_name(tmp_path):
     assert all(row["id"] in row["error"] for row in rows[len(names) :])
     (tmp_path / "-p").write_text(QUESTION)
     assert rows_of("--each", "--", "-p", cwd=tmp_path)[0]["text"] == ANSWER
+    assert "both an option and a file" in cli(*CPU, "--each", "a b", "-p", "-n5", cwd=tmp_path, status=2)[1]
     assert "--resume" in cli(*CPU, "--each", "a b", "--resum", cwd=tmp_path, status=2)[1]
 
 

@@ -98,3 +98,14 @@ def test_lookup_cache_version_1(tmp_path):
     out, err = cli(*CPU, "-p", QUESTION, "--json", *options)
     result = json.loads(out)
     assert not err and result["text"] == ANSWER and result["timings"]["draft_n_accepted"] > 0.7 * len(result["tokens"])
+
+
+def test_mean_keys_version_1():
+    assert cli(*CPU, "-p", QUESTION, "-ctk", "q4_0", "--kv-mean-center", DATA / "mean-keys-1") == (ANSWER + "\n", "")
+
+
+def test_resume_version_1(tmp_path):
+    out = Path(shutil.copy(DATA / "resume-1", tmp_path))
+    job = ("-p", "Hi", "--choice", "+", "--choice", "#", "--reasoning", "off", "--lines", "-", "-o", out, "--resume")
+    cli(*CPU, *job, stdin=b"a\nb\nc\n")
+    assert out.read_bytes().startswith((DATA / "resume-1").read_bytes()) and out.read_bytes().count(b"\n") == 3

@@ -222,6 +222,8 @@ def test_tools_go_together_with_a_schema(saying):
 def test_a_call_ends_the_thinking(saying):
     with saying(["\t", "So.\n", OSLO, EOS]) as model:
         assert names(reply := model.generate("Hi", tools=TOOLS)) == ["weather"] and reply.reasoning == "So."
+    with saying(["\t", OSLO, "\nNo, rather:\n", JSON_CALL, EOS], ["\n", "Y", EOS]) as model:
+        assert names(reply := model.generate("Hi", tools=TOOLS)) == [] and reply.text == "Y"
 
 
 @pytest.mark.parametrize("options", [{}, {"choices": ["Y"]}], ids=["free", "constrained"])
