@@ -1,5 +1,6 @@
 """The process: turns failures into one message and an exit status."""
 
+import gc
 import os
 import signal
 import sys
@@ -14,20 +15,11 @@ from bonsai_run.cli.help import help_text
 from bonsai_run.cli.output import Console, write
 from bonsai_run.cli.parser import parse
 from bonsai_run.errors import BonsaiError, BonsaiWarning, UsageError
-from bonsai_run.system import fill_closed_streams, warm_up
-
-
-def _will_use_the_first_gpu(words: list[str]) -> bool:
-    """Parsing takes a tenth of a second, which its context can use."""
-    names = ("device", "gpu_layers", "help", "help_all", "version")
-    flags = {flag for name in names for flag in MAIN.options[name].flags.split()}
-    return flags.isdisjoint(word.partition("=")[0] for word in words)
+from bonsai_run.system import fill_closed_streams
 
 
 def _dispatch(words: list[str], console: Console) -> None:
     command = COMMANDS.get(words[0], MAIN) if words else MAIN
-    if command is MAIN and _will_use_the_first_gpu(words):
-        warm_up("auto")
     with warnings.catch_warnings(record=True) as early:  # until it is known whether -q is given
         given = parse(command, words[command is not MAIN :])
     own = ConsoleOptions.among(given)
@@ -68,6 +60,7 @@ def run(words: list[str]) -> int:
 def main() -> None:
     # The CPU engine has threads of its own, and starting BLAS's would slow every run.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.disable()  # until the model is open: imports make no garbage worth looking for
     fill_closed_streams()
     signals.install()
     status = run(sys.argv[1:])

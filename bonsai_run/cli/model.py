@@ -1,5 +1,6 @@
 """From the options that commands share to an open model, and the lines that describe its run. Imports nothing heavy."""
 
+import gc
 import os
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -50,7 +51,11 @@ def open_model(given: Json, settings: Settings, console: Console) -> "Model":
         if source.draft_repo:
             drafter = download(source.draft_repo, console.live, is_drafter=True)
             settings = replace(settings, speculation=replace(settings.speculation, draft_model=drafter))
-    return Model(path, **vars(settings))
+    model = Model(path, **vars(settings))
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
+    return model
 
 
 def in_gigabytes(sizes: dict[str, int]) -> str:
