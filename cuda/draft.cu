@@ -65,26 +65,28 @@ KERNEL(VECTOR_THREADS, 1) convolve(PARAMETER ConvolveArgs args) {
     vector_at(args.output, token)[c] = value;
 }
 
-// DFlash2's choice among the best logits, in one block. Each gains the dot product of its successor vector with the
-// product of the two factors.
+// The dot product of a token's successor vector with the product of two factors.
+DEVICE float successor_bonus(const SelectArgs& args, int token) {
+    const Matrix& successors = args.successors;
+    const u8* tile = successors.weights + u64(token / TILE_ROWS) * successors.columns * EightBit::CHUNK_BYTES;
+    float bonus = 0;
+#pragma unroll 1
+    for (int k = 0; k < successors.width; k += 4) {
+        const u8* chunk = tile + k / CHUNK_WIDTH * EightBit::CHUNK_BYTES;
+        const u32 codes = *(const u32*)(chunk + EightBit::code_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
+        const float scale = half_at(chunk + EightBit::scale_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
+        const float4 a = *(const float4*)(args.predecessor + k);
+        const float4 b = *(const float4*)(args.selector + k);
+        const float factors[4] = {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            bonus = fmaf(factors[i], EightBit::weight_of(codes, i, scale), bonus);
+    }
+    return bonus;
+}
+
+// DFlash2's choice among the best logits, in one block.
 KERNEL(SAMPLE_THREADS, 1) select_successor(PARAMETER SelectArgs args) {
     await_last_kernel();
-    const Matrix& successors = args.successors;
-    Sampler{args.sample}.run([&](int token) {
-        const u8* tile = successors.weights + u64(token / TILE_ROWS) * successors.columns * EightBit::CHUNK_BYTES;
-        float sums[4] = {};
-#pragma unroll 4
-        for (int k = 0; k < successors.width; k += 4) {
-            const u8* chunk = tile + k / CHUNK_WIDTH * EightBit::CHUNK_BYTES;
-            const u32 codes = *(const u32*)(chunk + EightBit::code_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
-            const float scale = half_at(chunk + EightBit::scale_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
-            const float4 a = *(const float4*)(args.predecessor + k);
-            const float4 b = *(const float4*)(args.selector + k);
-            const float factors[4] = {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
-#pragma unroll
-            for (int i = 0; i < 4; ++i)
-                sums[i] = fmaf(factors[i], EightBit::weight_of(codes, i, scale), sums[i]);
-        }
-        return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    });
+    Sampler{args.sample}.run([&](int token) { return successor_bonus(args, token); });
 }
