@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bonsai_run.cpu.engine import CpuEngine
+from bonsai_run.cpu.reference import hadamard
 from bonsai_run.engine import Engine, KvTypes, Progress, ignore
 from bonsai_run.errors import BonsaiError, NoGpuError, warn
 from bonsai_run.files.checkpoint import Checkpoint, open_checkpoint
@@ -52,7 +53,7 @@ class Loader:
         if settings.kv_mean_center is not None:
             from bonsai_run.files.means import with_means
 
-            self.checkpoint = with_means(self.checkpoint, Path(settings.kv_mean_center).expanduser())
+            self.checkpoint = with_means(self.checkpoint, Path(settings.kv_mean_center).expanduser(), hadamard)
         config = self.checkpoint.config
         if settings.context > config.context:
             raise BonsaiError(f"`context={settings.context}` is over this model's limit of {config.context} tokens")

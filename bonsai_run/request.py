@@ -40,11 +40,11 @@ class Request(Declared):
     max_tokens: int | None = _length(
         None,
         whole(-1),
-        "-n --n-predict",
+        "-n --predict --n-predict",
         f"Default: {DEFAULT_TOKENS}. -1: no limit.",
         keys=("max_completion_tokens", "n_predict"),
     )
-    stop: Sequence[str] = _length((), TEXTS, "--stop -r", "End the answer before this. Repeatable.")
+    stop: Sequence[str] = _length((), TEXTS, "--stop -r --reverse-prompt", "End the answer before this. Repeatable.")
     ignore_eos: bool = _length(False, FLAG, "--ignore-eos", "Go on past stop tokens.")
     reasoning: bool | None = _length(None, SWITCH, "--reasoning -rea", "auto follows the template.")
     reasoning_effort: str | None = _length(None, TEXT, "--reasoning-effort", "For templates that have it.")

@@ -22,7 +22,9 @@ class Speculation(Declared):
     """Which drafters to use. `draft_model` alone takes its type from the file."""
 
     types: Sequence[str] = _drafts((), NAMES, "--spec-type", "ngram-mod, draft-mtp, draft-dflash or draft-dspark.")
-    draft_model: FilePath | None = _drafts(None, PATH, "-md --model-draft", "A DFlash2, DSpark or MTP drafter.")
+    draft_model: FilePath | None = _drafts(
+        None, PATH, "-md --model-draft --spec-draft-model", "A DFlash2, DSpark or MTP drafter."
+    )
     draft_n_max: int = _drafts(3, whole(1), "--spec-draft-n-max", "Tokens that a model drafts at once: 3, up to 15.")
     ngram_n_match: int = _drafts(24, whole(1, 1024), "--spec-ngram-mod-n-match", "Tokens that must repeat: 24.")
     ngram_n_min: int = _drafts(48, whole(0, 1024), "--spec-ngram-mod-n-min", "The shortest n-gram draft: 48.")
@@ -50,7 +52,7 @@ class Speculation(Declared):
 
 @dataclass(frozen=True)
 class Settings(Declared):
-    device: str = _model("auto", TEXT, "--device", "auto, cuda, cuda:N or cpu.", metavar="NAME")
+    device: str = _model("auto", TEXT, "--device -dev", "auto, cuda, cuda:N or cpu.", metavar="NAME")
     engine: str | None = _model(None, one_of("mega", "graph"))
     context: int = option(0, whole(0), "-c --ctx-size", "Default: the prompt plus -n.", Group.LENGTH)
     cache_type_k: str = _model("f16", _KV_TYPE, "-ctk --cache-type-k", "The KV cache's keys: f16.")

@@ -26,9 +26,11 @@ class SourceOptions(Declared):
     """Where the model comes from, and where it runs."""
 
     models: tuple[str, ...] = _model((), _PATHS, "-m --model", "A GGUF file, or demo. Also $BONSAI_MODEL_PATH.")
-    repo: str | None = _model(None, _REPO, "-hf --hf-repo", "Download from Hugging Face, once.")
+    repo: str | None = _model(None, _REPO, "-hf --hf-repo", "From Hugging Face. Also $BONSAI_HF_REPO.")
     hub_file: str | None = _model(None, TEXT, "-hff --hf-file", "With -hf: a file by its name.", metavar="NAME")
-    draft_repo: str | None = option(None, _REPO, "-hfd --hf-repo-draft", "A drafter from Hugging Face.", Group.DRAFTS)
+    draft_repo: str | None = option(
+        None, _REPO, "-hfd --hf-repo-draft --spec-draft-hf", "A drafter from Hugging Face.", Group.DRAFTS
+    )
     mega: bool = _model(False, FLAG, "--mega", "One kernel per token: the default where it runs.")
     graph: bool = _model(False, FLAG, "--graph", "A CUDA graph of small kernels, one line at a time.")
     # llama.cpp's. They have no help, and do nothing, but that `-ngl 0` means the CPU and a LoRA is refused.

@@ -17,17 +17,24 @@ if TYPE_CHECKING:
     from bonsai_run.model import Model
 
 
+def _source(given: Json) -> SourceOptions:
+    """The variables count only if no option names a model, and a file wins over a repository."""
+    if not any(given.get("models") or ()) and not given.get("repo"):
+        path, repo = (os.environ.get(name) or None for name in ("BONSAI_MODEL_PATH", "BONSAI_HF_REPO"))
+        given = given | {"models": path, "repo": None if path else repo}
+    return SourceOptions.among(given)
+
+
 def check_settings(given: Json, **overrides: Any) -> Settings:
     """Then it starts on the GPU's context, which takes as long as the imports."""
-    source = SourceOptions.among(given)
-    has_model = any(source.models) or source.repo or os.environ.get("BONSAI_MODEL_PATH")
+    source = _source(given)
     require(
         (source.lora is None, "--lora is not supported; use a model that has the LoRA adapter merged in"),
         (not (source.models and source.repo), "give either -m or -hf, not both"),
         (not ("draft_model" in given and source.draft_repo), "give either -md or -hfd, not both"),
         (not (source.mega and source.graph), "give either --mega or --graph, not both"),
         (source.repo or not source.hub_file, "-hff names a file in a repository; add -hf REPO"),
-        (has_model, "give a model: -m FILE, -hf REPO, or -m demo to try things out (see --help)"),
+        (source.models or source.repo, "give a model: -m FILE, -hf REPO, or -m demo to try things out (see --help)"),
         ("prompt_cache" in given or "prompt_cache_read_only" not in given, "--prompt-cache-ro needs --prompt-cache"),
     )
     settings = Settings.among(
@@ -42,8 +49,8 @@ def check_settings(given: Json, **overrides: Any) -> Settings:
 def open_model(given: Json, settings: Settings, console: Console) -> "Model":
     from bonsai_run.model import Model
 
-    source = SourceOptions.among(given)
-    path = last_of("-m", list(source.models) or [os.environ.get("BONSAI_MODEL_PATH", "")], True)
+    source = _source(given)
+    path = last_of("-m", list(source.models) or [""], True)
     if source.repo or source.draft_repo:
         from bonsai_run.files.hub import download
 

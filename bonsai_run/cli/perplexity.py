@@ -129,7 +129,8 @@ def run(given: Json, console: output.Console) -> None:
         output.check_output("--kv-mean-out", options.means, "mean", b"GGUF", holds_means)
     with open_model(given, settings, console) as model:
         scorer, chunks = Scorer(model, console.progress, options.means), options.chunks
-        report = scorer.compare(known, chunks) if known else scorer.measure(read_text(str(file)), window, chunks, base)
+        text = "" if known else read_text(str(file), raw=True).removesuffix("\n")  # as llama-perplexity reads it
+        report = scorer.compare(known, chunks) if known else scorer.measure(text, window, chunks, base)
         console.end_line()
         output.write(report)
         scorer.write_means()

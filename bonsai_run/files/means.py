@@ -1,6 +1,7 @@
 """`--kv-mean-center`: each attention layer's mean key, after the cache's rotation, in PrismML's GGUF format."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ _ROTATED = "kv_mean_center.k_rot"
 _OWN_VERSION, _OWN_MODEL = "bonsai_run.version", "bonsai_run.model"  # the fork neither writes nor reads these
 _REMEDY = "make one with `bonsai-run perplexity --kv-mean-out FILE`"
 _LARGEST = 6e4  # what a cache's fp16 scales can follow
+Rotate = Callable[[Floats, int], Floats]  # in blocks of that size
 
 
 def _names(checkpoint: Checkpoint) -> dict[int, str]:
@@ -31,7 +33,7 @@ def _fingerprint(checkpoint: Checkpoint) -> int:
     return zlib.crc32(b"".join((own + 0).tobytes() for own in rows))  # adding 0 turns -0 into 0
 
 
-def _read(path: Path, checkpoint: Checkpoint) -> dict[int, Floats]:
+def _read(path: Path, checkpoint: Checkpoint, rotate: Rotate) -> dict[int, Floats]:
     check((path.is_file(), "there is no such file"))
     file, names, config = open_container(path), _names(checkpoint), checkpoint.config
     keys, size, tensors = file.metadata, config.kv_heads * config.head_size, file.tensors.values()
@@ -40,18 +42,19 @@ def _read(path: Path, checkpoint: Checkpoint) -> dict[int, Floats]:
     check(
         (is_kind, "it holds no mean keys"),
         ((version := keys.need(_OWN_VERSION, int, VERSION)) == VERSION, f"its version {version} is unknown"),
-        (keys.get(_ROTATED) is True, "it was not measured after the cache's rotation"),
+        (isinstance(keys.get(_ROTATED), bool), "it does not say whether it was measured after the cache's rotation"),
         (fits and keys.need(_OWN_MODEL, int, own := _fingerprint(checkpoint)) == own, "it was made for another model"),
         (all(t.type_id == F32.type_id and t.offset + 4 * size <= len(file.data) for t in tensors), "it is damaged"),
     )
     means = {i: np.frombuffer(file.data, "<f4", size, file.tensors[name].offset) for i, name in names.items()}
     check((all((np.abs(mean) < _LARGEST).all() for mean in means.values()), "it is damaged"))
-    return {layer: mean.reshape(config.kv_heads, -1).copy() for layer, mean in means.items()}
+    block = 1 if keys[_ROTATED] else config.head_size  # the mean of rotated keys is the rotated mean
+    return {layer: rotate(mean.reshape(config.kv_heads, -1), block) for layer, mean in means.items()}
 
 
-def with_means(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+def with_means(checkpoint: Checkpoint, path: Path, rotate: Rotate) -> Checkpoint:
     try:
-        return replace(checkpoint, mean_keys=_read(path, checkpoint))
+        return replace(checkpoint, mean_keys=_read(path, checkpoint, rotate))
     except BonsaiError as error:
         raise BonsaiError(f"`kv_mean_center` {path}: {error}; {_REMEDY}") from error
 

@@ -250,6 +250,8 @@ def test_a_broken_template_fails_a_batch_once(tmp_path):
 
 
 def test_other_spellings():
+    long = ("-dev", "none", "--predict", "99", "--reverse-prompt", " is", "--spec-draft-model", DEMO)
+    assert cli("-m", "demo", "-p", QUESTION, *long)[0] == "A bonsai\n"
     assert prompt_tokens("--no-conversation", "-e", "-p", r"\x2b\n\\n\q") == [*b"+\n\\n\\q"]
     assert "temperature 0.7" in cli(*CPU, "-p", "Hi", "-n", "0", "--temp", "auto", "-v")[1]
     plain, varied = (

@@ -51,6 +51,11 @@ def test_it_writes_what_llama_cpp_does(perplexity, tmp_path):
     assert np.abs(rows_of(path) - rows_of(DATA)).max() < 0.01
 
 
+def test_line_ends_are_scored_as_they_stand(perplexity, tmp_path):
+    perplexity("-f", "-", "-c", "4", "--kl-divergence-base", tmp_path / "base", stdin=b"+\r\n#+\r\n\n\n")
+    assert LogitsFile(tmp_path / "base").windows.tolist() == [[*b"+\r\n#"], [*b"+\r\n\n"]]
+
+
 def test_tokens_out_of_range_share_the_lowest_level(tmp_path):
     with open(tmp_path / "logits", "wb") as output:
         append = logits.start(output, np.zeros((2, 4), int), 4)

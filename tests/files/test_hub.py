@@ -79,6 +79,8 @@ def test_downloads_once(hub):
     assert ("GET", "/prism/demo/resolve/main/Bonsai-2.5-27B-PQ2_0.gguf") in requests
     requests.clear()
     assert cli(*arguments, **environment) == (ANSWER + "\n", "") and not requests
+    assert cli(*arguments[2:], BONSAI_HF_REPO=arguments[1], **environment)[0] == ANSWER + "\n"
+    assert cli(*arguments[2:], "-m", "demo", BONSAI_HF_REPO="prism/absent", **environment)[0] == ANSWER + "\n"
     assert "several models" in cli("info", "-hf", "prism/demo", status=1, **environment)[1]
     assert "cannot find prism/absent" in cli("info", "-hf", "prism/absent", status=1, **environment)[1]
 

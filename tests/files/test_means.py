@@ -30,7 +30,7 @@ def measured(path, device="cpu", **options):
         scorer = Scorer(model, ignore, str(path))
         scorer.measure(TEXT, 16, 2, None)
         scorer.write_means()
-        return np.stack([*with_means(model.checkpoint, path).mean_keys.values()])
+        return np.stack([*with_means(model.checkpoint, path, hadamard).mean_keys.values()])
 
 
 @devices("cpu", "emulator", "gpu")
@@ -91,6 +91,13 @@ def test_the_format_is_the_forks(tmp_path):
     assert cli(*CPU, "-p", QUESTION, "-ctk", "q4_0", "--kv-mean-center", tmp_path / "theirs") == (ANSWER + "\n", "")
 
 
+def test_means_from_before_the_rotation_are_rotated(tmp_path):
+    want, checkpoint = measured(path := tmp_path / "means"), bonsai_run.load("demo").checkpoint
+    write_means(path, checkpoint, hadamard(want, checkpoint.config.head_size))  # which undoes it
+    path.write_bytes(path.read_bytes().replace(b"k_rot\7\0\0\0\1", b"k_rot\7\0\0\0\0"))
+    assert relative_error(np.stack([*with_means(checkpoint, path, hadamard).mean_keys.values()]), want) < 1e-5
+
+
 def test_a_file_serves_all_packs_of_its_model_and_no_other(tmp_path):
     model = CASES["qwen3-PQ2_0"].model
     own, repacked, other = (
@@ -99,16 +106,16 @@ def test_a_file_serves_all_packs_of_its_model_and_no_other(tmp_path):
     )
     shape = (len(own.config.recurrent), own.config.kv_heads, own.config.head_size)
     write_means(path := tmp_path / "means", own, np.ones(shape, np.float32))
-    assert with_means(repacked, path).mean_keys[0].shape == shape[1:]
+    assert with_means(repacked, path, hadamard).mean_keys[0].shape == shape[1:]
     for checkpoint in (other, bonsai_run.load("demo").checkpoint):
         with pytest.raises(BonsaiError, match="another model"):
-            with_means(checkpoint, path)
+            with_means(checkpoint, path, hadamard)
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda data: data.replace(b"k_rot\7\0\0\0\1", b"k_rot\7\0\0\0\0"), "rotation"),
+        (lambda data: data.replace(b"k_rot", b"other"), "rotation"),
         (lambda data: data.replace(b"version\4\0\0\0\1", b"version\4\0\0\0\2"), "version 2"),
         (lambda data: data[:-40], "damaged"),
         (lambda data: data[:-4] + b"\xff" * 4, "damaged"),
@@ -131,7 +138,7 @@ def test_a_mutated_file_is_used_or_refused(tmp_path):
         mutated[places] = random.choice([0, 1, 4, 6, 7, 8, 9, 255, seed % 256], len(places))
         path.write_bytes(mutated[: None if seed % 7 else random.integers(len(data))].tobytes())
         try:
-            assert all(np.isfinite(mean).all() for mean in with_means(checkpoint, path).mean_keys.values())
+            assert all(np.isfinite(mean).all() for mean in with_means(checkpoint, path, hadamard).mean_keys.values())
         except BonsaiError:
             refused += 1
     assert refused
