@@ -6,6 +6,7 @@ import struct
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -57,13 +58,12 @@ class LookupCache:
         table[buckets] = tokens
         return table
 
-    def _write(self, table: np.ndarray, partial: Path) -> None:
+    def _write(self, table: np.ndarray, file: BinaryIO) -> None:
         buckets = np.flatnonzero(table != EMPTY)
         body = np.column_stack([buckets, table[buckets]]).astype("<i4").tobytes()
-        with open(partial, "wb") as file:
-            file.write(_HEADER.pack(MAGIC, VERSION, self._table.match, self._digest, zlib.crc32(body)) + body)
-            file.flush()
-            os.fsync(file.fileno())
+        file.write(_HEADER.pack(MAGIC, VERSION, self._table.match, self._digest, zlib.crc32(body)) + body)
+        file.flush()
+        os.fsync(file.fileno())
 
     def close(self) -> None:
         """Adds what this run learned to what the file holds by now, which another run may have changed."""
@@ -72,9 +72,9 @@ class LookupCache:
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing_privately(self.path) as partial:
+            with replacing_privately(self.path) as file:
                 merged = np.where(learned, own, self._read())
                 is_full = np.count_nonzero(merged != EMPTY) > MAX_FILL * len(merged)
-                self._write(np.where(learned, own, EMPTY) if is_full else merged, partial)
+                self._write(np.where(learned, own, EMPTY) if is_full else merged, file)
         except (BonsaiError, OSError) as error:
             self._give_up(error)

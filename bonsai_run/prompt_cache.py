@@ -195,10 +195,9 @@ class PromptCache:
             self._file.close()  # Windows replaces no file that is open
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing_privately(self.path) as name:
+            with replacing_privately(self.path) as file:
                 with suppress(*_DAMAGE):
                     self._open()  # another file may have taken the name meanwhile
-                with open(name, "wb") as file:
-                    self._write(cached, file)
+                self._write(cached, file)
         except (OSError, BonsaiError) as error:
             self._give_up("not written", error)

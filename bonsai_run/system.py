@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 
 from bonsai_run.errors import BonsaiError, UsageError
 
@@ -85,26 +86,31 @@ def open_locked(path: Path, mode: int, waits: bool, flags: int = 0) -> int:
                     return descriptor
 
 
-def release_for_replacing(file: io.IOBase) -> None:
-    """Windows replaces no file that is open. Elsewhere it stays open, for its lock."""
-    if not _CAN_LOCK:
-        file.close()
+def hand_over(old: BinaryIO, new: BinaryIO) -> None:
+    """Before `new` replaces `old`, it gets its permissions. Windows has none, and replaces no file that is open."""
+    if _CAN_LOCK:
+        os.fchmod(new.fileno(), stat.S_IMODE(os.fstat(old.fileno()).st_mode))
+    else:
+        old.close()
 
 
 @contextmanager
-def replacing_privately(path: Path) -> Iterator[Path]:
-    """Like `replacing`, for a file that only its owner may read. Writers take turns, except on Windows.
+def replacing_privately(path: Path) -> Iterator[BinaryIO]:
+    """Like `replacing`, with an open file that only its owner may read. Writers take turns, except on Windows.
 
     They share one name, so killed runs pile up no files.
     """
     if not _CAN_LOCK:
-        with replacing(path) as partial:
-            yield partial
+        with replacing(path) as partial, open(partial, "wb") as file:
+            yield file
         return
     descriptor = open_locked(partial := path.with_name(f".{path.name[:50]}.part"), 0o600, True, os.O_NOFOLLOW)
     try:
         os.fchmod(descriptor, 0o600)
-        yield partial
+        if os.fstat(descriptor).st_size:  # only then, because ext4 writes a truncated file out when it is closed
+            os.ftruncate(descriptor, 0)
+        with open(descriptor, "wb", closefd=False) as file:
+            yield file
         partial.replace(path)
     except BaseException:
         partial.unlink(missing_ok=True)

@@ -6,7 +6,6 @@ Lines are only ever appended, so a kill loses none. Those that ran again are mov
 import hashlib
 import json
 import os
-import stat
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -168,12 +167,11 @@ class OutputFile:
         """It writes nothing afterwards."""
         if self._is_in_order:
             return
-        with about(f"cannot write {self._name}", OSError), system.replacing_privately(self.path) as partial:
-            with self._reading() as file, open(partial, "wb") as ordered:
+        with about(f"cannot write {self._name}", OSError), system.replacing_privately(self.path) as ordered:
+            with self._reading() as file:
                 for offset in (own for own in self._offsets if own != _ABSENT):
                     file.seek(offset)
                     ordered.write(file.readline())
-                ordered.flush()
-                os.fsync(ordered.fileno())
-            partial.chmod(stat.S_IMODE(os.fstat(self._file.fileno()).st_mode))
-            system.release_for_replacing(self._file)
+            ordered.flush()
+            os.fsync(ordered.fileno())
+            system.hand_over(self._file, ordered)
