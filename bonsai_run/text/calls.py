@@ -26,6 +26,7 @@ _ENDS = re.compile(r"\s*+(</function>)?\s*+(</tool_call>)?")
 _SPACE = re.compile(r"\s*+")
 _LINE_ENDS = re.compile(r"[ \t\r]*+(?:\n|\Z|<tool_call>|<function=)")
 _BREAKS_LINE = re.compile(r"[^>\n]*+>?[ \t]*+\n")
+_OPENS_A_QUOTE = re.compile(r"""^>|(?:^|[\s(:])["'\u201c]\Z""")
 _DECODER = json.JSONDecoder(strict=False)  # models leave line breaks in strings
 
 
@@ -100,7 +101,7 @@ class _Reader:
 def _is_in_a_sentence(text: str, start: int, resumed: int) -> bool:
     """Whether words on its line lead up to it. `resumed` is where the last call ended."""
     before = text[max(resumed, start - 200) : start].rpartition("\n")[2].strip()
-    if before.endswith((">", '"', "'", "\u201c")) or not text.startswith(OPEN, start):
+    if _OPENS_A_QUOTE.search(before) or not text.startswith(OPEN, start):
         return bool(before)
     return bool(before) and not before.endswith((".", "!", "?", "\u3002")) and not _BREAKS_LINE.match(text, start)
 

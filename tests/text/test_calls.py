@@ -66,6 +66,7 @@ def test_one_missing_tag_changes_nothing(tag, which):
         (JSON_CALL.replace("Zürich", "a\nb"), '{"city": "a\\nb"}'),
         (JSON_CALL.replace("arguments", "parameters"), '{"city": "Zürich"}'),
         (f"Let me look. {JSON_CALL.replace(chr(10), '')}", '{"city": "Zürich"}'),
+        (f'<b>You said "Oslo"</b>{OSLO}', '{"city": "Oslo"}'),
         (f"```\nx\n```\nNow {OSLO}", '{"city": "Oslo"}'),
     ],
 )
@@ -78,6 +79,7 @@ def test_irregular_calls_with_one_meaning(text, arguments):
     [
         f"Like this:\n```xml\n{OSLO}\n```\nShall I?",
         f"~~~~\n~~~\n{JSON_CALL}\n~~~~",
+        f'It is written "{OSLO}',
         f"Write `{JSON_CALL.replace(chr(10), '')}`",
         f"Write {JSON_CALL.replace(chr(10), '')} to ask.",
         f"{JSON_CALL.replace(chr(10), '')} is how one asks.",
@@ -176,6 +178,16 @@ def test_a_required_call_is_bound_by_its_schema(form):
     assert not allows("weather", 2, city="a", days=1) and not allows(copies=0) and not allows(city="a")
     for wrong in ({"city": "Bergen"}, {"days": 0}, {"code": "ab"}, {"unit": "K"}, {"hours": [1]}, {"other": 1}):
         assert not allows(**{"city": "a", "days": 1} | wrong)
+
+
+@pytest.mark.parametrize("form", [tagged, in_json])
+def test_a_tools_parameters_may_hold_themselves(form):
+    own = {"$ref": "#/$defs/n"}
+    node = {"type": "object", "properties": {"next": own, "all": {"type": "array", "items": own}}}
+    tools, value = [{"name": "weather", "parameters": own | {"$defs": {"n": node}}}], {"next": {}}
+    for key, argument, want in (("next", value, "fits"), ("all", [value], "fits"), ("next", {"next": 1}, "blocked")):
+        text = form(**{key: json.dumps(argument) if form is tagged else argument})
+        assert verdict(text, form is tagged, tools=tools, tool_choice="required") == want
 
 
 @pytest.fixture
