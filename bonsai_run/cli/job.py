@@ -171,4 +171,4 @@ class Job:
         if tally.cut:
             warn(f"{tally.cut} of {tally.done} answers were cut; raise -n for more")
         if tally.failed:
-            raise BonsaiError(tally.failures() + '; see "error" in their output' * (not self._is_text))
+            raise BonsaiError(tally.failures() + ("" if self._is_text else '; see "error" in their output'))

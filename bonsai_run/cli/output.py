@@ -60,8 +60,9 @@ def write_answer(pieces: Iterable[str], is_exact: bool = False) -> bool:
             held, last = text[len(body) :], body[-1:] or last
             write(body)
     except (BonsaiError, KeyboardInterrupt):
-        with uninterrupted():  # whose patience has an end
-            write("\n" * (last != "\n"))
+        if last != "\n":
+            with uninterrupted():  # so that SIGTERM's deadline holds
+                write("\n")
         raise
     return last != "\n"
 

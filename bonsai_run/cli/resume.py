@@ -100,7 +100,8 @@ class OutputFile:
                     raise self._refusal(f"its line {number} is not one that -o writes") from error
 
     def _digest(self, item: Item) -> str:
-        (digest := self._job.copy()).update(json.dumps([item.text, *[item.name] * self._has_names]).encode())
+        digest = self._job.copy()
+        digest.update(json.dumps([item.text, item.name] if self._has_names else [item.text]).encode())
         return digest.hexdigest()[:24]
 
     def _record(self, file: BinaryIO, place: int) -> Json:

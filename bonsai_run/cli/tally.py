@@ -29,7 +29,8 @@ class Tally:
         return self.done / max(time.monotonic() - self._started, 1e-9)
 
     def summary(self) -> str:
-        seconds, kept = max(time.monotonic() - self._started, 1e-9), f" ({self.kept} kept)" * bool(self.kept)
+        seconds = max(time.monotonic() - self._started, 1e-9)
+        kept = f" ({self.kept} kept)" if self.kept else ""
         count = f"{self.kept + self.done}{f'/{self.total}' if self.total else ''} {self.unit} done{kept}"
         return f"{count}, {self.failed} failed, {self._rate():.1f} {self.unit}/s, {self.tokens / seconds:.0f} tok/s"
 
@@ -42,5 +43,5 @@ class Tally:
         return f"[{'#' * filled:-<{_BAR}}] {time_left}{self.summary()}"
 
     def failures(self) -> str:
-        more = f" and {self.failed - _MOST_NAMED} more" * (self.failed > _MOST_NAMED)
+        more = f" and {self.failed - _MOST_NAMED} more" if self.failed > _MOST_NAMED else ""
         return f"{self.failed} of {self.kept + self.done} {self.unit} failed: {', '.join(self._names)}{more}"

@@ -72,7 +72,9 @@ class CpuSequence(Sequence):
             larger = CpuSequence(self.reference, self._draft_model, context)
             length = len(self.tokens)
             _copy(larger._recurrent() + larger._kv(0, length), self._recurrent() + self._kv(0, length))
-            self.context, self.memory, self.drafter = context, larger.memory, larger.drafter
+            self.context = context
+            self.memory = larger.memory
+            self.drafter = larger.drafter
 
     def clear(self) -> None:
         self.tokens, self.queued = [], 0

@@ -103,7 +103,10 @@ class Config:
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that runs, fastest axis first."""
-        e, f, d, nv = self.hidden, self.feed_forward, self.head_size, self.value_heads
+        e = self.hidden
+        f = self.feed_forward
+        d = self.head_size
+        nv = self.value_heads
         queries, keys = self.heads * d, self.kv_heads * d
         common = {"attn_norm": (e,), self.second_norm: (e,), "ffn_gate": (e, f), "ffn_up": (e, f), "ffn_down": (f, e)}
         attention = {"attn_q": (e, queries * (1 + self.gated_queries)), "attn_k": (e, keys), "attn_v": (e, keys)}

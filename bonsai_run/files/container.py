@@ -82,7 +82,9 @@ class _Parser:
 
     def strings(self, count: int) -> list[bytes]:
         # Half a million of these stand between start-up and the tensor table.
-        data, at, end = self.data, self.at, self.end
+        data = self.data
+        at = self.at
+        end = self.end
         length_at = struct.Struct("<Q").unpack_from
         items = []
         for _ in range(count):

@@ -73,7 +73,7 @@ class _Grammar:
                 _options(part, root)
                 and problem_of(f"start: {as_lark({'allOf': [part], '$defs': root['$defs']})}") == ""
             ):
-                optional = "?" * (key not in schema.get("required", ()))
+                optional = "" if key in schema.get("required", ()) else "?"
                 parameters.append(f"({_literal(f'<parameter={key}>' + chr(10))} {self._value(part, root)}){optional}")
         if "properties" not in schema:
             parameters.append(f"(/<parameter=[^<>\\n]+>\\n/ {self._value(True, root)})*")
@@ -93,7 +93,7 @@ def from_tools(toolbox: Toolbox, in_tags: bool, tokenizer: Tokenizer) -> str:
     )
     lines = [
         '%llguidance {"no_forcing": true}',  # so that the model spells the markup in the tokens that it learned
-        "start: call" + ' ("\\n" call)*' * toolbox.takes_several,
+        'start: call ("\\n" call)*' if toolbox.takes_several else "start: call",
         f"call: {start} ({' | '.join(calls)}) {end}",
     ]
     if problem := problem_of(lark := "\n".join(lines + grammar.lines)):

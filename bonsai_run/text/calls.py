@@ -93,7 +93,7 @@ class _Reader:
 
     def call_at(self, start: int) -> tuple[Call, int]:
         """With its end."""
-        at = self._past_space(start + len(OPEN) * self._text.startswith(OPEN, start))
+        at = self._past_space(start + len(OPEN)) if self._text.startswith(OPEN, start) else start
         function = _FUNCTION.match(self._text, at)
         return self._tags(function[1].strip(), function.end()) if function else self._json(at)
 

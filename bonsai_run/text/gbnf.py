@@ -42,7 +42,7 @@ def _code(character: str) -> int:
 def _one_of(ranges: list[tuple[int, int]], is_negated: bool = False) -> str:
     clipped = ((max(low, first), min(high, last)) for low, high in ranges for first, last in _SCALARS)
     if members := "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in clipped if low <= high):
-        return f"/[{'^' * is_negated}{members}]/"
+        return f"/[^{members}]/" if is_negated else f"/[{members}]/"
     return "/(?s:.)/" if is_negated else _NOTHING
 
 
@@ -111,7 +111,8 @@ class _Parser:
         elif word["set"] is not None:
             self._add(_set(word["set"]))
         elif token := word["token"]:
-            self._add(f"<[{'^' * token.startswith('!')}{self._token_of(token.removeprefix('!'))}]>")
+            number = self._token_of(token.removeprefix("!"))
+            self._add(f"<[^{number}]>" if token.startswith("!") else f"<[{number}]>")
         elif word["repeat"]:
             self._repeat(word)
         elif sign == ".":
@@ -192,7 +193,8 @@ def to_lark(text: str, token_of: Callable[[str], int]) -> str:
     prefix = "TERMINAL_" if _is_regular(rules) else "rule_"
 
     def spelled(items: list[Item]) -> str:
-        return " ".join(f"{prefix * isinstance(atom, int)}{atom}{repeat}" for atom, repeat in items) or '""'
+        words = (f"{prefix}{atom}{repeat}" if isinstance(atom, int) else atom + repeat for atom, repeat in items)
+        return " ".join(words) or '""'
 
     lines = [f"{prefix}{number}: {' | '.join(map(spelled, rule))}" for number, rule in rules.items()]
     return "\n".join([f"start: {prefix}0", *lines])

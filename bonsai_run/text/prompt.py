@@ -97,11 +97,8 @@ def _encode_chat(request: Request, tokenizer: Tokenizer, most: int, instruction:
     if (source := tokenizer.chat_template if request.template is None else request.template) is None:
         raise BonsaiError("the model has no chat template; use `template` or `raw`")
     if begun := _begun(request):
-        has_text = bool(begun["content"] or begun.get("reasoning_content"))
-        request, begun = (
-            replace(request, messages=[*request.messages[:-1], *[begun] * has_text]),
-            begun if has_text else {},
-        )
+        begun = begun if begun["content"] or begun.get("reasoning_content") else {}
+        request = replace(request, messages=[*request.messages[:-1], begun] if begun else request.messages[:-1])
         require((request.messages, "the prompt is empty"))
     renderer = Renderer(source, request := _shielded(request, tokenizer), tokenizer)
     _, text = renderer.fit(turns_of(request, tokenizer.shield(instruction, tags=True)))

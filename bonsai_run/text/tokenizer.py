@@ -12,7 +12,10 @@ import regex
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files.container import Metadata
 
-NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
+NORMAL = 1
+CONTROL = 3
+USER_DEFINED = 4
+UNUSED = 5
 STOP_TEXTS = (b"<|im_end|>", b"<|endoftext|>", b"<|fim_pad|>", b"<|repo_name|>", b"<|file_sep|>")
 THINK, END_THINK, NEW_TURN = "<think>", "</think>", "<|im_start|>"
 BLANK_LINE = "\n\n"

@@ -23,13 +23,16 @@ def _joined(first: Json, second: Json) -> Json:
 
 def turns_of(request: Request, instruction: str = "") -> list[Json]:
     """Documents go before a question, and `instruction` before the last one: what prompts share should come first."""
-    turns: list[Json] = [{"role": "system", "content": request.system}] * bool(request.system) + list(request.messages)
-    turns += [{"role": "user", "content": request.prompt}] * bool(request.prompt)
+    turns = list(request.messages)
+    if request.system:
+        turns.insert(0, {"role": "system", "content": request.system})
+    if request.prompt:
+        turns.append({"role": "user", "content": request.prompt})
     while [turn["role"] for turn in turns[:2]] == ["system"] * 2:
         turns[:2] = [_joined(*turns[:2])]
     if not (users := [index for index, turn in enumerate(turns) if turn["role"] == "user"]):
         require((not request.documents, "documents go before a user's turn, and there is none"))
-        return turns + [{"role": "user", "content": instruction}] * bool(instruction)
+        return [*turns, {"role": "user", "content": instruction}] if instruction else turns
     if instruction:
         turns[users[-1]] = _joined({"content": instruction}, turns[users[-1]])
     at = users[-1 if request.prompt else 0]
@@ -91,10 +94,12 @@ class Renderer:
 
     def fit(self, turns: list[Json]) -> tuple[list[Json], str]:
         """The turns as this template can take them, and their text."""
-        has_later = any(turn["role"] == "system" for turn in turns[1:])
-        has_other = any(turn["role"] != "system" for turn in turns)
-        failures = []
-        for first in [len(turns), *[1] * has_later, *[0] * (has_other and turns[0]["role"] == "system")]:
+        firsts, failures = [len(turns)], []
+        if any(turn["role"] == "system" for turn in turns[1:]):
+            firsts.append(1)
+        if turns[0]["role"] == "system" and turns[1:]:
+            firsts.append(0)
+        for first in firsts:
             try:
                 text = self.render(attempt := _as_the_users(turns, first))
                 if not (lost := self._left_out(attempt, text)):
