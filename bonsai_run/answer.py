@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from bonsai_run.engine import ignore
 from bonsai_run.errors import BonsaiError, Json, check, warn
-from bonsai_run.request import DEFAULT_TOKENS, Request
+from bonsai_run.request import Request, token_limit
 from bonsai_run.reuse import Marks
 from bonsai_run.sampling import MAX_LOGPROBS, Mask, Sampled, SampleParams
 from bonsai_run.task import Task
 from bonsai_run.text.prompt import Prompt
 from bonsai_run.text.reply import ReplyText
-from bonsai_run.text.tokenizer import CLOSE_THINKING, THINK, Tokenizer
+from bonsai_run.text.tokenizer import CLOSE_THINKING, THINK, TOOL_CALL, Tokenizer
 
 if TYPE_CHECKING:
     from bonsai_run.text.constraint import Constraint
@@ -44,8 +44,7 @@ class Answer(Task):
         def later(callback: Callable[[Any], None] | None) -> Any:
             return callback and (lambda value: calls.append(partial(callback, value)))
 
-        self._count = {None: DEFAULT_TOKENS, -1: 1 << 30}.get(request.max_tokens, request.max_tokens or 0)
-        self._asked = self._count
+        self._count = token_limit(request.max_tokens)
         self._closing = tokenizer.encode(CLOSE_THINKING)
         self._spare = len(self._closing) + RESCUE_TOKENS if request.max_tokens is None and prompt.may_think else 0
         halts = () if request.ignore_eos else tuple(tokenizer.stops)
@@ -77,7 +76,13 @@ class Answer(Task):
     @property
     def has_met_limit(self) -> bool:
         """Whether a higher `max_tokens` might have changed it."""
-        return len(self.tokens) + (self.stop_reason == "length") > self._asked
+        return len(self.tokens) + (self.stop_reason == "length") > token_limit(self.request.max_tokens)
+
+    @property
+    def deserves_warning(self) -> bool:
+        """It has not failed, but the user's own limit cut it."""
+        is_cut = self.stop_reason == "length" and bool(self.tokens)
+        return is_cut and not self.failure and not self.request.is_constrained
 
     def begin(self, context: int) -> None:
         room = context - len(self.prompt.tokens)
@@ -101,8 +106,10 @@ class Answer(Task):
 
     def _weigh(self, sampled: Sampled) -> None:
         """Multiplies in this token's share among those that lead to a choice."""
-        tags = [self._tokenizer.special.get(tag) for tag in (THINK, "<tool_call>")]
-        if self.probability is not None and not self.reply.is_thinking and sampled.token not in tags:
+        if self.probability is None or self.reply.is_thinking:
+            return
+        tags = [self._tokenizer.special.get(tag) for tag in (THINK, TOOL_CALL)]
+        if sampled.token not in tags:
             (_, own), *likeliest = sampled.logprobs
             whole = 1 - sum(math.exp(value) for token, value in likeliest if token in tags)
             if len(likeliest) < MAX_LOGPROBS and whole < 1:  # all are listed, and their sum loses no digits

@@ -12,7 +12,8 @@ _KEYWORD_OF = {key: name for name, own in OPTIONS.items() for key in (name, *own
 # These change no answer, or only tune what is refused below.
 _HARMLESS = """id model user metadata store stream stream_options service_tier safety_identifier prediction
     prompt_cache_key prompt_cache_retention cache_prompt id_slot n_keep return_tokens timings_per_token mirostat_tau
-    mirostat_eta dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers xtc_threshold dynatemp_exponent"""
+    mirostat_eta dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers xtc_threshold dynatemp_exponent
+    """.split()  # noqa: SIM905
 # Each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n", "n_cmpl", "best_of", "typical_p", "tfs_z"), (1,)),
@@ -60,7 +61,7 @@ def line_keywords(line: Json) -> tuple[Json, set[str]]:
             require((given.setdefault(name, value) is value or given[name] == value, f"{key} contradicts `{name}`"))
         elif key in _UNSUPPORTED:
             require((value in _UNSUPPORTED[key], f"{key} is not supported; leave it out"))
-        elif key not in _HARMLESS.split():
+        elif key not in _HARMLESS:
             warn(f"the key {json.dumps(str(key)[:40])} is ignored")
     own = check_keywords(given, Request, Sampling)
     replaced |= set(options_of(Sampling) if "sampling" in own else ())

@@ -14,6 +14,7 @@ from bonsai_run.sampling import GREEDY, MAX_LOGPROBS, SAMPLING, Sampling
 
 CONSTRAINTS = ("json_schema", "grammar", "choices")
 DEFAULT_TOKENS = 16384
+_NO_LIMIT = 1 << 30
 _AUTO_TEMPERATURE = 0.7
 _prompt, _length, _shape = (partial(option, group=group) for group in (Group.PROMPT, Group.LENGTH, Group.SHAPE))
 
@@ -114,6 +115,11 @@ class Request(Declared):
 
 
 OPTIONS = options_of(Request, Sampling)
+
+
+def token_limit(max_tokens: int | None) -> int:
+    """The count that the option stands for."""
+    return DEFAULT_TOKENS if max_tokens is None else _NO_LIMIT if max_tokens < 0 else max_tokens
 
 
 def make_sampling(keywords: Json, metadata: Mapping[str, Any]) -> Sampling:

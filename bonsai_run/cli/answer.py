@@ -11,7 +11,6 @@ from bonsai_run.cli.commands import RunOptions
 from bonsai_run.cli.model import check_settings, describe_settings, describe_speed, open_model
 from bonsai_run.cli.request import files_read, read_keywords, stdin_check
 from bonsai_run.errors import BonsaiError, Json, require, warn
-from bonsai_run.system import check_reader
 
 if TYPE_CHECKING:
     from bonsai_run import Generation, Model
@@ -25,7 +24,7 @@ def _pieces(generation: "Generation", console: output.Console, check_stdin: Chec
         for index, piece in enumerate(generation):
             if not index:
                 check_stdin()
-            check_reader()
+            console.check_reader()
             console.end_line()
             yield piece
     except BonsaiError:
@@ -64,7 +63,7 @@ def _answer_one(
             _write_text(generation, pieces)
     if generation.error:
         raise BonsaiError(generation.error)
-    if generation.stop_reason == "length" and generation.tokens and not request.is_constrained:
+    if generation.answer.deserves_warning:
         warn(f"the answer was cut at {len(generation.tokens)} tokens; raise -n for more")
     if console.live or console.verbose:
         console.say(describe_speed(model, generation.timings, loaded))

@@ -15,7 +15,7 @@ from bonsai_run.cli.signals import uninterrupted
 from bonsai_run.cli.tally import Tally
 from bonsai_run.errors import BonsaiError, Json, check, check_text, warn
 from bonsai_run.line import with_line
-from bonsai_run.request import DEFAULT_TOKENS, make_sampling
+from bonsai_run.request import make_sampling, token_limit
 
 if TYPE_CHECKING:
     from bonsai_run.answer import Answer
@@ -106,10 +106,10 @@ class Job:
             self._count(item, generation, error)
 
     def _count(self, item: Item, generation: "Generation", error: str | None) -> None:
-        tally, is_cut = self._tally, generation.stop_reason == "length" and bool(generation.tokens)
+        tally = self._tally
         tally.done += 1
         tally.tokens += len(generation.tokens)
-        tally.cut += is_cut and not error and not generation.answer.request.is_constrained
+        tally.cut += generation.answer.deserves_warning
         if error:
             tally.fail(item.name)
             if self._is_text:
@@ -152,7 +152,7 @@ class Job:
         self._model, remaining, file = model, self._items(), self._file
         if file:
             kind = "batch" if self._options.batch else "lines" if self._options.lines else "each"
-            limit = self._shared.get("max_tokens", DEFAULT_TOKENS)
+            limit = token_limit(self._shared.get("max_tokens"))
             remaining = file.items_to_run(remaining, describe_job(model, self._shared, kind), kind != "batch", limit)
         try:
             self._answer_all(remaining)

@@ -134,7 +134,7 @@ class Console:
         self.status(f"{what}: {share:.0%}")
 
     def thinking(self, text: str) -> None:
-        system.check_reader()
+        self.check_reader()
         if self.live and text:
             if self._open_line == "progress":
                 self.end_line()

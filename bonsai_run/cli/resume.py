@@ -30,7 +30,6 @@ _START = b'{"resume": {"version": '
 _ABSENT = -1
 _SAMPLES, _SAMPLE_BYTES = 1024, 1 << 16  # of a model's file: hashing all of it would take seconds
 _MOST_GAP = 1 << 24  # items that may be missing before a line's
-_NO_LIMIT = 1 << 30
 
 
 def describe_job(model: "Model", shared: Json, kind: str) -> str:
@@ -121,9 +120,9 @@ class OutputFile:
         return not (record.get("is_cut") and record["tokens"] < self._limit)
 
     def items_to_run(self, items: Iterator[Item], job: str, has_names: bool, limit: int) -> Iterator[Item]:
-        """Checks every answer that it holds before it changes anything. `limit` is -n."""
+        """Checks every answer that it holds before it changes anything. `limit` is -n's count."""
         self._job.update(job.encode())
-        self._has_names, self._limit = has_names, _NO_LIMIT if limit < 0 else limit
+        self._has_names, self._limit = has_names, limit
         again, count = self._again, 0
         with self._reading() as file:
             for count, item in enumerate(islice(items, len(self._offsets)), 1):  # noqa: B007

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from bonsai_run.errors import BonsaiError, Json, check, parse_json
+from bonsai_run.text.tokenizer import TOOL_CALL
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN, CLOSE = TOOL_CALL, "</tool_call>"
 MAX_CALLS = 1024  # in an answer, quoted ones included
 _STARTS = (OPEN, "<function=", '{"name"')
 _START = re.compile("|".join(map(re.escape, _STARTS)))

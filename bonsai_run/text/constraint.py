@@ -11,7 +11,7 @@ from bonsai_run.sampling import Mask
 from bonsai_run.speculate import Drafter
 from bonsai_run.text.prompt import Prompt
 from bonsai_run.text.reply import TOKENS_BEFORE, is_quoted
-from bonsai_run.text.tokenizer import BLANK_LINE, END_THINK, THINK, Tokenizer
+from bonsai_run.text.tokenizer import BLANK_LINE, END_THINK, THINK, TOOL_CALL, Tokenizer
 
 if TYPE_CHECKING:
     from bonsai_run.text.grammar import GrammarMatcher
@@ -176,7 +176,7 @@ class Constraint:
 
     def guide(self, prompt: Prompt, tokenizer: Tokenizer, toolbox: "Toolbox | None") -> Guide:
         may_call = bool(toolbox and toolbox.schemas) and not self._request.must_call
-        call = tokenizer.special.get("<tool_call>") if may_call else None
+        call = tokenizer.special.get(TOOL_CALL) if may_call else None
         check(
             (tokenizer.stops, "this model has no stop token, so a constrained answer could not end"),
             (

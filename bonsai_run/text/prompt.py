@@ -87,7 +87,7 @@ def _encode_text(text: str, request: Request, tokenizer: Tokenizer, most: int) -
 def _end_of_what_stays(renderer: Renderer, turns: list[Json], text: str, tokens: list[int], new_turn: int) -> list[int]:
     """Templates drop the thinking of earlier turns, so the user's next turn may change this prompt far back."""
     with suppress(BonsaiError):
-        later = renderer.fit(turns + _NEXT_TURNS[turns[-1]["role"] == "assistant" :])[1]
+        later = renderer.fit(turns + _NEXT_TURNS[turns[-1]["role"] == "assistant" :])
         count = os.path.commonprefix([text, later]).count(NEW_TURN)  # noqa: RUF071
         return [index for index, token in enumerate(tokens) if token == new_turn][:count][-1:]
     return []
@@ -101,7 +101,7 @@ def _encode_chat(request: Request, tokenizer: Tokenizer, most: int, instruction:
         request = replace(request, messages=[*request.messages[:-1], begun] if begun else request.messages[:-1])
         require((request.messages, "the prompt is empty"))
     renderer = Renderer(source, request := _shielded(request, tokenizer), tokenizer)
-    _, text = renderer.fit(turns_of(request, tokenizer.shield(instruction, tags=True)))
+    text = renderer.fit(turns_of(request, tokenizer.shield(instruction, tags=True)))
     _check_options(source, request, text)
     if not (prompt := _encode_text(text, request, tokenizer, most)).tokens:
         raise BonsaiError("the chat template produced no text; check `template`")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from bonsai_run.errors import BonsaiError, Json
 from bonsai_run.request import Request
 from bonsai_run.text.prompt import Prompt
-from bonsai_run.text.tokenizer import BLANK_LINE, CLOSE_THINKING, END_THINK, THINK, Tokenizer
+from bonsai_run.text.tokenizer import BLANK_LINE, CLOSE_THINKING, END_THINK, THINK, TOOL_CALL, Tokenizer
 
 if TYPE_CHECKING:
     from bonsai_run.text.calls import CallFilter
@@ -121,7 +121,7 @@ class ReplyText:
         if is_tag and self.is_thinking and self._before:
             is_tag = token == special.get(END_THINK) and not is_quoted(self._before, self._tokenizer)
         self._before.append(token)
-        if token == special.get("<tool_call>") and self._request.has_shape and not (self.is_thinking or self.answer):
+        if token == special.get(TOOL_CALL) and self._request.has_shape and not (self.is_thinking or self.answer):
             self.is_call = self._toolbox is not None
             self._look_for_calls()
         text = self._utf8.decode(b"" if is_tag else self._tokenizer.piece(token), is_tag)

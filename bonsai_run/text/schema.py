@@ -15,8 +15,19 @@ MAX_PARTS = 3000
 MAX_REFERRED_LEVELS = 800  # a longer chain of references could overflow llguidance's stack
 _MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs")  # of schemas
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_SINGLES = ("items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else")
-_SINGLES_LEFT_OVER = ("unevaluatedItems", "unevaluatedProperties")
+_SINGLES = (
+    "items",
+    "contains",
+    "additionalProperties",
+    "propertyNames",
+    "not",
+    "if",
+    "then",
+    "else",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+)
+_NESTING = (*_MAPS, *_LISTS, *_SINGLES)
 _ANNOTATIONS = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
 _BY_LOWER_CASE = {name.lower(): name for name in KEYWORDS}
 
@@ -34,7 +45,7 @@ def unwrapped(schema: Any) -> Any:
 
 def children(part: Json) -> Iterator[Json]:
     for key, value in part.items():
-        if key in (*_MAPS, *_LISTS, *_SINGLES, *_SINGLES_LEFT_OVER):
+        if key in _NESTING:
             items = value.values() if key in _MAPS else value if key in _LISTS else [value]
             yield from (item for item in items if isinstance(item, dict))
 
@@ -130,10 +141,10 @@ class _Flattener:
                 value = {name: self.part(item, base, f"{path}/{key}/{name}") for name, item in value.items()}
             elif key in _LISTS and isinstance(value, list):
                 value = [self.part(item, base, f"{path}/{key}/{index}") for index, item in enumerate(value)]
-            elif key in _SINGLES + _SINGLES_LEFT_OVER:
+            elif key in _SINGLES:
                 value = self.part(value, base, f"{path}/{key}")
             result[key] = value
-        Validator.check_part(result, path, (*_MAPS, *_LISTS, *_SINGLES, *_SINGLES_LEFT_OVER))
+        Validator.check_part(result, path, _NESTING)
         return result
 
 

@@ -18,6 +18,7 @@ USER_DEFINED = 4
 UNUSED = 5
 STOP_TEXTS = (b"<|im_end|>", b"<|endoftext|>", b"<|fim_pad|>", b"<|repo_name|>", b"<|file_sep|>")
 THINK, END_THINK, NEW_TURN = "<think>", "</think>", "<|im_start|>"
+TOOL_CALL = "<tool_call>"
 BLANK_LINE = "\n\n"
 CLOSE_THINKING = f"\n{END_THINK}{BLANK_LINE}"
 MAX_MARKS = 256  # that combine with one letter: composing them takes quadratic time

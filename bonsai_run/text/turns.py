@@ -92,8 +92,8 @@ class Renderer:
         found = set(map(int, _MARKS.findall(self._render(marked, True))))
         return [turn for index, turn in enumerate(turns) if index not in found and turn["content"].strip()]
 
-    def fit(self, turns: list[Json]) -> tuple[list[Json], str]:
-        """The turns as this template can take them, and their text."""
+    def fit(self, turns: list[Json]) -> str:
+        """Like `render`, with the turns as this template can take them."""
         firsts, failures = [len(turns)], []
         if any(turn["role"] == "system" for turn in turns[1:]):
             firsts.append(1)
@@ -103,7 +103,7 @@ class Renderer:
             try:
                 text = self.render(attempt := _as_the_users(turns, first))
                 if not (lost := self._left_out(attempt, text)):
-                    return attempt, text
+                    return text
                 what = "the prompt" if lost[-1] is attempt[-1] else f"a message of the {lost[-1]['role']}"
                 raise BonsaiError(f"the chat template leaves out {what}; it must loop over all its messages")
             except BonsaiError as error:
