@@ -70,7 +70,8 @@ class EmulatedDevice:
         return ""
 
     def memory(self):
-        return self.vram - sum(array.size for array in self.allocations.values()), self.vram
+        arrays = list(self.allocations.values())  # an upload's other threads allocate meanwhile
+        return self.vram - sum(array.size for array in arrays), self.vram
 
     def in_use(self):
         return self.vram - self.memory()[0]
