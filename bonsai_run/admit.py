@@ -15,7 +15,7 @@ from bonsai_run.tickets import Tickets
 CLOSED = "the model has been closed; load it again"
 _STEP_TOKENS = WIDE_ROWS + 16  # by which a sequence may get ahead of its history: queued rows, drafts and guesses
 _LEAST_GROWTH, _GROWTH_SHARE = 128, 8  # tokens, and the part of its length that a sequence grows by
-OpenPool = Callable[[int, int, Progress], SequencePool]  # loads the weights, for the least and the wanted context
+OpenPool = Callable[[int, int, Progress, int], SequencePool]  # loads the weights: see `Loader.open_engine`
 
 
 @dataclass(eq=False)
@@ -60,10 +60,10 @@ class Admission:
         is_read = reader is self.reader or (reader.thread != self.reader.thread and self.steps < reader.until)
         return is_read and not entry.task.is_done
 
-    def load(self, least: int, wanted: int, progress: Progress) -> SequencePool:
+    def load(self, least: int, wanted: int, progress: Progress, lines: int = 1) -> SequencePool:
         if self.is_closed:
             raise BonsaiError(CLOSED)
-        self.pool = self.pool or self._open_pool(self._context or least, self._context or wanted, progress)
+        self.pool = self.pool or self._open_pool(self._context or least, self._context or wanted, progress, lines)
         return self.pool
 
     def unload(self, saves: bool = False) -> None:

@@ -96,7 +96,13 @@ class Loader:
             return plan
 
     def open_gpu_engine(
-        self, least: int, wanted: int, progress: Progress = ignore, taps: Taps | None = None, timed: bool = False
+        self,
+        least: int,
+        wanted: int,
+        progress: Progress = ignore,
+        taps: Taps | None = None,
+        timed: bool = False,
+        lines: int = 1,
     ) -> GpuEngine:
         settings = self.settings
         device = self._open_device()
@@ -105,18 +111,18 @@ class Loader:
         plan = self._plan(device, taps, multi_row)
         while not has_room(plan, device.card, device.memory()[0], wanted) and self.make_room(device.bus_id()):
             pass
-        plan = choose_plan(plan, device.card, settings.compact, device.memory()[0], least, wanted)
+        plan = choose_plan(plan, device.card, settings.compact, device.memory()[0], least, wanted, lines)
         if settings.compact == "on" and not any(matrix.layout.base3 for matrix in plan.products):
             warn("`compact` finds nothing to pack: it needs ternary weights in groups of 128")
         return GpuEngine(device, plan, mega, multi_row, least, settings.compact, progress, timed)
 
-    def open_engine(self, least: int, wanted: int, progress: Progress = ignore) -> Engine[Any]:
-        """With room for `least` tokens of context, and for `wanted` if it can."""
+    def open_engine(self, least: int, wanted: int, progress: Progress = ignore, lines: int = 1) -> Engine[Any]:
+        """With room for `least` tokens of context, and if it can for `wanted`, and for that many `lines` at once."""
         if not isinstance(kind := self.checkpoint.pack, Pack):
             warn(f"this is no low-bit file: its weights are {kind.name}, so it is slower and needs more memory")
         if gpu_index(self.settings.device) is not None:
             try:
-                return self.open_gpu_engine(least, wanted, progress)
+                return self.open_gpu_engine(least, wanted, progress, lines=lines)
             except NoGpuError as error:
                 self.close()
                 if self.settings.device != "auto":
@@ -124,8 +130,8 @@ class Loader:
                 warn(f"running on the CPU, which is slow: {error}")
         return CpuEngine(self.checkpoint, self.kv, None if self._is_drafter_optional else self.drafter)
 
-    def open_pool(self, least: int, wanted: int, progress: Progress) -> SequencePool:
-        engine, settings = self.open_engine(least, wanted, progress), self.settings
+    def open_pool(self, least: int, wanted: int, progress: Progress, lines: int) -> SequencePool:
+        engine, settings = self.open_engine(least, wanted, progress, lines), self.settings
         if settings.prompt_cache is None:
             return SequencePool(engine)
         from bonsai_run.prompt_cache import PromptCache

@@ -6,7 +6,7 @@ from functools import cache, cached_property, partial
 from typing import Any, Self
 
 from bonsai_run.answer import Answer
-from bonsai_run.engine import Progress, Vram, ignore
+from bonsai_run.engine import WIDE_ROWS, Progress, Vram, ignore
 from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError, require
 from bonsai_run.generate import Batch, Generation, Source
 from bonsai_run.kinds import is_list, whole
@@ -157,7 +157,7 @@ class Model:
         """What would fail every line fails once, here: a broken schema or template, or too little VRAM."""
         check_template(request := make_request(shared, self.checkpoint.metadata), self.tokenizer)
         rules_of(request)
-        self.scheduler.load(1, min(DEFAULT_TOKENS, self.context), progress)
+        self.scheduler.load(1, min(DEFAULT_TOKENS, self.context), progress, min(parallel or WIDE_ROWS, WIDE_ROWS))
         return Batch(self.scheduler, source, Reader(parallel, expects_others=True))
 
 

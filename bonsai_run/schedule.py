@@ -68,12 +68,12 @@ class Scheduler:
                 raise task.failure
         return [task.tokens for task in tasks]
 
-    def load(self, least: int, wanted: int, progress: Progress = ignore) -> Engine[Any]:
+    def load(self, least: int, wanted: int, progress: Progress = ignore, lines: int = 1) -> Engine[Any]:
         """Uploads the weights now, unless they are up."""
         if pool := self.pool:
             return pool.engine
         with self._taking_turn():
-            return self._tasks.load(least, wanted, progress).engine
+            return self._tasks.load(least, wanted, progress, lines).engine
 
     def save(self) -> None:
         """Writes the prompt cache and the lookup cache."""

@@ -27,24 +27,24 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepArgs launch) {
         request_phase(step, op.index + 1);
         op.mark(STARTED);
         const Kind kind = op.phase().kind;
+        int posters = 0;
         if (is_product(kind))
-            matvec(op);
+            posters = matvec(op);
         else if (kind == DELTA)
             for_each_head<OneRowOp>([&](int, int head) { delta_head<1>(op, head); });
         else if (kind == ATTEND)
             step.head_size == 256 ? attend<256>(op) : attend<128>(op);
         else if (kind == MERGE)
-            merge(op);
+            posters = merge(op);
         else if (kind == EMBED)
             embed(op);
         else
             argmax(op);
-        finish_copies();
-        sync_consumers();
+        end_phase(posters);
         op.mark(POSTED);
     }
     if (!threadIdx.x) header().helper_phase = -1;
-    sync_with_helper<INPUT_READY>();
+    sync_with_helper(INPUT_READY);
 }
 
 KERNEL(THREADS, 1) set_table(PARAMETER SetTableArgs args) {

@@ -65,23 +65,21 @@ KERNEL(VECTOR_THREADS, 1) convolve(PARAMETER ConvolveArgs args) {
     vector_at(args.output, token)[c] = value;
 }
 
-// The dot product of a token's successor vector with the product of two factors.
-DEVICE float successor_bonus(const SelectArgs& args, int token) {
-    const Matrix& successors = args.successors;
+// The dot product of a token's successor vector with the factors.
+DEVICE float successor_bonus(const Matrix& successors, const float4* factors, int token) {
     const u8* tile = successors.weights + u64(token / TILE_ROWS) * successors.columns * EightBit::CHUNK_BYTES;
     float bonus = 0;
     constexpr int IN_FLIGHT = TIER >= 90 ? 4 : 1;  // other tiers would spill
 #pragma unroll IN_FLIGHT
-    for (int k = 0; k < successors.width; k += 4) {
+    for (int k = 0; k < successors.width; k += 16) {
         const u8* chunk = tile + k / CHUNK_WIDTH * EightBit::CHUNK_BYTES;
-        const u32 codes = *(const u32*)(chunk + EightBit::code_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
+        const uint4 codes = *(const uint4*)(chunk + EightBit::code_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
         const float scale = half_at(chunk + EightBit::scale_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
-        const float4 a = *(const float4*)(args.predecessor + k);
-        const float4 b = *(const float4*)(args.selector + k);
-        const float factors[4] = {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-            bonus = fmaf(factors[i], EightBit::weight_of(codes, i, scale), bonus);
+#pragma unroll IN_FLIGHT
+        for (int word = 0; word < 4; ++word) {
+            auto weight = [&](int byte) { return EightBit::weight_of(word_of(codes, word), byte, scale); };
+            bonus += dot(factors[k / 4 + word], {weight(0), weight(1), weight(2), weight(3)});
+        }
     }
     return bonus;
 }
@@ -90,7 +88,10 @@ DEVICE float successor_bonus(const SelectArgs& args, int token) {
 KERNEL(SAMPLE_THREADS, 1) select_draft(PARAMETER SelectArgs args) {
     await_last_kernel();
     Sampler sampler{args.sample};
-    auto bonus = [&](int token) { return successor_bonus(args, token); };
+    float* factors = (float*)(shared_memory() + SAMPLE_SHARED_BYTES);  // the sampler's barriers come before their use
+    for (int k = threadIdx.x; k < args.successors.width; k += blockDim.x)
+        factors[k] = args.predecessor[k] * args.selector[k];
+    auto bonus = [&](int token) { return successor_bonus(args.successors, (const float4*)factors, token); };
     sampler.run(bonus);
     if (args.probability) *args.probability = sampler.s.top_k > 1 ? sampler.probability_of_best(bonus) : 1;
 }

@@ -142,8 +142,7 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepArgs launch) {
             run_per_token(op);
             if (kind == EMBED) sync_grid();
         }
-        finish_copies();
-        sync_consumers();
+        end_phase();
         op.mark(POSTED);
     }
 }

@@ -26,7 +26,7 @@ SPLIT_RUNS = 4  # that a residual product adds up apart: see cuda/step/result.cu
 REPACK_WARPS = 8  # a chunk each
 
 # A step
-WARPS = 16  # that compute; up to three more feed the ring, and a helper sums the norms
+WARPS = 16  # that compute; up to two more feed the ring, and a helper sums the norms
 THREADS = WARPS * 32
 BLOCK_THREADS = THREADS + 128
 SLICE_WIDTH = THREADS * 8  # inputs that a block takes in with one packet a thread
@@ -35,7 +35,7 @@ ROUND_CHUNKS = 400  # partial sums that a block holds at once
 PARTIAL_BYTES = (ROUND_CHUNKS + 4) * TILE_ROWS * 4
 TEAMS = 4  # the warps of one team share a ring slot
 MAX_SLOTS = 32
-HEADER_BYTES = 1792  # of shared memory, before the scratch area
+HEADER_BYTES = 2176  # of shared memory, before the scratch area
 MIXER_BYTES = 20480  # of scratch that attention and the delta net may use
 TILE_VALUES = 16384  # keys times channels that attention takes at once
 MAX_QUERY_GROUP = 8

@@ -2,7 +2,7 @@
 `cpu/drafter.py` has them."""
 
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,9 @@ class DraftPass(Pass):
         """A few tokens and rows would leave most of the card idle, so blocks share out the inputs too."""
         assert op.matrix
         count, rows = count or self.tokens, op.matrix.tiles * abi.TILE_ROWS
+        stride = self._plan.handoffs[op.output] // 4 if op.kind == abi.Kind.PROJECT else rows
         idle = self._card.multiprocessors // ceil_div(rows, self._card.tiling.matmul_rows)
-        shares = min(op.matrix.columns, idle, self._buffers["parts"].size // (4 * count * rows))
+        shares = min(op.matrix.columns, idle, self._buffers["parts"].size // (4 * count * stride))
         if op.kind != abi.Kind.PROJECT or count > abi.FEW_TOKENS or shares < 2:
             return super().product(op, first, count, output)
         super().product(op, first, count, "parts", shares)
@@ -130,6 +131,18 @@ class DraftPass(Pass):
             noise = Vectors(self.at("noise"), self._hidden)
             self._elementwise("scatter", abi.ScatterArgs(self.tokens, self._hidden, self._residuals, noise, None, True))
 
+    def _keys_and_values(self, project: Op) -> None:
+        """The product that attention reads, without the queries that come first in it."""
+        whole = project.matrix
+        assert whole
+        skipped = sorted(whole.first_tiles.values())[1]
+        self._buffers = self._buffers | {
+            "key weights": self._buffers[whole.name].part(skipped * whole.tile_bytes),
+            "keys": self._buffers["wide"].part(4 * skipped * abi.TILE_ROWS),
+        }
+        rest = replace(whole, name="key weights", tiles=whole.tiles - skipped)
+        self.product(replace(project, matrix=rest), output="keys")
+
     def feed(self) -> list[Launch]:
         """Fills the drafter's KV cache for positions that the target has run."""
         if self._model.kind == MTP:
@@ -140,7 +153,7 @@ class DraftPass(Pass):
         norm = tensor_name(0, "attn_norm") if self._model.kind == MTP else "enc.output_norm.weight"
         self.pending = Pending(Source.FROM_RESIDUAL, norm)
         for (project, attend, *_), _ in self._plan.halves:
-            self.product(project)
+            self._keys_and_values(project)
             self.attention(attend, only_append=True)
         return self.launches
 
@@ -184,7 +197,8 @@ class DraftPass(Pass):
             self._look_up("selector_predecessor.weight", Vectors(self.at("previous"), rank), ahead, 1)
             args.successors = encode.matrix(self._plan.tables["selector_successor.weight"], self._buffers)
             args.predecessor, args.selector = self.at("previous"), self.at("selector") + 4 * ahead * rank
-        self.launches.append(replace(launch, kernel="draft.select_draft", argument=args))
+        shared_bytes = launch.shared_bytes + 4 * args.successors.width
+        self.launches.append(replace(launch, kernel="draft.select_draft", shared_bytes=shared_bytes, argument=args))
 
 
 def _draft_launches(
@@ -222,7 +236,7 @@ class GpuDrafter:
         tokens, probabilities = stream.own(stream.device.allocate_pinned(8 * model.max_drafts)).reshape(2, -1)
         self._mailbox, self._probabilities = tokens.view(np.int32), probabilities.view(np.float32)
         self._feed = lru_cache(64)(lambda count: DraftPass(plan, target, buffers, count).feed())
-        self._draft = cache(partial(_draft_launches, plan, target, buffers))
+        self._draft = cache(lambda *options: stream.capture(_draft_launches(plan, target, buffers, *options)))
         best = (Sampling(temperature=1, top_k=top_k, top_p=1) for top_k in (1, model.candidates))
         self._greedy, self._weighing = (encode.sample_params(SampleParams(own), plan.config.vocabulary) for own in best)
 
@@ -246,7 +260,7 @@ class GpuDrafter:
         params = self._weighing if weighs or model.kind == DFLASH else self._greedy
         table = encode.table([sequence.row(len(sequence.tokens))], (params,), self._mailbox.ctypes.data)
         write_table(self._stream, self._table, table)
-        self._stream.launch(*self._draft(count, self._probabilities.ctypes.data * weighs))
+        self._stream.replay(self._draft(count, self._probabilities.ctypes.data * weighs))
         self._stream.synchronize()
         drafts = [max(0, token) for token in self._mailbox[:count].tolist()]  # a broken drafter only drafts badly
         if least and model.confidence_head:

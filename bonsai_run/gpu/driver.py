@@ -260,6 +260,8 @@ class Device:
         pointer = ctypes.c_void_p(ctypes.addressof(launch.argument))
         arguments = ctypes.addressof(pointer)
         shape = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream)
+        if launch.clears:
+            self.zero(launch.clears.address, launch.clears.size, stream)
         if launch.cooperative:
             _call("cuLaunchCooperativeKernel", kernel, *shape, arguments)
         elif launch.early and self._binary.architecture >= 90 and self._version >= 12030:

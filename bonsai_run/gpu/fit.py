@@ -81,6 +81,8 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
     ahead, most = (3, 8) if is_long or waits_for_vram else (2, 4)  # short products suffer more from slow hand-offs
     if slots < ahead + abi.TEAMS:  # see `may_overtake` in cuda/step/ring.cuh
         slots -= slots % abi.TEAMS
+    elif card.tier == 80 and slots > most:  # so that two warps can take turns at filling them
+        slots -= slots % 2
     return Geometry(blocks, ring_offset, slots, slot_bytes, most, ahead, splits)
 
 

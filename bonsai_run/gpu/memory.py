@@ -106,6 +106,11 @@ class Stream:
 
     def launch(self, *launches: Launch) -> None:
         for launch in launches:
-            if launch.clears:
-                self.zero(launch.clears)
             self.device.launch(launch, self.handle)
+
+    def capture(self, launches: list[Launch]) -> Any:
+        """A graph for `replay`."""
+        return self.own(self.device.capture(launches, self.handle))
+
+    def replay(self, graph: Any) -> None:
+        self.device.replay(graph, self.handle)

@@ -134,13 +134,13 @@ class OneRowStep(Step):
         launches = [replace(self.launch(range(i, i + 1)), early=i > 0) for i in range(len(self.ops))]
         for launch, following in zip(launches, self.ops[1:], strict=False):
             launch.argument.step.prefetched_bytes = _PREFETCHED_BYTES * (following.kind in abi.PRODUCTS)
-        return self.stream.own(self.stream.device.capture(launches, self.stream.handle))
+        return self.stream.capture(launches)
 
     def forward(self, tables: list[Any], rows: int) -> None:
         if self._mega:
             return self._launch_with(self._whole, *tables)
         write_table(self.stream, self.buffers["table"], *tables)
-        self.stream.device.replay(self._graph, self.stream.handle)
+        self.stream.replay(self._graph)
 
     def sample(self, params: list[SampleParams]) -> None:
         if not params[0].is_argmax:  # the last phase has found the argmax
@@ -153,7 +153,8 @@ class RowsStep(Step):
     def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers) -> None:
         sizes = token_sizes(plan, geometry)
         self.stride = lay_out(sizes)[1]
-        own = carve(buffers["rows"], sizes) | carve(buffers["rows"].part(abi.STEP_ROWS * self.stride), ROWS_SIZES)
+        self._common_bytes = lay_out(ROWS_SIZES)[1]
+        own = carve(buffers["rows"], ROWS_SIZES) | carve(buffers["rows"].part(self._common_bytes), sizes)
         super().__init__(stream, plan, geometry, buffers | own)
         self._kernel = "timeline_rows.run_rows" if "timeline" in buffers else "rows.run_rows"
         self.ops = plan.forward
@@ -167,7 +168,10 @@ class RowsStep(Step):
         phases = self._upload(ops, buffers)
         launch = partial(Launch, self._kernel, g.blocks, abi.THREADS + 32, g.shared_bytes, cooperative=True)
         return {
-            rows: launch(abi.StepArgs(self.argument(phases, range(len(ops)), rows)), clears=buffers["rows"])
+            rows: launch(
+                abi.StepArgs(self.argument(phases, range(len(ops)), rows)),
+                clears=buffers["rows"].part(0, self._common_bytes + rows * self.stride),
+            )
             for rows in range(1, abi.STEP_ROWS + 1)
         }
 

@@ -14,6 +14,7 @@ from bonsai_run.gpu.plan import Plan, Saving
 SLACK_BYTES = 160 << 20  # upload buffers, kernels, graphs and the allocator's rounding
 HEADROOM_BYTES = 512 << 20  # left free unless the user asks for the context: Windows crawls when VRAM is full
 _SHORT_ANSWER = 2048  # tokens of answer that matter more than the headroom
+_SHORT_LINE = 384  # tokens that a job's line starts with
 _ADVICE_MARGIN = 16 << 20  # the next run may find a little less free
 SAVINGS = {"on": [Saving.COMPACT], "off": [Saving.NONE, Saving.EMBEDDING], "auto": [*Saving]}
 
@@ -37,9 +38,15 @@ def has_room(plan: Plan, card: Card, free: int, context: int) -> bool:
     return sum(vram_needed(plan, card, context)) + HEADROOM_BYTES <= free
 
 
-def choose_plan(first: Plan, card: Card, compact: str, free: int, least: int, wanted: int) -> Plan:
-    """The one that saves the least and has room for the wanted context, or else the smallest."""
+def choose_plan(first: Plan, card: Card, compact: str, free: int, least: int, wanted: int, lines: int = 1) -> Plan:
+    """The one that saves the least and has room for the wanted context, or else the smallest.
+
+    If a job's `lines` do not all fit, it saves what costs a wide step nothing: an optional drafter and the embedding.
+    """
     savings = [own for own in SAVINGS[compact] if own >= first.saving]
+    if lines > 1 and not has_room(first, card, free - lines * first.sequence.size(_SHORT_LINE), 0):
+        savings = [own for own in savings if own >= Saving.EMBEDDING]
+        first = first.without_drafter() if first.without_drafter else first
     if first.without_drafter:
         plan = first if savings[0] == first.saving else first.with_saving(savings[0])
         if has_room(plan, card, free, wanted):

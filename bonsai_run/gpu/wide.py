@@ -136,9 +136,9 @@ class WideSteps:
         stream, width = self._stream, width_for(rows)
         kind = width, sum(table.rows.sequences for table in tables) < rows
         if kind not in self._graphs:
-            self._graphs[kind] = stream.own(stream.device.capture(list(self.launches(*kind)), stream.handle))
+            self._graphs[kind] = stream.capture(list(self.launches(*kind)))
         write_table(stream, self._buffers["table"], *tables, count=width // abi.STEP_ROWS)
-        stream.device.replay(self._graphs[kind], stream.handle)
+        stream.replay(self._graphs[kind])
 
     def logits(self, row: int = 0) -> Buffer:
         return Buffer(self._buffers["logits"].address + row * self._stride, 4 * self._plan.config.vocabulary)

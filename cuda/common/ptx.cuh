@@ -30,13 +30,9 @@ DEVICE u32 shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 DEVICE void check_shared_memory() {
     if (shared_address(shared_memory()) != shared_address(dynamic_shared)) __trap();
 }
-DEVICE void sync_consumers() { asm volatile("bar.sync 1,%0;" ::"n"(THREADS) : "memory"); }
-template <int ID> DEVICE void sync_with_helper() {
-    asm volatile("bar.sync %0,%1;" ::"n"(ID), "n"(THREADS + 32) : "memory");
-}
-template <int ID> DEVICE void signal_consumers() {  // the helper's side of that barrier, without the wait
-    asm volatile("bar.arrive %0,%1;" ::"n"(ID), "n"(THREADS + 32) : "memory");
-}
+// Named barriers. A thread that signals counts as having arrived, but does not wait.
+DEVICE void sync_threads(int id, int count) { asm volatile("bar.sync %0,%1;" ::"r"(id), "r"(count) : "memory"); }
+DEVICE void signal_threads(int id, int count) { asm volatile("bar.arrive %0,%1;" ::"r"(id), "r"(count) : "memory"); }
 
 DEVICE u64 nanoseconds() {
     u64 now;
@@ -237,18 +233,15 @@ template <bool READ_ONCE> DEVICE void start_copy(u8* destination, const u8* sour
         : "memory");
 #else
     // No cache hint: some assemblers turn that into an illegal instruction.
-    auto copy = [&](int at) {
-        asm volatile("cp.async.cg.shared.global [%0],[%1],16;" ::"r"(to + at), "l"(source + at) : "memory");
-    };
-    int at = threadIdx.x % 32 * 16;
+    constexpr int AT_ONCE = 6;  // whose addresses differ by constants, or a lone warp falls behind
+    const int first = threadIdx.x % 32 * 16;
+    source += first;
 #pragma unroll 1
-    for (; at + 4 * 512 < bytes; at += 5 * 512)  // one instruction for each copy, or a lone warp falls behind
+    for (int at = first; at < bytes; at += AT_ONCE * 512, source += AT_ONCE * 512)
 #pragma unroll
-        for (int i = 0; i < 5; ++i)
-            copy(at + i * 512);
-#pragma unroll 1
-    for (; at < bytes; at += 512)
-        copy(at);
+        for (int i = 0; i < AT_ONCE * 512; i += 512)
+            if (i < bytes - at)
+                asm volatile("cp.async.cg.shared.global [%0],[%1],16;" ::"r"(to + at + i), "l"(source + i) : "memory");
 #endif
 }
 #if TIER >= 90

@@ -5,6 +5,10 @@
 constexpr u32 ALL_LANES = ~0u;
 constexpr float LOG2_E = 1.4426950409f;
 
+enum NamedBarrier { CONSUMERS = 1, INPUT_READY, PRODUCTS_DONE, SUMS_READ, ROWS_POSTED };
+DEVICE void sync_consumers() { sync_threads(CONSUMERS, THREADS); }
+DEVICE void sync_with_helper(NamedBarrier id) { sync_threads(id, THREADS + 32); }
+
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
 // The compiler can tell that this one is the same in all lanes, and so uses the warp's shared registers.

@@ -83,8 +83,12 @@ template <class Layout, class Reader = typename Layout::PromptReader> struct War
 #pragma unroll
         for (int i = 0; i < WARP_TILES; ++i)
             readers[i].request(address(i));
-        if (chunk + 1 < unit.last)
-            prefetch_lines<LANES>(address(lane_id() / LANES) + Layout::CHUNK_BYTES, Layout::CHUNK_BYTES);
+        if (chunk + 1 == unit.last) return;
+        if (!BULK_COPIES)
+            return prefetch_lines<LANES>(address(lane_id() / LANES) + Layout::CHUNK_BYTES, Layout::CHUNK_BYTES);
+#pragma unroll
+        for (int i = 0; i < WARP_TILES; ++i)
+            prefetch_range(address(i) + Layout::CHUNK_BYTES, Layout::CHUNK_BYTES);
     }
     DEVICE void open() {
 #pragma unroll

@@ -463,10 +463,13 @@ template <class Op> DEVICE void merge_outputs(const Op& op, int first_output) {
                          : merge_by<MERGED_AT_ONCE / MERGE_LANES>(op, first_output, count);
 }
 
-// Merging starts at the first blocks, which are the least likely to have had a split.
-OP void merge(OneRowOp op) {
+// Merging starts at the first blocks, which are the least likely to have had a split. Returns the count of posters.
+OP int merge(OneRowOp op) {
     constexpr int TOGETHER = 8;
+    end_phase();  // it needs no scratch area
+    if (warp_id() < TOGETHER) signal_threads(SUMS_READ, THREADS);
     const int first = ((blockIdx.x + warp_id() / TOGETHER * gridDim.x) * TOGETHER + warp_id() % TOGETHER) * MERGE_WIDTH;
     for (int output = first; output < op.step().heads * op.step().head_size; output += WARPS * MERGE_WIDTH * gridDim.x)
         merge_outputs(op, output);
+    return TOGETHER;
 }

@@ -132,7 +132,7 @@ struct StateRows {
 #pragma unroll
             for (int i = 0; i < 8; ++i)
                 in_ring[8 * i] = updated(i);
-            return fence_copies();
+            return;
         }
         sync_consumers();  // the packets must not queue behind the state
 #pragma unroll

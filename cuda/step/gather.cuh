@@ -21,35 +21,24 @@ struct Ignore {
     template <class T> DEVICE void operator()(const T&) const {}
 };
 
-template <int N, class Op> DEVICE void await_packets(const Op& op, const Slice& slice, uint4 (&packets)[N]) {
-    constexpr int FEW_LATE = Op::IS_ONE_ROW ? 10 : 32;  // with several rows, few blocks poll
+template <int N, int GATHERERS = THREADS, class Op>
+DEVICE void await_packets(const Op& op, const Slice& slice, uint4 (&packets)[N]) {
     const Phase& phase = op.phase();
     const uint4* input = slice.packets + gatherer();
     const int count = slice.width / 8 - gatherer();
     const u32 tag = op.tag(phase.input_tag);
 #pragma unroll
     for (int i = 0; i < N; ++i)
-        packets[i] = i * THREADS < count ? peek(input + i * THREADS) : uint4{tag, 0, 0, 0};
+        packets[i] = i * GATHERERS < count ? peek(input + i * GATHERERS) : uint4{tag, 0, 0, 0};
     for (SpinLimit spins; !Op::IS_WIDE; spins.count()) {
         u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < N; ++i)
             wrong |= packets[i].x ^ tag;
-        const u32 late = __ballot_sync(ALL_LANES, wrong & 1);
-        if (!late) break;
-        // Polls slow the stores that they wait for, so one lane does it while many are missing.
-        if (__popc(late) > FEW_LATE && (late & -late) == 1u << lane_id()) {
-            int at = 0;
-#pragma unroll
-            for (int i = 1; i < N; ++i)
-                if (stale(packets[i].x, tag)) at = i * THREADS;
-            for (SpinLimit spins; stale(peek((const u32*)(input + at)), tag);)
-                spins.count();
-        }
-        __syncwarp();
+        if (!__ballot_sync(ALL_LANES, wrong & 1)) break;
 #pragma unroll
         for (int i = 0; i < N; ++i)
-            if (stale(packets[i].x, tag)) packets[i] = peek(input + i * THREADS);
+            if (stale(packets[i].x, tag)) packets[i] = peek(input + i * GATHERERS);
     }
 #pragma unroll
     for (int i = 0; i < N; ++i)
@@ -58,8 +47,9 @@ template <int N, class Op> DEVICE void await_packets(const Op& op, const Slice& 
 }
 
 // Rotating stages them in scratch. `store` takes a column, and this thread's packet of it.
-template <int N, bool ROTATED, class Op, class Store>
+template <int N, bool ROTATED, int GATHERERS = THREADS, class Op, class Store>
 DEVICE void quantise_packets(const Op& op, const Slice& slice, const uint4 (&packets)[N], Store store) {
+    static_assert(GATHERERS % 64 == 0 && (!ROTATED || GATHERERS == THREADS), "they take whole columns, or blocks");
     const Phase& phase = op.phase();
     const int rotation = phase.matrix.rotation;
     const int warp_count =
@@ -72,7 +62,7 @@ DEVICE void quantise_packets(const Op& op, const Slice& slice, const uint4 (&pac
         uint4* staged = (uint4*)scratch() + gatherer();
 #pragma unroll
         for (int i = 0; i < N; ++i)
-            if (i * THREADS < warp_count) staged[i * THREADS] = packets[i];
+            if (i * GATHERERS < warp_count) staged[i * GATHERERS] = packets[i];
         sync_consumers();
         hadamard(staged, warp_count, gatherer() / 32, rotation, x);
         gain *= rsqrtf(rotation);
@@ -90,20 +80,20 @@ DEVICE void quantise_packets(const Op& op, const Slice& slice, const uint4 (&pac
             results[i] = quantise(x[i], gain, shift);
 #pragma unroll
         for (int i = 0; i < count; ++i)
-            if (count == N || i * THREADS < warp_count) store(gatherer() / 64 + i * (THREADS / 64), results[i]);
+            if (count == N || i * GATHERERS < warp_count) store(gatherer() / 64 + i * (GATHERERS / 64), results[i]);
         // A pair of chunks may run on into the next tile, so the first column follows an odd count of them again.
         if (Op::IS_ONE_ROW && slice.columns % 2 && gatherer() < 64) store(slice.columns, results[0]);
     };
-    (N - 1) * THREADS < warp_count ? convert(N) : convert(N - 1);
+    (N - 1) * GATHERERS < warp_count ? convert(N) : convert(N - 1);
 }
 
-// For at most N packets a thread. `take` sees them first.
-template <int N, bool ROTATED, class Op, class Take = Ignore>
+// For at most N packets in each of the first GATHERERS. `take` sees them first.
+template <int N, bool ROTATED, int GATHERERS = THREADS, class Op, class Take = Ignore>
 DEVICE void gather_packets(const Op& op, const Slice& slice, Take take = {}) {
     uint4 packets[N];
-    await_packets(op, slice, packets);
+    await_packets<N, GATHERERS>(op, slice, packets);
     take(packets);
-    quantise_packets<N, ROTATED>(op, slice, packets, [](int column, Quantised quantised) {
+    quantise_packets<N, ROTATED, GATHERERS>(op, slice, packets, [](int column, Quantised quantised) {
         u8* destination = activations() + column * ACTIVATION_BYTES;
         ((uint2*)destination)[gatherer() % 64] = quantised.values;
         if (gatherer() % 8 == 0) ((GroupScale*)(destination + CHUNK_WIDTH))[gatherer() / 8 % 8] = quantised.group;

@@ -7,7 +7,7 @@
 struct Header {
     Step step;
     Rows rows;
-    Phase phases[2];  // this one and the next
+    Phase phases[4];  // a ring: warps may be in two phases while a third is on its way
     u64 full[MAX_SLOTS];
     u64 empty[MAX_SLOTS];
     u64 summed[MAX_PAIR_SLOTS];  // see columns.cuh
@@ -31,7 +31,15 @@ DEVICE void request_phase(const Step& step, int index) {
     const u32 word = THREADS - 1 - threadIdx.x;  // the last warp has the least to do
     const u32 source = min(index, step.last - 1) * (sizeof(Phase) / 4) + word;
     if (word < sizeof(Phase) / 4)
-        copy_word((u32*)(header().phases + (index & 1)) + word, (const u32*)step.phases + source);
+        copy_word((u32*)(header().phases + (index & 3)) + word, (const u32*)step.phases + source);
+}
+
+// Ends a phase: the next one's descriptor is there, and may take the scratch area. The slowest block sets the pace, so
+// its other warps do not wait for the first few, the `posters`, if those have signalled SUMS_READ instead.
+DEVICE void end_phase(int posters = 0) {
+    finish_copies();
+    const bool posts = warp_id() < posters;
+    sync_threads(posts ? ROWS_POSTED : posters ? SUMS_READ : CONSUMERS, posts ? 32 * posters : THREADS);
 }
 
 // The start of a kernel. The header is whole after a barrier.
@@ -80,7 +88,7 @@ template <bool ONE_ROW, bool WIDE = false, bool RUNS = !ONE_ROW> struct StepOp :
     DEVICE StepOp at(int other) const { return {{index, other}}; }  // the same phase, for another row
     DEVICE int run() const { return RUNS ? row().run : 1; }
     DEVICE const Step& step() const { return header().step; }
-    DEVICE const Phase& phase() const { return header().phases[index & 1]; }
+    DEVICE const Phase& phase() const { return header().phases[index & 3]; }
     DEVICE const Row& row() const { return (WIDE ? wide_rows() : header().rows.all)[token]; }
     DEVICE int position() const { return row().position; }
     // This token's copy of a hand-off buffer.

@@ -17,7 +17,9 @@ DEVICE Slice whole_input(const OneRowOp& op) {
     return {(const uint4*)op.input(), op.phase().matrix.width, op.phase().matrix.columns};
 }
 
-template <int N, bool ROTATED> OP void gather_input(OneRowOp op) { gather_packets<N, ROTATED>(op, whole_input(op)); }
+template <int N, bool ROTATED, int GATHERERS = THREADS> OP void gather_input(OneRowOp op) {
+    gather_packets<N, ROTATED, GATHERERS>(op, whole_input(op));
+}
 
 template <bool ROTATED> OP void gather_with_gates(OneRowOp op) {
     const GateRow first(op, blockIdx.x);
@@ -29,13 +31,16 @@ template <bool ROTATED> OP void gather_with_gates(OneRowOp op) {
     });
 }
 
+// The first warps have just posted, and would be the last to have their packets, so a narrow input does without them.
 template <bool ROTATED> DEVICE void gather(const OneRowOp& op) {
+    constexpr int GATHERERS = ROTATED ? THREADS : THREADS - 4 * 32;
+    const Matrix& matrix = op.phase().matrix;
     if (op.phase().gates)
         gather_with_gates<ROTATED>(op);
-    else if (op.phase().matrix.width <= MAX_HIDDEN)
-        gather_input<MAX_HIDDEN / SLICE_WIDTH, ROTATED>(op);
-    else
+    else if (matrix.width > 2 * 8 * GATHERERS)
         gather_input<MAX_WIDTH / SLICE_WIDTH, ROTATED>(op);
+    else if (ROTATED || gatherer() < min(GATHERERS, matrix.columns * (CHUNK_WIDTH / 8)))
+        gather_input<2, ROTATED, GATHERERS>(op);
 }
 
 // A warp's part in multiplying some tiles. It is set up before the input has arrived.
@@ -107,14 +112,11 @@ template <int RUNS> DEVICE float row_sum(int columns) {
     return runs[0];
 }
 
-constexpr int INPUT_READY = 2;  // barriers
-constexpr int PRODUCTS_DONE = 3;
-
 // While the others multiply, the helper warp finds the 1 / rms of the norm before the product,
 // and finishes any dense gates.
 OP void help_with_norms() {
     for (;;) {
-        sync_with_helper<INPUT_READY>();
+        sync_with_helper(INPUT_READY);
         const OneRowOp op = {{header().helper_phase}};
         if (op.index < 0) return store_state();
         *(volatile int*)&header().supplied_phase = op.index;
@@ -124,7 +126,7 @@ OP void help_with_norms() {
         const GateSums* sums = gate_sums(op);
         for (int row = blockIdx.x; op.phase().gates && row < gate_rows(op); row += gridDim.x)
             post_gate(op, row, *sums++, scale);
-        signal_consumers<PRODUCTS_DONE>();
+        signal_threads(PRODUCTS_DONE, THREADS + 32);
         if (is_residual) store_state();  // takes longer than the product after a delta rule
     }
 }
@@ -147,19 +149,21 @@ struct Round {
     }
 };
 
-// Returns the new count of tiles done, or 0 after the last round.
+// Returns the new count of tiles done, or after the last round minus the count of posters.
 template <class Layout> OP int multiply(OneRowOp op, int done) {
     const Phase& phase = op.phase();
     float gain = 1;
     float residual = 0;
     {  // The products leave no registers to keep a round in.
         const Round round(phase, done);
-        if (round.live && phase.gain) gain = fetch(phase.gain + output_of(phase.kind, round.row));
-        if (round.live && phase.kind == RESIDUAL) residual = fetch(op.step().residual + round.row);
+        const float* own_gain = round.live && phase.gain ? phase.gain + output_of(phase.kind, round.row) : nullptr;
+        const float* own_residual = round.live && phase.kind == RESIDUAL ? op.step().residual + round.row : nullptr;
         Products<Layout> products(op, round.tile, round.tiles);
-        if (!done)
-            phase.matrix.rotation ? gather<true>(op) : gather<false>(op);  // last, so that its wait hides the rest
-        sync_with_helper<INPUT_READY>();
+        if (!done) phase.matrix.rotation ? gather<true>(op) : gather<false>(op);  // its wait hides the above
+        // A call waits for all loads, so these come after it.
+        if (own_gain) gain = fetch(own_gain);
+        if (own_residual) residual = fetch(own_residual);
+        sync_with_helper(INPUT_READY);
         if (!done) op.mark(PREPARED);
         products.run();
     }
@@ -167,22 +171,27 @@ template <class Layout> OP int multiply(OneRowOp op, int done) {
     const Kind kind = phase.kind;
     const int columns = round.live ? phase.matrix.columns : 0;
     const u32 tag = op.tag(phase.output_tag);
-    sync_with_helper<PRODUCTS_DONE>();
+    const int posters = (round.tiles * TILE_ROWS + 31) / 32u;
+    const bool signals = round.is_last && kind != LOGITS;
+    finish_copies();
+    sync_with_helper(PRODUCTS_DONE);
     op.mark(COMPUTED);
 
-    if (warp_id() * 32 < round.tiles * TILE_ROWS) {
+    if (warp_id() < posters) {
         const float y = kind == RESIDUAL ? row_sum<SPLIT_RUNS>(columns) : row_sum<1>(columns) * header().inverse_rms;
+        if (signals) signal_threads(SUMS_READ, THREADS);
         finish_row(op, kind, round.row, y, gain, residual, tag, round.live);
     }
-    return round.is_last ? 0 : done + round.tiles;
+    return signals ? -posters : round.is_last ? 0 : done + round.tiles;
 }
 
-DEVICE void matvec(const OneRowOp& op) {
-    const Phase& phase = op.phase();
+// Returns the count of posters.
+DEVICE int matvec(const OneRowOp& op) {
     if (!threadIdx.x) header().helper_phase = op.index;
     int done = 0;
     do {
         with_layout(op.phase().matrix.layout, [&](auto layout) { done = multiply<decltype(layout)>(op, done); });
-    } while (done);
-    if (phase.kind == LOGITS) post_candidate(op);
+    } while (done > 0);
+    if (!done) post_candidate(op);
+    return -done;
 }

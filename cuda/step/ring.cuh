@@ -48,6 +48,7 @@ DEVICE void store_state() {
         return at.slot;
     };
     if (is_copying_lane()) {
+        fence_copies();  // here, because in the writers it would wait for what they have just posted
 #pragma unroll 1
         for (int piece = 0; piece < STATE_PIECES; ++piece)
             store_async(state + state_offset(piece),
@@ -114,7 +115,7 @@ struct Piece {
 struct TileOrder {
     using Op = OneRowOp;
     static constexpr int COPIES = 1;  // to a slot
-    static constexpr int FEEDERS = BULK_COPIES ? 1 : 3;  // warps that share each copy: cp.async is slow to issue
+    static constexpr int FEEDERS = BULK_COPIES ? 1 : 2;  // that may take turns: cp.async is slow to issue
     static constexpr bool WRITES_SLOTS = false;
     static constexpr bool PREFETCHES_CACHE = true;
     static constexpr int LOOK_AHEAD = 0;  // bytes that go into L2 while the ring is full
@@ -132,7 +133,7 @@ struct TileOrder {
 #if TIER >= 80
 DEVICE void open_ring(const Step& step) {
     if (threadIdx.x < step.slots) {
-        barrier_init(header().full + threadIdx.x, TileOrder::FEEDERS * COPY_LANES);
+        barrier_init(header().full + threadIdx.x, COPY_LANES);
         barrier_init(header().empty + threadIdx.x, TEAM_WARPS);
     }
 }
@@ -175,10 +176,13 @@ template <class Order> OP void feed_ring(int feeder = 0) {
     u8* const ring = shared_memory() + step.ring_offset;
     Cursor next = {0, 0};
     // A team must never wait on a slot whose last copy, for another team, may still be under way. Only bulk copies
-    // can overtake each other.
+    // can overtake each other, since a team's slots all have one feeder.
     const bool may_overtake = Order::Op::IS_ONE_ROW && BULK_COPIES && slots % TEAMS;
     const int in_flight = min(step.in_flight, may_overtake ? slots - TEAMS : slots);
-    const int in_flight_ahead = step.in_flight_ahead;
+    // A feeder can tell laps apart only in its own slots, so two take turns only if all these counts are even.
+    const int turn_mask = Order::FEEDERS > 1 && (slots | in_flight) % 2 == 0;
+    const int in_flight_ahead = step.in_flight_ahead + (step.in_flight_ahead & turn_mask);
+    if (feeder > turn_mask) return;
     for (int base = step.first; base < step.last; base += 32) {
         // A lane to a phase, so that the copies stop for descriptors once in 32 phases.
         const Phase& mine = step.phases[min(base + lane_id(), step.last - 1)];
@@ -210,20 +214,16 @@ template <class Order> OP void feed_ring(int feeder = 0) {
             const float* gates = (const float*)from_lane(u64(my_gates), i);
             if (!bytes || (Order::FEEDERS > 1 && feeder && key < 0) || !is_copying_lane()) continue;
             auto copy = [&](const Piece(&pieces)[Order::COPIES], const u8* start) {
+                if (Order::FEEDERS > 1 && (next.slot & turn_mask) != feeder) return next.advance(1, slots);
                 const bool is_ahead = base + i > *(volatile int*)&header().supplied_phase;
                 barrier_wait(header().empty + next.slot, next.lap ^ 1);
                 const int oldest = next.slot - (is_ahead ? in_flight_ahead : in_flight);
                 barrier_wait(header().full + (oldest < 0 ? oldest + slots : oldest), next.lap ^ (oldest < 0));
                 if (Order::WRITES_SLOTS) fence_copies();
 #pragma unroll
-                for (int part = 0; part < Order::COPIES; ++part) {
-                    const int size = pieces[part].size;
-                    const int share = Order::FEEDERS > 1 ? (size / 512u + Order::FEEDERS) / Order::FEEDERS * 512 : size;
-                    const int at = Order::FEEDERS > 1 ? min(size, feeder * share) : 0;
-                    copy_async<true>(ring + next.slot * slot_bytes + part * (slot_bytes / 2) + at,
-                                     start + pieces[part].offset + at, min(share, size - at),
-                                     header().full + next.slot);
-                }
+                for (int part = 0; part < Order::COPIES; ++part)
+                    copy_async<true>(ring + next.slot * slot_bytes + part * (slot_bytes / 2),
+                                     start + pieces[part].offset, pieces[part].size, header().full + next.slot);
                 next.advance(1, slots);
             };
             if (gates && !feeder) prefetch(gates + blockIdx.x * step.hidden, step.hidden * sizeof(float));

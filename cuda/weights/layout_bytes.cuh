@@ -47,8 +47,8 @@ struct EightBit : EightBitSizes {
     // Lane 4r + q takes groups 2q and 2q + 1, in an order of its own that spares the banks.
     static DEVICE float multiply_one(const u8* chunk, const u8* activations) {
         const int q = lane_id() % 4;
-        float sums[2];
-#pragma unroll
+        float sums[2] = {};
+#pragma unroll 1  // or its registers would make every layout's step spill
         for (int odd = 0; odd < 2; ++odd) {
             const int first = (2 * q + odd) * GROUP;
             int dots[2] = {};
@@ -60,7 +60,8 @@ struct EightBit : EightBitSizes {
                     dp4a_s8_s8(w.x, x.x, dp4a_s8_s8(w.y, x.y, dp4a_s8_s8(w.z, x.z, dp4a_s8_s8(w.w, x.w, dots[i / 2]))));
             }
             const u32 scales = *(const u32*)(chunk + scale_offset(lane_id() / 4, first));
-            sums[odd] = group_sum(q < 2 ? dots[0] : dots[1], q < 2 ? dots[1] : dots[0], scales);
+            sums[0] = sums[1];
+            sums[1] = group_sum(q < 2 ? dots[0] : dots[1], q < 2 ? dots[1] : dots[0], scales);
         }
         const int4 groups = ((const int4*)(activations + CHUNK_WIDTH))[q];
         return scale_pair(sums[0], sums[1], groups.x, groups.z);

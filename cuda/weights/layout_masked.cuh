@@ -86,7 +86,7 @@ template <class Storage> struct MaskedCodes : Storage {
             for (int pair = 0; pair < 4; ++pair) {
                 // Each mask keeps all lower codes too, so the last needs no AND; differences undo it.
                 const u32 mask = EACH_BYTE * ((4 << 2 * pair) - 1);
-                const int weight = (pair == q) - (pair == q - 1);
+                const int weight = (signed char)((0x1ffull << 8 * q) >> 8 >> 8 * pair);  // 1 for q, and -1 for q - 1
                 int c[4] = {};
                 mma_u8_s8(c, masked(first, mask), x.x, x.y);
                 mma_u8_s8(c, masked(second, mask), x.z, x.w);

@@ -12,17 +12,18 @@ from bonsai_run.engine import KvTypes
 from bonsai_run.errors import BonsaiError, OutOfMemoryError
 from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
-from bonsai_run.files.synth import RandomModel
+from bonsai_run.files.synth import RandomDrafter, RandomModel
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.plan import Plan, Saving
 from bonsai_run.gpu.vram import HEADROOM_BYTES, VramUse, choose_plan, vram_needed
 from bonsai_run.sampling import GREEDY
+from bonsai_run.settings import MTP
 from tests.support.command import cli
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.emulator import EmulatedDevice
 from tests.support.loop import check_against_plain, logits_of
-from tests.support.models import CASES, cut, damaged, published_plan
+from tests.support.models import CASES, SMALL_HYBRID, cut, damaged, published_plan
 
 SMALL_CARD, Q4 = Card(80, 28, 101376), KvTypes.named("q4_0", "q4_0")
 
@@ -150,6 +151,20 @@ def test_a_later_request_gets_the_layout_that_a_fresh_process_would(device, tmp_
         assert model.scheduler.pool.engine.plan.saving > Saving.NONE and long.answer.sequence.context == 302
         del long
         assert paused.read() == model.generate([1, 2], max_tokens=9, ignore_eos=True).text
+
+
+@devices("emulator")
+@pytest.mark.parametrize(("parallel", "saving"), [(None, Saving.EMBEDDING), (2, Saving.NONE)])
+def test_a_job_that_vram_holds_back_leaves_out_the_embedding_and_an_optional_drafter(
+    parallel, saving, device, tmp_path, monkeypatch
+):
+    path = RandomDrafter.published(MTP, RandomModel(SMALL_HYBRID, packs.PQ2_0)).write(tmp_path / "m")
+    free = sum(vram_needed(Plan(open_checkpoint(path)), device.card, 64)) + HEADROOM_BYTES + 30_000_000
+    monkeypatch.setattr("bonsai_run.loader.open_device", lambda *_: EmulatedDevice(device.card, free))
+    with bonsai_run.load(path, context=64) as model:
+        (reply,) = model.generate_many([[1, 2]], parallel=parallel, max_tokens=1, ignore_eos=True)
+        plan = model.scheduler.pool.engine.plan
+        assert len(reply.tokens) == 1 and plan.saving == saving and bool(plan.drafter) == (saving == Saving.NONE)
 
 
 def test_info_splits_the_vram():

@@ -1,6 +1,6 @@
 """Logits against llama.cpp's on an F32 twin of the same weights: see `oracle.py`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle
 
@@ -11,8 +11,9 @@ from bonsai_run.cpu.engine import CpuEngine
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.packs import PQ2_0, PTQ1_0, Q1_0, Q2_0, Pack
 from bonsai_run.files.synth import RandomModel
-from bonsai_run.gpu import folding
+from bonsai_run.gpu import fit, folding
 from bonsai_run.gpu.abi import LAYOUTS
+from bonsai_run.gpu.plan import Plan
 from bonsai_run.sampling import GREEDY
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.loop import check_against_plain, logits_of
@@ -90,6 +91,19 @@ def test_a_streamed_state_gives_the_same_bits_in_both_engines_and_in_rows(device
             runs.append(logits_of(engine, [3, 1, 4], read=0))
             check_against_plain(engine, [7], [(1, 2)], GREEDY)
     assert np.array_equal(*runs)
+
+
+@devices("emulator", "gpu-80-28")
+def test_rings_with_one_feeder_and_with_two_give_the_same_bits(device, checkpoint_of, monkeypatch):
+    """Two warps take turns only at an even count of slots."""
+    checkpoint, runs = checkpoint_of("qwen35-PQ2_0"), []
+    fitted = fit.fit_geometry(Plan(checkpoint), device.card)
+    for slots in (4, 6, 7, 8):
+        monkeypatch.setattr(fit, "fit_geometry", lambda *_, slots=slots: replace(fitted, slots=slots))
+        with engine_for(device, checkpoint, multi_row=False) as engine:
+            assert engine.geometry.slots == slots
+            runs.append(logits_of(engine, [3, 1, 4], read=0).tobytes())
+    assert len(set(runs)) == 1
 
 
 @dataclass(frozen=True)

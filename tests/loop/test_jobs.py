@@ -20,6 +20,7 @@ from bonsai_run.files import packs
 from bonsai_run.gpu import vram
 from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.fit import fit_geometry, lay_out
+from bonsai_run.gpu.plan import Saving
 from bonsai_run.gpu.wide import wide_sizes
 from bonsai_run.reuse import CachedSequence
 from bonsai_run.settings import MTP
@@ -177,12 +178,13 @@ def test_a_line_holds_only_the_cache_that_it_uses(device, on_device):
         assert max(own.sequence.context for own in pool.sequences) < 800
 
 
-def test_16_lines_of_the_27b_fit_into_12_gb():
-    """Of which the driver's context takes 0.53 on an H100."""
-    plan, card = published_plan("27B", packs.PQ2_0), Card(90, 132, 232448)
-    one = sum(vram.vram_needed(plan, card, 255))
+def test_16_lines_of_the_27b_fit_into_12_gb_with_a_snapshot():
+    """The driver's context takes up to 0.6 of them."""
+    card, free = Card(90, 132, 232448), 11_400_000_000
+    plan = vram.choose_plan(published_plan("27B", packs.PQ2_0), card, "auto", free, 1, 8192, lines=64)
+    others = 15 * plan.sequence.size(319) + plan.sequence.snapshot_bytes
     wide = lay_out(wide_sizes(plan, fit_geometry(plan, card), 16))[1]
-    assert 0.53e9 + one + 15 * plan.sequence.size(255) + wide + vram.HEADROOM_BYTES < 12e9
+    assert plan.saving == Saving.EMBEDDING and vram.has_room(plan, card, free - others - wide, 319)
 
 
 @devices("cpu", "gpu")

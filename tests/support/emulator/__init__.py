@@ -109,6 +109,8 @@ class EmulatedDevice:
     def launch(self, job, stream):
         assert job.shared_bytes <= self.card.shared_bytes
         kernel = self.kernel(job.kernel)
+        if job.clears:
+            self.zero(job.clears.address, job.clears.size, stream)
         with _ONE_AT_A_TIME:
             kernel(job.blocks, job.threads, job.shared_bytes, ctypes.byref(job.argument), job.cooperative)
 

@@ -33,7 +33,7 @@ inline struct { u32 x; } threadIdx, blockIdx, gridDim, blockDim;
 
 struct Meeting { u32 arrived = 0, round = 0; };
 struct Warp { Meeting meeting; uint4 posted[2][32][2]; };
-struct Block { Meeting all, consumers, helped[4]; int votes[2] = {}; u8* shared; Warp warps[32]; };
+struct Block { Meeting all, named[16]; int votes[2] = {}; u8* shared; Warp warps[32]; };
 struct Fiber { jmp_buf context; u32 thread, block; const u32* waits_on; u32 seen; bool started, done; };
 inline jmp_buf scheduler;
 inline Fiber* fiber;
@@ -52,10 +52,9 @@ inline void meet(Meeting& meeting, u32 count) {
     yield();
 }
 inline void __syncthreads() { meet(this_block->all, blockDim.x); }
-inline void sync_consumers() { meet(this_block->consumers, THREADS); }
-template <int ID> void sync_with_helper() { meet(this_block->helped[ID], THREADS + 32); }
+inline void sync_threads(int id, int count) { meet(this_block->named[id], count); }
 inline void __syncwarp() { meet(this_block->warps[threadIdx.x / 32].meeting, 32); }
-template <int ID> void signal_consumers() { __syncwarp(), arrive_last(this_block->helped[ID], THREADS + 32); }
+inline void signal_threads(int id, int count) { __syncwarp(), arrive_last(this_block->named[id], count); }
 inline int __syncthreads_count(bool vote) {
     this_block->votes[0] += vote;
     __syncthreads();
