@@ -32,6 +32,7 @@ _LIMITS = LLParserLimits(
     precompute_large_lexemes=False,
 )
 _HIDDEN_SECONDS = 3e-4  # of a mask, that even a small model's step hides
+_HIDDEN_PAUSES = 3  # a mask is taken as hidden too if it lasts at most that many times the pause before it
 # With no choice of white space, more of the tokens are forced.
 _STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STYLE |= {"lenient": True, "coerce_one_of": True}
@@ -106,10 +107,14 @@ class _Tries:
     def __init__(self, tokenizer: Tokenizer) -> None:
         start = time.perf_counter()
         self.current = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)), slices=[])
-        self._patience = time.perf_counter() - start
+        self._last_end = time.perf_counter()
+        self._patience = self._last_end - start
 
-    def note_mask(self, seconds: float) -> None:
-        self._patience -= max(0, seconds - _HIDDEN_SECONDS)
+    def note_mask(self, start: float, end: float) -> None:
+        """Masks that hold up the steps follow each other closely."""
+        hidden = max(_HIDDEN_SECONDS, _HIDDEN_PAUSES * (start - self._last_end))
+        self._patience -= max(0, end - start - hidden)
+        self._last_end = end
         if self._patience < 0:
             self._patience = math.inf
             self.current = self.current.with_slices(LLTokenizer.general_slices())
@@ -146,7 +151,7 @@ class GrammarMatcher:
             self._start()
         start = time.perf_counter()
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, self._words)
-        self._tries.note_mask(time.perf_counter() - start)
+        self._tries.note_mask(start, time.perf_counter())
         return mask
 
     @property

@@ -100,6 +100,13 @@ _FORMATS.checks("iri")(partial(_is_iri, "uri"))
 _FORMATS.checks("iri-reference")(partial(_is_iri, "uri-reference"))
 
 
+@_FORMATS.checks("duration")
+def _is_duration(value: object) -> bool:
+    """As in ISO 8601. The library's own check would slow the start of every run with a schema."""
+    date, time_of_day = ("".join(f"([0-9]+([.,][0-9]+)?{unit})?" for unit in units) for units in ("YMWD", "HMS"))
+    return not isinstance(value, str) or bool(regex.fullmatch(f"[-+]?P(?=.){date}(T(?=.){time_of_day})?", value))
+
+
 class Validator:
     """For a schema from `read_schema`, which refers to nothing outside itself."""
 

@@ -4,6 +4,7 @@ import datetime
 import enum
 import json
 import re
+import time
 import uuid
 from typing import Annotated, Literal
 
@@ -290,3 +291,16 @@ def test_an_answer_that_breaks_what_decoding_cannot_enforce_fails():
     twice = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
     out, err = cli(*CPU, "-p", "Hi", "--reasoning", "off", "-j", json.dumps(twice), status=1)
     assert out == "[1, 1]\n" and "non-unique" in err
+
+
+@pytest.mark.parametrize(("pause", "is_built"), [(1e-4, True), (1e-3, False)])
+def test_slices_are_built_only_for_masks_that_hold_up_the_steps(pause, is_built):
+    from bonsai_run.text.grammar import GrammarMatcher
+
+    matcher = GrammarMatcher('start: %json {"type": "string"}', tokenizer := bonsai_run.load("demo").tokenizer)
+    assert all(map(matcher.take, tokenizer.encode('"a')))
+    tries, mask = matcher._tries, matcher.mask().copy()
+    plain, now = tries.current, time.perf_counter()
+    for _ in range(1000):
+        tries.note_mask(now + pause, now := now + pause + 2e-3)
+    assert (tries.current is not plain) == is_built and np.array_equal(matcher.mask(), mask)

@@ -31,6 +31,8 @@ CASES = {
     "back-reference": (text(pattern=r"^(\w)\1$"), ["aa"], [1], ["ab", "éé", "aa\n"]),
     "formats": (text(format="date-time"), ["2024-02-29T10:00:00Z"], ["today"], ["2023-02-29T10:00:00Z"]),
     "iri": (text(format="iri"), ["http://bücher.example/木"], [], ["no scheme"]),
+    "duration": (text(format="duration"), ["P1Y2M3DT4H5M6S", "P2W", "PT1M"], ["P", "1 day"], []),
+    "no duration": (STRING | {"not": {"format": "duration"}}, ["P", "P1DT", "PT1D", "1D"], [], ["PT1.5S", "-P1Y2D"]),
     "unknown words": (text(format="colour", unit="kg"), ["red"], [1], []),
     "cents": (NUMBER | {"multipleOf": 0.01}, [19.99, 3], [0.001], []),
     "huge bound": (INTEGER | {"maximum": 10**18 - 1}, [10**18 - 1], [10**19], [10**18]),
