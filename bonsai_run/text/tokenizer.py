@@ -2,7 +2,7 @@
 
 import heapq
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 
@@ -40,9 +40,23 @@ def _any_of(texts: Iterable[str]) -> str:
     return "|".join(regex.escape(text) for text in sorted(texts, key=len, reverse=True)) or "(?!)"
 
 
-def _table(pairs: Iterable[tuple[bytes, int]]) -> dict[bytes, int]:
-    """A comprehension lets other threads run, and `dict` would hold up the upload for as long as it takes."""
-    return {key: value for key, value in pairs}
+class _Places:
+    """Finds texts in a list; of equal ones, the last. A dict of a whole vocabulary would take longer to build than the
+    upload can hide, so one holds only the texts that lose their slot in a table of hashes."""
+
+    def __init__(self, texts: list[bytes]) -> None:
+        self._texts: Sequence[bytes | None] = texts or [None]
+        self._mask = (4 << len(texts).bit_length()) - 1
+        slots, places = np.fromiter(map(hash, texts), np.int64, len(texts)) & self._mask, np.arange(len(texts))
+        table = np.zeros(self._mask + 1, np.int32)
+        table[slots] = places
+        self._table = table.data
+        self._others = {texts[place]: place for place in places[table[slots] != places].tolist()}
+
+    def find(self, text: bytes) -> int:
+        """-1 if it is not there."""
+        place = self._table[hash(text) & self._mask]
+        return place if self._texts[place] == text else self._others.get(text, -1)
 
 
 class Tokenizer:
@@ -55,13 +69,13 @@ class Tokenizer:
         self.chat_template = template if isinstance(template, str) else None
         self._tokens: list[bytes] = metadata.need("tokenizer.ggml.tokens", list)
         self._types = metadata.need("tokenizer.ggml.token_type", np.ndarray)
-        self._ids = _table(zip(self._tokens, range(len(self._tokens)), strict=True))
-        if not len(self._types) == len(self._tokens) <= vocabulary or not all(s in self._ids for s in _SPELLING):
+        self._ids = _Places(self._tokens)
+        if not len(self._types) == len(self._tokens) <= vocabulary or -1 in map(self._ids.find, _SPELLING):
             raise BonsaiError("the model's vocabulary is incomplete or does not fit its embedding; download it again")
         merges = metadata.need("tokenizer.ggml.merges", list)
         if not merges and np.count_nonzero(self._types == NORMAL) > len(ALPHABET):
             raise BonsaiError("the model is damaged: its vocabulary has no merges; download it again")
-        self._ranks = _table(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
+        self._priorities = _Places(merges[::-1])
         self._words = regex.compile(_WORD.replace("@", _LETTERS[pre]))
         self._word_ids = lru_cache(1 << 16)(self._merge)
         self._plain_ids = lru_cache(16)(self._encode_plain)  # a job's lines repeat their system prompt
@@ -75,7 +89,7 @@ class Tokenizer:
         self._specials = regex.compile(f"({_any_of(self.special)})")
         self._starts = [regex.compile(f"(?={_any_of(texts)}).", regex.DOTALL) for texts in (controls, self.special)]
         stops = [metadata.need("tokenizer.ggml.eos_token_id", int, -1)]
-        stops += [self._ids.get(text, -1) for text in STOP_TEXTS]
+        stops += [*map(self._ids.find, STOP_TEXTS)]
         self.stops = frozenset(token for token in stops if 0 <= token < vocabulary)
         self.end = next((token for token in (stops[1], *stops) if token in self.stops), -1)  # of a turn
         ids = {f"{own}_token": metadata.need(f"tokenizer.ggml.{own}_token_id", int, -1) for own in ("bos", "eos")}
@@ -130,30 +144,29 @@ class Tokenizer:
         before, after = list(range(-1, count)), list(range(1, count + 1))
         heap: list[int] = []
 
-        def rank_at(left: int) -> int | None:
+        def priority_at(left: int) -> int:
             if left < 0 or after[left] >= count:
-                return None
-            return self._ranks.get(symbols[left] + b" " + symbols[after[left]])
+                return -1
+            return self._priorities.find(symbols[left] + b" " + symbols[after[left]])
 
         def offer(left: int) -> None:
-            if rank := rank_at(left):
-                heapq.heappush(heap, rank * count + left)
+            if (priority := priority_at(left)) >= 0:
+                heapq.heappush(heap, left - priority * count)
 
         for left in range(count - 1):
             offer(left)
         while heap:
             rank, left = divmod(heapq.heappop(heap), count)
-            if rank_at(left) == rank:  # else a neighbour has merged since
+            if priority_at(left) == -rank:  # else a neighbour has merged since
                 right = after[left]
                 symbols[left], symbols[right] = symbols[left] + symbols[right], b""
                 after[left], after[right] = after[right], count
                 before[after[left]] = left
                 offer(before[left])
                 offer(left)
-        try:
-            return [self._ids[symbol] for symbol in symbols if symbol]
-        except KeyError as error:
-            raise BonsaiError("the model's merges do not fit its vocabulary; download it again") from error
+        if -1 in (ids := [self._ids.find(symbol) for symbol in symbols if symbol]):
+            raise BonsaiError("the model's merges do not fit its vocabulary; download it again")
+        return ids
 
     def piece(self, token: int) -> bytes:
         """What a token prints: nothing for control tokens and padding."""

@@ -12,7 +12,7 @@ from bonsai_run.files.container import Metadata
 from bonsai_run.request import Request
 from bonsai_run.system import DEMO
 from bonsai_run.text.reply import StopFilter
-from bonsai_run.text.tokenizer import Tokenizer
+from bonsai_run.text.tokenizer import Tokenizer, _Places
 from bonsai_run.text.turns import Renderer, turns_of
 from tests.support import shapes
 from tests.tools import oracle_tokens
@@ -168,6 +168,13 @@ def test_a_text_far_over_the_context_is_given_up_early(tokenizer, monkeypatch):
     with pytest.raises(BonsaiError, match="far more tokens"):
         Tokenizer(open_checkpoint(DEMO).metadata, tokenizer.vocabulary).encode(word, most=20_000)
     assert sum(merged) < 50_000
+
+
+@pytest.mark.parametrize("count", [0, 1, 5000])
+def test_places_are_those_of_a_dict_despite_collisions_and_repeats(count):
+    texts = [b"%d" % (index % 3000) for index in range(count)]
+    places, want = _Places(texts), {text: place for place, text in enumerate(texts)}
+    assert all(places.find(text) == want.get(text, -1) for text in [*texts, b"", b"absent"])
 
 
 def test_all_pieces_at_once(tokenizer):
