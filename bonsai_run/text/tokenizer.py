@@ -142,27 +142,27 @@ class Tokenizer:
         symbols = [_SPELLING[byte] for byte in word.encode()]
         count = len(symbols)
         before, after = list(range(-1, count)), list(range(1, count + 1))
+        priorities = [-1] * count  # of each symbol's merge with the next
         heap: list[int] = []
 
-        def priority_at(left: int) -> int:
-            if left < 0 or after[left] >= count:
-                return -1
-            return self._priorities.find(symbols[left] + b" " + symbols[after[left]])
-
         def offer(left: int) -> None:
-            if (priority := priority_at(left)) >= 0:
-                heapq.heappush(heap, left - priority * count)
+            is_last = after[left] >= count
+            priorities[left] = -1 if is_last else self._priorities.find(symbols[left] + b" " + symbols[after[left]])
+            if priorities[left] >= 0:
+                heapq.heappush(heap, left - priorities[left] * count)
 
         for left in range(count - 1):
             offer(left)
         while heap:
             rank, left = divmod(heapq.heappop(heap), count)
-            if priority_at(left) == -rank:  # else a neighbour has merged since
+            if priorities[left] == -rank:  # else a neighbour has merged since
                 right = after[left]
                 symbols[left], symbols[right] = symbols[left] + symbols[right], b""
                 after[left], after[right] = after[right], count
                 before[after[left]] = left
-                offer(before[left])
+                priorities[right] = -1
+                if before[left] >= 0:
+                    offer(before[left])
                 offer(left)
         if -1 in (ids := [self._ids.find(symbol) for symbol in symbols if symbol]):
             raise BonsaiError("the model's merges do not fit its vocabulary; download it again")
