@@ -98,8 +98,8 @@ template <bool ONE_ROW, bool WIDE = false, bool RUNS = !ONE_ROW> struct StepOp :
     DEVICE u32 serial() const { return WIDE ? 0 : header().epoch << 10 | phase().serial; }
     DEVICE void mark(Stage stage) const {
 #ifdef TIMELINE
-        const bool is_gathering =
-            ONE_ROW && stage < COMPUTED && is_product(phase().kind);  // the first warps may not be
+        // The first warps may take no part in gathering a product's input.
+        const bool is_gathering = ONE_ROW && stage < COMPUTED && is_product(phase().kind);
         if (threadIdx.x == (is_gathering ? THREADS - 32 : 0))
             step().timeline[(index * gridDim.x + blockIdx.x) * MARKS + stage] = nanoseconds();
 #endif
