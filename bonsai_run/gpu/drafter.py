@@ -51,10 +51,11 @@ class DraftPass(Pass):
         """A few tokens and rows would leave most of the card idle, so blocks share out the inputs too."""
         assert op.matrix
         count, rows = count or self.tokens, op.matrix.tiles * abi.TILE_ROWS
-        stride = self._plan.handoffs[op.output] // 4 if op.kind == abi.Kind.PROJECT else rows
-        idle = self._card.multiprocessors // ceil_div(rows, self._card.tiling.matmul_rows)
-        shares = min(op.matrix.columns, idle, self._buffers["parts"].size // (4 * count * stride))
-        if op.kind != abi.Kind.PROJECT or count > abi.FEW_TOKENS or shares < 2:
+        if op.kind == abi.Kind.PROJECT and count <= abi.FEW_TOKENS:
+            idle = self._card.multiprocessors // ceil_div(rows, self._card.tiling.matmul_rows)
+            room = self._buffers["parts"].size // (count * self._plan.handoffs[op.output])
+            shares = min(op.matrix.columns, idle, room)
+        if shares < 2:
             return super().product(op, first, count, output)
         super().product(op, first, count, "parts", shares)
         whole, parts = (Vectors(self.at(name), self.stride) for name in (output, "parts"))

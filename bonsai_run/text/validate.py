@@ -25,6 +25,7 @@ KEYWORDS = {*Standard.VALIDATORS, "then", "else", "minContains", "maxContains"}
 _PIECE = regex.compile(r"\\u\{(\w+)\}|\\.|\[(?:\\.|[^\]\\])*+\]|.", regex.DOTALL)  # of a pattern
 _IN_A_CLASS = {r"\d": "0-9", r"\w": "0-9A-Za-z_"}
 _ALONE = {"$": r"\Z", "[^]": "(?s:.)", "[]": "(?!)"} | {rf"\{own}": rf"(?a:\{own})" for own in "dDwWbB"}
+_DURATION = "[-+]?P(?=.)(#Y)?(#M)?(#W)?(#D)?(T(?=.)(#H)?(#M)?(#S)?)?".replace("#", "[0-9]+([.,][0-9]+)?")
 _deadline: ContextVar[float] = ContextVar("deadline")
 Errors = Iterator[ValidationError]
 
@@ -103,8 +104,7 @@ _FORMATS.checks("iri-reference")(partial(_is_iri, "uri-reference"))
 @_FORMATS.checks("duration")
 def _is_duration(value: object) -> bool:
     """As in ISO 8601. The library's own check would slow the start of every run with a schema."""
-    date, time_of_day = ("".join(f"([0-9]+([.,][0-9]+)?{unit})?" for unit in units) for units in ("YMWD", "HMS"))
-    return not isinstance(value, str) or bool(regex.fullmatch(f"[-+]?P(?=.){date}(T(?=.){time_of_day})?", value))
+    return not isinstance(value, str) or bool(regex.fullmatch(_DURATION, value))
 
 
 class Validator:
