@@ -12,7 +12,10 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepArgs launch) {
     release_next_kernel();
     check_shared_memory();
     open_ring(step);
+    // It changes only as a step ends, so a graph's kernel need not wait for the last one to read it.
+    const u32 epoch = threadIdx.x == THREADS / 4 ? peek(step.epoch) : 0;
     fill_header(launch);
+    if (threadIdx.x == THREADS / 4) header().epoch = epoch;
     __syncthreads();
     if (warp_id() == WARPS + 1) return help_with_norms();
     if (const int feeder = warp_id() - WARPS - (warp_id() > WARPS); feeder >= 0)
@@ -21,7 +24,6 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepArgs launch) {
     Reader::start(step);
     resolve_tokens(step);
     await_last_kernel();
-    if (threadIdx.x == 32) header().epoch = peek(step.epoch);
     sync_consumers();
     for (OneRowOp op = {{step.first}}; op.index < step.last; ++op.index) {
         request_phase(step, op.index + 1);

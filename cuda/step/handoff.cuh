@@ -57,11 +57,13 @@ DEVICE void fill_header(const StepArgs& launch) {
     finish_copies();
 }
 
-// A row that continues a queued step finds its token in the sequence.
+// A row that continues a queued step finds its token in the sequence. The table spares a graph's later kernels that.
 DEVICE void resolve_tokens(const Step& step) {
     if (threadIdx.x >= step.tokens) return;
     Row& row = header().rows.all[threadIdx.x];
-    if (row.token == NO_TOKEN) row.token = tokens_of(row)[row.position];
+    if (row.token != NO_TOKEN) return;
+    row.token = tokens_of(row)[row.position];
+    if (!blockIdx.x) step.table->rows.all[threadIdx.x].token = row.token;
 }
 
 // A wide step's kernels keep its rows behind their scratch area.
