@@ -1,24 +1,31 @@
 // What drafters need beside the prompt's kernels, which run their layers. Unless a kernel says otherwise, a block
 // takes VECTOR_THREADS channels of one token.
+#include "draft/product.cuh"
 #include "step/sample.cuh"
-#include "weights/layouts.cuh"
+
+// These kernels are short, so each lets the next one start at once, and wait in its place.
+DEVICE void take_turn() {
+    release_next_kernel();
+    await_last_kernel();
+}
 
 DEVICE int own_token(int tokens) { return blockIdx.x % tokens; }
 DEVICE int own_channel(int tokens) { return blockIdx.x / tokens * VECTOR_THREADS + threadIdx.x; }
 DEVICE float* vector_at(const Vectors& vectors, int token) { return vectors.data + u64(token) * vectors.stride; }
 
-// A product's result may come in shares, one run of tokens after another. 0 counts as 1.
-template <class Args> DEVICE float input_at(const Args& args, int token, int c) {
-    float sum = vector_at(args.input, token)[c];
-#pragma unroll 4
-    for (int share = 1; share < args.shares; ++share)
-        sum += vector_at(args.input, share * args.tokens + token)[c];
-    return sum;
+KERNEL(FEW_PREPARE_THREADS, 1) prepare(PARAMETER PrepareArgs args) {
+    take_turn();
+    prepare_token<FEW_PREPARE_THREADS>(args, store_chunks);
+}
+
+KERNEL(32 * FEW_WARPS, 2) multiply(PARAMETER MatmulArgs args) {
+    release_next_kernel();
+    with_layout(args.matrix.layout, [&](auto layout) { multiply_few<decltype(layout)>(args); });
 }
 
 // Copies the target model's residuals out of the sequence's ring.
 KERNEL(VECTOR_THREADS, 1) read_taps(PARAMETER TapsArgs args) {
-    await_last_kernel();
+    take_turn();
     const int token = own_token(args.tokens);
     const int c = own_channel(args.tokens);
     const int place = (args.row->position + args.offset + token + args.positions) % args.positions;
@@ -27,7 +34,7 @@ KERNEL(VECTOR_THREADS, 1) read_taps(PARAMETER TapsArgs args) {
 }
 
 KERNEL(VECTOR_THREADS, 1) normalise(PARAMETER NormArgs args) {
-    await_last_kernel();
+    take_turn();
     const int token = own_token(args.tokens);
     const int c = own_channel(args.tokens);
     const float* input = vector_at(args.input, token);
@@ -42,23 +49,23 @@ KERNEL(VECTOR_THREADS, 1) normalise(PARAMETER NormArgs args) {
 }
 
 KERNEL(VECTOR_THREADS, 1) scatter(PARAMETER ScatterArgs args) {
-    await_last_kernel();
+    take_turn();
     const int token = own_token(args.tokens);
     const int c = own_channel(args.tokens);
     if (c >= args.width) return;
     float& output = vector_at(args.output, token)[args.places ? int(args.places[c]) : c];
-    output = input_at(args, token, c) + (args.accumulates ? output : 0);
+    output = vector_at(args.input, token)[c] + (args.accumulates ? output : 0);
 }
 
 // DFlash2's convolution over a token and the one before. Its weights are partly static and partly the token's own.
 KERNEL(VECTOR_THREADS, 1) convolve(PARAMETER ConvolveArgs args) {
-    await_last_kernel();
+    take_turn();
     const int token = own_token(args.tokens);
     const int c = own_channel(args.tokens);
     if (c >= args.width) return;
     float value = args.accumulates ? vector_at(args.output, token)[c] : 0;
     for (int back = 0; back <= min(token, 1); ++back) {
-        const float input = input_at(args, token - back, c);
+        const float input = vector_at(args.input, token - back)[c];
         const int at = back * args.width + c;
         value += input * (args.weights[at] + vector_at(args.dynamic, token)[at / args.group]);
     }
@@ -86,7 +93,7 @@ DEVICE float successor_bonus(const Matrix& successors, const float4* factors, in
 
 // A choice among the best logits, in one block. DFlash2 adds its bonus to them.
 KERNEL(SAMPLE_THREADS, 1) select_draft(PARAMETER SelectArgs args) {
-    await_last_kernel();
+    take_turn();
     Sampler sampler{args.sample};
     float* factors = (float*)(shared_memory() + SAMPLE_SHARED_BYTES);  // the sampler's barriers come before their use
     for (int k = threadIdx.x; k < args.successors.width; k += blockDim.x)

@@ -5,6 +5,7 @@
 #include "weights/embedding.cuh"
 
 KERNEL(THREADS, 1) embed_tokens(PARAMETER EmbedArgs args) {
+    release_next_kernel();
     await_last_kernel();
     float* output = args.output + blockIdx.x * args.stride;
     const Passage own = passage_of_token(args.passages, blockIdx.x);
@@ -17,7 +18,7 @@ KERNEL(THREADS, 1) embed_tokens(PARAMETER EmbedArgs args) {
 
 KERNEL(PREPARE_THREADS, 4) prepare(PARAMETER PrepareArgs args) {
     await_last_kernel();
-    prepare_token(args);
+    prepare_token<PREPARE_THREADS>(args, store_inputs);
 }
 
 // A kernel for each layout, so that none takes registers from another.

@@ -9,17 +9,6 @@
 #include "step/embed.cuh"
 #include "step/gates.cuh"
 
-DEVICE void sync_grid() {
-    sync_consumers();
-    if (!threadIdx.x) {
-        count_arrival(header().step.arrivals);
-        const u32 wanted = header().barriers += gridDim.x;
-        for (SpinLimit spins; arrivals(header().step.arrivals) < wanted;)
-            spins.count();
-    }
-    sync_consumers();
-}
-
 // Shares out `work(op for a row, part)` over the blocks, for each part of each token.
 template <class Work> DEVICE void for_each_item(MultiRowOp op, int parts, Work work) {
     for (int index = first_item(); index < op.step().tokens * parts; index += gridDim.x) {
@@ -79,7 +68,7 @@ OP CacheItem cache_item(MultiRowOp step_op, int item) {
 template <int D> DEVICE void attend_rows(MultiRowOp step_op) {
     const Step& step = step_op.step();
     for_each_item(step_op, step.kv_heads, [&](MultiRowOp op, int kv_head) { attend_token<D>(op, kv_head); });
-    if (header().rows.sequences < step.tokens) sync_grid();  // drafts read each other's keys
+    if (header().rows.sequences < step.tokens) signal_grid();  // drafts read each other's keys
     for (int index = blockIdx.x;; index += gridDim.x) {
         const CacheItem item = cache_item(step_op, index);
         if (!item.part.split) return;
@@ -134,13 +123,23 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepArgs launch) {
         } else if (kind == DELTA) {
             for_each_head<MultiRowOp>([&](int first, int head) {
                 const MultiRowOp own = op.at(first);
-                own.row().run == 1 ? delta_head<1>(own, head) : delta_head<STEP_ROWS>(own, head);
+                if (own.row().run == 1)
+                    delta_head<1>(own, head);
+#if !V_EIGHT
+                else if (own.row().run <= STEP_ROWS / 2)
+                    delta_head<STEP_ROWS / 2>(own, head);
+#endif
+                else
+                    delta_head<STEP_ROWS>(own, head);
             });
         } else if (kind == ATTEND) {
             step.head_size == 256 ? attend_rows<256>(op) : attend_rows<128>(op);
         } else {
             run_per_token(op);
-            if (kind == EMBED) sync_grid();
+            if (kind == EMBED) {
+                signal_grid();
+                await_grid();
+            }
         }
         end_phase();
         op.mark(POSTED);

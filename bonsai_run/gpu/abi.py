@@ -72,7 +72,7 @@ LONG_PASS_TOKENS = 2048
 PASSAGE_TOKENS = engine.PASSAGE_TOKENS
 LAST_TOKENS = -1  # in place of a first token: the last one of each passage
 MAX_PROMPT_WIDTH = 63 * CHUNK_WIDTH  # in bf16, a product's input must fit Turing's shared memory
-PREPARE_THREADS, PREPARE_HEADER_BYTES = 256, 64
+PREPARE_THREADS, PREPARE_HEADER_BYTES = 256, 160
 MATMUL_HEADER_BYTES = 1024
 FEW_TOKENS = 32  # that a block multiplies at once in a short prompt
 SMALL_WARPS = 4  # in a block of the kernels whose warps work alone
@@ -81,7 +81,10 @@ GATE_TOKENS = 32  # in a block
 DELTA_SPAN = 16  # tokens that the delta rule takes at once
 SPAN_WARPS, SPAN_SHARED_BYTES = 5, 10 << 10
 RECUR_ROWS, RECUR_SHARED_BYTES = 64, 24 << 10  # rows of the state in a block
-VECTOR_THREADS = 1024  # in a block of a drafter's elementwise kernels
+
+# Drafters
+VECTOR_THREADS = 1024  # in a block of the elementwise kernels
+FEW_PREPARE_THREADS, FEW_WARPS = 1024, 8  # in those of a product of few tokens: see cuda/draft/product.cuh
 
 
 @dataclass(frozen=True)
@@ -522,16 +525,13 @@ AttentionArgs = _struct(
 _ON_VECTORS = ("int tokens", "int width", "Vectors output")
 TapsArgs = _struct("TapsArgs", *_ON_VECTORS, "const Row* row", "int start", "int positions", "int offset")
 NormArgs = _struct("NormArgs", *_ON_VECTORS, "Vectors input", "const float* weights", "float eps")
-ScatterArgs = _struct(
-    "ScatterArgs", *_ON_VECTORS, "Vectors input", "const float* places", "int accumulates", "int shares"
-)
+ScatterArgs = _struct("ScatterArgs", *_ON_VECTORS, "Vectors input", "const float* places", "int accumulates")
 ConvolveArgs = _struct(
     "ConvolveArgs",
     *_ON_VECTORS,
-    "Vectors input",  # in shares, which are added up
+    "Vectors input",
     "Vectors dynamic",
     "const float* weights",
-    "int shares",
     "int group",  # channels that share a dynamic weight
     "int accumulates",
 )

@@ -1,17 +1,19 @@
 """The draft models on the GPU. The prompt's ops run their layers; this adds their inputs and heads, as
 `cpu/drafter.py` has them."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from bonsai_run.cpu.drafter import confidences, likely_part
 from bonsai_run.files.config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
+from bonsai_run.files.drafter import DraftModel
 from bonsai_run.gpu import abi, encode
 from bonsai_run.gpu.abi import Buffers, Launch, Source, Vectors, ceil_div
-from bonsai_run.gpu.plan import DraftPlan, Op
+from bonsai_run.gpu.plan import DraftPlan, Matrix, Op
 from bonsai_run.gpu.prefill import Pass, Pending
 from bonsai_run.gpu.sequence import GpuSequence
 from bonsai_run.gpu.step import RowsStep, sample_launch, write_table
@@ -19,24 +21,21 @@ from bonsai_run.gpu.weights import upload_weights
 from bonsai_run.sampling import SampleParams, Sampling
 from bonsai_run.settings import DFLASH, DSPARK, MTP
 
+WARPS = 5
 _MAX_LAG = abi.PREFILL_TOKENS // 2  # of positions that wait in the taps while nothing is drafted
 
 
 class DraftPass(Pass):
     """`target` is the step whose embedding, head and logits the drafter borrows."""
 
-    adds_to_residuals = False  # a convolution may come in between
-
-    def __init__(self, plan: DraftPlan, target: RowsStep, buffers: Buffers, tokens: int) -> None:
-        super().__init__(plan, target.stream.device.card, buffers, tokens)
+    def __init__(self, plan: DraftPlan, target: RowsStep, buffers: Buffers, tokens: int, offset: int = 0) -> None:
+        super().__init__(plan, target.stream.device.card, buffers, tokens, offset=offset)
         self._plan = plan
         self._model = plan.model
         self._target = target
         self._hidden = hidden = plan.config.hidden
         self._residuals = Vectors(self.at("residuals"), hidden)
-        # `parts` is free outside a layer. `_states` carries an MTP block's output on to its next token.
-        self._spare = Vectors(self.at("parts"), hidden)
-        self._states = Vectors(self.at("parts") + 4 * abi.PREFILL_TOKENS * hidden, hidden)
+        self._spare = Vectors(self.at("parts"), hidden)  # which is free outside a layer
 
     def _elementwise(self, kernel: str, args: Any) -> None:
         blocks = args.tokens * ceil_div(args.width, abi.VECTOR_THREADS)
@@ -44,22 +43,21 @@ class DraftPass(Pass):
 
     def prepare(self, op: Op, first: int, count: int) -> None:
         super().prepare(op, first, count)
+        launch = self.launches[-1]
         if op.matrix and op.matrix.rotation:
-            self.launches[-1].argument.gain = self.at(self._plan.signed(self.pending.gain, op.matrix.width))
+            launch.argument.gain = self.at(self._plan.signed(self.pending.gain, op.matrix.width))
+        if count <= abi.FEW_TOKENS:
+            self.launches[-1] = replace(launch, kernel="draft.prepare", threads=abi.FEW_PREPARE_THREADS)
 
-    def product(self, op: Op, first: int = 0, count: int = 0, output: str = "wide", shares: int = 1) -> None:
-        """A few tokens and rows would leave most of the card idle, so blocks share out the inputs too."""
-        assert op.matrix
-        count, rows = count or self.tokens, op.matrix.tiles * abi.TILE_ROWS
-        if op.kind == abi.Kind.PROJECT and count <= abi.FEW_TOKENS:
-            idle = self._card.multiprocessors // ceil_div(rows, self._card.tiling.matmul_rows)
-            room = self._buffers["parts"].size // (count * self._plan.handoffs[op.output])
-            shares = min(op.matrix.columns, idle, room)
-        if shares < 2:
-            return super().product(op, first, count, output)
-        super().product(op, first, count, "parts", shares)
-        whole, parts = (Vectors(self.at(name), self.stride) for name in (output, "parts"))
-        self._elementwise("scatter", abi.ScatterArgs(count, rows, whole, parts, shares=shares))
+    def _segments(self, rows: int, columns: int) -> int:
+        return 1
+
+    def _matmul(self, matrix: Matrix, args: Any) -> None:
+        if args.tokens > abi.FEW_TOKENS:
+            return super()._matmul(matrix, args)
+        blocks = ceil_div(matrix.tiles, 2) * ceil_div(args.tokens, abi.STEP_ROWS)
+        warps = ceil_div(matrix.columns, ceil_div(matrix.columns, WARPS))
+        self.add("draft.multiply", blocks, 32 * warps, abi.COLUMN_SUM_BYTES * warps, args)
 
     def _normalise(self, weights: str, source: Any, output: Any) -> None:
         args = abi.NormArgs(self.tokens, self._hidden, output, source, self.at(weights), self._plan.config.eps)
@@ -92,7 +90,7 @@ class DraftPass(Pass):
         args = abi.ConvolveArgs(self.tokens, self._hidden, output, source, group=self._model.conv_group)
         args.dynamic = Vectors(self.at("dynamic") + side * 8 * self._hidden // args.group, width)
         args.weights = self.at(f"{name}_conv_base") + side * 8 * self._hidden
-        args.shares, args.accumulates, self.shares = self.shares, side, 0
+        args.accumulates = side
         self._elementwise("convolve", args)
 
     def _half_layer(self, ops: list[Op], name: str, window: int) -> None:
@@ -103,6 +101,7 @@ class DraftPass(Pass):
         for op in ops:
             self.run(op, window)
         if projection:
+            self.launches[-1].argument.residuals = None  # so the last product leaves its result in `parts`
             self._convolve(name, 1, self._spare, self._residuals)
 
     def layers(self) -> None:
@@ -110,20 +109,18 @@ class DraftPass(Pass):
         for layer, (attention, feed_forward) in enumerate(self._plan.halves):
             self._half_layer(attention, f"blk.{layer}.attn", self._model.windows[layer])
             self._half_layer(feed_forward, f"blk.{layer}.ffn", 0)
-        if self.shares:
-            self.prepare(self._plan.halves[0][0][0], 0, self.tokens)  # only to add the shares to the residuals
 
-    def mtp_input(self, is_guess: bool = False) -> None:
-        """Up to the anchor the states are the target's. For a guess they are the drafter's own."""
-        if is_guess:
-            self._normalise(OUTPUT_NORM, self._residuals, self._states)
+    def mtp_input(self, guessed_by: int | None = None) -> None:
+        """Up to the anchor the states are the target's. A guess has that of the last pass's token which made it."""
+        joined, states = self._into_wide(2 * self._hidden), self._residuals
+        if guessed_by is None:
+            self._read_taps(1, states)
+            self._normalise("target norm", states, self._spare)
         else:
-            self._read_taps(1, self._spare)
-            self._normalise("target norm", self._spare, self._states)
-        joined = self._into_wide(2 * self._hidden)
+            self._normalise(OUTPUT_NORM, Vectors(states.data + 4 * self._hidden * guessed_by, 0), self._spare)
+        self._normalise("nextn.hnorm.weight", self._spare, Vectors(joined.data + 4 * self._hidden, joined.stride))
         self._look_up(EMBEDDING, self._spare, 0, self.tokens)
         self._normalise("nextn.enorm.weight", self._spare, joined)
-        self._normalise("nextn.hnorm.weight", self._states, Vectors(joined.data + 4 * self._hidden, joined.stride))
         self.product(self._plan.projections["nextn.eh_proj.weight"], output="residuals")
 
     def block_input(self) -> None:
@@ -202,21 +199,21 @@ class DraftPass(Pass):
         self.launches.append(replace(launch, kernel="draft.select_draft", shared_bytes=shared_bytes, argument=args))
 
 
-def _draft_launches(
-    plan: DraftPlan, target: RowsStep, buffers: Buffers, count: int, probabilities: int
-) -> list[Launch]:
-    first = int(plan.model.skips_anchor and plan.model.kind != MTP)
-    own = DraftPass(plan, target, buffers, 1 if plan.model.kind == MTP else count + first)
-    if plan.model.kind == MTP:
-        for own.offset in range(count):
-            own.mtp_input(is_guess=own.offset > 0)
-            own.layers()
-            own.head(0, 1)
-            own.sample(0, own.offset, probabilities)
-        return own.launches
+def _mtp_launches(start: Callable[..., DraftPass], ahead: int, unfed: int, probabilities: int) -> list[Launch]:
+    """Of draft number `ahead`. The first takes in the `unfed` positions before the anchor too, at no extra cost."""
+    own = start(1, ahead) if ahead else start(unfed + 1, -unfed)
+    own.mtp_input(unfed if ahead else None)
+    own.layers()
+    own.head(own.tokens - 1, 1)
+    own.sample(0, ahead, probabilities)
+    return own.launches
+
+
+def _block_launches(start: Callable[..., DraftPass], model: DraftModel, count: int, probabilities: int) -> list[Launch]:
+    own = start(count + (first := int(model.skips_anchor)))
     own.block_input()
     own.layers()
-    if plan.model.kind == DFLASH:
+    if model.kind == DFLASH:
         own.project_states("selector_hidden.weight", first, count, "selector")
     for ahead in range(count):
         if not (row := ahead % abi.STEP_ROWS):
@@ -236,8 +233,11 @@ class GpuDrafter:
         self._residuals = buffers["residuals"]
         tokens, probabilities = stream.own(stream.device.allocate_pinned(8 * model.max_drafts)).reshape(2, -1)
         self._mailbox, self._probabilities = tokens.view(np.int32), probabilities.view(np.float32)
-        self._feed = lru_cache(64)(lambda count: DraftPass(plan, target, buffers, count).feed())
-        self._draft = cache(lambda *options: stream.capture(_draft_launches(plan, target, buffers, *options)))
+        start = partial(DraftPass, plan, target, buffers)
+        self._feed = lru_cache(64)(lambda count: start(count).feed())
+        self._short_feed = cache(lambda count: stream.capture(self._feed(count)))
+        self._mtp = cache(lambda *options: stream.capture(_mtp_launches(start, *options)))
+        self._block = cache(lambda *options: stream.capture(_block_launches(start, model, *options)))
         best = (Sampling(temperature=1, top_k=top_k, top_p=1) for top_k in (1, model.candidates))
         self._greedy, self._weighing = (encode.sample_params(SampleParams(own), plan.config.vocabulary) for own in best)
 
@@ -245,23 +245,36 @@ class GpuDrafter:
         """Takes in the positions that the target has run since, while their taps last."""
         if count := len(sequence.tokens) - sequence.fed:
             write_table(self._stream, self._table, encode.table([sequence.row(sequence.fed)]))
-            self._stream.launch(*self._feed(count))
+            if count <= abi.STEP_ROWS:  # as after every round
+                self._stream.replay(self._short_feed(count))
+            else:
+                self._stream.launch(*self._feed(count))
             sequence.fed += count
 
     def keep_up(self, sequence: GpuSequence) -> None:
         if len(sequence.tokens) - sequence.fed >= _MAX_LAG:
             self.catch_up(sequence)
 
+    def _queue(self, sequence: GpuSequence, count: int, probabilities: int) -> None:
+        if self._model.kind == MTP:
+            unfed, sequence.fed = len(sequence.tokens) - sequence.fed, len(sequence.tokens)
+            for ahead in range(count):
+                self._stream.replay(self._mtp(ahead, unfed if ahead < 2 else 0, probabilities))
+        else:
+            self._stream.fill(sequence.next_tokens(count + 1).part(4), self._model.mask_token)
+            self._stream.replay(self._block(count, probabilities))
+
     def draft(self, sequence: GpuSequence, anchor: int, count: int, least: float) -> list[int]:
         model = self._model
-        self.catch_up(sequence)
+        if model.kind != MTP or len(sequence.tokens) - sequence.fed >= abi.STEP_ROWS:
+            self.catch_up(sequence)
         sequence.check_room(count)
-        sequence.write_tokens([anchor] + [model.mask_token] * count)
+        self._stream.fill(sequence.next_tokens(1), anchor)
         weighs = least > 0 and not model.confidence_head
         params = self._weighing if weighs or model.kind == DFLASH else self._greedy
         table = encode.table([sequence.row(len(sequence.tokens))], (params,), self._mailbox.ctypes.data)
         write_table(self._stream, self._table, table)
-        self._stream.replay(self._draft(count, self._probabilities.ctypes.data * weighs))
+        self._queue(sequence, count, self._probabilities.ctypes.data * weighs)
         self._stream.synchronize()
         drafts = [max(0, token) for token in self._mailbox[:count].tolist()]  # a broken drafter only drafts badly
         if least and model.confidence_head:

@@ -242,6 +242,9 @@ class Device:
     def zero(self, address: int, size: int, stream: Handle) -> None:
         _call("cuMemsetD8Async", address, 0, size, stream)
 
+    def fill(self, address: int, word: int, count: int, stream: Handle) -> None:
+        _call("cuMemsetD32Async", address, word, count, stream)
+
     def write(self, address: int, array: np.ndarray, stream: Handle) -> None:
         """Pinned memory must stay as it is until the stream has passed; other memory is copied at once."""
         array = np.ascontiguousarray(array)

@@ -92,6 +92,10 @@ class Stream:
         if buffer.size:
             self.device.zero(buffer.address, buffer.size, self.handle)
 
+    def fill(self, buffer: Buffer, word: int) -> None:
+        """Unlike `write`, it does not stall the stream."""
+        self.device.fill(buffer.address, word, buffer.size // 4, self.handle)
+
     def write(self, buffer: Buffer, array: np.ndarray) -> None:
         self.device.write(buffer.part(0, array.nbytes).address, array, self.handle)
 

@@ -82,8 +82,6 @@ class Pass:
     Each passage starts `offset` past its row. The launches find the rows in the tables, so they can be reused.
     """
 
-    adds_to_residuals = True  # wherever a product has a whole sum, which spares a trip through `parts`
-
     def __init__(
         self, layers: Layers, card: Card, buffers: Buffers, tokens: int, passages: int = 1, offset: int = 0
     ) -> None:
@@ -133,6 +131,9 @@ class Pass:
         shared_bytes = abi.PREPARE_HEADER_BYTES + 2 * op.matrix.columns * abi.CHUNK_WIDTH
         self.add("prefill.prepare", count, abi.PREPARE_THREADS, shared_bytes, args)
 
+    def _segments(self, rows: int, columns: int) -> int:
+        return choose_segments(rows, columns, self._card)
+
     def _matmul(self, matrix: Matrix, args: Any) -> None:
         card, tiling, width = self._card, self._card.tiling, _block_tokens(args.tokens, self._card)
         shared_bytes = tiling.stage_bytes(width)
@@ -151,24 +152,22 @@ class Pass:
         threads = 32 * (tiling.matmul_warps + (card.tier >= 90))  # Hopper has one more warp, which copies
         self.add(f"prefill.matmul_{kind}_{matrix.layout.name}", blocks, threads, shared_bytes, args)
 
-    def product(self, op: Op, first: int = 0, count: int = 0, output: str = "wide", shares: int = 1) -> None:
+    def product(self, op: Op, first: int = 0, count: int = 0, output: str = "wide") -> None:
         """On `count` tokens from `first`, or on all. A residual product leaves shares of its own in `parts`."""
         assert op.matrix
         c, rows, count = self._layers.config, op.matrix.tiles * abi.TILE_ROWS, count or self.tokens
         self.prepare(op, first, count)
         args = abi.MatmulArgs(encode.matrix(op.matrix, self._buffers), self.at("inputs"), self.at("token_scales"))
         args.tokens = count
-        args.segments = args.shares = shares
+        args.segments = args.shares = 1
         args.is_swiglu = op.kind == Kind.SWIGLU
         if op.kind == Kind.RESIDUAL:
             args.output, args.stride = self.at("parts"), rows
-            args.segments = choose_segments(rows, op.matrix.columns, self._card)
+            args.segments = self._segments(rows, op.matrix.columns)
             sharing = _best_sharing(rows, op.matrix.columns, args.segments, count, self._card)
-            args.shares = self.shares = sharing.shares
+            args.shares, self.shares = sharing.shares, 0 if sharing.shares == 1 else sharing.shares
             args.whole_tokens = self._whole_tokens = sharing.whole_tokens
-            if self.adds_to_residuals:
-                args.residuals = self.at("residuals")
-                self.shares = 0 if sharing.shares == 1 else sharing.shares
+            args.residuals = self.at("residuals")  # wherever a sum is whole, which spares a trip through `parts`
         else:
             args.output = self.at(output)
             args.stride = self.stride = c.feed_forward if args.is_swiglu else self._layers.handoffs[op.output] // 4

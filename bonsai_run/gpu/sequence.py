@@ -89,9 +89,12 @@ class GpuSequence(Sequence):
             self._shared.replayer.keep_deferred(self.row(first, run=end - first, deferred=self.defer(first)))
             self._deferring_from = None
 
+    def next_tokens(self, count: int) -> Buffer:
+        """The place of those after the ones that have been run."""
+        return self.kv.part(4 * len(self.tokens), 4 * count)
+
     def write_tokens(self, tokens: list[int]) -> None:
-        """After those that have been run."""
-        self._stream.write(self.kv.part(4 * len(self.tokens)), np.array(tokens, np.int32))
+        self._stream.write(self.next_tokens(len(tokens)), np.array(tokens, np.int32))
 
     def plane(self, plane: Plane) -> Buffer:
         capacity = self._shared.capacity(self.kv)

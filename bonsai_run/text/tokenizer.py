@@ -4,7 +4,7 @@ import heapq
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import regex
@@ -34,6 +34,9 @@ _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 ALPHABET = [chr(byte if byte in _PRINTABLE else 256 + _UNPRINTABLE.index(byte)) for byte in range(256)]
 _SPELLING = [letter.encode() for letter in ALPHABET]
 _BYTES = {letter: bytes([byte]) for byte, letter in enumerate(ALPHABET)}
+_CODES = np.zeros(ord(max(ALPHABET)) + 2, np.uint8)  # the same, by code point
+_CODES[[*map(ord, ALPHABET)]] = range(256)
+_BATCH_TOKENS = 8192
 
 
 def _any_of(texts: Iterable[str]) -> str:
@@ -181,20 +184,23 @@ class Tokenizer:
         spelled = self._tokens[token] if token < len(self._tokens) else b""
         return (self.piece(token) or spelled).decode(errors="replace")
 
-    def plain_pieces(self) -> list[bytes]:
-        """All tokens' pieces at once, and nothing for special ones."""
-        letters = np.frombuffer(b"\0".join(self._tokens).decode(errors="replace").encode("utf-32-le"), np.uint32)
-        table = np.zeros(ord(max(ALPHABET)) + 2, np.uint8)
-        table[[*map(ord, ALPHABET)]] = range(256)
-        codes, ends = table.take(letters, mode="clip"), np.flatnonzero(letters == 0)
+    def _pieces_from(self, first: int) -> list[bytes]:
+        """Of a batch of tokens. All at once, their arrays would spend longer in page faults than in work."""
+        tokens = self._tokens[first : first + _BATCH_TOKENS]
+        letters = np.frombuffer(b"\0".join(tokens).decode(errors="replace").encode("utf-32-le"), np.uint32)
+        codes, ends = _CODES.take(letters, mode="clip"), np.flatnonzero(letters == 0)
         odd = np.flatnonzero((codes == 0) & (letters != 0))  # a zero byte would end its piece, as other letters would
         codes[odd] = 1
         pieces = codes.tobytes().split(b"\0")
-        if len(pieces) != len(self._tokens):
-            pieces = [*map(self.piece, range(len(self._tokens)))]
-        else:
-            for token in set(np.searchsorted(ends, odd).tolist()):
-                pieces[token] = self.piece(token)
+        if len(pieces) != len(tokens):
+            return [*map(self.piece, range(first, first + len(tokens)))]
+        for index in set(np.searchsorted(ends, odd).tolist()):
+            pieces[index] = self.piece(first + index)
+        return pieces
+
+    def plain_pieces(self) -> list[bytes]:
+        """All tokens' pieces at once, and nothing for special ones."""
+        pieces = [*chain.from_iterable(map(self._pieces_from, range(0, len(self._tokens), _BATCH_TOKENS)))]
         for token in np.flatnonzero((self._types != NORMAL) & (self._types <= UNUSED)).tolist():
             pieces[token] = b""
         return pieces + [b""] * (self.vocabulary - len(pieces))

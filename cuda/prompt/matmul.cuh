@@ -11,7 +11,7 @@ constexpr int PREPARE_WARPS = PREPARE_THREADS / 32;
 
 // A token's input, on its way to that form.
 struct PrepareScratch {
-    float sums[PREPARE_WARPS];
+    float sums[FEW_PREPARE_THREADS / 32];
     float tops[PREPARE_WARPS];
     uint4 packets[MAX_PROMPT_WIDTH / 8];  // of bf16, as far as the product is wide
 };
@@ -105,10 +105,10 @@ template <class Layout, class Reader = typename Layout::PromptReader> struct War
 // In lane 4r + q, [n][2t + j] is row r of a pair's tile t, for token 8n + 2q + j.
 template <int N> using PairSums = float[N / 8][4];
 
-template <int N> DEVICE void apply_token_scales(const MatmulArgs& args, const Unit<N>& unit, PairSums<N>& c) {
+template <int N> DEVICE void apply_token_scales(const MatmulArgs& args, int first_token, PairSums<N>& c) {
 #pragma unroll
     for (int n = 0; n < N / 8; ++n) {
-        const float2 scales = ((const float2*)(args.token_scales + unit.token))[4 * n + lane_id() % 4];
+        const float2 scales = ((const float2*)(args.token_scales + first_token))[4 * n + lane_id() % 4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
             c[n][i] *= i % 2 ? scales.y : scales.x;
@@ -116,12 +116,12 @@ template <int N> DEVICE void apply_token_scales(const MatmulArgs& args, const Un
 }
 
 template <int N>
-DEVICE void store_results(const MatmulArgs& args, const Unit<N>& unit, int tile, const PairSums<N>& c) {
+DEVICE void store_results(const MatmulArgs& args, int first_token, int share, int tile, const PairSums<N>& c) {
     const int tiles = args.matrix.tiles;
-    const int token = unit.token + lane_id() % 4 * 2;
+    const int token = first_token + lane_id() % 4 * 2;
     const int stride = kept(args.stride);  // or all of its multiples are hoisted out of the loop, and spilled
     const int left = tile < tiles ? args.tokens - token : 0;
-    const u64 first = u64(unit.share * (args.tokens - args.whole_tokens) + token) * stride +
+    const u64 first = u64(share * (args.tokens - args.whole_tokens) + token) * stride +
                       (args.is_swiglu ? tile / 2 : tile) * TILE_ROWS + lane_id() / 4;
     auto for_each_token = [&](auto* out, auto take) {
 #pragma unroll
@@ -134,7 +134,7 @@ DEVICE void store_results(const MatmulArgs& args, const Unit<N>& unit, int tile,
             if (ahead < left) *out = value;
         });
     const int second_left = tile + 1 < tiles ? left : 0;
-    if (args.residuals && (args.shares == 1 || unit.token < args.whole_tokens))  // each has one writer
+    if (args.residuals && (args.shares == 1 || first_token < args.whole_tokens))  // each has one writer
         return for_each_token(args.residuals + first, [&](float* out, int ahead, float upper, float lower) {
             if (ahead < left) add_later(out, upper);
             if (ahead < second_left) add_later(out + TILE_ROWS, lower);
@@ -187,12 +187,12 @@ DEVICE void multiply_units(const MatmulArgs& args, Product& product) {
             first = last;
 #pragma unroll
             for (int pair = 0; pair < WARP_PAIRS; ++pair) {
-                apply_token_scales(args, unit, c[pair]);
+                apply_token_scales<N>(args, unit.token, c[pair]);
                 if (segment > unit.share) Totals<N, TWINS>(args, pair).add_to(c[pair]);
                 if (last < unit.last)
                     Totals<N, TWINS>(args, pair).keep(c[pair]);
                 else
-                    store_results(args, unit, unit.tile + 2 * pair, c[pair]);
+                    store_results<N>(args, unit.token, unit.share, unit.tile + 2 * pair, c[pair]);
             }
         }
     }

@@ -84,20 +84,20 @@ DEVICE uint4 to_packet(const float (&x)[8]) {
 }
 
 // Fills the packets from `load` and the gain, with AT_ONCE loads in flight.
-template <int AT_ONCE, class Load> DEVICE void stage_inputs(const PrepareArgs& args, uint4* packets, Load load) {
+template <int BLOCK, int AT_ONCE, class Load> DEVICE void stage_inputs(const PrepareArgs& args, uint4* packets, Load load) {
     const int padded = args.matrix.columns * CHUNK_WIDTH;
-    for (int first = threadIdx.x * 8; first < padded; first += AT_ONCE * PREPARE_THREADS * 8) {
+    for (int first = threadIdx.x * 8; first < padded; first += AT_ONCE * BLOCK * 8) {
         float x[AT_ONCE][8] = {};
         float gains[AT_ONCE][8];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) {
-            const int at = first + i * PREPARE_THREADS * 8;
+            const int at = first + i * BLOCK * 8;
             if (at < args.matrix.width && args.gain) load_eight(args.gain + at, gains[i]);
             load(at, x[i]);
         }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) {
-            const int at = first + i * PREPARE_THREADS * 8;
+            const int at = first + i * BLOCK * 8;
 #pragma unroll
             for (int j = 0; j < 8; ++j)
                 x[i][j] *= args.gain ? gains[i][j] : 1;
@@ -107,33 +107,33 @@ template <int AT_ONCE, class Load> DEVICE void stage_inputs(const PrepareArgs& a
 }
 
 // Returns the norm's 1 / rms.
-DEVICE float stage_source(const PrepareArgs& args, int token, PrepareScratch& shared) {
+template <int BLOCK> DEVICE float stage_source(const PrepareArgs& args, int token, PrepareScratch& shared) {
     const int width = args.matrix.width;
     float squares = 0;
     if (args.source == FROM_RESIDUAL)
-        stage_inputs<1>(args, shared.packets, [&, tap = tap_of_token(args, token)](int at, float (&x)[8]) {
+        stage_inputs<BLOCK, 1>(args, shared.packets, [&, tap = tap_of_token(args, token)](int at, float (&x)[8]) {
             if (at < width) update_residual(args, token, at, tap, x);
             squares += sum_of_squares(x);
         });
     else if (args.source == FROM_WIDE)
-        stage_inputs<3>(args, shared.packets, [&](int at, float (&x)[8]) {
+        stage_inputs<BLOCK, 3>(args, shared.packets, [&](int at, float (&x)[8]) {
             if (at < width) load_eight(args.wide + u64(token) * args.stride + at, x);
         });
     else if (args.source == FROM_GATED)
-        stage_inputs<3>(args, shared.packets, [&](int at, float (&x)[8]) {
+        stage_inputs<BLOCK, 3>(args, shared.packets, [&](int at, float (&x)[8]) {
             if (at < width) unpack(*(const uint4*)((const u16*)args.wide + u64(token) * args.stride + at), x);
         });
     else
-        stage_inputs<1>(args, shared.packets,
+        stage_inputs<BLOCK, 1>(args, shared.packets,
                         [&](int at, float (&x)[8]) { load_mixed(args, token, at < width ? at : at % 128, x); });
     shared.sums[warp_id()] = lane_sum(squares);
     __syncthreads();
-    squares = lane_sum<PREPARE_WARPS>(shared.sums[lane_id() % PREPARE_WARPS]);
+    squares = lane_sum<BLOCK / 32>(shared.sums[lane_id() % (BLOCK / 32)]);
     return args.source == FROM_RESIDUAL ? inverse_rms(squares, width, args.shape.eps) : 1;
 }
 
-DEVICE void keep_normed(const PrepareArgs& args, int token, const uint4* packets, float scale) {
-    for (int i = threadIdx.x; i < args.matrix.width / 8; i += PREPARE_THREADS) {
+template <int BLOCK> DEVICE void keep_normed(const PrepareArgs& args, int token, const uint4* packets, float scale) {
+    for (int i = threadIdx.x; i < args.matrix.width / 8; i += BLOCK) {
         auto pair = [&](int j) {
             const u32 word = word_of(packets[i], j);
             return to_half_pair(low_bf16(word) * scale, high_bf16(word) * scale);
@@ -142,13 +142,13 @@ DEVICE void keep_normed(const PrepareArgs& args, int token, const uint4* packets
     }
 }
 
-// In place, and unnormalised. The widest block is two packets a thread.
-DEVICE void rotate_packets(const PrepareArgs& args, uint4* packets) {
-    constexpr int AT_ONCE = SLICE_WIDTH / 8 / PREPARE_THREADS;
+// In place, and unnormalised. A slice holds the widest block.
+template <int BLOCK> DEVICE void rotate_packets(const PrepareArgs& args, uint4* packets) {
+    constexpr int AT_ONCE = (SLICE_WIDTH / 8 + BLOCK - 1) / BLOCK;
     const int count = args.matrix.width / 8;
-    for (int first = 0; first < count; first += SLICE_WIDTH / 8) {
+    for (int first = 0; first < count; first += AT_ONCE * BLOCK) {
         float x[AT_ONCE][1][8];
-        auto own = [&](int i) { return first + i * PREPARE_THREADS + int(threadIdx.x); };
+        auto own = [&](int i) { return first + i * BLOCK + int(threadIdx.x); };
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
             if (own(i) < count) hadamard(packets + own(i), 1, own(i) / 32, args.matrix.rotation, x[i]);
@@ -160,15 +160,16 @@ DEVICE void rotate_packets(const PrepareArgs& args, uint4* packets) {
     __syncthreads();
 }
 
-DEVICE void prepare_token(const PrepareArgs& args) {
+// `store` gives the inputs their form, as `store_inputs` does.
+template <int BLOCK, class Store> DEVICE void prepare_token(const PrepareArgs& args, Store store) {
     PrepareScratch& shared = *(PrepareScratch*)shared_memory();
     const int token = args.first == LAST_TOKENS ? last_token(args.passages, blockIdx.x) : args.first + blockIdx.x;
-    float scale = stage_source(args, token, shared);
-    if (args.normed) keep_normed(args, token, shared.packets, scale);
+    float scale = stage_source<BLOCK>(args, token, shared);
+    if (args.normed) keep_normed<BLOCK>(args, token, shared.packets, scale);
     if (args.matrix.rotation) {
-        rotate_packets(args, shared.packets);
+        rotate_packets<BLOCK>(args, shared.packets);
         scale *= rsqrtf(args.matrix.rotation);
     }
-    scale *= store_inputs(args, blockIdx.x, shared);
+    scale *= store(args, blockIdx.x, shared);
     if (!threadIdx.x) args.token_scales[blockIdx.x] = scale;
 }

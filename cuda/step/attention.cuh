@@ -188,12 +188,18 @@ template <int D, class Op> struct Split {
             prefetch_line((u8*)(cache.scales + next * (D / 32)) + line);
     }
 
-    // The first tile is on its way before the queries exist.
+    // Whether it reads keys that other blocks store in this phase.
+    DEVICE bool reads_drafts() const {
+        auto owns = [&](int key) { return u32(key) / TILE % step.max_splits == item.split - 1; };
+        return !Op::IS_WIDE && op.run() > 1 && (owns(op.position()) || owns(op.position() + op.run() - 2));
+    }
+
+    // Unless it does, the first tile is on its way before the queries exist.
     DEVICE void start() {
         const KvSource source = {{step, op.phase().attention, op.row(), scores_keys, item.kv_head},
                                  op.position() + op.run() - 1,
                                  step.max_splits * TILE};
-        request((item.split - 1) * TILE, scores_keys, source);
+        if (!reads_drafts()) request((item.split - 1) * TILE, scores_keys, source);
         if (threadIdx.x % (THREADS / 2) == 0) shared.sources[scores_keys] = source;
         if (!scores_keys || QUERY_HALVES > 1) {
             const Query<Op> query = query_at(warp_id());
@@ -210,7 +216,12 @@ template <int D, class Op> struct Split {
 #pragma unroll
         for (float& value : top)
             value = -infinity();
-        sync_consumers();
+        if (reads_drafts()) {
+            await_grid();
+            request((item.split - 1) * TILE, scores_keys, shared.sources[scores_keys]);
+        } else {
+            sync_consumers();
+        }
         op.mark(PREPARED);
     }
 

@@ -42,6 +42,19 @@ DEVICE void end_phase(int posters = 0) {
     sync_threads(posts ? ROWS_POSTED : posters ? SUMS_READ : CONSUMERS, posts ? 32 * posters : THREADS);
 }
 
+// The halves of a grid barrier, for what has no tags in a step of several rows. A block need not wait.
+DEVICE void signal_grid() {
+    sync_consumers();
+    if (threadIdx.x) return;
+    count_arrival(header().step.arrivals);
+    header().barriers += gridDim.x;
+}
+DEVICE void await_grid() {
+    for (SpinLimit spins; !threadIdx.x && arrivals(header().step.arrivals) < header().barriers;)
+        spins.count();
+    sync_consumers();
+}
+
 // The start of a kernel. The header is whole after a barrier.
 DEVICE void fill_header(const StepArgs& launch) {
     static_assert(sizeof(Table) / 4 <= THREADS, "a thread to a word");

@@ -31,7 +31,7 @@ from tests.tools.oracle_drafts import DATA
 
 
 def in_q8_0(name):
-    """The device keeps this type exactly, which leaves only bf16's rounding in a comparison."""
+    """The device keeps this type exactly, which leaves only the inputs' rounding in a comparison."""
     return replace(DRAFTERS[name], stored=packs.Q8_0)
 
 
@@ -43,7 +43,7 @@ def reference_taps(target, model, tokens):
 
 
 class Int8Drafter(ReferenceDrafter):
-    """Rounds each product's input as the prompt's ops do below tier 90, which shows what that must cost."""
+    """Rounds each product's input as a step does, which shows what that must cost."""
 
     def project(self, x, name):
         groups = x.reshape(-1, abi.GROUP)
@@ -84,7 +84,7 @@ def check_draft(engine, sequence, history, count):
         for own in (reference, rounded):
             own.draft(length, history[-1], size, forced=drafts)
         wanted, in_int8 = (own.logits if model.kind == DFLASH else own.scores for own in (reference, rounded))
-        rounding = max(map(relative_error, in_int8, wanted)) if engine.device.card.tier < 90 else 0
+        rounding = max(map(relative_error, in_int8, wanted))
         for j in range(first, size):
             row = engine.stream.read(engine.rows.logits(j - first), np.float32)
             assert relative_error(row, want := wanted[j]) < 0.02 + rounding

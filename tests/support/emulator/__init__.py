@@ -96,6 +96,9 @@ class EmulatedDevice:
     def zero(self, address, size, stream):
         ctypes.memset(address, 0, size)
 
+    def fill(self, address, word, count, stream):
+        self.write(address, np.full(count, word, np.uint32), stream)
+
     def write(self, address, array, stream):
         ctypes.memmove(address, array.tobytes(), array.nbytes)
 

@@ -1,0 +1,71 @@
+// A drafter's product for a few tokens, which only waits for VRAM. A prompt's product would leave most of the card
+// idle, so here a small block takes one pair of tiles and STEP_ROWS tokens, with a step's arithmetic.
+#pragma once
+#include "prompt/prepare.cuh"
+
+// A chunk's inputs for STEP_ROWS tokens, as `multiply_many` takes them.
+struct ChunkInputs {
+    uint2 values[CHUNK_GROUPS][STEP_ROWS][GROUP / 8];
+    uint2 groups[CHUNK_GROUPS][STEP_ROWS];
+
+    static DEVICE ChunkInputs* of(u8* inputs, const Matrix& matrix, int token) {
+        return (ChunkInputs*)inputs + token / STEP_ROWS * matrix.columns;
+    }
+};
+
+// Returns the token's scale.
+DEVICE float store_chunks(const PrepareArgs& args, int token, PrepareScratch& shared) {
+    ChunkInputs* chunks = ChunkInputs::of(args.inputs, args.matrix, token);
+    const int group = threadIdx.x / 8 % CHUNK_GROUPS;
+    const int shift = group & args.matrix.shift_mask;
+#pragma unroll 3
+    for (int i = threadIdx.x; i < args.matrix.columns * CHUNK_WIDTH / 8; i += blockDim.x) {
+        float x[8];
+        unpack(shared.packets[i], x);
+        const Quantised own = quantise(x, unshifting_gain(shift), shift);
+        u32 offset;
+        with_layout(args.matrix.layout, [&](auto layout) { offset = layout.many_offset(own.group.offset); });
+        chunks[i / 64].values[group][token % STEP_ROWS][i % 8] = own.values;
+        if (i % 8 == 0) chunks[i / 64].groups[group][token % STEP_ROWS] = {__float_as_uint(own.group.scale), offset};
+    }
+    return 1;
+}
+
+// The warps take turns at the columns. Blocks that share their weights run side by side.
+template <class Layout> DEVICE void multiply_few(const MatmulArgs& args) {
+    const Matrix& matrix = args.matrix;
+    const int runs = (args.tokens + STEP_ROWS - 1) / STEP_ROWS;
+    const int token = blockIdx.x % runs * STEP_ROWS;
+    const int tile = blockIdx.x / runs * 2;
+    const int warps = blockDim.x / 32;
+    auto chunk = [&](int i, int column) {
+        return matrix.weights + u64(min(tile + i, matrix.tiles - 1) * matrix.columns + column) * Layout::CHUNK_BYTES;
+    };
+    prefetch_range(chunk(0, warp_id()), Layout::CHUNK_BYTES);  // weights need not wait
+    prefetch_range(chunk(1, warp_id()), Layout::CHUNK_BYTES);
+    await_last_kernel();
+    float4 sums = {};
+#pragma unroll 1
+    for (int column = warp_id(); column < matrix.columns; column += warps) {
+        const ChunkInputs& inputs = ChunkInputs::of(args.inputs, matrix, token)[column];
+        uint4 x[CHUNK_GROUPS];
+#pragma unroll
+        for (int group = 0; group < CHUNK_GROUPS; ++group)
+            x[group] = ((const uint4*)inputs.values[group])[lane_id()];
+        const float4 part = Layout::multiply_many({chunk(0, column), chunk(1, column)}, lane_id(), x,
+                                                  (const uint4*)inputs.groups + lane_id() % 4);
+        sums = {sums.x + part.x, sums.y + part.y, sums.z + part.z, sums.w + part.w};
+    }
+    float4* all = (float4*)shared_memory() + threadIdx.x;
+    *all = sums;
+    __syncthreads();
+    if (warp_id()) return;
+    PairSums<STEP_ROWS> c = {};
+    for (int warp = 0; warp < warps; ++warp) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            c[0][i] += (&all[32 * warp].x)[i];
+    }
+    apply_token_scales<STEP_ROWS>(args, token, c);
+    store_results<STEP_ROWS>(args, token, 0, tile, c);
+}
