@@ -18,7 +18,7 @@ KERNEL(FEW_PREPARE_THREADS, 1) prepare(PARAMETER PrepareArgs args) {
     prepare_token<FEW_PREPARE_THREADS>(args, store_chunks);
 }
 
-KERNEL(32 * FEW_WARPS, 2) multiply(PARAMETER MatmulArgs args) {
+KERNEL(32 * FEW_WARPS, 3) multiply(PARAMETER MatmulArgs args) {
     release_next_kernel();
     with_layout(args.matrix.layout, [&](auto layout) { multiply_few<decltype(layout)>(args); });
 }

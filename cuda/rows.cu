@@ -85,15 +85,14 @@ OP void run_per_token(MultiRowOp step_op) {
         const int warps = outputs / MERGE_WIDTH;
         for (int item = first_item() * WARPS + warp_id(); item < step.tokens * warps; item += gridDim.x * WARPS)
             merge_outputs(step_op.at(small_quotient(item, warps)), small_remainder(item, warps) * MERGE_WIDTH);
-    } else if (phase.input) {  // a drafter's residuals, on their way to the head
-        for_each_item(step_op, 1, [&](MultiRowOp op, int) {
-            const float* residual = (const float*)phase.input + op.token * step.hidden;
-            for (int channel = threadIdx.x; channel < step.hidden; channel += THREADS)
-                post_residual(op, channel, residual[channel], phase.gain[channel], op.tag(phase.output_tag), true);
-        });
     } else {
         for_each_item(step_op, (step.hidden + THREADS - 1) / THREADS, [&](MultiRowOp op, int part) {
-            embed_rows(op, part * THREADS, min(step.hidden, (part + 1) * THREADS));
+            const int first = part * THREADS;
+            if (!phase.input) return embed_rows(op, first, min(step.hidden, first + THREADS));
+            // A drafter's residuals, on their way to the head.
+            const float* residual = (const float*)phase.input + op.token * step.hidden;
+            if (const int channel = first + threadIdx.x; channel < step.hidden)
+                post_residual(op, channel, residual[channel], phase.gain[channel], op.tag(phase.output_tag), true);
         });
     }
 }
@@ -125,10 +124,8 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepArgs launch) {
                 const MultiRowOp own = op.at(first);
                 if (own.row().run == 1)
                     delta_head<1>(own, head);
-#if !V_EIGHT
                 else if (own.row().run <= STEP_ROWS / 2)
                     delta_head<STEP_ROWS / 2>(own, head);
-#endif
                 else
                     delta_head<STEP_ROWS>(own, head);
             });

@@ -49,7 +49,6 @@ SAMPLE_THREADS, SAMPLE_SHARED_BYTES = 1024, 9216
 COLUMN_WARPS = 12  # a chunk of both tiles in a ring slot to each
 COLUMN_PACKETS = ACTIVATION_BYTES // 4 // 12  # of 12 bytes and a tag, for each of a token's four lanes
 QUANTISED_BYTES = 16 * STEP_ROWS * (1 + MAX_WIDTH // CHUNK_WIDTH * 4 * COLUMN_PACKETS)
-SUMMING_WARPS = WARPS - COLUMN_WARPS
 COLUMN_SUM_BYTES = 4 * 2 * TILE_ROWS * STEP_ROWS  # of a pair of tiles
 MAX_PAIR_SLOTS = 8
 MAX_WINDOW_CHUNK_BYTES = 2048  # larger chunks would crowd the ring, so they are read from VRAM
@@ -84,7 +83,7 @@ RECUR_ROWS, RECUR_SHARED_BYTES = 64, 24 << 10  # rows of the state in a block
 
 # Drafters
 VECTOR_THREADS = 1024  # in a block of the elementwise kernels
-FEW_PREPARE_THREADS, FEW_WARPS = 1024, 8  # in those of a product of few tokens: see cuda/draft/product.cuh
+FEW_PREPARE_THREADS, FEW_WARPS = 1024, 5  # at most, in those of a product of few tokens: see cuda/draft/product.cuh
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from bonsai_run.gpu.weights import upload_weights
 from bonsai_run.sampling import SampleParams, Sampling
 from bonsai_run.settings import DFLASH, DSPARK, MTP
 
-WARPS = 5
 _MAX_LAG = abi.PREFILL_TOKENS // 2  # of positions that wait in the taps while nothing is drafted
 
 
@@ -56,7 +55,7 @@ class DraftPass(Pass):
         if args.tokens > abi.FEW_TOKENS:
             return super()._matmul(matrix, args)
         blocks = ceil_div(matrix.tiles, 2) * ceil_div(args.tokens, abi.STEP_ROWS)
-        warps = ceil_div(matrix.columns, ceil_div(matrix.columns, WARPS))
+        warps = ceil_div(matrix.columns, ceil_div(matrix.columns, abi.FEW_WARPS))
         self.add("draft.multiply", blocks, 32 * warps, abi.COLUMN_SUM_BYTES * warps, args)
 
     def _normalise(self, weights: str, source: Any, output: Any) -> None:

@@ -15,7 +15,8 @@ from bonsai_run.gpu.plan import Op, Plan
 from bonsai_run.sampling import SampleParams
 
 _LIGHT_THREADS = 256
-_PREFETCHED_BYTES = 192 << 10  # by each block of a graph's kernel, for the next
+_PREFETCHED_BYTES = 256 << 10  # by each block of a graph's kernel, for the next
+_GRAPH_SLOTS = 12  # its ring starts empty, and a longer one would only put off that prefetch
 
 
 def write_table(stream: Stream, tables: Buffer, *values: Any, count: int = 1) -> None:
@@ -116,6 +117,8 @@ class OneRowStep(Step):
     """`mega` runs it as one cooperative kernel; otherwise a graph runs it as a kernel per phase."""
 
     def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers, mega: bool) -> None:
+        if not mega:
+            geometry = replace(geometry, slots=min(geometry.slots, _GRAPH_SLOTS))
         super().__init__(stream, plan, geometry, buffers)
         self._mega = mega
         self._kernel = "timeline.run_phases" if "timeline" in buffers else "decode.run_phases"

@@ -84,7 +84,8 @@ DEVICE uint4 to_packet(const float (&x)[8]) {
 }
 
 // Fills the packets from `load` and the gain, with AT_ONCE loads in flight.
-template <int BLOCK, int AT_ONCE, class Load> DEVICE void stage_inputs(const PrepareArgs& args, uint4* packets, Load load) {
+template <int BLOCK, int AT_ONCE, class Load>
+DEVICE void stage_inputs(const PrepareArgs& args, uint4* packets, Load load) {
     const int padded = args.matrix.columns * CHUNK_WIDTH;
     for (int first = threadIdx.x * 8; first < padded; first += AT_ONCE * BLOCK * 8) {
         float x[AT_ONCE][8] = {};
@@ -125,7 +126,7 @@ template <int BLOCK> DEVICE float stage_source(const PrepareArgs& args, int toke
         });
     else
         stage_inputs<BLOCK, 1>(args, shared.packets,
-                        [&](int at, float (&x)[8]) { load_mixed(args, token, at < width ? at : at % 128, x); });
+                               [&](int at, float (&x)[8]) { load_mixed(args, token, at < width ? at : at % 128, x); });
     shared.sums[warp_id()] = lane_sum(squares);
     __syncthreads();
     squares = lane_sum<BLOCK / 32>(shared.sums[lane_id() % (BLOCK / 32)]);

@@ -9,7 +9,7 @@
 #include "step/result.cuh"
 #include "step/ring.cuh"
 
-static_assert(STEP_ROWS == 8 && SUMMING_WARPS == 4, "the tokens are an mma's columns");
+static_assert(STEP_ROWS == 8 && WARPS - COLUMN_WARPS == 4, "the tokens are an mma's columns");
 constexpr int ROUND_PAIRS = 4;
 constexpr int ROUND_TILES = 2 * ROUND_PAIRS;  // whose sums stay in registers from window to window
 
@@ -114,11 +114,13 @@ static_assert(32 * sizeof(float4) == COLUMN_SUM_BYTES, "gpu/abi.py disagrees");
 
 DEVICE Cursor& saved_cursor() { return *(Cursor*)(header().readers + warp_id()); }
 
+DEVICE int summing_warps(const Step& step) { return (step.tokens + 1) / 2; }
+
 DEVICE void open_columns(const Step& step) {
     if (threadIdx.x < step.slots) {
         barrier_init(header().full + threadIdx.x, Windows::COPIES * COPY_LANES);
         barrier_init(header().summed + threadIdx.x, COLUMN_WARPS);
-        barrier_init(header().empty + threadIdx.x, SUMMING_WARPS);
+        barrier_init(header().empty + threadIdx.x, summing_warps(step));
     }
     if (warp_id() < WARPS) saved_cursor() = {};
 }
@@ -129,23 +131,29 @@ DEVICE int own_column() { return warp_id() ^ 2; }
 // Takes this warp's column of `count` tiles. A warp without one has a negative column, and only passes things on.
 template <class Layout> OP void multiply_window(MultiRowOp op, int tile, int count, int column) {
     constexpr int CHUNK = Layout::CHUNK_BYTES;
-    ColumnScratch& shared = ColumnScratch::shared();
+    // All that needs no input comes before the wait for it.
+    const int first_slot = kept(op.step().ring_offset + own_column() * column_stride(CHUNK));
+    const u32 lane = kept(lane_id());
+    const int groups_at = kept((u8*)ColumnScratch::shared().groups[own_column()] - shared_memory());
+    const int own_groups = kept(groups_at + lane % 4 * 2 * STEP_ROWS * sizeof(uint2) + lane / 4 * sizeof(uint2));
+    const int read_groups = kept(groups_at + lane % 4 * sizeof(uint4));
+    const int supplied = kept(threadIdx.x ? -1 : op.index);
+    Cursor next = saved_cursor();
     uint4 words[CHUNK_GROUPS + 1] = {};
     if (column >= 0) {
         QuantisedInput::of(op).await_column(op, column, column < COLUMN_WARPS, words);
         const uint4 pair = words[CHUNK_GROUPS];
-        shared.groups[own_column()][lane_id() % 4 * 2][lane_id() / 4] = {pair.x, Layout::many_offset(pair.y)};
-        shared.groups[own_column()][lane_id() % 4 * 2 + 1][lane_id() / 4] = {pair.z, Layout::many_offset(pair.w)};
+        uint2* groups = (uint2*)(shared_memory() + own_groups);
+        groups[0] = {pair.x, Layout::many_offset(pair.y)};
+        groups[STEP_ROWS] = {pair.z, Layout::many_offset(pair.w)};
     }
     if (column < COLUMN_WARPS) op.mark(PREPARED);
-    if (!threadIdx.x) *(volatile int*)&header().supplied_phase = op.index;
+    if (supplied >= 0) *(volatile int*)&header().supplied_phase = supplied;
     const uint4 x[CHUNK_GROUPS] = {words[0], words[1], words[2], words[3], words[4], words[5], words[6], words[7]};
-    const int first_slot = kept(op.step().ring_offset + own_column() * column_stride(CHUNK));
-    const u32 lane = kept(lane_id());
-    const int groups_at = kept((u8*)shared.groups[own_column()] - shared_memory() + lane % 4 * sizeof(uint4));
-    Cursor at = saved_cursor();
 #pragma unroll 1
-    for (const int end = tile + count; tile < end; tile += 2, at.advance(1, op.step().slots)) {
+    for (const int end = tile + count; tile < end; tile += 2) {
+        const Cursor at = next;
+        next.advance(1, op.step().slots);
         const int slot_bytes = op.step().slot_bytes;
         u8* own = shared_memory() + first_slot + at.slot * slot_bytes;
         const u8* chunks[2] = {own, own + slot_bytes / 2};  // a last odd tile has stale bytes for a partner
@@ -160,11 +168,11 @@ template <class Layout> OP void multiply_window(MultiRowOp op, int tile, int cou
         __syncwarp();
         if (column >= 0)
             *(float4*)(own + sum_offset(lane / 4, lane % 4)) =
-                Layout::multiply_many(chunks, lane, x, (const uint4*)(shared_memory() + groups_at));
+                Layout::multiply_many(chunks, lane, x, (const uint4*)(shared_memory() + read_groups));
         __syncwarp();
         if (!lane) barrier_arrive(header().summed + at.slot);
     }
-    saved_cursor() = at;
+    saved_cursor() = next;
     __syncwarp();
 }
 
@@ -265,5 +273,6 @@ template <int RUNS> OP void sum_columns(MultiRowOp step_op) {
 
 DEVICE void multiply_tokens(const MultiRowOp& op) {
     if (warp_id() < COLUMN_WARPS) return multiply_columns(op);
+    if (warp_id() - COLUMN_WARPS >= summing_warps(op.step())) return;
     op.phase().kind == RESIDUAL ? sum_columns<SPLIT_RUNS>(op) : sum_columns<1>(op);
 }
