@@ -83,7 +83,8 @@ RECUR_ROWS, RECUR_SHARED_BYTES = 64, 24 << 10  # rows of the state in a block
 
 # Drafters
 VECTOR_THREADS = 1024  # in a block of the elementwise kernels
-FEW_PREPARE_THREADS, FEW_WARPS = 1024, 5  # at most, in those of a product of few tokens: see cuda/draft/product.cuh
+FEW_PREPARE_THREADS = 1024  # that make one token's input for a product of few tokens
+FEW_WARPS = 5  # at most, in a block of that product: three blocks then fit a multiprocessor
 
 
 @dataclass(frozen=True)

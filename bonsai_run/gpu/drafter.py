@@ -1,5 +1,5 @@
-"""The draft models on the GPU. The prompt's ops run their layers; this adds their inputs and heads, as
-`cpu/drafter.py` has them."""
+"""The draft models on the GPU. The prompt's ops run their layers, with a product of their own for few tokens. This
+adds their inputs and heads, as `cpu/drafter.py` has them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -49,7 +49,7 @@ class DraftPass(Pass):
             self.launches[-1] = replace(launch, kernel="draft.prepare", threads=abi.FEW_PREPARE_THREADS)
 
     def _segments(self, rows: int, columns: int) -> int:
-        return 1
+        return 1  # the warps of a block share out the inputs instead
 
     def _matmul(self, matrix: Matrix, args: Any) -> None:
         if args.tokens > abi.FEW_TOKENS:
@@ -110,7 +110,7 @@ class DraftPass(Pass):
             self._half_layer(feed_forward, f"blk.{layer}.ffn", 0)
 
     def mtp_input(self, guessed_by: int | None = None) -> None:
-        """Up to the anchor the states are the target's. A guess has that of the last pass's token which made it."""
+        """Up to the anchor the states are the target's. A guess takes that of token `guessed_by` in the last pass."""
         joined, states = self._into_wide(2 * self._hidden), self._residuals
         if guessed_by is None:
             self._read_taps(1, states)
@@ -257,7 +257,7 @@ class GpuDrafter:
     def _queue(self, sequence: GpuSequence, count: int, probabilities: int) -> None:
         if self._model.kind == MTP:
             unfed, sequence.fed = len(sequence.tokens) - sequence.fed, len(sequence.tokens)
-            for ahead in range(count):
+            for ahead in range(count):  # from the third on, passes are alike whatever the first took in
                 self._stream.replay(self._mtp(ahead, unfed if ahead < 2 else 0, probabilities))
         else:
             self._stream.fill(sequence.next_tokens(count + 1).part(4), self._model.mask_token)

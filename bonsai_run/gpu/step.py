@@ -16,7 +16,7 @@ from bonsai_run.sampling import SampleParams
 
 _LIGHT_THREADS = 256
 _PREFETCHED_BYTES = 256 << 10  # by each block of a graph's kernel, for the next
-_GRAPH_SLOTS = 12  # its ring starts empty, and a longer one would only put off that prefetch
+_GRAPH_SLOTS = 12  # of its ring, which starts empty in each kernel: 8 and 23 are both 3% slower on an H100
 
 
 def write_table(stream: Stream, tables: Buffer, *values: Any, count: int = 1) -> None:

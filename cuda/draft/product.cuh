@@ -19,7 +19,7 @@ DEVICE float store_chunks(const PrepareArgs& args, int token, PrepareScratch& sh
     const int group = threadIdx.x / 8 % CHUNK_GROUPS;
     const int shift = group & args.matrix.shift_mask;
 #pragma unroll 3
-    for (int i = threadIdx.x; i < args.matrix.columns * CHUNK_WIDTH / 8; i += blockDim.x) {
+    for (int i = threadIdx.x; i < args.matrix.columns * CHUNK_WIDTH / 8; i += FEW_PREPARE_THREADS) {
         float x[8];
         unpack(shared.packets[i], x);
         const Quantised own = quantise(x, unshifting_gain(shift), shift);

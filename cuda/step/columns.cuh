@@ -114,6 +114,7 @@ static_assert(32 * sizeof(float4) == COLUMN_SUM_BYTES, "gpu/abi.py disagrees");
 
 DEVICE Cursor& saved_cursor() { return *(Cursor*)(header().readers + warp_id()); }
 
+// Those without a token stay out.
 DEVICE int summing_warps(const Step& step) { return (step.tokens + 1) / 2; }
 
 DEVICE void open_columns(const Step& step) {
@@ -137,7 +138,7 @@ template <class Layout> OP void multiply_window(MultiRowOp op, int tile, int cou
     const int groups_at = kept((u8*)ColumnScratch::shared().groups[own_column()] - shared_memory());
     const int own_groups = kept(groups_at + lane % 4 * 2 * STEP_ROWS * sizeof(uint2) + lane / 4 * sizeof(uint2));
     const int read_groups = kept(groups_at + lane % 4 * sizeof(uint4));
-    const int supplied = kept(threadIdx.x ? -1 : op.index);
+    const int supplied = kept(threadIdx.x ? -1 : op.index);  // one thread tells the feeder
     Cursor next = saved_cursor();
     uint4 words[CHUNK_GROUPS + 1] = {};
     if (column >= 0) {

@@ -63,6 +63,20 @@ def test_prefill(name, device, checkpoint_of, oracle):
     assert np.array_equal(*runs), "a second run differs"
 
 
+@devices("gpu")
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.model.shape.rotation_block])
+def test_rotated_prompts_err_less_than_llama_cpp(name, device, checkpoint_of, oracle, monkeypatch):
+    """In the deep model, as in a real one, nearly all layers are folded."""
+    ratios = []
+    for layers in (fit.UNFOLDED_LAYERS, 0):
+        monkeypatch.setattr(fit, "UNFOLDED_LAYERS", layers)
+        with engine_for(device, checkpoint_of(name)) as engine:
+            logits = logits_of(engine, CASES[name].tokens)
+        ratios.append(error_against_llama(name, logits, oracle) / oracle[f"{name} error"])
+    print(f"{name}: {ratios[0]:.2f} times llama.cpp's own error, and {ratios[1]:.2f} with the first layers folded too")
+    assert ratios[0] < 1 and ratios[1] < 1.5
+
+
 @devices(*GPUS)
 @pytest.mark.parametrize("name", ["long-qwen3", "long-qwen35"])
 def test_prefill_then_decode_around_every_edge(name, device, checkpoint_of, oracle):
@@ -156,6 +170,7 @@ class Spread(RandomModel):
 def test_scales_that_vary_widely_are_not_folded(spread, has_fourth_code, device, tmp_path, oracle, monkeypatch):
     path = Spread(SMALL_ROTATED, PQ2_0, spread=spread, has_fourth_code=has_fourth_code).write(tmp_path / "model.gguf")
     checkpoint, tokens, errors = open_checkpoint(path), CASES["rotated-tied"].tokens[:16], []
+    monkeypatch.setattr(fit, "UNFOLDED_LAYERS", 0)
     for limit in (folding.MAX_ERROR, 1):
         monkeypatch.setattr(folding, "MAX_ERROR", limit)
         monkeypatch.setattr(folding, "MAX_TILE_ERROR", 4 * limit)
@@ -166,8 +181,8 @@ def test_scales_that_vary_widely_are_not_folded(spread, has_fourth_code, device,
 
 
 @devices("emulator-90", "gpu")
-def test_each_matrix_is_judged_by_its_own_scales(device, tmp_path):
-    path = Spread(SMALL_ROTATED, PQ2_0, spread=30, part="blk.1.ffn_down").write(tmp_path / "model.gguf")
+def test_each_matrix_after_the_first_layers_is_judged_by_its_own_scales(device, tmp_path):
+    path = Spread(SMALL_ROTATED, PQ2_0, spread=30, part="blk.2.ssm_out").write(tmp_path / "model.gguf")
     with engine_for(device, open_checkpoint(path)) as engine:
         kernels = [own.kernel for own in engine.passes.body(8) if "matmul" in own.kernel]
-    assert [index for index, kernel in enumerate(kernels) if "folded" not in kernel] == [7]
+    assert [index for index, kernel in enumerate(kernels) if "folded" not in kernel] == [*range(8), 9]

@@ -88,6 +88,7 @@ _HYBRID = dict(hidden=384, feed_forward=640, heads=3, kv_heads=1, key_heads=2, v
 SMALL_HYBRID = cut("27B", 3, **_HYBRID)
 _ROTATED = dict(hidden=512, feed_forward=1536, heads=2, kv_heads=1, key_heads=2, value_heads=4)
 SMALL_ROTATED = cut("2-4B", 3, **_ROTATED)
+_DEEP = cut("2-27B", 64, block=512, **_ROTATED)
 _UNTIED = cut("27B", 2, **_ROTATED)
 
 
@@ -131,6 +132,7 @@ CASES = {
     },
     "long-qwen3": Case(RandomModel(SMALL_QWEN3, packs.PQ2_0), 4500, small=False),
     "long-qwen35": Case(RandomModel(SMALL_HYBRID, packs.Q1_0), 4500, small=False),
+    "rotated-deep": Case(RandomModel(_DEEP, packs.PQ2_0), small=False),
     **{
         f"width-{name}": Case(RandomModel(cut(name, 2, vocabulary=1203), pack), small=False)
         for name, pack in zip(SHAPES, [*packs.PACKS.values(), packs.Q2_0, packs.PQ2_0, packs.PTQ1_0], strict=True)
