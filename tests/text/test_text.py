@@ -177,7 +177,8 @@ def test_places_are_those_of_a_dict_despite_collisions_and_repeats(count):
     assert all(places.find(text) == want.get(text, -1) for text in [*texts, b"", b"absent"])
 
 
-def test_all_pieces_at_once(tokenizer):
+def test_all_pieces_at_once(tokenizer, monkeypatch):
+    monkeypatch.setattr("bonsai_run.text.tokenizer._BATCH_TOKENS", 100)
     special = set(tokenizer.special.values())
     assert tokenizer.plain_pieces() == [tokenizer.piece(i) * (i not in special) for i in range(tokenizer.vocabulary)]
 
