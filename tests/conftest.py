@@ -58,6 +58,12 @@ def on_device(device, monkeypatch):
 
 
 @pytest.fixture
+def folds_early(monkeypatch):
+    """Small rotated models would otherwise end before the layers that read prompts in int8."""
+    monkeypatch.setattr("bonsai_run.gpu.fit.UNFOLDED_LAYERS", (0,) * 4)
+
+
+@pytest.fixture
 def says(monkeypatch):
     """Makes the CPU sample the tokens of a text."""
 

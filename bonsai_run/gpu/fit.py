@@ -11,7 +11,7 @@ from bonsai_run.gpu.plan import Layers, Matrix, Plan
 PASS_SHARES = 3  # of a whole pass, that a residual product may leave to be added up
 # What the rows of a step have in common.
 ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES, "candidates": 16 * abi.STEP_ROWS * abi.THREADS}
-UNFOLDED_LAYERS, _LAYER_PRODUCTS = 2, 4
+UNFOLDED_LAYERS = (4, 4, 2, 2)  # for a mixer's two products, and a feed-forward's
 _LONG_SHARE, _LARGE_SHARE = 128, 128 << 10  # of the mean product for one block: chunks, and bytes
 _LEAST_ROWS_SLOTS = 2
 _MOST_ROWS_SHARED_BYTES = 195 << 10  # more would halve an H100's L1, which slows attention
@@ -148,10 +148,11 @@ def step_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
 def foldable_matrices(plan: Plan, card: Card) -> list[Matrix]:
     """Those that may read a prompt in int8 with one scale a row: see `cuda/prompt/product_warpgroup.cuh`.
 
-    The head would gain nothing, since it reads few tokens. The first layers are left out because all others amplify
-    their errors: in a random model of 64 layers, two cause half of the logits' squared error.
+    The head would gain nothing, since it reads few tokens. The first layers are left out because all the others amplify
+    their errors, most of all those of their mixers.
     """
-    inner = [op.matrix for op in plan.layers if op.matrix][_LAYER_PRODUCTS * UNFOLDED_LAYERS :]
+    products = enumerate(op.matrix for op in plan.layers if op.matrix)
+    inner = (matrix for index, matrix in products if index // 4 >= UNFOLDED_LAYERS[index % 4])
     return [matrix for matrix in inner if card.tier >= 90 and matrix.rotation and matrix.layout.folds]
 
 

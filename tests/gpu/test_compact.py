@@ -25,6 +25,7 @@ from tests.support.emulator import EmulatedDevice
 from tests.support.loop import check_against_plain, logits_of
 from tests.support.models import CASES, SMALL_HYBRID, cut, damaged, published_plan
 
+pytestmark = pytest.mark.usefixtures("folds_early")
 SMALL_CARD, Q4 = Card(80, 28, 101376), KvTypes.named("q4_0", "q4_0")
 
 

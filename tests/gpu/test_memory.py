@@ -13,6 +13,8 @@ from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS, open_pair
 from tests.support.loop import TOKENS, Forced, run, task_on
 
+pytestmark = pytest.mark.usefixtures("folds_early")
+
 
 @devices("gpu", "gpu-80-28", "gpu-75-68", "gpu-70-28")
 @pytest.mark.parametrize("name", ["qwen3-Q1_0", "mixed-inputs", "rotated-tied"])

@@ -20,6 +20,7 @@ from bonsai_run.sampling import SampleParams
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.models import cut, relative_error, retyped
 
+pytestmark = pytest.mark.usefixtures("folds_early")
 EXACT = 2e-4  # an int8 value may round the other way
 BF16 = 4e-3  # a hand-off packet's rounding
 BATCHED = 6e-3  # up to five roundings to bf16, of 2e-3 each: weights, inputs, and three in a rotation

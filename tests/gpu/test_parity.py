@@ -12,12 +12,12 @@ from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.packs import PQ2_0, PTQ1_0, Q1_0, Q2_0, Pack
 from bonsai_run.files.synth import RandomModel
 from bonsai_run.gpu import fit, folding
-from bonsai_run.gpu.abi import LAYOUTS
+from bonsai_run.gpu.abi import LAYOUTS, Card
 from bonsai_run.gpu.plan import Plan
 from bonsai_run.sampling import GREEDY
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.loop import check_against_plain, logits_of
-from tests.support.models import CASES, KEPT_LOGITS, SMALL_HYBRID, SMALL_ROTATED, relative_error
+from tests.support.models import CASES, KEPT_LOGITS, SMALL_HYBRID, SMALL_ROTATED, published_plan, relative_error
 
 
 def error_against_llama(name, logits, oracle):
@@ -68,7 +68,7 @@ def test_prefill(name, device, checkpoint_of, oracle):
 def test_rotated_prompts_err_less_than_llama_cpp(name, device, checkpoint_of, oracle, monkeypatch):
     """In the deep model, as in a real one, nearly all layers are folded."""
     ratios = []
-    for layers in (fit.UNFOLDED_LAYERS, 0):
+    for layers in (fit.UNFOLDED_LAYERS, (0,) * 4):
         monkeypatch.setattr(fit, "UNFOLDED_LAYERS", layers)
         with engine_for(device, checkpoint_of(name)) as engine:
             logits = logits_of(engine, CASES[name].tokens)
@@ -166,11 +166,11 @@ class Spread(RandomModel):
 
 
 @devices("emulator-90", "gpu")
+@pytest.mark.usefixtures("folds_early")
 @pytest.mark.parametrize(("spread", "has_fourth_code"), [(4, False), (30, False), (4, True), (30, True)])
 def test_scales_that_vary_widely_are_not_folded(spread, has_fourth_code, device, tmp_path, oracle, monkeypatch):
     path = Spread(SMALL_ROTATED, PQ2_0, spread=spread, has_fourth_code=has_fourth_code).write(tmp_path / "model.gguf")
     checkpoint, tokens, errors = open_checkpoint(path), CASES["rotated-tied"].tokens[:16], []
-    monkeypatch.setattr(fit, "UNFOLDED_LAYERS", 0)
     for limit in (folding.MAX_ERROR, 1):
         monkeypatch.setattr(folding, "MAX_ERROR", limit)
         monkeypatch.setattr(folding, "MAX_TILE_ERROR", 4 * limit)
@@ -181,8 +181,16 @@ def test_scales_that_vary_widely_are_not_folded(spread, has_fourth_code, device,
 
 
 @devices("emulator-90", "gpu")
-def test_each_matrix_after_the_first_layers_is_judged_by_its_own_scales(device, tmp_path):
-    path = Spread(SMALL_ROTATED, PQ2_0, spread=30, part="blk.2.ssm_out").write(tmp_path / "model.gguf")
+@pytest.mark.usefixtures("folds_early")
+def test_each_matrix_is_judged_by_its_own_scales(device, tmp_path):
+    path = Spread(SMALL_ROTATED, PQ2_0, spread=30, part="blk.1.ffn_down").write(tmp_path / "model.gguf")
     with engine_for(device, open_checkpoint(path)) as engine:
         kernels = [own.kernel for own in engine.passes.body(8) if "matmul" in own.kernel]
-    assert [index for index, kernel in enumerate(kernels) if "folded" not in kernel] == [*range(8), 9]
+    assert [index for index, kernel in enumerate(kernels) if "folded" not in kernel] == [7]
+
+
+def test_the_first_layers_and_the_head_are_never_folded():
+    plan = published_plan("2-27B", PQ2_0)
+    folded = fit.foldable_matrices(plan, Card(90, 132, 232448))
+    layers = [matrix.name.split(".")[1] for matrix in plan.products if matrix not in folded]
+    assert layers == [*"000011112233", "weight"]

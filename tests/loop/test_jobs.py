@@ -32,6 +32,8 @@ from tests.support.emulator import EmulatedDevice
 from tests.support.loop import SYSTEM, TOKENS, bits, cold, lines_of
 from tests.support.models import published_plan
 
+pytestmark = pytest.mark.usefixtures("folds_early")
+
 
 def check_batch(path, device, lines, speculation=None, parallel=None, **options):
     with bonsai_run.load(path, device=device, speculation=Speculation(["none"]), **options) as model:

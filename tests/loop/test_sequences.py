@@ -14,6 +14,7 @@ from tests.support.drafters import DRAFTERS, open_pair
 from tests.support.loop import check_together, force_logits, logits_of, prefill, run, submit, task_on
 from tests.support.models import CASES
 
+pytestmark = pytest.mark.usefixtures("folds_early")
 TOKENS = CASES["long-qwen35"].tokens
 SAMPLED = Sampling(temperature=1.5, repeat_penalty=1.2, seed=3)
 

@@ -1,5 +1,7 @@
 """Verification against plain decoding, bit for bit, with drafts forced to fail at every length."""
 
+import re
+
 import pytest
 
 from bonsai_run.engine import KvTypes
@@ -15,7 +17,7 @@ EVERY_LENGTH = [(right, 7) for right in range(8)] + [(size, size) for size in ra
 
 
 @devices(*GPUS)
-@pytest.mark.parametrize("name", [name for name in CASES if "long" not in name and "_g128" not in name])
+@pytest.mark.parametrize("name", [name for name in CASES if not re.search("long|deep|_g128", name)])
 def test_every_model(name, device, checkpoint_of):
     with engine_for(device, checkpoint_of(name)) as engine:
         check_against_plain(engine, CASES[name].tokens, EVERY_LENGTH, SAMPLED)

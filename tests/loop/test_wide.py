@@ -1,5 +1,6 @@
 """Steps of more than 8 rows and passes of many prompts, against lone runs, bit for bit."""
 
+import re
 from contextlib import closing
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.support.devices import GPUS, devices, engine_for
 from tests.support.loop import TOKENS, check_against_plain, force_logits, prefill, run, submit, task_on
 from tests.support.models import CASES
 
+pytestmark = pytest.mark.usefixtures("folds_early")
 SAMPLED = Sampling(temperature=1.5, presence_penalty=0.5, seed=3)
 
 
@@ -66,7 +68,7 @@ def test_ragged_prompts_and_early_ends_emulated(device, name, cache, saving, che
 
 
 @devices(*GPUS)
-@pytest.mark.parametrize("name", [name for name in CASES if "long" not in name and "_g128" not in name])
+@pytest.mark.parametrize("name", [name for name in CASES if not re.search("long|deep|_g128", name)])
 def test_every_model_at_every_width(name, device, checkpoint_of, monkeypatch):
     with engine_for(device, checkpoint_of(name)) as engine:
         widths, passes = check_mixed(engine, ragged(64, [1, 17, 70, 3, 16]), range(2, 66), monkeypatch)

@@ -88,7 +88,7 @@ _HYBRID = dict(hidden=384, feed_forward=640, heads=3, kv_heads=1, key_heads=2, v
 SMALL_HYBRID = cut("27B", 3, **_HYBRID)
 _ROTATED = dict(hidden=512, feed_forward=1536, heads=2, kv_heads=1, key_heads=2, value_heads=4)
 SMALL_ROTATED = cut("2-4B", 3, **_ROTATED)
-_DEEP = cut("2-27B", 64, block=512, **_ROTATED)
+_DEEP = Shape(replace(SHAPES["2-27B"].config, vocabulary=301, **_ROTATED), 512, packs.BF16)
 _UNTIED = cut("27B", 2, **_ROTATED)
 
 
