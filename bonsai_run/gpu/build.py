@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 SOURCES = Path(__file__).parents[2] / "cuda"
 DIRECTORY = Path(__file__).parents[1] / "ptx"
 NVRTC = "nvidia-cuda-nvrtc-cu12"
-MODULES = ("prefill", "decode", "rows", "wide", "draft")  # the slowest to compile first
+MODULES = ("wide", "prefill", "rows", "decode", "draft")  # Volta takes longest, and most of that for the first
 TIMED_MODULES = ("timeline", "timeline_rows")
 TIERS = (90, 80, 75, 70)  # see cuda/common/ptx.cuh
 # A cubin spares the seconds that the driver needs to compile PTX, and it loads on any CUDA 12 driver.
