@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from bonsai_run.errors import BonsaiError
     from bonsai_run.generate import Generation
     from bonsai_run.model import Model, load
-    from bonsai_run.sampling import Sampling
-    from bonsai_run.settings import Speculation
+    from bonsai_run.options.sampling import Sampling
+    from bonsai_run.options.settings import Speculation
 
 __version__ = "0.2.0"
 __all__ = ["BonsaiError", "Generation", "Model", "Sampling", "Speculation", "load"]
-_HOMES = dict(zip(__all__, ("errors", "generate", "model", "sampling", "settings", "model"), strict=True))
+_HOMES = dict(
+    zip(__all__, ("errors", "generate", "model", "options.sampling", "options.settings", "model"), strict=True)
+)
 
 
 def __getattr__(name: str) -> Any:

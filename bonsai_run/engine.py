@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from bonsai_run.files.packs import Bytes, Floats
-from bonsai_run.sampling import Mask, Sampled, SampleParams
+from bonsai_run.options.sampling import Mask, Sampled, SampleParams
 
 STEP_ROWS = 8  # that cost little more than one
 WIDE_ROWS = 64  # the most that a step takes

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
-from bonsai_run.answer import Answer
 from bonsai_run.engine import WIDE_ROWS, ignore
 from bonsai_run.errors import Json, message_of
-from bonsai_run.schedule import Scheduler
-from bonsai_run.task import Reader
+from bonsai_run.scheduler.scheduler import Scheduler
+from bonsai_run.scheduler.task import Reader
+from bonsai_run.text.answer import Answer
 
 _READING_SECONDS = 0.02  # between two steps, once some lines wait
 _WINDOW = 1024  # lines of a batch, from the oldest that is unfinished to the newest that has been read

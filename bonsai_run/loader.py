@@ -17,8 +17,8 @@ from bonsai_run.gpu.engine import GpuEngine
 from bonsai_run.gpu.fit import fit_geometry, fit_rows_geometry
 from bonsai_run.gpu.plan import Plan, Taps
 from bonsai_run.gpu.vram import choose_plan, has_room
-from bonsai_run.reuse import SequencePool
-from bonsai_run.settings import DRAFT_MODELS, MTP, FilePath, Settings, Speculation
+from bonsai_run.options.settings import DRAFT_MODELS, MTP, FilePath, Settings, Speculation
+from bonsai_run.scheduler.prefix_cache import SequencePool
 from bonsai_run.system import gpu_index, model_path
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ class Loader:
         engine, settings = self.open_engine(least, wanted, progress, lines), self.settings
         if settings.prompt_cache is None:
             return SequencePool(engine)
-        from bonsai_run.prompt_cache import PromptCache
+        from bonsai_run.scheduler.prompt_cache import PromptCache
 
         drafter = self.drafter.name if self.drafter and engine.max_drafts else None
         arithmetic = f"{_SAVED_SINCE}; {engine.arithmetic}; {self.kv.keys.name} {self.kv.values.name}; {drafter}"

@@ -5,20 +5,20 @@ from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from typing import Any, Self
 
-from bonsai_run.answer import Answer
 from bonsai_run.engine import WIDE_ROWS, Progress, Vram, ignore
 from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError, require
 from bonsai_run.generate import Batch, Generation, Source
-from bonsai_run.kinds import is_list, whole
-from bonsai_run.line import with_line
 from bonsai_run.loader import Loader
-from bonsai_run.options import Option, check_keywords
-from bonsai_run.request import DEFAULT_TOKENS, Request, make_request, make_sampling, token_limit
-from bonsai_run.sampling import Sampling
-from bonsai_run.schedule import Scheduler
-from bonsai_run.settings import FilePath, Settings
-from bonsai_run.speculate import SharedDrafters
-from bonsai_run.task import Reader
+from bonsai_run.options.batch_line import with_line
+from bonsai_run.options.declare import Option, check_keywords
+from bonsai_run.options.kinds import is_list, whole
+from bonsai_run.options.request import DEFAULT_TOKENS, Request, make_request, make_sampling, token_limit
+from bonsai_run.options.sampling import Sampling
+from bonsai_run.options.settings import FilePath, Settings
+from bonsai_run.scheduler.scheduler import Scheduler
+from bonsai_run.scheduler.task import Reader
+from bonsai_run.speculate.drafters import SharedDrafters
+from bonsai_run.text.answer import Answer
 from bonsai_run.text.prompt import Prompt, check_template, encode_prompt
 from bonsai_run.text.rules import rules_of
 from bonsai_run.text.tokenizer import Tokenizer

@@ -10,12 +10,12 @@ MODULES = {
     ".".join(path.relative_to(ROOT / "bonsai_run").with_suffix("").parts): path
     for path in (ROOT / "bonsai_run").rglob("*.py")
 }
-BASICS = {"errors", "system", "kinds", "options", "sampling", "settings", "files"}
+BASICS = {"errors", "system", "options", "files"}
 # What each sub-package may import, beside itself. The GPU borrows a drafter's constants from the reference.
 MAY_IMPORT = {
     "cpu": BASICS | {"engine"},
     "gpu": BASICS | {"engine", "cpu"},
-    "text": BASICS | {"request", "speculate"},
+    "text": BASICS | {"engine", "scheduler", "speculate"},
     "files": BASICS | {"text"},
 }
 
@@ -38,7 +38,7 @@ def test_sub_packages_know_only_what_they_need(package):
 
 
 def test_nothing_below_the_command_prints_or_imports_it():
-    below = [module for module in MODULES if not module.startswith(("cli.", "__main__"))]
+    below = [module for module in MODULES if not module.startswith(("cli.", "jobs.", "daemon.", "__main__"))]
     assert not [
         module for module in below if "cli" in own_imports_of(module) or " print(" in MODULES[module].read_text("utf-8")
     ]
@@ -50,7 +50,7 @@ def test_only_the_scheduler_steps_the_engine():
         for module, path in MODULES.items()
         if any(f"engine.{call}(" in path.read_text("utf-8") for call in ("forward", "prefill"))
     }
-    assert callers == {"schedule"}
+    assert callers == {"scheduler.scheduler"}
 
 
 def test_sub_packages_are_one_deep():

@@ -7,21 +7,21 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
 
-from bonsai_run.cli import items, openai
-from bonsai_run.cli.items import Item
-from bonsai_run.cli.model import in_gigabytes
+from bonsai_run.cli.loading import in_gigabytes
 from bonsai_run.cli.output import spell_error
 from bonsai_run.errors import BonsaiError, Json, check, check_text
-from bonsai_run.line import with_line
-from bonsai_run.request import make_sampling
-from bonsai_run.sampling import Sampling
+from bonsai_run.jobs import items, openai
+from bonsai_run.jobs.items import Item
+from bonsai_run.options.batch_line import with_line
+from bonsai_run.options.request import make_sampling
+from bonsai_run.options.sampling import Sampling
 
 if TYPE_CHECKING:
-    from bonsai_run.answer import Answer
-    from bonsai_run.cli.answer import AnswerFront
-    from bonsai_run.cli.job import Job
+    from bonsai_run.cli.run import AnswerFront
     from bonsai_run.generate import Batch, Generation
+    from bonsai_run.jobs.job import Job
     from bonsai_run.model import Model
+    from bonsai_run.text.answer import Answer
 
 
 def _describe(model: "Model", sampling: Sampling) -> tuple[str, str]:
@@ -135,7 +135,7 @@ class Backend:
     def job(self, front: "Job", shared: Json, kind: str, parallel: int | None, has_file: bool) -> None:
         model, lines = self._model, _Lines(self._model, front, shared, kind)
         if has_file:
-            from bonsai_run.cli.resume import describe_job
+            from bonsai_run.jobs.resume import describe_job
 
             front.resume(describe_job(model, shared, kind))
         with closing(model.start_batch(shared, lines.next_answer, parallel, front.progress)) as batch:

@@ -13,17 +13,17 @@ import numpy as np
 
 from bonsai_run.cli import output
 from bonsai_run.cli.commands import BenchOptions
-from bonsai_run.cli.model import check_settings, open_model
+from bonsai_run.cli.loading import check_settings, open_model
 from bonsai_run.engine import STEP_ROWS, Engine, Sequence
 from bonsai_run.errors import Json, require
 from bonsai_run.model import Model
-from bonsai_run.reuse import SequencePool
-from bonsai_run.sampling import Sampled, SampleParams, Sampling
-from bonsai_run.schedule import Scheduler
-from bonsai_run.settings import Settings
-from bonsai_run.speculate import Drafter, ModelDrafter
+from bonsai_run.options.sampling import Sampled, SampleParams, Sampling
+from bonsai_run.options.settings import Settings
+from bonsai_run.scheduler.prefix_cache import SequencePool
+from bonsai_run.scheduler.scheduler import Scheduler
+from bonsai_run.scheduler.task import Task
+from bonsai_run.speculate.drafters import Drafter, ModelDrafter
 from bonsai_run.system import gpu_index
-from bonsai_run.task import Task
 
 Rewind = Callable[[], list[Sequence]]
 _PROMPT_TOKENS, _ROUNDS = 32, 16  # of the speculation tests

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bonsai_run.cli import output
-from bonsai_run.cli.model import check_settings, open_model
+from bonsai_run.cli.loading import check_settings, open_model
 from bonsai_run.cpu.reference import Memory, Reference
 from bonsai_run.engine import Progress, ignore
 from bonsai_run.errors import BonsaiError, Json, NotFiniteError, require
@@ -16,10 +16,10 @@ from bonsai_run.files.packs import Floats
 from bonsai_run.gpu.engine import GpuEngine
 from bonsai_run.gpu.plan import Taps
 from bonsai_run.model import Model
-from bonsai_run.reuse import SequencePool
-from bonsai_run.schedule import Scheduler
+from bonsai_run.scheduler.prefix_cache import SequencePool
+from bonsai_run.scheduler.scheduler import Scheduler
+from bonsai_run.scheduler.task import Task
 from bonsai_run.system import gpu_index
-from bonsai_run.task import Task
 
 CHECK_TEXT = (
     "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\nAir scatters short waves of light "

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from bonsai_run.kinds import FLAG, PATH, TEXT, TEXTS, Kind, one_of, whole
-from bonsai_run.options import Declared, Group, Option, option, options_of
-from bonsai_run.request import OPTIONS as REQUEST_OPTIONS
-from bonsai_run.settings import Settings, Speculation
+from bonsai_run.options.declare import Declared, Group, Option, option, options_of
+from bonsai_run.options.kinds import FLAG, PATH, TEXT, TEXTS, Kind, one_of, whole
+from bonsai_run.options.request import OPTIONS as REQUEST_OPTIONS
+from bonsai_run.options.settings import Settings, Speculation
 
 _model, _prompt, _jobs = (partial(option, group=group) for group in (Group.MODEL, Group.PROMPT, Group.JOBS))
 _PATHS = replace(TEXTS, metavar="FILE")
@@ -159,7 +159,7 @@ _LOADING = _some(options_of(Settings), "device cache_type_k cache_type_v kv_mean
 _LOADING = options_of(SourceOptions) | _LOADING | _CONSOLE
 _BENCH = options_of(BenchOptions, Speculation) | _some(REQUEST_OPTIONS, "temperature top_k") | _LOADING
 MAIN = Command(
-    "answer",
+    "run",
     "Answers a prompt with a Bonsai model. The answer alone goes to stdout.",
     options_of(RunOptions, SourceOptions) | REQUEST_OPTIONS | options_of(Settings, Speculation, ConsoleOptions),
 )

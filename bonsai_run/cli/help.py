@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bonsai_run.cli.commands import COMMANDS, MAIN, Command
-from bonsai_run.options import Group, Option
+from bonsai_run.options.declare import Group, Option
 
 _COLUMN = 34
 # What `--help` shows beside a command's own options. They come first in `--help-all`.

@@ -6,7 +6,7 @@ from typing import Any
 
 from bonsai_run.cli import output
 from bonsai_run.cli.commands import InfoOptions
-from bonsai_run.cli.model import check_settings, in_gigabytes, open_model
+from bonsai_run.cli.loading import check_settings, in_gigabytes, open_model
 from bonsai_run.engine import KvTypes
 from bonsai_run.errors import Json, NoGpuError
 from bonsai_run.files.checkpoint import Checkpoint

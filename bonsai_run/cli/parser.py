@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 from bonsai_run.cli.commands import COMMANDS, MAIN, Command
 from bonsai_run.errors import BonsaiError, Json, UsageError, parse_json, warn
-from bonsai_run.kinds import NAMES, OBJECT, PATH
-from bonsai_run.options import Option
+from bonsai_run.options.declare import Option
+from bonsai_run.options.kinds import NAMES, OBJECT, PATH
 
 FILE_OF = "{}_file"  # the name under which an option's file arrives
 
@@ -104,7 +104,7 @@ def _parsed_by_a_holder(flags: list[tuple[str, str, bool]], words: list[str]) ->
     """Importing Typer takes longer than a kept model's answer, and its holder has done that."""
     if not (os.environ.get("BONSAI_KEEP_ALIVE") or any(word.startswith("--keep-alive") for word in words)):
         return None
-    from bonsai_run.cli import sockets
+    from bonsai_run.daemon import transport as sockets
 
     with suppress(BonsaiError):
         return next(filter(None, (sockets.ask(path, "parse", flags, words) for path in sockets.holders(True))), None)

@@ -15,7 +15,7 @@ from bonsai_run.cli import output
 from bonsai_run.cli.check import log_softmax
 from bonsai_run.cli.commands import PerplexityOptions
 from bonsai_run.cli.input import read_text
-from bonsai_run.cli.model import check_settings, open_model
+from bonsai_run.cli.loading import check_settings, open_model
 from bonsai_run.cpu.reference import hadamard
 from bonsai_run.engine import Progress, ignore
 from bonsai_run.errors import BonsaiError, Json, UsageError, about, warn
@@ -24,7 +24,7 @@ from bonsai_run.files.logits import LogitsFile, scored
 from bonsai_run.files.means import holds_means, write_means
 from bonsai_run.files.packs import Floats
 from bonsai_run.model import Model
-from bonsai_run.task import Task
+from bonsai_run.scheduler.task import Task
 
 
 def _standard_error(values: list[float]) -> float:

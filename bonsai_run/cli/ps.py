@@ -1,6 +1,7 @@
 """`ps`: the kept models."""
 
-from bonsai_run.cli import output, sockets
+from bonsai_run.cli import output
+from bonsai_run.daemon import transport as sockets
 from bonsai_run.errors import Json
 
 

@@ -3,7 +3,8 @@
 import os
 
 from bonsai_run import system
-from bonsai_run.cli import output, sockets
+from bonsai_run.cli import output
+from bonsai_run.daemon import transport as sockets
 from bonsai_run.errors import Json, check, warn
 
 

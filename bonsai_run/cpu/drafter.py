@@ -8,7 +8,7 @@ from bonsai_run.cpu.reference import Memory, Reference, attend, rms_norm, sigmoi
 from bonsai_run.files.config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
 from bonsai_run.files.drafter import DraftModel
 from bonsai_run.files.packs import Floats
-from bonsai_run.settings import DSPARK, MTP
+from bonsai_run.options.settings import DSPARK, MTP
 
 ABSENT = -1e30  # the score of a token that a short head lacks
 

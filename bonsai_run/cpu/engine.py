@@ -16,7 +16,7 @@ from bonsai_run.errors import NotFiniteError
 from bonsai_run.files.checkpoint import Checkpoint
 from bonsai_run.files.drafter import DraftModel
 from bonsai_run.files.packs import Bytes, Floats
-from bonsai_run.sampling import Mask, Sampled, SampleParams
+from bonsai_run.options.sampling import Mask, Sampled, SampleParams
 
 
 def _copy(destinations: list[Floats], sources: list[Floats]) -> None:

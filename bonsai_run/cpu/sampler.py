@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bonsai_run.files.packs import Floats
-from bonsai_run.sampling import Logprobs, Mask, Sampling
+from bonsai_run.options.sampling import Logprobs, Mask, Sampling
 
 
 def _gumbel(seed: int, position: int, tokens: np.ndarray) -> Floats:

@@ -14,7 +14,7 @@ from bonsai_run.files.checkpoint import Checkpoint, Tensor, check_shape, map_ten
 from bonsai_run.files.config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, read_config, tensor_name
 from bonsai_run.files.container import Container, Metadata, TensorInfo, open_container
 from bonsai_run.files.rotation import Rotation, read_drafters_rotation
-from bonsai_run.settings import DFLASH, DSPARK, MTP
+from bonsai_run.options.settings import DFLASH, DSPARK, MTP
 
 NO_WINDOW = 1 << 30
 MAX_DRAFTS = 15  # in the largest published block

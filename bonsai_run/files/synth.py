@@ -16,7 +16,7 @@ from bonsai_run.files.config import EMBEDDING, OUTPUT, OUTPUT_NORM, Config, tens
 from bonsai_run.files.drafter import DraftModel, drafter_shapes
 from bonsai_run.files.packs import Bytes, Pack, Plain
 from bonsai_run.files.writer import Table, config_metadata, write_gguf
-from bonsai_run.settings import DFLASH, DSPARK, MTP
+from bonsai_run.options.settings import DFLASH, DSPARK, MTP
 from bonsai_run.text import tokenizer
 from bonsai_run.text.tokenizer import END_THINK, THINK
 

@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass
 from enum import IntEnum
 from typing import Any
 
-from bonsai_run import engine, sampling
+from bonsai_run import engine
 from bonsai_run.files import config, packs
+from bonsai_run.options import sampling
 
 STEP_ROWS = engine.STEP_ROWS
 WIDE_ROWS = engine.WIDE_ROWS

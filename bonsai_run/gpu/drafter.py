@@ -18,8 +18,8 @@ from bonsai_run.gpu.prefill import Pass, Pending
 from bonsai_run.gpu.sequence import GpuSequence
 from bonsai_run.gpu.step import RowsStep, sample_launch, write_table
 from bonsai_run.gpu.weights import upload_weights
-from bonsai_run.sampling import SampleParams, Sampling
-from bonsai_run.settings import DFLASH, DSPARK, MTP
+from bonsai_run.options.sampling import SampleParams, Sampling
+from bonsai_run.options.settings import DFLASH, DSPARK, MTP
 
 _MAX_LAG = abi.PREFILL_TOKENS // 2  # of positions that wait in the taps while nothing is drafted
 

@@ -7,7 +7,7 @@ from typing import Any
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Buffers
 from bonsai_run.gpu.plan import Layers, Matrix, Op
-from bonsai_run.sampling import SampleParams
+from bonsai_run.options.sampling import SampleParams
 
 
 def address(buffers: Buffers, name: str) -> int | None:

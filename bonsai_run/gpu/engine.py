@@ -25,7 +25,7 @@ from bonsai_run.gpu.step import OneRowStep, RowsStep, sample_launch, write_table
 from bonsai_run.gpu.vram import HEADROOM_BYTES, SLACK_BYTES, VramUse, choose_plan, vram_needed
 from bonsai_run.gpu.weights import upload_weights
 from bonsai_run.gpu.wide import WideSteps
-from bonsai_run.sampling import Mask, Sampled, SampleParams
+from bonsai_run.options.sampling import Mask, Sampled, SampleParams
 
 if TYPE_CHECKING:
     from bonsai_run.gpu.driver import Device

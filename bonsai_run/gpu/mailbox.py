@@ -10,7 +10,7 @@ import numpy as np
 from bonsai_run.files.packs import Floats
 from bonsai_run.gpu import abi, encode
 from bonsai_run.gpu.memory import Stream
-from bonsai_run.sampling import Logprobs, Mask, Sampled, SampleParams
+from bonsai_run.options.sampling import Logprobs, Mask, Sampled, SampleParams
 
 T = TypeVar("T")
 _MAILBOX_BYTES = abi.WIDE_ROWS * (4 + sizeof(abi.Logprobs))

@@ -12,7 +12,7 @@ from bonsai_run.gpu.abi import Buffer, Buffers, Kind, Launch
 from bonsai_run.gpu.fit import ROWS_SIZES, Geometry, lay_out, token_sizes
 from bonsai_run.gpu.memory import Stream, carve
 from bonsai_run.gpu.plan import Op, Plan
-from bonsai_run.sampling import SampleParams
+from bonsai_run.options.sampling import SampleParams
 
 _LIGHT_THREADS = 256
 _PREFETCHED_BYTES = 256 << 10  # by each block of a graph's kernel, for the next

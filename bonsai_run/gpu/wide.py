@@ -10,7 +10,7 @@ from bonsai_run.gpu.fit import Geometry, lay_out, token_sizes
 from bonsai_run.gpu.memory import Stream, carve
 from bonsai_run.gpu.plan import Matrix, Op, Plan
 from bonsai_run.gpu.step import Replayer, sample_launch, step_struct, write_table
-from bonsai_run.sampling import SampleParams
+from bonsai_run.options.sampling import SampleParams
 
 WIDTHS = (16, 32, abi.WIDE_ROWS)
 _PREFETCHED_STATE_BYTES = 170 << 10  # for each SM; more would crowd L2

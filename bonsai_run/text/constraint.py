@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bonsai_run.errors import BonsaiError, about, check, parse_json
-from bonsai_run.request import Request
-from bonsai_run.sampling import Mask
-from bonsai_run.speculate import Drafter
+from bonsai_run.options.request import Request
+from bonsai_run.options.sampling import Mask
+from bonsai_run.speculate.drafters import Drafter
 from bonsai_run.text.prompt import Prompt
 from bonsai_run.text.reply import TOKENS_BEFORE, is_quoted
 from bonsai_run.text.tokenizer import BLANK_LINE, END_THINK, THINK, TOOL_CALL, Tokenizer

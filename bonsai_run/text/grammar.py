@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bonsai_run.errors import BonsaiError, Json, missing_extra
-from bonsai_run.sampling import Mask
+from bonsai_run.options.sampling import Mask
 from bonsai_run.text.gbnf import to_lark
 from bonsai_run.text.tokenizer import Tokenizer
 

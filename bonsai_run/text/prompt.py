@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from bonsai_run.errors import MAX_CHARACTERS, BonsaiError, Json, UsageError, check, check_text, require
-from bonsai_run.request import Request
+from bonsai_run.options.request import Request
 from bonsai_run.text.template import compile_template
 from bonsai_run.text.tokenizer import END_THINK, NEW_TURN, THINK, Tokenizer
 from bonsai_run.text.turns import Renderer, preface, turns_of

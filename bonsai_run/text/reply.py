@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bonsai_run.errors import BonsaiError, Json
-from bonsai_run.request import Request
+from bonsai_run.options.request import Request
 from bonsai_run.text.prompt import Prompt
 from bonsai_run.text.tokenizer import BLANK_LINE, CLOSE_THINKING, END_THINK, THINK, TOOL_CALL, Tokenizer
 

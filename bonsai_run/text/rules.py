@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from bonsai_run.request import Request
+from bonsai_run.options.request import Request
 
 if TYPE_CHECKING:
     from bonsai_run.text.constraint import Constraint

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from bonsai_run.errors import BonsaiError, Json, UsageError, about, check, check_json, check_text, parse_json
-from bonsai_run.request import Request
+from bonsai_run.options.request import Request
 from bonsai_run.text.calls import Call, find_calls
 from bonsai_run.text.messages import function_of
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from bonsai_run.errors import BonsaiError, Json, require
-from bonsai_run.request import Request
+from bonsai_run.options.request import Request
 from bonsai_run.text.template import render_template
 from bonsai_run.text.tokenizer import BLANK_LINE, CLOSE_THINKING, THINK, Tokenizer
 

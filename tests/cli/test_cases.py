@@ -90,7 +90,7 @@ def test_thinking_that_never_ends(saying, monkeypatch):
     model = saying(["\t", "a", "b", "a"], ["\n", "Y", EOS])
     assert "--temp auto" in cli(*model, "-p", "Hi", "-n", "20", status=1)[1]
     assert "raise -c" in cli(*model, "-p", "Hi", "-c", "20", status=1)[1]
-    monkeypatch.setattr("bonsai_run.request.DEFAULT_TOKENS", 50)
+    monkeypatch.setattr("bonsai_run.options.request.DEFAULT_TOKENS", 50)
     with bonsai_run.load(model[1], device="cpu") as loaded, pytest.warns(match="`temperature=auto`"):
         reply = loaded.generate("Hi")
         assert (reply.read(), reply.reasoning, reply.error) == ("Y", "ab" * 25, None)

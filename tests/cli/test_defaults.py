@@ -52,7 +52,7 @@ def test_an_answer_that_a_default_or_the_context_cuts_fails(monkeypatch):
         assert out.startswith("Hello!") and "-c cut" in err
     rows, _ = batch(*options, "-c", "40", lines=[{"prompt": "Hello"}, {"prompt": "Hello", "max_tokens": 2}], status=1)
     assert ["error" in row for row in rows] == [True, False] and rows[0]["text"].startswith("Hello!")
-    monkeypatch.setattr("bonsai_run.request.DEFAULT_TOKENS", 3)
+    monkeypatch.setattr("bonsai_run.options.request.DEFAULT_TOKENS", 3)
     with (
         bonsai_run.load("demo", device="cpu") as model,
         pytest.raises(bonsai_run.BonsaiError, match="`max_tokens` cut"),

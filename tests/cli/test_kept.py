@@ -15,12 +15,12 @@ from pathlib import Path
 import pytest
 
 import bonsai_run
-from bonsai_run.cli import sockets
-from bonsai_run.cli.model import advising, new_model
-from bonsai_run.cli.wire import MAX_BYTES
+from bonsai_run.cli.loading import advising, new_model
+from bonsai_run.daemon import transport as sockets
+from bonsai_run.daemon.protocol import MAX_BYTES
 from bonsai_run.errors import OutOfMemoryError, UsageError
 from bonsai_run.gpu.vram import SLACK_BYTES
-from bonsai_run.settings import Settings
+from bonsai_run.options.settings import Settings
 from bonsai_run.system import DEMO, wait_for_exit
 from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_json, cli, shell
 from tests.support.devices import devices
@@ -88,7 +88,7 @@ def test_a_call_imports_nothing_heavy():
     schema = ("-p", QUESTION, "-j", '{"const": 1}', "--reasoning", "off")
     cli(*CPU, *KEEP, *schema)
     out, imports = cli(*CPU, *KEEP, *schema, PYTHONPROFILEIMPORTTIME="1")
-    assert out == "1\n" and "bonsai_run.cli.kept" in imports
+    assert out == "1\n" and "bonsai_run.daemon.client" in imports
     assert not [name for name in ("numpy", "typer", "cuda", "jinja2", "llguidance") if name in imports]
 
 
@@ -153,7 +153,7 @@ def test_another_file_install_or_load_option_gets_another_holder(tmp_path):
     tokens(*KEEP, CUDA_VISIBLE_DEVICES="1")
     package = shutil.copytree(Path(bonsai_run.__file__).parent, tmp_path / "bonsai_run", ignore=lambda *_: ["ptx"])
     for _ in range(2):
-        (package / "answer.py").touch()
+        (package / "model.py").touch()
         tokens(*KEEP, cwd=tmp_path)
     assert len(kept()) == 6
 

@@ -17,8 +17,8 @@ from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.plan import Plan, Saving
 from bonsai_run.gpu.vram import HEADROOM_BYTES, VramUse, choose_plan, vram_needed
-from bonsai_run.sampling import GREEDY
-from bonsai_run.settings import MTP
+from bonsai_run.options.sampling import GREEDY
+from bonsai_run.options.settings import MTP
 from tests.support.command import cli
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.emulator import EmulatedDevice

@@ -21,8 +21,8 @@ from bonsai_run.gpu import abi, encode
 from bonsai_run.gpu.abi import Launch
 from bonsai_run.gpu.prefill import Pass
 from bonsai_run.gpu.step import write_table
-from bonsai_run.sampling import SampleParams
-from bonsai_run.settings import DFLASH, DSPARK, MTP
+from bonsai_run.options.sampling import SampleParams
+from bonsai_run.options.settings import DFLASH, DSPARK, MTP
 from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS, PROMPTS, draft_count, open_pair, small
 from tests.support.loop import prefill, run, submit, task_on

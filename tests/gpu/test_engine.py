@@ -17,7 +17,7 @@ from bonsai_run.files.synth import SHAPES
 from bonsai_run.gpu import build, driver, fit
 from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.vram import SLACK_BYTES, VramUse, vram_needed
-from bonsai_run.settings import Speculation
+from bonsai_run.options.settings import Speculation
 from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS
 from tests.support.emulator import EmulatedDevice

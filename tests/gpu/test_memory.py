@@ -7,8 +7,8 @@ import pytest
 
 from bonsai_run.engine import KvTypes
 from bonsai_run.gpu.plan import Saving
-from bonsai_run.sampling import SampleParams, Sampling
-from bonsai_run.speculate import ModelDrafter
+from bonsai_run.options.sampling import SampleParams, Sampling
+from bonsai_run.speculate.drafters import ModelDrafter
 from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS, open_pair
 from tests.support.loop import TOKENS, Forced, run, task_on

@@ -16,7 +16,7 @@ from bonsai_run.gpu import abi, encode
 from bonsai_run.gpu.abi import Kind
 from bonsai_run.gpu.prefill import body_launches, head_launches
 from bonsai_run.gpu.step import write_table
-from bonsai_run.sampling import SampleParams
+from bonsai_run.options.sampling import SampleParams
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.models import cut, relative_error, retyped
 

@@ -14,7 +14,7 @@ from bonsai_run.files.synth import RandomModel
 from bonsai_run.gpu import fit, folding
 from bonsai_run.gpu.abi import LAYOUTS, Card
 from bonsai_run.gpu.plan import Plan
-from bonsai_run.sampling import GREEDY
+from bonsai_run.options.sampling import GREEDY
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.loop import check_against_plain, logits_of
 from tests.support.models import CASES, KEPT_LOGITS, SMALL_HYBRID, SMALL_ROTATED, published_plan, relative_error

@@ -7,7 +7,7 @@ from bonsai_run.errors import UsageError
 from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.synth import RandomModel
-from bonsai_run.sampling import SampleParams, Sampling
+from bonsai_run.options.sampling import SampleParams, Sampling
 from tests.support.devices import devices, engine_for
 from tests.support.loop import submit
 from tests.support.models import cut

@@ -22,9 +22,9 @@ from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.fit import fit_geometry, lay_out
 from bonsai_run.gpu.plan import Saving
 from bonsai_run.gpu.wide import wide_sizes
-from bonsai_run.reuse import CachedSequence
-from bonsai_run.settings import MTP
-from bonsai_run.task import Reader, Task
+from bonsai_run.options.settings import MTP
+from bonsai_run.scheduler.prefix_cache import CachedSequence
+from bonsai_run.scheduler.task import Reader, Task
 from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_lines, batch, cli
 from tests.support.devices import GPUS, devices
 from tests.support.drafters import DRAFTERS
@@ -148,9 +148,9 @@ def test_lines_that_outgrow_vram_wait_in_the_hosts_memory(
     count, start, length = (2, 58, 8) if device.name == "emulator" else (20, 30, 900)
     path = checkpoint_of("qwen3-Q1_0" if device.name == "emulator" else "long-qwen35").path
     if device.name == "emulator":
-        monkeypatch.setattr("bonsai_run.admit._STEP_TOKENS", 2)
-        monkeypatch.setattr("bonsai_run.admit._LEAST_GROWTH", 1)
-        monkeypatch.setattr("bonsai_run.admit._GROWTH_SHARE", 99)
+        monkeypatch.setattr("bonsai_run.scheduler.admission._STEP_TOKENS", 2)
+        monkeypatch.setattr("bonsai_run.scheduler.admission._LEAST_GROWTH", 1)
+        monkeypatch.setattr("bonsai_run.scheduler.admission._GROWTH_SHARE", 99)
     monkeypatch.setattr("bonsai_run.gpu.engine._PLENTY_BYTES", 1 << 60)
     lines = lines_of([TOKENS[i : i + start] for i in range(count)], [length] * count)
     with bonsai_run.load(path, device=on_device, speculation=Speculation(["none"])) as model:

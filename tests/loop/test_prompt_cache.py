@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import prompt_cache
+from bonsai_run.scheduler import prompt_cache
 from bonsai_run.system import DEMO
 from tests.support.command import COMMAND, CPU, ENVIRONMENT, cli
 from tests.support.devices import devices
@@ -190,7 +190,9 @@ def test_a_full_disk_leaves_the_answer_and_the_old_file(cache):
 
 
 def test_a_kill_while_writing_leaves_the_old_file(cache):
-    program = "import os, runpy, bonsai_run.prompt_cache as r; r.json.dumps = lambda _: os.kill(os.getpid(), 9)"
+    program = (
+        "import os, runpy, bonsai_run.scheduler.prompt_cache as r; r.json.dumps = lambda _: os.kill(os.getpid(), 9)"
+    )
     before, arguments = cache.read_bytes(), command(cache, SYSTEM * 9)[len(COMMAND) :]
     killed = subprocess.run(
         [sys.executable, "-c", f"{program}; runpy.run_module('bonsai_run', run_name='__main__')", *arguments],

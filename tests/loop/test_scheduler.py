@@ -12,7 +12,7 @@ import bonsai_run
 from bonsai_run import BonsaiError, Speculation
 from bonsai_run.engine import ignore
 from bonsai_run.gpu.vram import vram_needed
-from bonsai_run.tickets import Tickets
+from bonsai_run.scheduler.batch import Tickets
 from tests.support.command import ANSWER, QUESTION
 from tests.support.devices import devices
 from tests.support.emulator import EmulatedDevice

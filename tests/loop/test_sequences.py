@@ -7,8 +7,8 @@ import pytest
 
 from bonsai_run.engine import KvTypes, Row
 from bonsai_run.errors import OutOfMemoryError
-from bonsai_run.sampling import SampleParams, Sampling
-from bonsai_run.speculate import ModelDrafter
+from bonsai_run.options.sampling import SampleParams, Sampling
+from bonsai_run.speculate.drafters import ModelDrafter
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.drafters import DRAFTERS, open_pair
 from tests.support.loop import check_together, force_logits, logits_of, prefill, run, submit, task_on

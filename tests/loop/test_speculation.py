@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import Speculation, lookup_cache
+from bonsai_run import Speculation
 from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.vram import HEADROOM_BYTES, vram_needed
-from bonsai_run.lookup_cache import LookupCache
-from bonsai_run.ngram import EMPTY, NgramTable
-from bonsai_run.speculate import MAX_PAUSE, ModelDrafter, NgramDrafter, Pace, Speculator
+from bonsai_run.speculate import lookup_cache
+from bonsai_run.speculate.drafters import MAX_PAUSE, ModelDrafter, NgramDrafter, Pace, Speculator
+from bonsai_run.speculate.lookup_cache import LookupCache
+from bonsai_run.speculate.ngram import EMPTY, NgramTable
 from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_json, cli
 from tests.support.devices import devices
 from tests.support.drafters import DRAFTERS, open_pair

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from bonsai_run.engine import KvTypes
-from bonsai_run.sampling import GREEDY, Sampling
+from bonsai_run.options.sampling import GREEDY, Sampling
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.loop import check_against_plain
 from tests.support.models import CASES

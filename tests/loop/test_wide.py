@@ -8,8 +8,8 @@ import pytest
 
 from bonsai_run.engine import WIDE_ROWS, KvTypes, Row
 from bonsai_run.gpu.plan import Saving
-from bonsai_run.sampling import SampleParams, Sampling
-from bonsai_run.tickets import Tickets
+from bonsai_run.options.sampling import SampleParams, Sampling
+from bonsai_run.scheduler.batch import Tickets
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.loop import TOKENS, check_against_plain, force_logits, prefill, run, submit, task_on
 from tests.support.models import CASES
@@ -38,7 +38,7 @@ def check_mixed(engine, prompts, counts, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(engine, "forward", lambda rows: (widths.append(len(rows)), forward(rows))[1])
         patch.setattr(engine, "prefill", lambda passages: (passes.append(len(passages)), read(passages))[1])
-        patch.setattr("bonsai_run.schedule._STALL_SECONDS", 1e6)
+        patch.setattr("bonsai_run.scheduler.scheduler._STALL_SECONDS", 1e6)
         together = list(tasks())
         patch.setattr(Tickets, "prompt_rate", 1e6)  # so that all prompts are read before the first step
         got = run(engine, *together)

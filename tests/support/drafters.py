@@ -8,7 +8,7 @@ from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.drafter import open_drafter
 from bonsai_run.files.synth import RandomDrafter
-from bonsai_run.settings import DFLASH, DSPARK, MTP
+from bonsai_run.options.settings import DFLASH, DSPARK, MTP
 from tests.support.models import CASES
 
 PROMPTS = [np.random.default_rng(seed).integers(0, 256, 21 + 9 * seed).tolist() for seed in range(4)]

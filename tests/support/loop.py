@@ -7,10 +7,10 @@ import numpy as np
 
 from bonsai_run import Sampling
 from bonsai_run.errors import BonsaiWarning
-from bonsai_run.reuse import SequencePool
-from bonsai_run.sampling import PLAIN, SampleParams
-from bonsai_run.schedule import Scheduler
-from bonsai_run.task import Reader, Task
+from bonsai_run.options.sampling import PLAIN, SampleParams
+from bonsai_run.scheduler.prefix_cache import SequencePool
+from bonsai_run.scheduler.scheduler import Scheduler
+from bonsai_run.scheduler.task import Reader, Task
 from tests.support.models import CASES
 
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import bonsai_run
 from bonsai_run import BonsaiError
-from bonsai_run.request import Request
+from bonsai_run.options.request import Request
 from bonsai_run.text.prompt import Prompt
 from bonsai_run.text.rules import rules_of
 

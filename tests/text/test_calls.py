@@ -10,7 +10,7 @@ import pytest
 
 import bonsai_run
 from bonsai_run import BonsaiError, Sampling
-from bonsai_run.request import Request
+from bonsai_run.options.request import Request
 from bonsai_run.text.calls import CLOSE, OPEN, CallFilter
 from bonsai_run.text.tools import Toolbox
 from tests.support.chat import JSON_CALL, TOOLS, tagged

@@ -11,7 +11,7 @@ import pytest
 
 import bonsai_run
 from bonsai_run import BonsaiError
-from bonsai_run.request import Request
+from bonsai_run.options.request import Request
 from bonsai_run.text.tools import Toolbox
 from tests.support.chat import JSON_CALL, PARAMETERS, TEMPLATE, TOOLS, tagged, write_caller
 from tests.support.command import ANSWER, CPU, QUESTION, as_json, cli, prompt_tokens

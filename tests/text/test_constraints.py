@@ -163,7 +163,7 @@ def test_choices_need_no_extra_and_plain_runs_import_none_of_this(tmp_path):
     assert "uv tool install" in cli(*CPU, "-p", QUESTION, "-j", "{}", cwd=tmp_path, status=1)[1]
     imports = cli(*CPU, "-p", QUESTION, PYTHONPROFILEIMPORTTIME="1")[1]
     assert "bonsai_run.text.prompt" in imports and not re.search(
-        "llguidance|jsonschema|constraint|text.(calls|messages|tools|schema)|prompt_cache|cli.job", imports
+        "llguidance|jsonschema|constraint|text.(calls|messages|tools|schema)|prompt_cache|jobs.job", imports
     )
 
 

@@ -9,7 +9,7 @@ import pytest
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.container import Metadata
-from bonsai_run.request import Request
+from bonsai_run.options.request import Request
 from bonsai_run.system import DEMO
 from bonsai_run.text.reply import StopFilter
 from bonsai_run.text.tokenizer import Tokenizer, _Places

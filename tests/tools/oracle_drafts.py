@@ -16,7 +16,7 @@ from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.config import EMBEDDING, OUTPUT
 from bonsai_run.files.writer import write_gguf
-from bonsai_run.settings import MTP
+from bonsai_run.options.settings import MTP
 from tests.support.drafters import DRAFTERS, PROMPTS, draft_count, open_pair
 from tests.tools.oracle import f32_twin
 

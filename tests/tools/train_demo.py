@@ -15,7 +15,7 @@ from bonsai_run.files.config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
 from bonsai_run.files.container import Metadata
 from bonsai_run.files.synth import CHAT_TEMPLATE, RandomDrafter, RandomModel, Shape, qwen35, vocabulary_metadata
 from bonsai_run.files.writer import write_gguf
-from bonsai_run.settings import MTP
+from bonsai_run.options.settings import MTP
 from bonsai_run.system import DEMO
 from bonsai_run.text import prompt as chat
 from bonsai_run.text import tokenizer

@@ -8,10 +8,11 @@ from dataclasses import asdict
 from typing import Any
 
 from bonsai_run import system
-from bonsai_run.cli import signals, sockets
-from bonsai_run.cli.wire import Closed, Wire
+from bonsai_run.cli import signals
+from bonsai_run.daemon import transport as sockets
+from bonsai_run.daemon.protocol import Closed, Wire
 from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError, about, warn
-from bonsai_run.settings import FilePath, Settings
+from bonsai_run.options.settings import FilePath, Settings
 
 FAILURES = {kind.__name__: kind for kind in (UsageError, OutOfMemoryError, BonsaiError)}
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "BONSAI_GPU_LIMITS")
@@ -54,7 +55,7 @@ def _start_holder(path: str) -> None:
         listener.listen(socket.SOMAXCONN)
         search = os.pathsep.join(map(os.path.abspath, (os.path.dirname(sockets.PACKAGE), *sys.path[1:])))
         subprocess.Popen(
-            [sys.executable, "-m", "bonsai_run.cli.holder"],
+            [sys.executable, "-m", "bonsai_run.daemon.server"],
             stdin=listener.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, Self
 
 from bonsai_run.errors import Json, UsageError
-from bonsai_run.kinds import Kind
+from bonsai_run.options.kinds import Kind
 
 
 class Group(StrEnum):

@@ -13,18 +13,18 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from bonsai_run import system
-from bonsai_run.cli import sockets
 from bonsai_run.cli.backend import Backend
-from bonsai_run.cli.kept import FAILURES, stamps_of
-from bonsai_run.cli.model import advising, new_model
+from bonsai_run.cli.loading import advising, new_model
 from bonsai_run.cli.parser import typer_parse
-from bonsai_run.cli.request import check_rules
-from bonsai_run.cli.wire import Wire
+from bonsai_run.cli.read_request import check_rules
+from bonsai_run.daemon import transport as sockets
+from bonsai_run.daemon.client import FAILURES, stamps_of
+from bonsai_run.daemon.protocol import Wire
 from bonsai_run.errors import BonsaiWarning, Json, check, message_of
-from bonsai_run.options import check_keywords
-from bonsai_run.request import Request
-from bonsai_run.sampling import Sampling
-from bonsai_run.settings import Settings, Speculation
+from bonsai_run.options.declare import check_keywords
+from bonsai_run.options.request import Request
+from bonsai_run.options.sampling import Sampling
+from bonsai_run.options.settings import Settings, Speculation
 
 if TYPE_CHECKING:
     from bonsai_run.model import Model

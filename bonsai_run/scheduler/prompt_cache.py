@@ -17,7 +17,7 @@ import numpy as np
 
 from bonsai_run.errors import BonsaiError, warn
 from bonsai_run.files.packs import Bytes
-from bonsai_run.reuse import LEAST_GAIN, CachedSequence, reach, shared_length
+from bonsai_run.scheduler.prefix_cache import LEAST_GAIN, CachedSequence, reach, shared_length
 from bonsai_run.system import OpenFile, replacing_privately
 
 MAGIC, VERSION = b"BONSAI-PROMPT", 1

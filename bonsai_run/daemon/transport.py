@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from bonsai_run import system
-from bonsai_run.cli.wire import Wire
+from bonsai_run.daemon.protocol import Wire
 from bonsai_run.errors import BonsaiError, Json, UsageError, about
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))

@@ -10,9 +10,9 @@ import numpy as np
 
 from bonsai_run.engine import NO_TOKEN, LogitsSink, Passage, Progress, Row, Sequence, ignore
 from bonsai_run.errors import NotFiniteError
-from bonsai_run.reuse import Marks
-from bonsai_run.sampling import PLAIN, Mask, Sampled, SampleParams
-from bonsai_run.speculate import Drafter, Speculator
+from bonsai_run.options.sampling import PLAIN, Mask, Sampled, SampleParams
+from bonsai_run.scheduler.prefix_cache import Marks
+from bonsai_run.speculate.drafters import Drafter, Speculator
 
 
 @dataclass(eq=False)

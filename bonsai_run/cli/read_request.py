@@ -10,10 +10,10 @@ from bonsai_run.cli.input import STDIN, describe, read_json, read_text, read_who
 from bonsai_run.cli.output import identity
 from bonsai_run.cli.parser import FILE_OF
 from bonsai_run.errors import BonsaiError, Json, UsageError, about, check, require, warn
-from bonsai_run.kinds import OBJECTS, SOURCE, TEXTS, Kind
-from bonsai_run.options import check_keywords
-from bonsai_run.request import OPTIONS, Request, make_request
-from bonsai_run.sampling import Sampling
+from bonsai_run.options.declare import check_keywords
+from bonsai_run.options.kinds import OBJECTS, SOURCE, TEXTS, Kind
+from bonsai_run.options.request import OPTIONS, Request, make_request
+from bonsai_run.options.sampling import Sampling
 from bonsai_run.text.rules import rules_of
 
 _GIVE_A_PROMPT = 'give a prompt: -p "text", -f FILE, or a pipe'
@@ -63,7 +63,7 @@ def _lists(key: str, name: str) -> Json:
     lists = value if isinstance(value := read_json(name), dict) else {key: value}
     if not isinstance(lists.get(key), list) or (key == "messages" and not lists[key]):
         raise BonsaiError(f'{describe(name)} must hold a list of {key}, or an object with "{key}"')
-    from bonsai_run.line import line_keywords
+    from bonsai_run.options.batch_line import line_keywords
 
     with about(describe(name)):
         check(("prompt" not in lists, 'give "prompt" with -p'))

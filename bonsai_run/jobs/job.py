@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from bonsai_run.cli import items, output
+from bonsai_run.cli import output
 from bonsai_run.cli.commands import RunOptions
-from bonsai_run.cli.items import Item
 from bonsai_run.cli.signals import uninterrupted
-from bonsai_run.cli.tally import Tally
 from bonsai_run.errors import BonsaiError, Json, warn
-from bonsai_run.request import token_limit
+from bonsai_run.jobs import items
+from bonsai_run.jobs.items import Item
+from bonsai_run.jobs.progress import Tally
+from bonsai_run.options.request import token_limit
 
 
 class Job:
@@ -32,7 +33,7 @@ class Job:
             next(self._items())  # which says so
         self._file = None
         if options.output is not None:
-            from bonsai_run.cli.resume import OutputFile
+            from bonsai_run.jobs.resume import OutputFile
 
             self._file = OutputFile(options.output, options.resume)
             console.check_reader = lambda: None  # stdout's reader may go

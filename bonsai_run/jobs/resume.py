@@ -16,10 +16,10 @@ from tempfile import SpooledTemporaryFile
 from typing import TYPE_CHECKING, BinaryIO
 
 from bonsai_run import system
-from bonsai_run.cli.items import Item
 from bonsai_run.cli.output import as_json_line
 from bonsai_run.errors import BonsaiError, Json, UsageError, about
-from bonsai_run.request import make_request
+from bonsai_run.jobs.items import Item
+from bonsai_run.options.request import make_request
 
 if TYPE_CHECKING:
     from bonsai_run.model import Model

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from bonsai_run.admit import CLOSED, Admission, Entry, OpenPool
 from bonsai_run.engine import PASSAGE_TOKENS, STEP_ROWS, Engine, Passage, Progress, Row, Sampler, ignore
 from bonsai_run.errors import BonsaiError
-from bonsai_run.reuse import SequencePool
-from bonsai_run.speculate import SharedDrafters
-from bonsai_run.task import Reader, Task
-from bonsai_run.tickets import Queued, Tickets
+from bonsai_run.scheduler.admission import CLOSED, Admission, Entry, OpenPool
+from bonsai_run.scheduler.batch import Queued, Tickets
+from bonsai_run.scheduler.prefix_cache import SequencePool
+from bonsai_run.scheduler.task import Reader, Task
+from bonsai_run.speculate.drafters import SharedDrafters
 
 _UNREAD_STEPS = 16  # that a task may share after its reader last asked, so that threads stay in step
 _STALL_SECONDS = 0.2  # of reading prompts, before the tasks that decode get a step

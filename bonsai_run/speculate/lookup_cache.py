@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from bonsai_run.errors import BonsaiError, check, warn
-from bonsai_run.ngram import EMPTY, MAX_FILL, NgramTable
+from bonsai_run.speculate.ngram import EMPTY, MAX_FILL, NgramTable
 from bonsai_run.system import replacing_privately
 
 MAGIC, VERSION = b"BONSAI-NGRAM", 1

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from bonsai_run.errors import Json, require, warn
-from bonsai_run.options import check_keywords, options_of
-from bonsai_run.request import CONSTRAINTS, OPTIONS, Request
-from bonsai_run.sampling import Sampling
+from bonsai_run.options.declare import check_keywords, options_of
+from bonsai_run.options.request import CONSTRAINTS, OPTIONS, Request
+from bonsai_run.options.sampling import Sampling
 
 _KEYWORD_OF = {key: name for name, own in OPTIONS.items() for key in (name, *own.keys)}
 # These change no answer, or only tune what is refused below.

@@ -15,7 +15,7 @@ from bonsai_run.errors import OutOfMemoryError
 from bonsai_run.files.packs import Bytes
 
 if TYPE_CHECKING:
-    from bonsai_run.prompt_cache import PromptCache
+    from bonsai_run.scheduler.prompt_cache import PromptCache
 
 LEAST_GAIN = 16  # tokens that a snapshot must save: it costs a pass over the weights
 KNOWN_PROMPTS = 8  # earlier ones, and as many that wait, are compared with a new one to find where they part

@@ -9,11 +9,11 @@ from typing import Any
 
 from bonsai_run.cli import output
 from bonsai_run.cli.commands import MAIN, RunOptions
-from bonsai_run.cli.model import advising, check_settings, find_files, new_model
-from bonsai_run.cli.request import check_rules, files_read, read_keywords, stdin_check
+from bonsai_run.cli.loading import advising, check_settings, find_files, new_model
+from bonsai_run.cli.read_request import check_rules, files_read, read_keywords, stdin_check
 from bonsai_run.cli.signals import uninterrupted
 from bonsai_run.errors import BonsaiError, Json, UsageError, require, warn
-from bonsai_run.settings import Settings
+from bonsai_run.options.settings import Settings
 
 _until_exit: list[object] = []  # the driver frees a process's VRAM faster than the process can
 
@@ -91,7 +91,7 @@ class AnswerFront:
 
 
 def _kept_backend(path: str, settings: Settings, seconds: float) -> Any:
-    from bonsai_run.cli.kept import KeptBackend, key_of
+    from bonsai_run.daemon.client import KeptBackend, key_of
 
     return (key := key_of(path, settings)) and KeptBackend(key, seconds)
 
@@ -159,7 +159,7 @@ def run(given: Json, console: output.Console) -> None:
     if options.logits_out and settings.prompt_cache:
         warn("--logits-out needs the whole prompt read, so --prompt-cache is ignored")
     if options.is_job:
-        from bonsai_run.cli.job import Job
+        from bonsai_run.jobs.job import Job
 
     front = (Job if options.is_job else AnswerFront)(options, console, check_stdin)
     with nullcontext(kept()) if kept() else _own_backend(*files()) as backend:

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 from bonsai_run.errors import BonsaiError, check
-from bonsai_run.request import Request
+from bonsai_run.options.request import Request
 
 if TYPE_CHECKING:
-    from bonsai_run.answer import Answer
+    from bonsai_run.text.answer import Answer
 
 _TRY_SAMPLING = "`temperature=auto`, because greedy thinking can loop or end empty"
 

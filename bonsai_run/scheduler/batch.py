@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from bonsai_run.engine import Ticket
-from bonsai_run.task import Task
+from bonsai_run.scheduler.task import Task
 
 
 class Queued(NamedTuple):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from bonsai_run.errors import require
-from bonsai_run.kinds import FLAG, NAMES, PATH, TEXT, instance_of, number, one_of, whole
-from bonsai_run.options import Declared, Group, option
+from bonsai_run.options.declare import Declared, Group, option
+from bonsai_run.options.kinds import FLAG, NAMES, PATH, TEXT, instance_of, number, one_of, whole
 from bonsai_run.system import gpu_index
 
 NGRAM, MTP, DFLASH, DSPARK = "ngram-mod", "draft-mtp", "draft-dflash", "draft-dspark"

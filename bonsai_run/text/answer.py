@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from bonsai_run.engine import ignore
 from bonsai_run.errors import BonsaiError, Json, warn
-from bonsai_run.request import Request, token_limit
-from bonsai_run.reuse import Marks
-from bonsai_run.sampling import MAX_LOGPROBS, Mask, Sampled, SampleParams
-from bonsai_run.task import Task
+from bonsai_run.options.request import Request, token_limit
+from bonsai_run.options.sampling import MAX_LOGPROBS, Mask, Sampled, SampleParams
+from bonsai_run.scheduler.prefix_cache import Marks
+from bonsai_run.scheduler.task import Task
 from bonsai_run.text.prompt import Prompt
 from bonsai_run.text.reply import ReplyText
 from bonsai_run.text.tokenizer import CLOSE_THINKING, THINK, TOOL_CALL, Tokenizer
-from bonsai_run.verdict import EmptyAnswerError, judge, remedy_for_thinking
+from bonsai_run.text.verdict import EmptyAnswerError, judge, remedy_for_thinking
 
 if TYPE_CHECKING:
     from bonsai_run.text.constraint import Constraint

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from bonsai_run.kinds import instance_of, number, whole
-from bonsai_run.options import Declared, Group, option
+from bonsai_run.options.declare import Declared, Group, option
+from bonsai_run.options.kinds import instance_of, number, whole
 
 if TYPE_CHECKING:  # `--help` imports this module, and must not wait for NumPy
     from bonsai_run.files.packs import Floats

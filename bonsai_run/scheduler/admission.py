@@ -7,10 +7,10 @@ from itertools import islice
 
 from bonsai_run.engine import WIDE_ROWS, Progress
 from bonsai_run.errors import BonsaiError, OutOfMemoryError
-from bonsai_run.reuse import KNOWN_PROMPTS, CachedSequence, SequencePool, Swapped
-from bonsai_run.speculate import SharedDrafters
-from bonsai_run.task import Reader, Task
-from bonsai_run.tickets import Tickets
+from bonsai_run.scheduler.batch import Tickets
+from bonsai_run.scheduler.prefix_cache import KNOWN_PROMPTS, CachedSequence, SequencePool, Swapped
+from bonsai_run.scheduler.task import Reader, Task
+from bonsai_run.speculate.drafters import SharedDrafters
 
 CLOSED = "the model has been closed; load it again"
 _STEP_TOKENS = WIDE_ROWS + 16  # by which a sequence may get ahead of its history: queued rows, drafts and guesses

@@ -6,11 +6,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from bonsai_run import kinds
 from bonsai_run.errors import Json, check_text, require, warn
-from bonsai_run.kinds import CALLBACK, FLAG, JSON, OBJECT, OBJECTS, PROMPT, SOURCE, SWITCH, TEXT, TEXTS, one_of, whole
-from bonsai_run.options import Declared, Group, option, options_of
-from bonsai_run.sampling import GREEDY, MAX_LOGPROBS, SAMPLING, Sampling
+from bonsai_run.options import kinds
+from bonsai_run.options.declare import Declared, Group, option, options_of
+from bonsai_run.options.kinds import (
+    CALLBACK,
+    FLAG,
+    JSON,
+    OBJECT,
+    OBJECTS,
+    PROMPT,
+    SOURCE,
+    SWITCH,
+    TEXT,
+    TEXTS,
+    one_of,
+    whole,
+)
+from bonsai_run.options.sampling import GREEDY, MAX_LOGPROBS, SAMPLING, Sampling
 
 CONSTRAINTS = ("json_schema", "grammar", "choices")
 DEFAULT_TOKENS = 16384

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from bonsai_run.engine import STEP_ROWS, WIDE_ROWS, Engine, Sequence
 from bonsai_run.files.checkpoint import Checkpoint
 from bonsai_run.files.drafter import DraftModel
-from bonsai_run.ngram import NgramTable
-from bonsai_run.settings import MTP, Speculation
+from bonsai_run.options.settings import MTP, Speculation
+from bonsai_run.speculate.ngram import NgramTable
 
 MAX_PAUSE = 256  # tokens
 VERIFY_COST = 0.5  # what drafts add to a lone sequence's step, in plain steps, for each STEP_ROWS
@@ -190,7 +190,7 @@ class SharedDrafters:
         self._file = None
         self.table = NgramTable(options.ngram_n_match) if options.asks_for_ngram or options.is_auto else None
         if self.table and options.lookup_cache is not None:
-            from bonsai_run.lookup_cache import LookupCache
+            from bonsai_run.speculate.lookup_cache import LookupCache
 
             vocabulary = target.metadata.need("tokenizer.ggml.tokens", list)
             self._file = LookupCache(Path(options.lookup_cache).expanduser(), self.table, vocabulary)

@@ -12,7 +12,7 @@ from bonsai_run.cli.commands import SourceOptions
 from bonsai_run.cli.output import Console
 from bonsai_run.cli.parser import last_of
 from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, require
-from bonsai_run.settings import Settings, Speculation
+from bonsai_run.options.settings import Settings, Speculation
 
 if TYPE_CHECKING:
     from bonsai_run.model import Model
@@ -65,7 +65,7 @@ def find_files(given: Json, settings: Settings, console: Console) -> tuple[str, 
 
 
 def _make_room(bus_id: str | None) -> bool:
-    from bonsai_run.cli import sockets
+    from bonsai_run.daemon import transport as sockets
 
     return sockets.make_room(bus_id)
 
@@ -88,7 +88,7 @@ def advising(model: "Model", is_kept: bool = False) -> Iterator[None]:
     try:
         yield
     except OutOfMemoryError as error:
-        from bonsai_run.cli import sockets
+        from bonsai_run.daemon import transport as sockets
 
         device, remedy = model.loader.device, ""
         with suppress(BonsaiError):

@@ -1,0 +1,1 @@
+"""Jobs: many items in, and one result out for each, in order."""

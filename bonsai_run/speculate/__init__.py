@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafters, and the n-gram table with its file."""
