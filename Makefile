@@ -77,13 +77,13 @@ wheel: setup
 	$(BIN)/pip wheel -q --disable-pip-version-check --no-deps -w dist .
 
 oracle: setup
-	$(INSTALL) llama-cpp-python==0.3.36
+	$(INSTALL) llama-cpp-python==0.3.38
 	$(BIN)/python -m tests.tools.oracle
 	$(BIN)/python -m tests.tools.oracle_tokens
 
-# LLAMA_CPP is the vendor/llama.cpp folder of llama-cpp-python 0.3.36's sources, for its headers.
+# LLAMA_CPP is the vendor/llama.cpp folder of llama-cpp-python 0.3.38's sources, for its headers.
 oracle-drafts: setup
-	$(INSTALL) llama-cpp-python==0.3.36
+	$(INSTALL) llama-cpp-python==0.3.38
 	$(BIN)/python -m tests.tools.oracle_drafts $(LLAMA_CPP)
 
 # Needs llama-perplexity on the PATH.

@@ -12,13 +12,19 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = ["BonsaiError", "Generation", "Model", "Sampling", "Speculation", "load"]
-_HOMES = dict(
-    zip(__all__, ("errors", "generate", "model", "options.sampling", "options.settings", "model"), strict=True)
-)
+
+_MODULE_OF = {
+    "BonsaiError": "errors",
+    "Generation": "generate",
+    "Model": "model",
+    "Sampling": "options.sampling",
+    "Speculation": "options.settings",
+    "load": "model",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `--help` does not wait for NumPy.
-    if name not in _HOMES:
+    """Imports a public name on first use, so that `--help` does not wait for NumPy."""
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

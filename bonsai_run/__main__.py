@@ -1,4 +1,4 @@
-"""The process: turns failures into one message and an exit status."""
+"""The command's process: runs a command, and turns a failure into a message and an exit status."""
 
 import gc
 import os
@@ -11,40 +11,50 @@ from importlib import import_module
 from bonsai_run import __version__
 from bonsai_run.cli import signals
 from bonsai_run.cli.commands import COMMANDS, MAIN, ConsoleOptions
+from bonsai_run.cli.console import Console
 from bonsai_run.cli.help import help_text
-from bonsai_run.cli.output import Console, write
-from bonsai_run.cli.parser import parse
+from bonsai_run.cli.output import write
+from bonsai_run.cli.parser import CommandLine
 from bonsai_run.errors import BonsaiError, BonsaiWarning, UsageError, message_of
 from bonsai_run.system import fill_closed_streams, warm_up
 
+# With any of these options, this process may never use the first GPU.
+_MAY_SPARE_THE_GPU = {"device", "gpu_layers", "help", "help_all", "version"}
 
-def _will_load_here(words: list[str]) -> bool:
-    """Whether nothing even looks like an option that could spare this process the first GPU."""
-    names = ("device", "gpu_layers", "keep_alive", "help", "help_all", "version")
-    flags = tuple(flag for name in names for flag in MAIN.options[name].flags.split())
-    may_spare = any(word.partition("=")[0].rstrip("0123456789") in flags for word in words)
-    return bool(words) and not may_spare and not os.environ.get("BONSAI_KEEP_ALIVE")
+
+def _will_use_first_gpu(line: CommandLine) -> bool:
+    if line.command is not MAIN or not line.words or line.may_keep_model:
+        return False
+    return line.option_names.isdisjoint(_MAY_SPARE_THE_GPU)
 
 
 def _dispatch(words: list[str], console: Console) -> None:
-    command = COMMANDS.get(words[0], MAIN) if words else MAIN
-    if command is MAIN and _will_load_here(words):
-        warm_up("auto")  # before Typer is imported
-    with warnings.catch_warnings(record=True) as early:  # until it is known whether -q is given
-        given = parse(command, words[command is not MAIN :])
-    own = ConsoleOptions.among(given)
-    console.configure(own.quiet or (own.log_disable and not own.verbose), own.verbose)
-    for warning in early:
+    if words and words[0] in COMMANDS:
+        line = CommandLine(COMMANDS[words[0]], words[1:])
+    else:
+        line = CommandLine(MAIN, words)
+    if _will_use_first_gpu(line):
+        warm_up("auto")  # Creating the context overlaps with importing Typer.
+
+    # Warnings wait until it is known whether -q was given.
+    with warnings.catch_warnings(record=True) as early_warnings:
+        given = line.parse()
+    options = ConsoleOptions.from_given(given)
+    is_quiet = options.quiet or (options.log_disable and not options.verbose)
+    console.configure(is_quiet, options.verbose)
+    for warning in early_warnings:
         console.warn(warning.message)
-    if own.help or own.help_all:
-        write(help_text(command, own.help_all))
-    elif own.version:
+
+    if options.help or options.help_all:
+        write(help_text(line.command, options.help_all))
+    elif options.version:
         write(f"bonsai-run {__version__}\n")
     else:
-        import_module(f"bonsai_run.cli.{command.name}").run(given, console)
+        import_module(f"bonsai_run.cli.{line.command.name}").run(given, console)
 
 
 def run(words: list[str]) -> int:
+    """Runs a command line, and returns its exit status."""
     console = Console()
     warnings.simplefilter("always", BonsaiWarning)
     warnings.showwarning = lambda message, *_, **__: console.warn(message)
@@ -52,7 +62,8 @@ def run(words: list[str]) -> int:
         _dispatch(words, console)
     except KeyboardInterrupt as interrupt:
         console.end_line()
-        return 128 + (interrupt.args[0] if isinstance(interrupt, signals.Interrupt) else signal.SIGINT)
+        number = interrupt.number if isinstance(interrupt, signals.Interrupt) else signal.SIGINT
+        return 128 + number
     except BrokenPipeError:
         return 0
     except (BonsaiError, OSError, MemoryError) as error:
@@ -64,13 +75,15 @@ def run(words: list[str]) -> int:
 def main() -> None:
     # The CPU engine has threads of its own, and starting BLAS's would slow every run.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.disable()  # until the model is open: imports make no garbage worth looking for
+    # Imports make little garbage. `cli.loading.new_model` turns the collector on again.
+    gc.disable()
     fill_closed_streams()
     signals.install()
     status = run(sys.argv[1:])
     with suppress(OSError, AttributeError):
         sys.stdout.flush()
-    os._exit(status)  # tearing down the interpreter and the driver would only keep the GPU for longer
+    # Tearing down the interpreter and the driver would only hold the GPU for longer.
+    os._exit(status)
 
 
 if __name__ == "__main__":

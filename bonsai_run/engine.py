@@ -1,4 +1,4 @@
-"""What the CPU and the GPU both offer: sequences, prefill, and steps that take a row from each of some sequences."""
+"""The interface of the CPU and GPU engines: sequences, prefill passes and decode steps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -6,35 +6,44 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from bonsai_run.files.packs import Bytes, Floats
-from bonsai_run.options.sampling import Mask, Sampled, SampleParams
+from bonsai_run.options.sampling import GREEDY, Sampling
 
-STEP_ROWS = 8  # that cost little more than one
-WIDE_ROWS = 64  # the most that a step takes
-PASSAGE_TOKENS = 64
-MAX_HALTS = 8
+STEP_ROWS = 8  # A step of up to this many rows costs little more than a step of one.
+WIDE_ROWS = 64  # No step takes more rows than this.
+TOKENS_PER_PREFILL_CHUNK = 64  # A pass takes one prefill chunk for each 64 tokens of its capacity.
+MAX_STOP_TOKENS = 8
 NO_TOKEN = -1
+KV_BLOCK = 32  # In a quantised KV cache, this many channels share a scale.
+VALUE_ROTATION = 64  # Quantised values are rotated in blocks of this size, and keys as whole heads.
 
-LogitsSink = Callable[[Floats], None]  # takes [positions, vocabulary]
-Progress = Callable[[str, float], None]  # takes what is going on and the share of it done
-Fill = Callable[[int, Bytes], None]  # puts the saved piece of that number into the array; threads may call it
+Mask = NDArray[np.uint32]  # A bit for each token that is allowed, with the lowest token first.
+TokenLogprobs = tuple[tuple[int, float], ...]  # The sampled token, then the likeliest ones.
+LogitsSink = Callable[[Floats], None]  # Takes logits as [position, token].
+Progress = Callable[[str, float], None]  # Takes an activity and the fraction of it that is done.
+PieceReader = Callable[[int, Bytes], None]  # Fills an array with the saved piece of that number.
 
 
 def ignore(*_: object) -> None:
-    pass
+    """Does nothing. It is the default for callbacks."""
 
 
 class KvType(IntEnum):
-    """The KV cache's types, as llama.cpp defines them. Each halves the bytes of a code."""
+    """A type of KV cache, as llama.cpp defines it. Each has half the bits of the one before."""
 
     F16 = 0
     Q8_0 = 1
     Q4_0 = 2
 
     def widths(self, head_size: int) -> tuple[int, ...]:
-        """Bytes of a token in one head: its codes, and any scales."""
-        codes = 2 * head_size >> self
-        return (codes,) if self is KvType.F16 else (codes, 2 * head_size // KV_BLOCK)
+        """Returns the bytes that one token takes in one head: its codes, then any scales."""
+        code_bytes = 2 * head_size >> self
+        if self is KvType.F16:
+            return (code_bytes,)
+        return code_bytes, 2 * head_size // KV_BLOCK
 
 
 class KvTypes(NamedTuple):
@@ -46,12 +55,8 @@ class KvTypes(NamedTuple):
         return cls(KvType[keys.upper()], KvType[values.upper()])
 
 
-KV_BLOCK = 32  # channels that share a scale
-VALUE_ROTATION = 64  # quantised keys are rotated as whole heads, and values in runs of this
-
-
 class Vram(NamedTuple):
-    """Bytes on the GPU."""
+    """Bytes on the GPU, by what they hold."""
 
     weights: int
     cache: int
@@ -59,182 +64,278 @@ class Vram(NamedTuple):
     scratch: int
 
 
+class ContextNeed(NamedTuple):
+    """The tokens of context that a sequence needs."""
+
+    least: int  # With less room than this, the request is refused.
+    wanted: int  # It gets as much of this as memory allows.
+    sequences: int = 1  # How many sequences a job would like to run at once.
+
+    @classmethod
+    def exactly(cls, context: int) -> Self:
+        return cls(context, context)
+
+
+@dataclass(frozen=True)
+class SampleParams:
+    """How a row's logits become a token, and what comes back beside the token."""
+
+    sampling: Sampling = GREEDY
+    # Recurrent state cannot rewind, so the rows that are queued behind one of these are void.
+    stop_tokens: tuple[int, ...] = ()
+    with_logits: bool = False
+    logprobs: int | None = None  # How many of the likeliest tokens to report.
+    is_masked: bool = False
+
+    @property
+    def uses_raw_logits(self) -> bool:
+        """True if no mask, penalty or report of logprobs needs a pass over the whole vocabulary."""
+        return self.logprobs is None and not self.is_masked and not self.sampling.penalty_window
+
+    @property
+    def is_argmax(self) -> bool:
+        return self.uses_raw_logits and self.sampling.temperature == 0
+
+
+ARGMAX = SampleParams()
+
+
+class Sampled(NamedTuple):
+    """What one row gave."""
+
+    token: int  # It is NO_TOKEN if the logits were not finite.
+    logits: Floats | None = None
+    logprobs: TokenLogprobs = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """The part of a sequence that cannot rewind, as it was after `length` tokens."""
 
     length: int
-    state: Any  # in the engine's own memory, for as long as this lives
+    state: Any  # It lies in the engine's memory, which is freed with the snapshot.
 
 
 class Sequence(ABC):
-    """Tokens, and all that an engine remembers of them. While rows are queued, only `forward` and `resize` use it."""
+    """Tokens, with their KV cache and recurrent state.
+
+    While rows of a sequence are queued, only `Engine.decode` and `resize` may use it.
+    """
 
     def __init__(self, context: int) -> None:
-        self.context = context  # tokens that it has room for
-        self.tokens: list[int] = []  # that have been run
-        self.queued = 0  # rows whose tickets are still out
-        self._next_token = NO_TOKEN  # what its last row sampled, unless that halts
+        self.context = context  # How many tokens there is room for.
+        self.tokens: list[int] = []  # The tokens that have been run.
+        self.queued = 0  # Rows in steps that have not been collected yet.
+        self._next_token = NO_TOKEN  # What the last row sampled, unless that was a stop token.
 
-    def place_row(self) -> int:
-        """For an engine: counts one more row as queued, and returns its position."""
-        self.check_room(self.queued + 1)
-        self.queued += 1
-        return len(self.tokens) + self.queued - 1
+    # Engines keep the books with the next five methods.
 
     def check_room(self, count: int) -> None:
         if len(self.tokens) + count > self.context:
             raise ValueError("the sequence would outgrow its context")
 
-    def input_of(self, row: "Row[Self]") -> int:
-        """For an engine: the token that its oldest queued row runs, or NO_TOKEN if that row is void."""
+    def queue_row(self) -> int:
+        """Counts one more row as queued, and returns that row's position."""
+        self.check_room(self.queued + 1)
+        self.queued += 1
+        return len(self.tokens) + self.queued - 1
+
+    def input_token(self, row: "DecodeRow[Self]") -> int:
+        """Returns the token that the oldest queued row runs, or NO_TOKEN if that row is void."""
         if row.token is None or row.token == self._next_token:
             return self._next_token
         return NO_TOKEN if row.is_draft else row.token
 
-    def settle(self, row: "Row[Self]", sampled: Sampled) -> Sampled | None:
-        """For an engine: takes the result of its oldest queued row."""
+    def finish_row(self, row: "DecodeRow[Self]", sampled: Sampled) -> Sampled | None:
+        """Records the result of the oldest queued row, and returns it unless the row was void."""
         self.queued -= 1
-        if (token := self.input_of(row)) == NO_TOKEN:
+        token = self.input_token(row)
+        if token == NO_TOKEN:
             self._next_token = NO_TOKEN
             return None
         self.tokens.append(token)
-        return self.note_sampled(sampled, row.params)
-
-    def note_sampled(self, sampled: Sampled, params: SampleParams) -> Sampled:
-        self._next_token = NO_TOKEN if sampled.token in params.halts else sampled.token
+        self.note_sampled(sampled.token, row.params)
         return sampled
+
+    def note_sampled(self, token: int, params: SampleParams) -> None:
+        self._next_token = NO_TOKEN if token in params.stop_tokens else token
 
     @abstractmethod
     def resize(self, context: int) -> None:
-        """Leaves room for that many tokens, those that it has included. If that fails, the sequence is as it was."""
+        """Makes room for `context` tokens in all. If that fails, the sequence is unchanged."""
 
     @abstractmethod
-    def clear(self) -> None: ...
+    def clear(self) -> None:
+        """Forgets all tokens."""
 
     @abstractmethod
-    def snapshot(self) -> Snapshot: ...
+    def snapshot(self) -> Snapshot:
+        """Copies the recurrent state, so that `restore` can return to the present length."""
 
     @abstractmethod
     def restore(self, snapshot: Snapshot, source: Self) -> None:
-        """Becomes what `source` was at the snapshot: a copy of it or, if it is this sequence, an earlier self."""
+        """Makes this sequence what `source` was at the snapshot. `source` may be this sequence."""
 
     @abstractmethod
     def save(self, snapshot: Snapshot, start: int = 0) -> Iterator[Bytes]:
-        """What takes this sequence from `start` tokens to the snapshot, in pieces. Each lasts until the next."""
+        """Yields the KV cache from token `start` to the snapshot, and then the snapshot's state.
+
+        Each piece is valid only until the next is yielded.
+        """
 
     @abstractmethod
-    def load(self, tokens: list[int], fill: Fill) -> None:
-        """Appends tokens without running them, from what `save` gave."""
+    def load(self, tokens: list[int], read_piece: PieceReader) -> None:
+        """Appends tokens without running them, from the pieces that `save` gave.
+
+        Several threads may call `read_piece` at once.
+        """
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees the sequence's memory."""
 
 
 S = TypeVar("S", bound=Sequence)
 
 
 @dataclass(frozen=True)
-class Row(Generic[S]):
-    """One token for a step to run."""
+class DecodeRow(Generic[S]):
+    """One token for a decode step to run."""
 
     sequence: S
-    token: int | None  # None: whatever the sequence's last queued row samples
+    token: int | None  # None stands for whatever the sequence's last queued row samples.
     params: SampleParams
-    is_draft: bool = False  # follows its sequence's row in the same step, and is void unless that sampled this token
+    # A draft follows a row of its sequence in the same step. It is void unless that row samples it.
+    is_draft: bool = False
 
 
 @dataclass(frozen=True)
-class Passage(Generic[S]):
-    """Tokens of a prompt, for a pass to read."""
+class PrefillChunk(Generic[S]):
+    """Tokens of one prompt, for a prefill pass to run."""
 
     sequence: S
     tokens: list[int]
-    params: SampleParams | None  # for the token that follows, or None if the prompt goes on
+    params: SampleParams | None  # For the token that follows, or None if the prompt goes on.
     on_logits: LogitsSink | None = None
 
 
-# Waits for a step or a pass, and returns what each row or prompt sampled, or None for a void row.
-# Tickets are called in order, once.
-Ticket = Callable[[], list[Sampled | None]]
-# Queues the sampling of the logits that an engine has just been asked for, with a mask for each row that is masked.
-# Such rows need all earlier tickets collected first. It is good until the engine's next call.
-Sampler = Callable[[list[Mask | None]], Ticket]
+class PendingStep(Protocol):
+    """A decode step or prefill pass that is queued. Call `sample` once, and then `collect` once.
+
+    Sampling is queued apart, so that the host can compute masks while the device computes logits.
+    """
+
+    def sample(self, masks: list[Mask | None]) -> None:
+        """Queues the sampling. It must come before the engine's next step or pass.
+
+        `masks` has an entry for each row, or for each prompt that ends in the pass. If any entry
+        is a mask, all earlier steps must have been collected.
+        """
+
+    def collect(self) -> list[Sampled | None]:
+        """Waits for the step, and returns each row's result, or None for a void row.
+
+        Steps are collected in the order in which they were queued.
+        """
 
 
 class Meter:
     """What `bench` reads off a device, beside the time. The CPU offers none of it."""
 
-    bandwidth: float | None = None  # bytes a second when the device does nothing but read
+    bandwidth: float | None = None  # Bytes a second, when the device does nothing but read.
 
     def start(self) -> None:
-        pass
+        """Begins measuring power."""
 
     def read(self, depth: int) -> dict[str, float | None]:
-        """The power since `start`, the temperature and the VRAM in use, in a test at that depth."""
+        """Returns the power since `start`, the temperature and the VRAM in use.
+
+        `depth` is the number of tokens that the test put into the context first.
+        """
         return dict.fromkeys(("vram_bytes", "watts", "celsius"))
 
     def step_bytes(self, position: int) -> int | None:
+        """Returns the bytes that a step of one row at that position moves through memory."""
         return None
 
 
 class Engine(Protocol[S]):
-    """Holds a model's weights. A token's logits are the same bits, whatever shares its step or its pass."""
+    """Holds a model's weights, and runs prefill passes and decode steps on them.
+
+    A token's logits have the same bits, whatever else shares its step or its pass.
+    """
 
     name: str
-    width: int  # rows that a step can always take
-    depth: int  # tickets that may be out
-    grain: int  # a prompt gives the same bits however it is cut, if each cut is at a multiple of this
-    prefill_tokens: int  # that a pass can always take
-    max_drafts: int  # from one call of `draft`; 0 without a draft model
-    gains_from_drafts: bool = False  # whether verifying some is quicker than decoding them
+    base_batch_rows: int  # A step can take this many rows without `reserve_batch`.
+    base_prefill_tokens: int  # A pass can take this many tokens without `reserve_prefill`.
+    max_pending_steps: int  # This many steps may be queued before one is collected.
+    alignment: int  # A prompt keeps its bits if it is cut only at multiples of this.
+    max_drafts: int  # The most tokens that one call of `draft` gives, or 0 without a draft model.
+    gains_from_drafts: bool = False  # True if verifying tokens is quicker than decoding them.
 
     @property
     def arithmetic(self) -> str:
-        """Engines that agree in this give the same bits, and can load each other's saved sequences."""
+        """Names all that decides the engine's bits. Equal engines can load each other's state."""
 
-    def fit(self, least: int, wanted: int) -> int:
-        """The context of a sequence that is alone: `wanted`, or as much of it as memory allows."""
-        return wanted
+    @property
+    def max_prefill_tokens(self) -> int:
+        """The most tokens that a pass can take with the memory that is reserved now."""
+        return self.base_prefill_tokens
 
-    def could_fit_more(self, least: int, wanted: int) -> bool:
-        """Whether an engine opened for this context would store its weights more compactly, to make room."""
+    def fit_context(self, need: ContextNeed) -> int:
+        """Returns the context that a lone sequence can have, or raises OutOfMemoryError."""
+        return need.wanted
+
+    def would_reload_smaller(self, need: ContextNeed) -> bool:
+        """Returns whether loading again for this need would make room by storing less in VRAM."""
         return False
 
-    def open(self, context: int) -> S: ...
+    def open_sequence(self, context: int) -> S:
+        """Allocates an empty sequence, or raises OutOfMemoryError."""
 
-    def widen(self, rows: int) -> int:
-        """The width of the narrowest step that takes so many rows or, if memory is short, of the widest that fits."""
-        return self.width
+    def reserve_batch(self, rows: int) -> int:
+        """Allocates what a step of `rows` rows needs, and returns how many rows that step takes.
 
-    def lengthen(self, tokens: int) -> int:
-        """The most tokens that a pass may take. It makes room for these if memory is to spare."""
-        return self.prefill_tokens
+        Steps come in a few sizes, so the result may be larger. If memory is short, it is smaller.
+        """
+        return self.base_batch_rows
 
-    def release(self, rows: int) -> bool:
-        """Gives back the memory of long passes, or of steps that are wider than these rows need, if it has any."""
+    def reserve_prefill(self, tokens: int) -> None:
+        """Allocates what a pass of that many tokens needs, if there is memory to spare."""
+        return
+
+    def release_batch(self, rows: int) -> bool:
+        """Frees the buffers of steps wider than `rows` rows need. Returns whether it had any."""
         return False
 
-    def prefill(self, passages: list[Passage[S]]) -> Sampler:
-        """Queues a pass, of a passage for each PASSAGE_TOKENS that it may take. Those with `params` come first."""
+    def release_prefill(self) -> bool:
+        """Frees what `reserve_prefill` allocated, and returns whether there was anything."""
+        return False
 
-    def forward(self, rows: list[Row[S]]) -> Sampler:
-        """Queues a step. It waits only if a row wants its logits."""
+    def prefill(self, chunks: list[PrefillChunk[S]]) -> PendingStep:
+        """Queues a prefill pass. The chunks that end their prompts must come first."""
 
-    def draft(self, sequence: S, anchor: int, count: int, least: float = 0) -> list[int]:
-        """The draft model's guesses at what follows `anchor`, the token that the sequence runs next. They end before
-        the first whose probability is below `least`."""
+    def decode(self, rows: list[DecodeRow[S]]) -> PendingStep:
+        """Queues a decode step. The call waits for the device only if a row wants its logits."""
+
+    def draft(self, sequence: S, anchor: int, count: int, min_probability: float = 0) -> list[int]:
+        """Returns the draft model's guesses at what follows `anchor`, the sequence's next token.
+
+        The guesses end before the first one whose probability is below `min_probability`.
+        """
 
     def mean_keys(self, sequence: S) -> Floats:
-        """Of those in its KV cache, as they lie there: [attention layer, KV head, channel]."""
+        """Returns the mean of the keys in the KV cache, as [attention layer, KV head, channel]."""
 
     def vram(self) -> Vram | None:
+        """Returns what the engine holds on the GPU now."""
         return None
 
     def meter(self) -> Meter:
         return Meter()
 
     def synchronize(self) -> None:
-        """Waits for all that is queued."""
+        """Waits for all queued work."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees the weights and all sequences."""

@@ -1,4 +1,8 @@
-"""Failures that a user can act on, and the checks of text and JSON. A message names the cause and the remedy."""
+"""The failures and warnings that a user can act on, and the checks of text and JSON.
+
+A message names the cause and the remedy. It names an option by its Python keyword in backticks,
+as in `max_tokens` or `device=cpu`, and the command respells that as the flag.
+"""
 
 import json
 import math
@@ -6,41 +10,49 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 MAX_CHARACTERS = 4 << 20  # 16 for each token of the largest context
-MAX_NESTING = 48  # of JSON
+MAX_JSON_NESTING = 48
 Json = dict[str, Any]
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # bytes that did not decode have become surrogates
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Bytes that did not decode have become surrogates.
 
 
 class BonsaiError(Exception):
-    """An expected failure."""
+    """An expected failure, whose message is meant for the user."""
 
 
 class UsageError(BonsaiError):
-    """Options that make no sense, alone or together."""
+    """The options make no sense, alone or together. The command exits with status 2."""
 
 
 class NoGpuError(BonsaiError):
-    """No GPU can be used for this model; the CPU still can."""
+    """No GPU can be used for this model. The CPU still can."""
 
 
 class OutOfMemoryError(BonsaiError):
-    """The GPU has no room for this, beside what it holds."""
+    """The GPU has too little free memory."""
 
 
 class NotFiniteError(BonsaiError):
+    """The model's logits hold NaN or infinity."""
+
     def __init__(self) -> None:
-        super().__init__("the model's logits are not finite; the file is probably damaged, so download it again")
+        super().__init__(
+            "the model's logits are not finite; the file is probably damaged, so download it again"
+        )
 
 
 class BonsaiWarning(UserWarning):
-    pass
+    """Something that the user should know, although the run goes on."""
+
+
+class LoadWarning(BonsaiWarning):
+    """A warning about how the model was loaded. A kept model repeats it to each later call."""
 
 
 def message_of(error: BaseException) -> str:
+    """Returns the one line that tells a user of any exception."""
     if isinstance(error, BonsaiError):
         return str(error)
     if isinstance(error, OSError):
@@ -50,81 +62,109 @@ def message_of(error: BaseException) -> str:
     return f"unexpected {error!r:.300}"
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, BonsaiWarning, stacklevel=2)
+def cause_of(error: BaseException) -> str:
+    """Returns an error's text, without the number and file name that an OSError adds."""
+    return str(getattr(error, "strerror", None) or error)
 
 
-def require(*rules: tuple[object, str], failure: type[Exception] = UsageError) -> None:
-    """Each rule is what must hold, and the message if it does not."""
-    for holds, message in rules:
-        if not holds:
-            raise failure(message)
-
-
-check = partial(require, failure=BonsaiError)
+def warn(message: str, category: type[BonsaiWarning] = BonsaiWarning) -> None:
+    warnings.warn(message, category, stacklevel=2)
 
 
 @contextmanager
-def about(subject: object, kind: type[Exception] = BonsaiError) -> Iterator[None]:
-    """Says what a failure of that kind is about. A reader that has gone is no failure."""
+def about(subject: object, caught: type[Exception] = BonsaiError) -> Iterator[None]:
+    """Raises errors of the `caught` class again as a BonsaiError that starts with `subject`.
+
+    A broken pipe passes unchanged, because a reader that has gone is no failure.
+    """
     try:
         yield
-    except kind as error:
+    except caught as error:
         if isinstance(error, BrokenPipeError):
             raise
-        raise BonsaiError(f"{subject}: {getattr(error, 'strerror', None) or error}") from error
+        raise BonsaiError(f"{subject}: {cause_of(error)}") from error
 
 
 def check_text(text: str, what: str) -> str:
+    """Returns the text, or refuses it if it is too long or holds bytes that are not text."""
     if len(text) > MAX_CHARACTERS:
         raise BonsaiError(f"{what} is over the limit of {MAX_CHARACTERS:,} characters; split it")
-    if odd := _NOT_TEXT.search(text):
-        line = text.count("\n", 0, odd.start()) + 1
-        remedy = "save it as UTF-8 text" if odd[0] == "\0" else "convert it, as with `iconv -f latin1 -t utf-8`"
-        raise BonsaiError(f"{what} holds bytes that are not text in line {line}; {remedy}")
-    return text
+    bad = _NOT_TEXT.search(text)
+    if not bad:
+        return text
+    line = text.count("\n", 0, bad.start()) + 1
+    if bad[0] == "\0":
+        remedy = "save it as UTF-8 text"
+    else:
+        remedy = "convert it, as with `iconv -f latin1 -t utf-8`"
+    raise BonsaiError(f"{what} holds bytes that are not text in line {line}; {remedy}")
 
 
-def check_json(value: Any, what: str, most: int = MAX_CHARACTERS) -> None:
+def _members_of(values: list[Any]) -> list[Any]:
+    """Returns all that lies one level inside these JSON values."""
+    members: list[Any] = []
+    for value in values:
+        if isinstance(value, dict):
+            members += value.values()
+        elif isinstance(value, list | tuple):
+            members += value
+    return members
+
+
+def check_json(value: Any, what: str, max_characters: int = MAX_CHARACTERS) -> None:
+    """Refuses a value that is not plain JSON, is nested too deeply or is too large."""
     level = [value]
-    for _ in range(MAX_NESTING + 1):
-        containers = [item for item in level if isinstance(item, dict | list | tuple)]
-        inner = (item.values() if isinstance(item, dict) else item for item in containers)
-        if len(level := [item for items in inner for item in items]) > most:
+    for _ in range(MAX_JSON_NESTING + 1):
+        level = _members_of(level)
+        if len(level) > max_characters:
             break
     if level:
-        raise BonsaiError(f"{what} is over the limit of {MAX_NESTING} levels of nesting, or far too large")
+        raise BonsaiError(
+            f"{what} is over the limit of {MAX_JSON_NESTING} levels of nesting, or far too large"
+        )
     try:
-        size = len(json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")))
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError) as error:
         raise BonsaiError(f"{what} must be plain JSON values ({error})") from error
-    if size > most:
-        raise BonsaiError(f"{what} is over the limit of {most:,} characters")
+    if len(text) > max_characters:
+        raise BonsaiError(f"{what} is over the limit of {max_characters:,} characters")
+
+
+def _finite_number(digits: str) -> float:
+    value = float(digits)
+    if not math.isfinite(value):
+        raise ValueError(f"{digits[:20]} is no finite number")
+    return value
+
+
+def _object_with_unique_keys(pairs: list[tuple[str, Any]]) -> Json:
+    result: Json = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"it has the key {json.dumps(key[:40])} twice")
+        result[key] = value
+    return result
 
 
 def parse_json(text: str, what: str, strict: bool = True) -> Any:
-    """Only what has one meaning and can be written back. Unless `strict`, strings may hold control characters."""
+    """Parses JSON, and refuses repeated keys and numbers that are not finite.
 
-    def number(digits: str) -> float:
-        if not math.isfinite(value := float(digits)):
-            raise ValueError(f"{digits[:20]} is no finite number")
-        return value
-
-    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result:
-                raise ValueError(f"it has the key {json.dumps(key[:40])} twice")
-            result[key] = value
-        return result
-
+    Unless `strict` is set, strings may hold control characters.
+    """
     try:
-        return json.loads(text, parse_float=number, parse_constant=number, object_pairs_hook=as_object, strict=strict)
+        return json.loads(
+            text,
+            parse_float=_finite_number,
+            parse_constant=_finite_number,
+            object_pairs_hook=_object_with_unique_keys,
+            strict=strict,
+        )
     except (ValueError, RecursionError) as error:
         remedy = "; `jq -s` joins several values into a list" if "Extra data" in str(error) else ""
         raise BonsaiError(f"{what} is not JSON ({error}){remedy}") from error
 
 
 def missing_extra(feature: str, extra: str) -> BonsaiError:
+    """Returns the error for a feature whose optional packages are not installed."""
     ways = f'`pip install ".[{extra}]"` or `uv tool install --reinstall ".[{extra}]"`'
     return BonsaiError(f"{feature} needs the `{extra}` extra: in the checkout, run {ways}")

@@ -1,92 +1,180 @@
-"""What a caller holds of an answer: one `Generation`, or a `Batch` of them in order."""
+"""What a caller holds of its answers: one `Generation`, or a queue of them in order."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 
-from bonsai_run.engine import WIDE_ROWS, ignore
-from bonsai_run.errors import Json, message_of
-from bonsai_run.scheduler.scheduler import Scheduler
-from bonsai_run.scheduler.task import Reader
+from bonsai_run.engine import WIDE_ROWS, Progress, ignore
+from bonsai_run.errors import BonsaiError, Json, message_of
+from bonsai_run.scheduler.prefix_cache import SnapshotMarks, SnapshotPolicy
+from bonsai_run.scheduler.scheduler import INTERRUPTED, Scheduler
+from bonsai_run.scheduler.task import Consumer, Task
+from bonsai_run.speculate.drafters import ForcedDrafter
 from bonsai_run.text.answer import Answer
+from bonsai_run.text.verdict import EmptyAnswerError, judge
 
-_READING_SECONDS = 0.02  # between two steps, once some lines wait
-_WINDOW = 1024  # lines of a batch, from the oldest that is unfinished to the newest that has been read
+_MAX_WAITING_LOGITS = 128  # A prompt's logits wait for the caller, so limit their positions a pass.
+_TOKENISING_SECONDS = 0.02  # The longest pause between two steps, once some items are waiting.
+_MAX_UNREPORTED = 1024  # Items from the oldest unfinished one to the newest that has been read.
 
 
-def _of_answer(name: str) -> Any:
-    return property(attrgetter(f"answer.{name}"))
+def _task_for(
+    answer: Answer, max_context: int, progress: Progress, snapshots: SnapshotPolicy
+) -> Task:
+    request, prompt = answer.request, answer.prompt
+    marks = SnapshotMarks(prompt.shared_ends, prompt.last_turn_end, bool(request.messages))
+    return Task(
+        prompt.tokens,
+        answer,
+        answer.sample_params,
+        max_context=max_context,
+        marks=marks.under(snapshots),
+        drafters=[ForcedDrafter(answer.forced_tokens)] if answer.guide else [],
+        progress=answer.deferred(progress),
+        on_logits=answer.deferred(request.on_logits) if request.on_logits else None,
+        max_chunk_tokens=_MAX_WAITING_LOGITS if request.on_logits else None,
+    )
 
 
 class Generation:
-    """Iterate over it for the answer's text, piece by piece. It runs while it is read, and dropping it cancels it."""
+    """An iterator over an answer's text. It runs while it is read, and dropping it cancels it.
 
-    prompt_tokens: list[int] = _of_answer("prompt.tokens")
-    tokens: list[int] = _of_answer("tokens")
-    logprobs: list[Json] | None = _of_answer("logprobs")
-    stop_reason: str | None = _of_answer("stop_reason")
-    timings: dict[str, float] = _of_answer("timings")
+    Whichever thread steps the scheduler fills in the answer. Callbacks, warnings and the verdict
+    on the finished answer run in the thread that reads the generation.
+    """
 
-    def __init__(self, answer: Answer, scheduler: Scheduler, reader: Reader) -> None:
+    def __init__(
+        self,
+        answer: Answer,
+        max_context: int,
+        progress: Progress = ignore,
+        snapshots: SnapshotPolicy = SnapshotPolicy.ALL,
+    ) -> None:
         self.answer = answer
-        self._scheduler: Scheduler | None = scheduler
-        self._reader = reader
-        if not answer.is_done:
-            scheduler.add(answer, reader)
+        self.task = _task_for(answer, max_context, progress, snapshots)
+        self.failure: BaseException | None = None
+        self.timings: dict[str, float] = {}
+        self._scheduler: Scheduler | None = None
+        self._consumer = Consumer()
+        self._has_ended = False
+        self._parsed: Any = None
 
-    def _started(self) -> Answer:
-        if not (self._reader.until or self.answer.is_done):
-            deque(self, 0)
-        return self.answer
+    def schedule(self, scheduler: Scheduler, consumer: Consumer) -> None:
+        """Hands the task to the scheduler, which runs it while `consumer` asks for steps."""
+        self._consumer = consumer
+        if not self.task.is_done:
+            self._scheduler = scheduler
+            scheduler.add(self.task, consumer)
+
+    def _run_if_unread(self) -> None:
+        if not self._consumer.has_asked and not self.task.is_done:
+            self._run_to_end()
+
+    def _run_to_end(self) -> None:
+        for _ in self:
+            pass
 
     @property
     def text(self) -> str:
-        """The answer so far. If it has not been started, this runs it to its end."""
-        return self._started().reply.shown
+        """The answer so far. If nothing has been read yet, this runs the generation to its end."""
+        self._run_if_unread()
+        return self.answer.reply.shown
 
     @property
     def parsed(self) -> Any:
-        """With a schema: the answer's value, or an instance of the Pydantic class. Like `text`, it starts the run."""
-        return self._started().parsed
+        """The answer's value under a schema, or an instance of the Pydantic class."""
+        self._run_if_unread()
+        return self._parsed
 
     @property
     def probability(self) -> float | None:
-        """With choices: how likely this one was among them, once the answer has ended."""
-        return answer.probability if (answer := self._started()).stop_reason else None
+        """How likely the answer was among the choices, once it has ended."""
+        self._run_if_unread()
+        is_choice = self.stop_reason and not self.failure and not self.answer.reply.tool_calls
+        return self.answer.probability if is_choice else None
 
     @property
     def reasoning(self) -> str:
         return "" if self.answer.request.shows_thinking else self.answer.reply.reasoning
 
     @property
+    def prompt_tokens(self) -> list[int]:
+        return self.answer.prompt.tokens
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.answer.tokens
+
+    @property
+    def logprobs(self) -> list[Json] | None:
+        return self.answer.logprobs
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self.answer.stop_reason
+
+    @property
     def error(self) -> str | None:
         """Why there is no answer, or none that fits."""
-        return message_of(failure) if (failure := self.answer.failure) else None
+        return message_of(self.failure) if self.failure else None
 
     @property
     def message(self) -> Json:
-        """The assistant's whole turn, ready to append to the messages, or to replace a last one that it continued."""
-        reply, begun = self.answer.reply, self.answer.prompt.begun
-        texts = {"content": reply.answer, "reasoning_content": reply.reasoning}
-        texts = {key: begun.get(key, "") + text for key, text in texts.items()}
-        return {"role": "assistant", **texts, "tool_calls": reply.tool_calls}
+        """The assistant's whole turn, including any beginning that the request supplied."""
+        reply = self.answer.reply
+        begun = self.answer.prompt.begun_message
+        return {
+            "role": "assistant",
+            "content": begun.get("content", "") + reply.answer,
+            "reasoning_content": begun.get("reasoning_content", "") + reply.reasoning,
+            "tool_calls": reply.tool_calls,
+        }
 
-    def poll(self) -> bool:
-        """Runs the callbacks that are due, in this thread, and returns whether it has ended."""
-        is_done, calls = self.answer.is_done, self.answer.calls
+    @property
+    def is_cut_by_user(self) -> bool:
+        """True if the user's own limit cut the answer, which is worth a warning but no error."""
+        is_cut = self.stop_reason == "length" and bool(self.tokens)
+        return is_cut and not self.failure and not self.answer.request.is_constrained
+
+    def _run_callbacks(self) -> None:
         try:
-            while calls:
-                calls.popleft()()
+            while self.answer.callbacks:
+                self.answer.callbacks.popleft()()
         except BaseException as error:
             self.close()
-            if isinstance(error, StopIteration):  # which would pass for the end of the answer
+            if isinstance(error, StopIteration):  # It would pass for the end of the answer.
                 raise RuntimeError("a callback raised StopIteration") from error
             raise
-        if is_done:
-            self._scheduler = None  # so that it keeps no dropped model alive
+
+    def _conclude(self) -> None:
+        """Judges and parses the answer of a task that has ended."""
+        self._has_ended = True
+        self._scheduler = None  # A finished generation must not keep a dropped model alive.
+        if self.task.failure:
+            self.failure = self.task.failure
+            return
+        self.timings = self.task.timings()
+        try:
+            self.answer.finish()
+            self._parsed = judge(self.answer)
+        except BonsaiError as error:
+            # A copy has no traceback, whose frames would keep this generation alive.
+            self.failure = type(error)(*error.args)
+        except Exception as error:  # A Pydantic validator may raise anything.
+            self.failure = error
+        except BaseException:
+            self.failure = BonsaiError(INTERRUPTED)
+            raise
+        finally:
+            self.answer.guide = None  # A job holds many finished answers, and matchers are large.
+
+    def poll(self) -> bool:
+        """Does the work that is due in the caller's thread. Returns whether the answer ended."""
+        is_done = self.task.is_done  # Read first, so that no last callback is left behind.
+        self._run_callbacks()
+        if is_done and not self._has_ended:
+            self._conclude()
         return is_done
 
     def __iter__(self) -> Iterator[str]:
@@ -95,86 +183,112 @@ class Generation:
     def __next__(self) -> str:
         pieces = self.answer.reply.pieces
         while not self.poll() and not pieces and self._scheduler:
-            self._scheduler.advance(self._reader)
+            self._scheduler.advance(self._consumer)
         if pieces:
             return pieces.popleft()
-        if self.answer.failure and not self.answer.is_empty:
-            raise self.answer.failure
+        if self.failure and not isinstance(self.failure, EmptyAnswerError):
+            raise self.failure
         raise StopIteration
 
     def read(self) -> str:
-        """Runs to the end, and returns the whole answer."""
-        deque(self, 0)
+        """Runs the generation to its end, and returns the whole answer."""
+        self._run_to_end()
         return self.text
 
     def close(self) -> None:
-        """Cancels it, if it has not ended. Any thread may call this."""
-        Scheduler.cancel(self.answer)
+        """Cancels the generation, unless it has ended. Any thread may call this."""
+        self.task.cancel()
 
     __del__ = close
 
     def as_json(self) -> Json:
+        """Returns the object that `--json` prints."""
         if self.stop_reason is None:
             return {"error": self.error}
-        keys = ("text", "reasoning", "prompt_tokens", "tokens", "stop_reason", "timings", "message")
         sampling = self.answer.request.sampling
-        seed = sampling.seed if sampling.temperature else None
-        others = {"seed": seed, "logprobs": self.logprobs, "probability": self.probability, "error": self.error}
-        return {key: getattr(self, key) for key in keys} | {key: own for key, own in others.items() if own is not None}
+        optional = {
+            "seed": sampling.seed if sampling.temperature else None,
+            "logprobs": self.logprobs,
+            "probability": self.probability,
+            "error": self.error,
+        }
+        return {
+            "text": self.text,
+            "reasoning": self.reasoning,
+            "prompt_tokens": self.prompt_tokens,
+            "tokens": self.tokens,
+            "stop_reason": self.stop_reason,
+            "timings": self.timings,
+            "message": self.message,
+            **{key: value for key, value in optional.items() if value is not None},
+        }
 
 
-# The next answer of a batch. Unless it is told to wait it may give None; after the last it raises StopIteration.
-Source = Callable[[bool], Answer | None]
+# Returns a job's next generation, and raises StopIteration after the last. Its argument says
+# whether to wait for an item that has not arrived. If it need not wait, it may return None.
+GenerationSource = Callable[[bool], Generation | None]
 
 
-@dataclass
-class Batch:
-    """Iterate over it for each generation once it and all before it have ended. One that fails has an `error`."""
+class GenerationQueue:
+    """Runs a job's generations together, and yields each once it and all before it have ended.
 
-    _scheduler: Scheduler
-    _source: Source
-    _reader: Reader
-    on_step: Callable[[], None] = ignore
-    unreported: deque[Generation] = field(default_factory=deque)
-    _waiting: deque[Answer] = field(default_factory=deque)
-    _is_read: bool = False
-    _failure: Exception | None = None  # of the source; it is raised after the lines before it
+    A generation that fails is yielded too, with its `error` set.
+    """
+
+    def __init__(self, scheduler: Scheduler, source: GenerationSource, consumer: Consumer) -> None:
+        self.on_step: Callable[[], None] = ignore
+        self.unreported: deque[Generation] = deque()
+        self._scheduler = scheduler
+        self._source = source
+        self._consumer = consumer
+        self._unstarted: deque[Task] = deque()
+        self._unfinished: list[Generation] = []
+        self._is_exhausted = False
+        self._source_failure: Exception | None = None  # It is raised after the items before it.
+
+    def _next_from_source(self) -> Generation | None:
+        try:
+            return self._source(not self.unreported)
+        except StopIteration:
+            self._is_exhausted = True
+        except Exception as error:
+            self._is_exhausted = True
+            self._source_failure = error
+        return None
 
     def _read_ahead(self) -> None:
-        """Keeps a step's worth of lines waiting, but does not let the GPU wait long for the tokenizer."""
-        waiting, deadline = self._waiting, time.perf_counter() + _READING_SECONDS
-        while waiting and (waiting[0].sequence or waiting[0].is_done):
-            waiting.popleft()
-        while not self._is_read and len(waiting) < WIDE_ROWS and len(self.unreported) < _WINDOW:
-            try:
-                if not (answer := self._source(not self.unreported)):
-                    return
-            except Exception as error:
-                self._is_read = True
-                self._failure = None if isinstance(error, StopIteration) else error
+        """Keeps a step's worth of items waiting, without making the GPU wait for the tokenizer."""
+        unstarted = self._unstarted
+        deadline = time.perf_counter() + _TOKENISING_SECONDS
+        while unstarted and (unstarted[0].has_sequence or unstarted[0].is_done):
+            unstarted.popleft()
+        while len(unstarted) < WIDE_ROWS and len(self.unreported) < _MAX_UNREPORTED:
+            generation = None if self._is_exhausted else self._next_from_source()
+            if not generation:
                 return
-            self.unreported.append(Generation(answer, self._scheduler, self._reader))
-            if not answer.is_done:
-                waiting.append(answer)
-            if len(waiting) >= 2 and time.perf_counter() > deadline:
+            generation.schedule(self._scheduler, self._consumer)
+            self.unreported.append(generation)
+            self._unfinished.append(generation)
+            if not generation.task.is_done:
+                unstarted.append(generation.task)
+            if len(unstarted) >= 2 and time.perf_counter() > deadline:
                 return
-
-    def close(self) -> None:
-        for generation in self.unreported:
-            generation.close()
 
     def __iter__(self) -> Iterator[Generation]:
         unreported = self.unreported
-        while unreported or not self._is_read:
+        while unreported or not self._is_exhausted:
             self._read_ahead()
-            if unreported and not unreported[0].answer.is_done:
-                self._scheduler.advance(self._reader)
+            if unreported and not unreported[0].task.is_done:
+                self._scheduler.advance(self._consumer)
                 self.on_step()
-            for generation in unreported:
-                if generation.answer.calls:
-                    generation.poll()
+            self._unfinished = [item for item in self._unfinished if not item.poll()]
             while unreported and unreported[0].poll():
                 yield unreported[0]
-                unreported.popleft()  # only now, so that an interrupt cannot lose it
-        if self._failure:
-            raise self._failure
+                unreported.popleft()  # Only now, so that an interrupt cannot lose the result.
+        if self._source_failure:
+            raise self._source_failure
+
+    def close(self) -> None:
+        """Cancels all generations that have not been yielded."""
+        for generation in self.unreported:
+            generation.close()

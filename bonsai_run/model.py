@@ -1,44 +1,47 @@
-"""The Python API: load a model, generate from it, close it."""
+"""The Python API: load a model, generate from it, and close it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from typing import Any, Self
 
-from bonsai_run.engine import WIDE_ROWS, Progress, Vram, ignore
-from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError, require
-from bonsai_run.generate import Batch, Generation, Source
+from bonsai_run.engine import WIDE_ROWS, ContextNeed, Progress, Vram, ignore
+from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError
+from bonsai_run.generate import Generation, GenerationQueue, GenerationSource
 from bonsai_run.loader import Loader
-from bonsai_run.options.batch_line import with_line
-from bonsai_run.options.declare import Option, check_keywords
-from bonsai_run.options.kinds import is_list, whole
-from bonsai_run.options.request import DEFAULT_TOKENS, Request, make_request, make_sampling, token_limit
+from bonsai_run.options.batch_line import request_for_line
+from bonsai_run.options.declare import Option, is_list, normalise_keywords, whole_number
+from bonsai_run.options.request import DEFAULT_TOKENS, Request
 from bonsai_run.options.sampling import Sampling
 from bonsai_run.options.settings import FilePath, Settings
+from bonsai_run.scheduler.prefix_cache import SnapshotPolicy
 from bonsai_run.scheduler.scheduler import Scheduler
-from bonsai_run.scheduler.task import Reader
+from bonsai_run.scheduler.task import Consumer
 from bonsai_run.speculate.drafters import SharedDrafters
 from bonsai_run.text.answer import Answer
 from bonsai_run.text.prompt import Prompt, check_template, encode_prompt
 from bonsai_run.text.rules import rules_of
 from bonsai_run.text.tokenizer import Tokenizer
 
-_LONG_TEXT = 20_000  # characters, from which tokenising is worth hiding behind the upload
-_LONG_TOKEN = 8  # characters: few texts have longer tokens on average
+LONG_TEXT = 20_000  # From this many characters, tokenising is worth hiding behind the upload.
+_MAX_MEAN_TOKEN_LENGTH = 8  # Few texts have more characters than this to a token.
 
 
 class Model:
-    """The header is checked at once. The weights go up on first use, when the context's size is known.
+    """A model's file, with the engine and scheduler that run it. Threads may share a model.
 
-    Threads may share it. `docs/python.md` describes the keywords of each method.
+    The header is checked at once. The weights are loaded on first use, when the context's size is
+    known. `docs/python.md` describes the keywords of each method.
     """
 
     def __init__(self, path: FilePath, **settings: Any) -> None:
-        self.loader = Loader(path, own := Settings(**check_keywords(settings, Settings)))
+        self.settings = Settings(**normalise_keywords(settings, Settings))
+        self.loader = Loader(path, self.settings)
         self.checkpoint = self.loader.checkpoint
-        self.drafters = SharedDrafters(own.speculation, self.checkpoint, self.loader.drafter)
-        self.scheduler = Scheduler(self.loader.open_pool, self.drafters, own.context)
-        self.context = own.context or self.checkpoint.config.context
+        speculation = self.settings.speculation
+        self.drafters = SharedDrafters(speculation, self.checkpoint, self.loader.drafter)
+        self.scheduler = Scheduler(self.loader.load, self.drafters, self.settings.context)
+        self.context = self.settings.context or self.checkpoint.config.context
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -46,119 +49,156 @@ class Model:
 
     @property
     def vram(self) -> Vram | None:
-        """The bytes that it holds on the GPU."""
-        pool = self.scheduler.pool
-        return pool.engine.vram() if pool else None
+        """The bytes that the model holds on the GPU, or None while it holds none."""
+        engine = self.scheduler.engine
+        return engine.vram() if engine else None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close(saves=not (kind and issubclass(kind, KeyboardInterrupt)))  # a prompt cache may take seconds
+    def __exit__(self, error_class: type[BaseException] | None, *_: object) -> None:
+        # Writing a prompt cache may take seconds, which Ctrl-C should not wait for.
+        is_interrupted = error_class is not None and issubclass(error_class, KeyboardInterrupt)
+        self.close(saves=not is_interrupted)
 
     def close(self, saves: bool = True) -> None:
-        """Writes the lookup and prompt caches, and gives the GPU's memory back."""
+        """Frees the GPU, and writes the lookup cache and, if `saves` is set, the prompt cache."""
         with ExitStack() as stack:
             stack.callback(self.drafters.save)
             stack.callback(self.loader.close)
             self.scheduler.close(saves)
 
     def sampling(self, **options: Any) -> Sampling:
-        """With the command's defaults: the file's advice, and a random seed."""
-        return make_sampling(check_keywords(options, Sampling), self.checkpoint.metadata)
+        """Returns a `Sampling` with the command's defaults: the file's advice and a random seed."""
+        request = Request().with_options(normalise_keywords(options, Sampling))
+        return request.with_model_defaults(self.checkpoint.metadata).sampling
 
     def generate(self, prompt: str | Sequence[int] | Sequence[Json], **options: Any) -> Generation:
         """Answers text, token ids or messages."""
-        return self.start(check_keywords(options | {"prompt": prompt}, Request, Sampling))
+        request = Request.from_keywords(options | {"prompt": prompt})
+        return self.start(request, while_loading=request.text_length > LONG_TEXT)
 
     def generate_many(
         self, requests: Iterable[Any], *, parallel: int | None = None, **options: Any
     ) -> Iterator[Generation]:
-        """Yields finished generations in order. A request is a prompt, or a dict with one and options of its own."""
+        """Answers many requests together, and yields their finished generations in order.
+
+        A request is a prompt, or a dict with a prompt and options of its own.
+        """
         if not is_list(requests):
             raise UsageError("generate_many takes a list of requests")
-        shared, items = check_keywords(options, Request, Sampling), iter(requests)
+        shared = Request.from_keywords(options)
+        if parallel is not None:
+            parallel = Option(whole_number(1)).normalise("parallel", parallel)
+        items = iter(requests)
 
-        def source(_wait: bool) -> Answer:
-            line = item if isinstance(item := next(items), dict) else {"prompt": item}
-            return self.prepare_or_fail(partial(with_line, shared, line))
+        def next_generation(_wait: bool) -> Generation:
+            item = next(items)
+            line = item if isinstance(item, dict) else {"prompt": item}
+            return self.prepare_or_fail(partial(request_for_line, shared, line))
 
-        parallel = parallel if parallel is None else Option(whole(1)).check("parallel", parallel)
-        return iter(self.start_batch(shared, source, parallel))
+        return iter(self.start_many(shared, next_generation, parallel))
 
-    # The command uses the rest too. They take checked keywords.
+    # The methods below are not public. The command's backend uses them too.
 
-    def save(self) -> None:
-        """Writes the caches, as closing would."""
-        settings = self.loader.settings
-        if settings.prompt_cache is not None or settings.speculation.lookup_cache is not None:
-            self.scheduler.save()
+    def save_caches(self) -> None:
+        """Writes the prompt cache and the lookup cache, as closing would."""
+        if self.settings.has_cache_files:
+            self.scheduler.save_caches()
 
-    def prepare(self, keywords: Json) -> Answer:
-        """This refuses all that it can without the weights."""
-        request, tokenizer = make_request(keywords, self.checkpoint.metadata), self.tokenizer
-        require((request.tools or not request.must_call, "`tool_choice` needs `tools`"))
-        constraint, toolbox = rules_of(request)
-        instruction = constraint.instruction if constraint and not request.must_call else ""
-        prompt = encode_prompt(request, tokenizer, self.context, instruction)
-        answer = Answer(request, prompt, tokenizer, self.context, constraint, toolbox)
-        if answer.least_context > self.context:
-            length, most = len(prompt.tokens), self.checkpoint.config.context
-            remedy = "raise `context` or shorten it" if answer.least_context <= most else "shorten it"
-            room = " and the answer must fit too" if length == self.context else ""
-            raise BonsaiError(f"the prompt has {length} tokens but the context holds {self.context}{room}; {remedy}")
-        return answer
+    def prepare(
+        self,
+        request: Request,
+        progress: Progress = ignore,
+        snapshots: SnapshotPolicy = SnapshotPolicy.ALL,
+    ) -> Generation:
+        """Tokenises a request, and returns its generation, which is not scheduled yet.
 
-    def prepare_or_fail(self, keywords: Callable[[], Json]) -> Answer:
-        """For a batch, where a line fails alone, whatever it holds."""
+        Whatever can be refused without the weights is refused here.
+        """
+        request = request.with_model_defaults(self.checkpoint.metadata)
+        tokenizer = self.tokenizer
+        if request.must_call and not request.tools:
+            raise UsageError("`tool_choice` needs `tools`")
+        rules = rules_of(request)
+        prompt = encode_prompt(request, tokenizer, self.context, rules.instruction)
+        answer = Answer(request, prompt, tokenizer, rules)
+        generation = Generation(answer, self.context, progress, snapshots)
+        self._check_fits(len(prompt.tokens), generation.task.need.least)
+        return generation
+
+    def _check_fits(self, prompt_length: int, least_context: int) -> None:
+        if least_context <= self.context:
+            return
+        could_fit = least_context <= self.checkpoint.config.context
+        remedy = "raise `context` or shorten it" if could_fit else "shorten it"
+        note = " and the answer must fit too" if prompt_length == self.context else ""
+        raise BonsaiError(
+            f"the prompt has {prompt_length} tokens but the context holds {self.context}{note}; "
+            f"{remedy}"
+        )
+
+    def prepare_or_fail(self, make_request: Callable[[], Request]) -> Generation:
+        """Prepares one item of a job. An error becomes the generation's, so it fails alone."""
         try:
-            return self.prepare(keywords())
+            return self.prepare(make_request())
         except Exception as error:
-            answer = Answer(Request(), Prompt([]), self.tokenizer, 0)
-            answer.fail(error)
-            return answer
+            generation = Generation(Answer(Request(), Prompt([]), self.tokenizer), self.context)
+            generation.task.fail(error)
+            return generation
 
-    def _prepare_while_loading(self, keywords: Json, least_tokens: int, progress: Progress) -> Answer:
-        """This thread would only wait during the upload. Any earlier, it would hold up the way there."""
-        prepared = cache(partial(self.prepare, keywords))
-
-        def report(what: str, share: float) -> None:
-            progress(what, share)
-            prepared()
-
-        wanted = min(least_tokens + token_limit(keywords.get("max_tokens")), self.context)
+    def _prepare_while_loading(
+        self, request: Request, progress: Progress, snapshots: SnapshotPolicy
+    ) -> Generation:
+        """Tokenises while the weights upload. Doing it first would delay the upload."""
+        prepare_once = cache(partial(self.prepare, request, progress, snapshots))
+        fewest_prompt_tokens = request.text_length // _MAX_MEAN_TOKEN_LENGTH
+        wanted = min(fewest_prompt_tokens + request.token_limit, self.context)
         try:
-            self.scheduler.load(1, wanted, report)
+            self.scheduler.load(ContextNeed(1, wanted), progress, overlap=prepare_once)
         except OutOfMemoryError:
-            prepared()  # its own refusal would be the more useful one
+            prepare_once()  # If the request itself is refused, that is the more useful message.
             raise
-        return prepared()
+        return prepare_once()
 
     def start(
-        self, keywords: Json, progress: Progress = ignore, is_shared: bool = False, is_command: bool = False
+        self,
+        request: Request,
+        progress: Progress = ignore,
+        *,
+        snapshots: SnapshotPolicy = SnapshotPolicy.ALL,
+        while_loading: bool = False,
+        expects_others: bool = False,
     ) -> Generation:
-        """A command's answer keeps fewer snapshots, unless they go into a prompt cache: none, or if other commands
-        share the model, only those that their prompts are likely to use."""
-        texts = (keywords.get("prompt"), keywords.get("system"), *keywords.get("documents", ()))
-        length = sum(len(text) for text in texts if isinstance(text, str))
-        if not self.scheduler.pool and (length > _LONG_TEXT or is_command):
-            answer = self._prepare_while_loading(keywords, length // _LONG_TOKEN, progress)
-        else:
-            answer = self.prepare(keywords)
-            self.scheduler.load(answer.least_context, answer.wanted_context, progress)
-        settings = self.loader.settings
-        if is_command and answer.marks and (settings.prompt_cache is None or settings.prompt_cache_read_only):
-            last_turn_end = answer.marks.last_turn_end if answer.marks.is_conversation or length > _LONG_TEXT else 0
-            answer.marks = answer.marks._replace(last_turn_end=last_turn_end) if is_shared else None
-        answer.progress = answer.later(progress)
-        return Generation(answer, self.scheduler, Reader(expects_others=is_shared))
+        """Loads the weights if need be, and schedules one request.
 
-    def start_batch(self, shared: Json, source: Source, parallel: int | None, progress: Progress = ignore) -> Batch:
-        """What would fail every line fails once, here: a broken schema or template, or too little VRAM."""
-        check_template(request := make_request(shared, self.checkpoint.metadata), self.tokenizer)
-        rules_of(request)
-        self.scheduler.load(1, min(DEFAULT_TOKENS, self.context), progress, min(parallel or WIDE_ROWS, WIDE_ROWS))
-        return Batch(self.scheduler, source, Reader(parallel, expects_others=True))
+        With `while_loading`, the request is tokenised during the upload and not before it. With
+        `expects_others`, its sequence takes memory only as it grows.
+        """
+        if while_loading and not self.scheduler.engine:
+            generation = self._prepare_while_loading(request, progress, snapshots)
+        else:
+            generation = self.prepare(request, progress, snapshots)
+            self.scheduler.load(generation.task.need, progress)
+        generation.schedule(self.scheduler, Consumer(expects_others=expects_others))
+        return generation
+
+    def start_many(
+        self,
+        shared: Request,
+        source: GenerationSource,
+        parallel: int | None,
+        progress: Progress = ignore,
+    ) -> GenerationQueue:
+        """Loads the weights for a job, and returns the queue that runs its items.
+
+        What would fail every item fails once, here: a bad schema or template, or too little VRAM.
+        """
+        check_template(shared, self.tokenizer)
+        rules_of(shared)
+        sequences = min(parallel or WIDE_ROWS, WIDE_ROWS)
+        self.scheduler.load(ContextNeed(1, min(DEFAULT_TOKENS, self.context), sequences), progress)
+        return GenerationQueue(self.scheduler, source, Consumer(parallel, expects_others=True))
 
 
 load = Model

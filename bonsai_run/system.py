@@ -1,6 +1,6 @@
-"""What depends on the operating system: files, locks, pipes and the driver's library. Imports nothing heavy.
+"""All that depends on the operating system: files, locks, pipes and the driver's library.
 
-Windows lacks `fcntl`, `select.poll` and `os.preadv`.
+This module imports nothing heavy. Windows lacks `fcntl`, `select.poll` and `os.preadv`.
 """
 
 import errno
@@ -30,22 +30,30 @@ except ImportError:
 
 DRIVER_LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 DEMO = Path(__file__).parent / "demo.gguf"
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)
+]
+_BINARY_MODE = getattr(os, "O_BINARY", 0)
 
 
 def model_path(name: str | os.PathLike[str]) -> Path:
+    """Returns a model's path. `demo` is the bundled model, unless a file has that name."""
     is_demo = os.fspath(name) == "demo" and not os.path.isfile("demo")
     return DEMO if is_demo else Path(name).expanduser()
 
 
 class OpenFile:
-    """The file that had this name when it was opened, whatever takes the name later. Threads may share it."""
+    """Reads the file that had a name when it was opened, even if another takes that name later.
+
+    Threads may share an instance.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._position_lock = path, threading.Lock()
-        self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY | _BINARY_MODE)
         self.close = weakref.finalize(self, os.close, self.descriptor)
         self.status = os.fstat(self.descriptor)
+        self._position_lock = threading.Lock()
 
     def read_into(self, offset: int, target: memoryview) -> None:
         if hasattr(os, "preadv"):
@@ -55,45 +63,58 @@ class OpenFile:
                 file.seek(offset)
                 count = file.readinto(target)
         if count != target.nbytes:
-            raise self._changed()
+            raise self._overwritten()
+
+    def read(self, offset: int, size: int) -> bytearray:
+        data = bytearray(size)
+        self.read_into(offset, memoryview(data))
+        return data
 
     def check_unchanged(self) -> None:
+        """Raises if the file has been written to since it was opened."""
         now = os.fstat(self.descriptor)
         if (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
-            raise self._changed()
+            raise self._overwritten()
 
-    def _changed(self) -> BonsaiError:
+    def _overwritten(self) -> BonsaiError:
         return BonsaiError(f"{self.path} was overwritten after it was opened; load it again")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a name to write to, which replaces `path` only if the block ends well."""
-    partial = path.with_name(f"{path.name[:50]}.{os.getpid()}.part")
+    """Yields a temporary name to write to, which replaces `path` if the block raises nothing."""
+    temporary = path.with_name(f"{path.name[:50]}.{os.getpid()}.part")
     try:
-        yield partial
-        partial.replace(path)
+        yield temporary
+        temporary.replace(path)
     finally:
         with suppress(OSError):
-            partial.unlink()
+            temporary.unlink()
 
 
 def open_locked(path: Path, mode: int, waits: bool, flags: int = 0) -> int:
-    """Opens or makes a file that no other such call holds. Unless it `waits`, it may raise BlockingIOError."""
+    """Opens or creates a file, locks it, and returns its descriptor.
+
+    If another process holds the lock, this call either waits or raises BlockingIOError.
+    """
     while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0) | flags, mode)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | _BINARY_MODE | flags, mode)
         with ExitStack() as stack:
             stack.callback(os.close, descriptor)
             if _CAN_LOCK:
                 flock(descriptor, LOCK_EX if waits else LOCK_EX | LOCK_NB)
-            with suppress(FileNotFoundError):  # its last holder may have renamed or replaced it
+            # The process that held the lock may have renamed or replaced the file.
+            with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), os.stat(path)):
                     stack.pop_all()
                     return descriptor
 
 
-def hand_over(old: BinaryIO, new: BinaryIO) -> None:
-    """Before `new` replaces `old`, it gets its permissions. Windows has none, and replaces no file that is open."""
+def prepare_replacement(old: BinaryIO, new: BinaryIO) -> None:
+    """Gives `new` the permissions of `old`, which it is about to replace.
+
+    Windows has no such permissions, and cannot replace an open file, so there `old` is closed.
+    """
     if _CAN_LOCK:
         os.fchmod(new.fileno(), stat.S_IMODE(os.fstat(old.fileno()).st_mode))
     else:
@@ -102,41 +123,43 @@ def hand_over(old: BinaryIO, new: BinaryIO) -> None:
 
 @contextmanager
 def replacing_privately(path: Path) -> Iterator[BinaryIO]:
-    """Like `replacing`, with an open file that only its owner may read. Writers take turns, except on Windows.
+    """Like `replacing`, but yields an open file that only its owner may read.
 
-    They share one name, so killed runs pile up no files.
+    Except on Windows, all writers take turns at one temporary name, so killed runs leave at most
+    one stray file.
     """
     if not _CAN_LOCK:
-        with replacing(path) as partial, open(partial, "wb") as file:
+        with replacing(path) as temporary, open(temporary, "wb") as file:
             yield file
         return
-    descriptor = open_locked(partial := path.with_name(f".{path.name[:50]}.part"), 0o600, True, os.O_NOFOLLOW)
+    temporary = path.with_name(f".{path.name[:50]}.part")
+    descriptor = open_locked(temporary, 0o600, waits=True, flags=os.O_NOFOLLOW)
     try:
         os.fchmod(descriptor, 0o600)
-        if os.fstat(descriptor).st_size:  # only then, because ext4 writes a truncated file out when it is closed
+        # ext4 flushes a truncated file when it is closed, so truncate only if that is needed.
+        if os.fstat(descriptor).st_size:
             os.ftruncate(descriptor, 0)
         with open(descriptor, "wb", closefd=False) as file:
             yield file
-        partial.replace(path)
+        temporary.replace(path)
     except BaseException:
-        partial.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise
     finally:
         os.close(descriptor)
 
 
-def _poll(descriptor: int, wanted: int) -> int:
-    poll = select.poll()
-    poll.register(descriptor, wanted)
-    return sum(events for _, events in poll.poll(0))
-
-
 def stdin_holds_data() -> bool:
-    """It never waits. A file that another reader has begun does not count, nor a pipe that is empty so far."""
+    """Returns whether input is waiting on stdin, without ever waiting for any.
+
+    A file that another reader has begun does not count, nor does a pipe that is empty so far.
+    """
     with suppress(OSError):
-        if stat.S_ISREG((status := os.fstat(0)).st_mode):
+        status = os.fstat(0)
+        if stat.S_ISREG(status.st_mode):
             return status.st_size > 0 and os.lseek(0, 0, os.SEEK_CUR) == 0
-        if hasattr(select, "poll") and (stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)):
+        is_pipe = stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
+        if is_pipe and hasattr(select, "poll"):
             from fcntl import ioctl
             from termios import FIONREAD
 
@@ -145,7 +168,11 @@ def stdin_holds_data() -> bool:
 
 
 def fill_closed_streams() -> None:
-    """A file must not get a closed stream's number. What takes the number fails as the stream would have."""
+    """Opens the null device in place of any closed standard stream.
+
+    Otherwise the next file to be opened would get that stream's number. The device is opened in
+    the wrong direction, so using the stream still fails.
+    """
     for number in range(3):
         try:
             os.fstat(number)
@@ -153,66 +180,82 @@ def fill_closed_streams() -> None:
             os.open(os.devnull, os.O_RDONLY if number else os.O_WRONLY)
 
 
-def check_reader() -> None:
-    """Notices that stdout's reader has gone while there is nothing to write to it."""
-    if hasattr(select, "poll") and _poll(1, 0) & (select.POLLERR | select.POLLHUP):
+def check_stdout_reader() -> None:
+    """Raises BrokenPipeError if stdout's reader has gone, without writing anything."""
+    if not hasattr(select, "poll"):
+        return
+    poll = select.poll()
+    poll.register(1, 0)
+    if any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0)):
         raise BrokenPipeError
 
 
 def write_all(descriptor: int, data: bytes) -> None:
+    """Writes all of the data, also to a descriptor that does not block."""
     while data:
         try:
-            data = data[os.write(descriptor, data) :]
+            written = os.write(descriptor, data)
+            data = data[written:]
         except BlockingIOError:
             select.select([], [descriptor], [])
         except OSError as error:
+            # This is how Windows reports a closed pipe.
             if error.errno == errno.EINVAL and stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-                raise BrokenPipeError from error  # as Windows reports it
+                raise BrokenPipeError from error
             raise
 
 
+def _is_zombie(pid: int) -> bool:
+    with suppress(OSError):
+        status = Path(f"/proc/{pid}/status").read_text("ascii", "replace")
+        return "State:\tZ" in status and "Threads:\t1\n" in status
+    return False
+
+
 def wait_for_exit(pid: int, seconds: float = 30) -> None:
-    """Of any process. One that nobody has reaped yet has given back all that it held."""
+    """Waits for any process to end. A zombie counts as ended, since it has freed its VRAM."""
     deadline = time.monotonic() + seconds
     with suppress(ProcessLookupError):
         while time.monotonic() < deadline:
             os.kill(pid, 0)
-            with suppress(OSError):
-                status = Path(f"/proc/{pid}/status").read_text("ascii", "replace")
-                if "State:\tZ" in status and "Threads:\t1\n" in status:
-                    return
+            if _is_zombie(pid):
+                return
             time.sleep(0.005)
 
 
 def available_memory() -> int:
-    """Bytes, counting cached files that would make way; 0 if unknown."""
+    """Returns the host's free bytes, counting cached files as free, or 0 if that is unknown."""
     with suppress(OSError):
-        if match := re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text("ascii")):
+        match = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text("ascii"))
+        if match:
             return int(match[1]) << 10
     return 0
 
 
 def gpu_index(device: str) -> int | None:
-    """None for the CPU."""
-    if not (match := re.fullmatch(r"auto|cpu|none|(?:cuda|CUDA)(?::?([0-9]{1,4}))?", device)):
+    """Returns the index of the GPU that the option `device` names, or None for the CPU."""
+    match = re.fullmatch(r"auto|cpu|none|(?:cuda|CUDA)(?::?([0-9]{1,4}))?", device)
+    if not match:
         raise UsageError(f"`device` must be auto, cuda, cuda:N or cpu, not {device!r}")
     return None if device in ("cpu", "none") else int(match[1] or 0)
 
 
+def _create_context(index: int) -> None:
+    import ctypes
+
+    with suppress(OSError, AttributeError):
+        driver = ctypes.CDLL(DRIVER_LIBRARY)
+        if not driver.cuInit(0):
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), index)
+
+
 @cache
 def warm_up(device: str) -> None:
-    """Creates the GPU's context while Python imports and parses; the process keeps it until it ends.
+    """Creates the GPU's context in a thread, while Python goes on importing and parsing.
 
-    It goes around the bindings, whose own import is part of that wait. `gpu/driver.py` reports any failure.
+    The thread calls the driver through ctypes, because importing the bindings is part of the wait
+    that it hides. The process keeps the context until it ends. `gpu/driver.py` reports failures.
     """
-
-    def create_context(index: int) -> None:
-        import ctypes
-
-        with suppress(OSError, AttributeError):
-            driver = ctypes.CDLL(DRIVER_LIBRARY)
-            if not driver.cuInit(0):
-                driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), index)
-
-    if (index := gpu_index(device)) is not None:
-        threading.Thread(target=create_context, args=(index,), daemon=True).start()
+    index = gpu_index(device)
+    if index is not None:
+        threading.Thread(target=_create_context, args=(index,), daemon=True).start()

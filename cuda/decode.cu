@@ -12,7 +12,7 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepArgs launch) {
     release_next_kernel();
     check_shared_memory();
     open_ring(step);
-    // It changes only as a step ends, so a graph's kernel need not wait for the last one to read it.
+    // The epoch changes only as a step ends, so a graph's kernel need not wait for the last one to read it.
     const u32 epoch = threadIdx.x == THREADS / 4 ? peek(step.epoch) : 0;
     fill_header(launch);
     if (threadIdx.x == THREADS / 4) header().epoch = epoch;
@@ -21,28 +21,28 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepArgs launch) {
     if (const int feeder = warp_id() - WARPS - (warp_id() > WARPS); feeder >= 0)
         return feeder < TileOrder::FEEDERS ? feed_ring<TileOrder>(TileOrder::FEEDERS > 1 ? feeder : 0) : void();
 
-    Reader::start(step);
+    RingReader::start(step);
     resolve_tokens(step);
     await_last_kernel();
     sync_consumers();
     for (OneRowOp op = {{step.first}}; op.index < step.last; ++op.index) {
         request_phase(step, op.index + 1);
         op.mark(STARTED);
-        const Kind kind = op.phase().kind;
-        int posters = 0;
-        if (is_product(kind))
-            posters = matvec(op);
+        const OpKind kind = op.phase().kind;
+        int posting_warps = 0;
+        if (is_matmul(kind))
+            posting_warps = matvec(op);
         else if (kind == DELTA)
             for_each_head<OneRowOp>([&](int, int head) { delta_head<1>(op, head); });
         else if (kind == ATTEND)
             step.head_size == 256 ? attend<256>(op) : attend<128>(op);
         else if (kind == MERGE)
-            posters = merge(op);
+            posting_warps = merge(op);
         else if (kind == EMBED)
             embed(op);
         else
             argmax(op);
-        end_phase(posters);
+        end_phase(posting_warps);
         op.mark(POSTED);
     }
     if (!threadIdx.x) header().helper_phase = -1;
@@ -50,8 +50,8 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepArgs launch) {
 }
 
 KERNEL(THREADS, 1) set_table(PARAMETER SetTableArgs args) {
-    static_assert(sizeof(Table) / 4 <= THREADS, "a thread to a word");
-    if (threadIdx.x < sizeof(Table) / 4) ((u32*)args.table)[threadIdx.x] = ((const u32*)&args.value)[threadIdx.x];
+    static_assert(sizeof(StepTable) / 4 <= THREADS, "a thread to a word");
+    if (threadIdx.x < sizeof(StepTable) / 4) ((u32*)args.table)[threadIdx.x] = ((const u32*)&args.value)[threadIdx.x];
 }
 
 KERNEL(SAMPLE_THREADS, 1) sample(PARAMETER SampleArgs args) {
@@ -63,7 +63,7 @@ KERNEL(32 * REPACK_WARPS, 1) repack(PARAMETER RepackArgs args) {
     repack_chunk(args, blockIdx.x * REPACK_WARPS + warp_id());
 }
 
-// Copies the first positions of one KV cache into another, a block to a part of a strip: see `SequencePlan.strips`.
+// Copies the first positions of one KV cache into another. Each block takes part of a strip: see `Strip` in Python.
 KERNEL(THREADS, 2) copy_cache(PARAMETER CopyArgs args) {
     const int* strip = args.strips + 2 * (blockIdx.x / args.parts);
     const uint4* source = (const uint4*)(args.source.kv + u64(args.source.capacity) * strip[0]);
@@ -82,5 +82,5 @@ KERNEL(1024, 1) read_all(PARAMETER ReadArgs args) {
         const uint4 v = __ldcs(args.data + i);
         seen ^= v.x ^ v.y ^ v.z ^ v.w;
     }
-    if (seen == 0x9e3779b9) *args.sink = seen;  // keeps the loads alive
+    if (seen == 0x9e3779b9) *args.sink = seen;  // Otherwise the compiler would drop the loads.
 }

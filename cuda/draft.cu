@@ -1,20 +1,14 @@
-// What drafters need beside the prompt's kernels, which run their layers. Unless a kernel says otherwise, a block
+// The kernels that drafters need beside prefill's, which run their layers. Unless a kernel says otherwise, a block
 // takes VECTOR_THREADS channels of one token.
-#include "draft/product.cuh"
+#include "draft/matmul.cuh"
 #include "step/sample.cuh"
 
-// These kernels are short, so each lets the next one start at once, and wait in its place.
-DEVICE void take_turn() {
-    release_next_kernel();
-    await_last_kernel();
-}
-
-DEVICE int own_token(int tokens) { return blockIdx.x % tokens; }
-DEVICE int own_channel(int tokens) { return blockIdx.x / tokens * VECTOR_THREADS + threadIdx.x; }
+DEVICE int block_token(int tokens) { return blockIdx.x % tokens; }
+DEVICE int thread_channel(int tokens) { return blockIdx.x / tokens * VECTOR_THREADS + threadIdx.x; }
 DEVICE float* vector_at(const Vectors& vectors, int token) { return vectors.data + u64(token) * vectors.stride; }
 
 KERNEL(FEW_PREPARE_THREADS, 1) prepare(PARAMETER PrepareArgs args) {
-    take_turn();
+    overlap_with_neighbours();
     prepare_token<FEW_PREPARE_THREADS>(args, store_chunks);
 }
 
@@ -23,20 +17,20 @@ KERNEL(32 * FEW_WARPS, 3) multiply(PARAMETER MatmulArgs args) {
     with_layout(args.matrix.layout, [&](auto layout) { multiply_few<decltype(layout)>(args); });
 }
 
-// Copies the target model's residuals out of the sequence's ring.
-KERNEL(VECTOR_THREADS, 1) read_taps(PARAMETER TapsArgs args) {
-    take_turn();
-    const int token = own_token(args.tokens);
-    const int c = own_channel(args.tokens);
+// Copies the target model's hidden states out of the sequence's ring.
+KERNEL(VECTOR_THREADS, 1) read_hidden_states(PARAMETER HiddenStatesArgs args) {
+    overlap_with_neighbours();
+    const int token = block_token(args.tokens);
+    const int c = thread_channel(args.tokens);
     const int place = (args.row->position + args.offset + token + args.positions) % args.positions;
-    const float* taps = (const float*)(args.row->state + args.start) + place * args.width;
-    if (c < args.width) vector_at(args.output, token)[c] = taps[c];
+    const float* saved = (const float*)(args.row->state + args.start) + place * args.width;
+    if (c < args.width) vector_at(args.output, token)[c] = saved[c];
 }
 
 KERNEL(VECTOR_THREADS, 1) normalise(PARAMETER NormArgs args) {
-    take_turn();
-    const int token = own_token(args.tokens);
-    const int c = own_channel(args.tokens);
+    overlap_with_neighbours();
+    const int token = block_token(args.tokens);
+    const int c = thread_channel(args.tokens);
     const float* input = vector_at(args.input, token);
     float* sums = (float*)shared_memory();
     float squares = 0;
@@ -49,19 +43,20 @@ KERNEL(VECTOR_THREADS, 1) normalise(PARAMETER NormArgs args) {
 }
 
 KERNEL(VECTOR_THREADS, 1) scatter(PARAMETER ScatterArgs args) {
-    take_turn();
-    const int token = own_token(args.tokens);
-    const int c = own_channel(args.tokens);
+    overlap_with_neighbours();
+    const int token = block_token(args.tokens);
+    const int c = thread_channel(args.tokens);
     if (c >= args.width) return;
     float& output = vector_at(args.output, token)[args.places ? int(args.places[c]) : c];
     output = vector_at(args.input, token)[c] + (args.accumulates ? output : 0);
 }
 
-// DFlash2's convolution over a token and the one before. Its weights are partly static and partly the token's own.
+// DFlash2's convolution over a token and the one before. Its weights are partly static and partly computed from the
+// token.
 KERNEL(VECTOR_THREADS, 1) convolve(PARAMETER ConvolveArgs args) {
-    take_turn();
-    const int token = own_token(args.tokens);
-    const int c = own_channel(args.tokens);
+    overlap_with_neighbours();
+    const int token = block_token(args.tokens);
+    const int c = thread_channel(args.tokens);
     if (c >= args.width) return;
     float value = args.accumulates ? vector_at(args.output, token)[c] : 0;
     for (int back = 0; back <= min(token, 1); ++back) {
@@ -72,11 +67,11 @@ KERNEL(VECTOR_THREADS, 1) convolve(PARAMETER ConvolveArgs args) {
     vector_at(args.output, token)[c] = value;
 }
 
-// The dot product of a token's successor vector with the factors.
+// Returns the dot product of a token's successor vector with the factors.
 DEVICE float successor_bonus(const Matrix& successors, const float4* factors, int token) {
     const u8* tile = successors.weights + u64(token / TILE_ROWS) * successors.columns * EightBit::CHUNK_BYTES;
     float bonus = 0;
-    constexpr int IN_FLIGHT = TIER >= 90 ? 4 : 1;  // other tiers would spill
+    constexpr int IN_FLIGHT = TIER >= 90 ? 4 : 1;  // Other tiers would spill.
 #pragma unroll IN_FLIGHT
     for (int k = 0; k < successors.width; k += 16) {
         const u8* chunk = tile + k / CHUNK_WIDTH * EightBit::CHUNK_BYTES;
@@ -91,14 +86,14 @@ DEVICE float successor_bonus(const Matrix& successors, const float4* factors, in
     return bonus;
 }
 
-// A choice among the best logits, in one block. DFlash2 adds its bonus to them.
+// One block chooses a draft among the best logits. DFlash2 first adds its bonus to them.
 KERNEL(SAMPLE_THREADS, 1) select_draft(PARAMETER SelectArgs args) {
-    take_turn();
+    overlap_with_neighbours();
     Sampler sampler{args.sample};
-    float* factors = (float*)(shared_memory() + SAMPLE_SHARED_BYTES);  // the sampler's barriers come before their use
+    float* factors = (float*)(shared_memory() + SAMPLE_SHARED_BYTES);  // The sampler syncs before it uses these.
     for (int k = threadIdx.x; k < args.successors.width; k += blockDim.x)
         factors[k] = args.predecessor[k] * args.selector[k];
     auto bonus = [&](int token) { return successor_bonus(args.successors, (const float4*)factors, token); };
     sampler.run(bonus);
-    if (args.probability) *args.probability = sampler.s.top_k > 1 ? sampler.probability_of_best(bonus) : 1;
+    if (args.probability) *args.probability = sampler.params.top_k > 1 ? sampler.probability_of_best(bonus) : 1;
 }

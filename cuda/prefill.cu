@@ -1,15 +1,14 @@
-// The entry points that read prompts, a pass of many tokens at a time.
+// The kernels of prefill, which runs many tokens of prompts in each pass.
 #include "prompt/flash.cuh"
 #include "prompt/prepare.cuh"
 #include "prompt/recurrence.cuh"
 #include "weights/embedding.cuh"
 
 KERNEL(THREADS, 1) embed_tokens(PARAMETER EmbedArgs args) {
-    release_next_kernel();
-    await_last_kernel();
+    overlap_with_neighbours();
     float* output = args.output + blockIdx.x * args.stride;
-    const Passage own = passage_of_token(args.passages, blockIdx.x);
-    const int token = own.row ? max(0, tokens_of(*own.row)[own.row->position + args.offset + own.item]) : 0;
+    const PrefillChunk chunk = prefill_chunk_of_token(args.chunks, blockIdx.x);
+    const int token = chunk.row ? max(0, tokens_of(*chunk.row)[chunk.row->position + args.offset + chunk.item]) : 0;
     embedding_row(args.matrix, args.signs, token, 0, args.matrix.width, (float*)shared_memory(),
                   [&](int channel, float value, bool live) {
                       if (live) output[channel] = value;

@@ -1,15 +1,15 @@
 // A step of several rows, of one sequence or of many. Each row's logits are bit for bit those of decode.cu.
 //
-// Every token has its own copy of the hand-off buffers. They start each step as zeros, as in decode.cu's
+// Every token has its run copy of the hand-off buffers. They start each step as zeros, as in decode.cu's
 // first step. The first residuals and the KV cache have no tags, so a grid barrier follows them.
-// Apart from the products, an item is one of decode.cu's ops, pointed at one token or one run of them.
+// Apart from the matmuls, an item is one of decode.cu's ops, pointed at one token or one run of them.
 #include "step/argmax.cuh"
 #include "step/attention.cuh"
 #include "step/columns.cuh"
 #include "step/embed.cuh"
 #include "step/gates.cuh"
 
-// Shares out `work(op for a row, part)` over the blocks, for each part of each token.
+// Calls `work(op, part)` for each part of each token. The blocks take these items in turn.
 template <class Work> DEVICE void for_each_item(MultiRowOp op, int parts, Work work) {
     for (int index = first_item(); index < op.step().tokens * parts; index += gridDim.x) {
         work(op.at(small_remainder(index, op.step().tokens)), small_quotient(index, op.step().tokens));
@@ -50,8 +50,8 @@ OP void post_gates_of_rows(MultiRowOp step_op) {
 }
 
 struct CacheItem {
-    MultiRowOp op;  // of a run's first row
-    SplitItem part;  // its split is 0 past the last item
+    MultiRowOp op;  // For a run's first row.
+    SplitItem part;  // Past the last item, its split is 0.
 };
 
 OP CacheItem cache_item(MultiRowOp step_op, int item) {
@@ -68,7 +68,7 @@ OP CacheItem cache_item(MultiRowOp step_op, int item) {
 template <int D> DEVICE void attend_rows(MultiRowOp step_op) {
     const Step& step = step_op.step();
     for_each_item(step_op, step.kv_heads, [&](MultiRowOp op, int kv_head) { attend_token<D>(op, kv_head); });
-    if (header().rows.sequences < step.tokens) signal_grid();  // drafts read each other's keys
+    if (header().rows.sequences < step.tokens) signal_grid();  // Drafts read each other's keys.
     for (int index = blockIdx.x;; index += gridDim.x) {
         const CacheItem item = cache_item(step_op, index);
         if (!item.part.split) return;
@@ -112,8 +112,8 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepArgs launch) {
         const MultiRowOp op = {{index, 0}};
         request_phase(step, index + 1);
         op.mark(STARTED);
-        const Kind kind = op.phase().kind;
-        if (is_product(kind)) {
+        const OpKind kind = op.phase().kind;
+        if (is_matmul(kind)) {
             quantise_inputs(op);
             multiply_tokens(op);
             op.mark(COMPUTED);
@@ -121,13 +121,13 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepArgs launch) {
             if (op.phase().gates) post_gates_of_rows(op);
         } else if (kind == DELTA) {
             for_each_head<MultiRowOp>([&](int first, int head) {
-                const MultiRowOp own = op.at(first);
-                if (own.row().run == 1)
-                    delta_head<1>(own, head);
-                else if (own.row().run <= STEP_ROWS / 2)
-                    delta_head<STEP_ROWS / 2>(own, head);
+                const MultiRowOp run = op.at(first);
+                if (run.row().run_length == 1)
+                    delta_head<1>(run, head);
+                else if (run.row().run_length <= STEP_ROWS / 2)
+                    delta_head<STEP_ROWS / 2>(run, head);
                 else
-                    delta_head<STEP_ROWS>(own, head);
+                    delta_head<STEP_ROWS>(run, head);
             });
         } else if (kind == ATTEND) {
             step.head_size == 256 ? attend_rows<256>(op) : attend_rows<128>(op);
@@ -143,17 +143,17 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepArgs launch) {
     }
 }
 
-// After sampling, here or in a wide step: a block takes one head of one layer past each run's anchor and the drafts
-// that were accepted.
+// Runs after the sampling of a step with drafts, wide or not. A block applies each run's anchor and accepted drafts to
+// the recurrent state of one head of one layer.
 KERNEL(THREADS, 2) keep_drafts(PARAMETER KeepArgs args) {
     const Phase& phase = args.phases[blockIdx.x / args.heads];
     const int head = blockIdx.x % args.heads;
     for (int first = 0; first < args.rows; ++first) {
         const Row& row = row_of(args.tables, first);
-        if (row.run < 2) continue;
+        if (row.run_length < 2) continue;
         auto sampled = [&](u32 index) { return args.tables[index / STEP_ROWS].sampled[index % STEP_ROWS]; };
         int count = 1;
-        while (count < row.run && sampled(first + count - 1) == row_of(args.tables, first + count).token)
+        while (count < row.run_length && sampled(first + count - 1) == row_of(args.tables, first + count).token)
             ++count;
         const DeltaLog* log = (const DeltaLog*)phase.delta.log + head * args.rows + first;
         replay(row, phase, head, count, [&](int t) { return &log[t].update; });
@@ -161,13 +161,13 @@ KERNEL(THREADS, 2) keep_drafts(PARAMETER KeepArgs args) {
     }
 }
 
-// Likewise past the tokens that wide steps have deferred. The row's run counts queued steps, which may turn out void.
+// Applies the updates that wide steps have deferred. The row's run length counts queued steps, which may prove void.
 KERNEL(THREADS, 2) keep_deferred(PARAMETER DeferredArgs args) {
     const Phase& phase = args.phases[blockIdx.x / args.heads];
     const int head = blockIdx.x % args.heads;
     const Row& row = args.row;
     int count = row.deferred;
-    for (int i = 0; i < row.run && tokens_of(row)[row.position + i] != NO_TOKEN; ++i)
+    for (int i = 0; i < row.run_length && tokens_of(row)[row.position + i] != NO_TOKEN; ++i)
         count = (count + 1) % (MAX_DEFERRED + 1);
     if (count) replay(row, phase, head, count, [&](int t) { return deferred_log(row, phase, head) + t; });
 }

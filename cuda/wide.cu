@@ -8,7 +8,7 @@
 #include "step/gates.cuh"
 #include "wide/delta.cuh"
 #include "wide/inputs.cuh"
-#include "wide/product.cuh"
+#include "wide/matmul.cuh"
 
 constexpr WideOp THIS_PHASE = {{0, 0}};
 constexpr WideOp PHASE_BEFORE = {{1, 0}};
@@ -31,13 +31,13 @@ DEVICE void open_step(const WideArgs& args) {
 
 DEVICE bool is_used(const WideOp& op) { return op.row().kv; }
 
-#define PRODUCT(N, Layout)                                                                                             \
-    KERNEL(PRODUCT_THREADS, 1) product_##N##_##Layout(PARAMETER ProductArgs args) {                                    \
+#define WIDE_MATMUL(N, Layout)                                                                                         \
+    KERNEL(WIDE_MATMUL_THREADS, 1) matmul_##N##_##Layout(PARAMETER WideMatmulArgs args) {                              \
         release_next_kernel();                                                                                         \
-        wide_product<N, Layout>(args);                                                                                 \
+        wide_matmul<N, Layout>(args);                                                                                  \
     }
-#define PRODUCTS(Layout) PRODUCT(16, Layout) PRODUCT(32, Layout)
-FOR_EACH_LAYOUT(PRODUCTS)
+#define WIDE_MATMULS(Layout) WIDE_MATMUL(16, Layout) WIDE_MATMUL(32, Layout)
+FOR_EACH_LAYOUT(WIDE_MATMULS)
 
 KERNEL(THREADS, 2) embed_part(PARAMETER WideArgs args) {
     open_step(args);
@@ -50,7 +50,7 @@ KERNEL(THREADS, 2) embed_part(PARAMETER WideArgs args) {
     embed_rows(op, first, min(args.step.hidden, first + THREADS));
 }
 
-// A block makes a product's input from a token's residual, after any runs that it has yet to take in.
+// A block adds any pending split-K slices to one token's residual, and makes the next matmul's input from it.
 KERNEL(THREADS, 1) normalise(PARAMETER WideArgs args) {
     open_step(args);
     await_last_kernel();
@@ -58,12 +58,13 @@ KERNEL(THREADS, 1) normalise(PARAMETER WideArgs args) {
     if (!is_used(op)) return;
     Packets packets;
     if (args.before.kind == RESIDUAL)
-        add_runs(PHASE_BEFORE.at(op.token), args.phase.gates, packets);
+        add_k_slices(PHASE_BEFORE.at(op.token), args.phase.gates, packets);
     else
         await_packets(op, part_of_input(op, 0), packets);
     sync_consumers();
     auto squares = [&](int i) {
-        return (const uint4&)(args.before.kind == RESIDUAL ? shared_squares() : op.own(args.step.squares))[4 * i];
+        return (const uint4&)(args.before.kind == RESIDUAL ? shared_squares()
+                                                           : op.token_copy(args.step.squares))[4 * i];
     };
     if (!warp_id()) args.step.inverse_rms[op.token] = await_inverse_rms(op, squares);
     quantise_part(op, 0, packets);
@@ -88,21 +89,21 @@ KERNEL(THREADS, 2) dense_gates(PARAMETER WideArgs args) {
         post_gate_row(first, blockIdx.x % gate_rows(first), [&](WideOp op) { return args.step.inverse_rms[op.token]; });
 }
 
-// This block's way through the items of all runs. `count(op)` says how many the run from that row has.
+// Walks over this block's items, from all runs of rows. `count(op)` gives the items of the run that starts at `op`.
 struct Items {
     int token = 0;
-    int index = blockIdx.x;  // within the run
+    int index = blockIdx.x;  // Within the run.
 
     static DEVICE int* counts() { return (int*)(wide_rows() + WIDE_ROWS); }
     template <class Count> DEVICE explicit Items(Count count) {
         if (const WideOp op = THIS_PHASE.at(threadIdx.x); threadIdx.x < op.step().tokens)
-            counts()[threadIdx.x] = op.run() ? count(op) : 0;
+            counts()[threadIdx.x] = op.run_length() ? count(op) : 0;
         sync_consumers();
-        settle();
+        skip_finished_runs();
     }
     DEVICE bool exists() const { return token < header().step.tokens; }
     DEVICE WideOp op() const { return THIS_PHASE.at(token); }
-    DEVICE void settle() {
+    DEVICE void skip_finished_runs() {
         for (; exists() && index >= counts()[token]; ++token)
             index -= counts()[token];
     }
@@ -112,11 +113,11 @@ struct Items {
         if (exists() && !warp_id()) prefetch(op(), index);
         await_last_kernel();
         while (exists()) {
-            const Items own = *this;
+            const Items current = *this;
             index += gridDim.x;
-            settle();
+            skip_finished_runs();
             if (exists() && !warp_id()) prefetch(op(), index);
-            work(own.op(), own.index);
+            work(current.op(), current.index);
         }
     }
 };
@@ -125,14 +126,14 @@ KERNEL(DELTA_SIZE, 4) delta(PARAMETER WideArgs args) {
     release_next_kernel();
     const int token = blockIdx.x / args.step.value_heads;
     const Row row = row_of(args.step.table, token);
-    if (row.run != 1) return await_last_kernel();
+    if (row.run_length != 1) return await_last_kernel();
     DeferringHead{args.step, args.phase, args.reader, token, row, int(blockIdx.x % args.step.value_heads)}.run();
 }
 
-// For the rows that `delta` leaves.
+// Runs the delta net for the runs with drafts, which `delta` skips.
 KERNEL(THREADS, 1) delta_of_drafts(PARAMETER WideArgs args) {
     open_step(args);
-    Items([&](WideOp op) { return op.run() > 1 ? args.step.value_heads : 0; })
+    Items([&](WideOp op) { return op.run_length() > 1 ? args.step.value_heads : 0; })
         .for_each(
             [&](WideOp op, int head) {
                 prefetch_range(op.row().state + args.phase.delta.state + head * HEAD_STATE_BYTES, HEAD_STATE_BYTES);

@@ -20,9 +20,10 @@ def panel(title: str, bars: list[Bar], top: int) -> list[str]:
     for index, bar in enumerate(bars):
         y, length = top + HEADING + ROW * index, round(WIDTH * bar.value / longest)
         value = f"{bar.value:,.0f}" if bar.value >= 100 else f"{bar.value:.3g}"
+        colour = "#888" if bar.is_peer else "#2e7d32"
         parts += [
             f'<text x="12" y="{y + 15}">{bar.label}</text>',
-            f'<rect x="{LEFT}" y="{y}" width="{length}" height="20" fill="{"#888" if bar.is_peer else "#2e7d32"}"/>',
+            f'<rect x="{LEFT}" y="{y}" width="{length}" height="20" fill="{colour}"/>',
             f'<text x="{LEFT + length + 6}" y="{y + 15}">{value}</text>',
         ]
     return parts
@@ -30,7 +31,11 @@ def panel(title: str, bars: list[Bar], top: int) -> list[str]:
 
 def rate_of(row: dict[str, Any]) -> Bar:
     weights = "1-bit" if "Q1_0" in row["model_type"] else "ternary"
-    return Bar(f"{weights}, {row.get('peer', 'bonsai-run')} --{row['engine']}", row["avg_ts"], "peer" in row)
+    return Bar(
+        f"{weights}, {row.get('peer', 'bonsai-run')} --{row['engine']}",
+        row["avg_ts"],
+        "peer" in row,
+    )
 
 
 def draw(name: str, panels: dict[str, list[Bar]]) -> None:
@@ -38,7 +43,8 @@ def draw(name: str, panels: dict[str, list[Bar]]) -> None:
     for title, bars in panels.items():
         parts += panel(title, bars, top)
         top += HEADING + ROW * len(bars)
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{top + 8}" font-family="sans-serif">'
+    size = f'width="700" height="{top + 8}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">'
     background = '<rect width="100%" height="100%" fill="white"/>'
     (HERE / name).write_text("\n".join([opening, background, *parts, "</svg>\n"]))
 
@@ -48,5 +54,11 @@ if __name__ == "__main__":
     rates = [rate_of(row) for row in data["decoding"]]
     jobs = [Bar(job, seconds) for job, seconds in data["jobs"].items()]
     widths = [Bar(f"{row['n_parallel']} at once", row["avg_ts"]) for row in data["widths"]]
-    draw("speed.svg", {"27B on an H100, tg128, tokens a second": rates, "Ternary, seconds from start to exit": jobs})
+    draw(
+        "speed.svg",
+        {
+            "27B on an H100, tg128, tokens a second": rates,
+            "Ternary, seconds from start to exit": jobs,
+        },
+    )
     draw("widths.svg", {"27B ternary on an H100, tg128, tokens a second in all": widths})

@@ -16,8 +16,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_sockets():
-    """So that tests neither meet the user's kept models nor leave any."""
+def _private_sockets():
+    """Keeps the tests from meeting the user's kept models, and from leaving any."""
     with tempfile.TemporaryDirectory() as folder:
         ENVIRONMENT["XDG_RUNTIME_DIR"] = folder
         yield
@@ -59,7 +59,7 @@ def on_device(device, monkeypatch):
 
 @pytest.fixture
 def folds_early(monkeypatch):
-    """Small rotated models would otherwise end before the layers that read prompts in int8."""
+    """Small rotated models would otherwise end before the layers that prefill in int8."""
     monkeypatch.setattr("bonsai_run.gpu.fit.UNFOLDED_LAYERS", (0,) * 4)
 
 
@@ -74,7 +74,9 @@ def says(monkeypatch):
     return script
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("mega", "graph"))])
+@pytest.fixture(
+    params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("mega", "graph"))]
+)
 def demo(request):
     """Options that run the demo on each engine."""
     if request.param == "cpu":

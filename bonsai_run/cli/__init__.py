@@ -1,1 +1,1 @@
-"""The commands: options in, text out. Nothing outside this package prints."""
+"""The commands: options in, text out. Only this package and `jobs` print."""

@@ -1,80 +1,160 @@
-"""The commands, and the options that only the command line has. Imports nothing heavy, for `--help`."""
+"""The commands, and the options that only the command line has. It imports nothing heavy."""
 
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from bonsai_run.options.declare import Declared, Group, Option, option, options_of
-from bonsai_run.options.kinds import FLAG, PATH, TEXT, TEXTS, Kind, one_of, whole
+from bonsai_run.options.declare import (
+    FLAG,
+    PATH,
+    TEXT,
+    TEXTS,
+    Declared,
+    HelpGroup,
+    Option,
+    ValueType,
+    one_of,
+    option,
+    options_of,
+    whole_number,
+)
 from bonsai_run.options.request import OPTIONS as REQUEST_OPTIONS
 from bonsai_run.options.settings import Settings, Speculation
 
-_model, _prompt, _jobs = (partial(option, group=group) for group in (Group.MODEL, Group.PROMPT, Group.JOBS))
+_model_option = partial(option, group=HelpGroup.MODEL)
+_prompt_option = partial(option, group=HelpGroup.PROMPT)
+_job_option = partial(option, group=HelpGroup.JOBS)
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 _PATHS = replace(TEXTS, metavar="FILE")
 _REPO = replace(TEXT, metavar="REPO[:TAG]")
 
 
-def _numbers(least: int) -> Kind:
-    def tidy(value: Any) -> tuple[int, ...]:
-        return tuple(whole(least).tidy(int(part)) for part in (value.split(",") if isinstance(value, str) else value))
+def _number_list(least: int) -> ValueType:
+    def normalise(value: Any) -> tuple[int, ...]:
+        parts = value.split(",") if isinstance(value, str) else value
+        return tuple(whole_number(least).normalise(int(part)) for part in parts)
 
-    return Kind(f"whole numbers from {least}, separated by commas", tidy, "N,N")
+    return ValueType(f"whole numbers from {least}, separated by commas", normalise, "N,N")
 
 
 def _seconds(value: Any) -> float:
-    number, unit = (value[:-1], value[-1]) if str(value).endswith(("s", "m", "h")) else (value, "s")
-    if not 0 <= (seconds := float(number) * {"s": 1, "m": 60, "h": 3600}[unit]) < 1e9:
+    if isinstance(value, str) and value.endswith(tuple(_SECONDS_IN)):
+        seconds = float(value[:-1]) * _SECONDS_IN[value[-1]]
+    else:
+        seconds = float(value)
+    if not 0 <= seconds < 1e9:
         raise ValueError
     return seconds
 
 
-DURATION = Kind("a time such as 90, 90s, 5m or 1h", _seconds, "TIME")
+DURATION = ValueType("a time such as 90, 90s, 5m or 1h", _seconds, "TIME")
 
 
 @dataclass(frozen=True)
 class SourceOptions(Declared):
     """Where the model comes from, and where it runs."""
 
-    models: tuple[str, ...] = _model((), _PATHS, "-m --model", "A GGUF file, or demo. Also $BONSAI_MODEL_PATH.")
-    repo: str | None = _model(None, _REPO, "-hf --hf-repo", "From Hugging Face. Also $BONSAI_HF_REPO.")
-    hub_file: str | None = _model(None, TEXT, "-hff --hf-file", "With -hf: a file by its name.", metavar="NAME")
-    draft_repo: str | None = option(
-        None, _REPO, "-hfd --hf-repo-draft --spec-draft-hf", "A drafter from Hugging Face.", Group.DRAFTS
+    models: tuple[str, ...] = _model_option(
+        (), _PATHS, "-m --model", "Run this GGUF file, or demo. Also $BONSAI_MODEL_PATH."
     )
-    mega: bool = _model(False, FLAG, "--mega", "One kernel per token: the default where it runs.")
-    graph: bool = _model(False, FLAG, "--graph", "A CUDA graph of small kernels.")
-    # llama.cpp's. They have no help, and do nothing, but that `-ngl 0` means the CPU and a LoRA is refused.
+    repo: str | None = _model_option(
+        None, _REPO, "-hf --hf-repo", "Download the model from Hugging Face. Also $BONSAI_HF_REPO."
+    )
+    hub_file: str | None = _model_option(
+        None,
+        TEXT,
+        "-hff --hf-file",
+        "With -hf, choose the file that has this name.",
+        metavar="NAME",
+    )
+    draft_repo: str | None = option(
+        None,
+        _REPO,
+        "-hfd --hf-repo-draft --spec-draft-hf",
+        "Download a drafter from Hugging Face.",
+        HelpGroup.DRAFTS,
+    )
+    mega: bool = _model_option(
+        False, FLAG, "--mega", "Run each token as one kernel. This is the default where it can."
+    )
+    graph: bool = _model_option(
+        False, FLAG, "--graph", "Run each token as a CUDA graph of small kernels."
+    )
+    # The rest are llama.cpp's. They are ignored, but `-ngl 0` means the CPU and a LoRA is refused.
     gpu_layers: str | None = option(None, TEXT, "-ngl --n-gpu-layers --gpu-layers")
     lora: str | None = option(None, TEXT, "--lora --lora-scaled")
     tuning: str | None = option(
-        None, TEXT, "-fa --flash-attn -t --threads -tb --threads-batch -b --batch-size -ub --ubatch-size"
+        None,
+        TEXT,
+        "-fa --flash-attn -t --threads -tb --threads-batch -b --batch-size -ub --ubatch-size",
     )
     placing: str | None = option(
         None, TEXT, "-ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft -fit --fit"
     )
     no_vision: bool = option(False, FLAG, "--no-mmproj")
     habits: bool = option(
-        False, FLAG, "--no-mmap --mlock --no-warmup -st --single-turn -cnv --jinja --no-display-prompt --no-escape"
+        False,
+        FLAG,
+        "--no-mmap --mlock --no-warmup -st --single-turn -cnv --jinja "
+        "--no-display-prompt --no-escape",
     )
 
 
 @dataclass(frozen=True)
 class RunOptions(Declared):
-    text: str | None = _prompt(None, TEXT, "-p --prompt", "The prompt. With neither -p nor -f, stdin is read.")
-    files: tuple[str, ...] = _prompt((), _PATHS, "-f --file", "Follows -p. - is stdin. Repeatable.")
-    ids: tuple[int, ...] | None = _prompt(None, _numbers(0), "--ids", "The prompt as token ids.")
-    escapes: bool = _prompt(False, FLAG, "-e --escape", r"Turn \n and the like into characters.")
-    batch: str | None = _jobs(None, PATH, "--batch", "JSON Lines in and out.")
-    lines: str | None = _jobs(None, PATH, "--lines", "Each line follows -p, and gets one line back.")
-    each: tuple[str, ...] = _jobs((), _PATHS, "--each", "Each file follows -p. JSON Lines come out.", metavar="FILE...")
-    output: str | None = _jobs(None, PATH, "-o --output", "Write a job's JSON Lines there.")
-    resume: bool = _jobs(False, FLAG, "--resume", "Keep the answers in -o, and run the rest.")
-    parallel: int | None = _jobs(None, whole(1), "-np --parallel", "Lines at once. Default: all that fit.", also=(-1,))
-    keep_alive: float | None = _jobs(
-        None, DURATION, "--keep-alive", "Keep the model that long. Also $BONSAI_KEEP_ALIVE."
+    """The main command's inputs and outputs."""
+
+    text: str | None = _prompt_option(
+        None, TEXT, "-p --prompt", "Answer this text. With neither -p nor -f, stdin is read."
     )
-    as_json: bool = option(False, FLAG, "--json", "One object: text, thinking, tokens, timings.")
-    logits_out: str | None = option(None, PATH, "--logits-out", "Every position's logits.", metavar="FILE.npy")
+    files: tuple[str, ...] = _prompt_option(
+        (), _PATHS, "-f --file", "Add this file's text after -p. - is stdin. Repeatable."
+    )
+    ids: tuple[int, ...] | None = _prompt_option(
+        None, _number_list(0), "--ids", "Give the prompt as token ids."
+    )
+    escapes: bool = _prompt_option(
+        False, FLAG, "-e --escape", r"Turn \n and the like into characters in -p, -sys and --stop."
+    )
+    batch: str | None = _job_option(
+        None, PATH, "--batch", "Answer each JSON line of this file with a JSON line."
+    )
+    lines: str | None = _job_option(
+        None, PATH, "--lines", "Put each line after -p, and print one line for each."
+    )
+    each: tuple[str, ...] = _job_option(
+        (),
+        _PATHS,
+        "--each",
+        "Put each file after -p, and print a JSON line for each.",
+        metavar="FILE...",
+    )
+    output: str | None = _job_option(
+        None, PATH, "-o --output", "Write a job's JSON lines to this file."
+    )
+    resume: bool = _job_option(
+        False, FLAG, "--resume", "Keep the answers that -o holds, and run the other items."
+    )
+    parallel: int | None = _job_option(
+        None,
+        whole_number(1),
+        "-np --parallel",
+        "Run at most N items at once. Default: all that fit.",
+        special_values=(-1,),
+    )
+    keep_alive: float | None = _job_option(
+        None, DURATION, "--keep-alive", "Leave the model loaded this long. Also $BONSAI_KEEP_ALIVE."
+    )
+    as_json: bool = option(
+        False, FLAG, "--json", "Print one object with the text, thinking, tokens and timings."
+    )
+    logits_out: str | None = option(
+        None,
+        PATH,
+        "--logits-out",
+        "Write every position's logits to this file.",
+        metavar="FILE.npy",
+    )
 
     @property
     def is_job(self) -> bool:
@@ -83,95 +163,181 @@ class RunOptions(Declared):
 
 @dataclass(frozen=True)
 class ConsoleOptions(Declared):
-    quiet: bool = option(False, FLAG, "-q --quiet", "Only errors on stderr.")
-    verbose: bool = option(False, FLAG, "-v --verbose", "Device, settings and speed on stderr.")
-    log_disable: bool = option(False, FLAG, "--log-disable")  # -q, unless -v is given too
+    quiet: bool = option(False, FLAG, "-q --quiet", "Write nothing but errors to stderr.")
+    verbose: bool = option(
+        False, FLAG, "-v --verbose", "Write the device, settings and speed to stderr."
+    )
+    log_disable: bool = option(False, FLAG, "--log-disable")  # It means -q, unless -v is given too.
     version: bool = option(False, FLAG, "--version", "Print the version.")
-    help: bool = option(False, FLAG, "-h --help", "The common options.")
-    help_all: bool = option(False, FLAG, "--help-all", "All options.")
+    help: bool = option(False, FLAG, "-h --help", "Show the common options.")
+    help_all: bool = option(False, FLAG, "--help-all", "Show all options.")
 
 
-_own = partial(option, group=Group.COMMAND)
+_command_option = partial(option, group=HelpGroup.COMMAND)
 
 
 @dataclass(frozen=True)
 class BenchOptions(Declared):
-    prompts: tuple[int, ...] = _own((512,), _numbers(0), "-p --n-prompt", "Prompt lengths: 512. 0: none.")
-    counts: tuple[int, ...] = _own((128,), _numbers(0), "-n --n-gen", "Tokens to decode: 128. 0: none.")
-    depths: tuple[int, ...] = _own((0,), _numbers(0), "-d --n-depth", "Tokens already in the context: 0.")
-    widths: tuple[int, ...] = _own((1,), _numbers(1), "-npl --n-parallel", "Sequences that decode at once: 1.")
-    repetitions: int = _own(5, whole(1), "-r --repetitions", "Runs of each test: 5.")
-    form: str = _own("md", one_of("md", "json", "csv"), "-o --output", "The table's format.")
-    timeline: bool = _own(False, FLAG, "--timeline", "Show where a step's time goes instead.")
+    prompts: tuple[int, ...] = _command_option(
+        (512,),
+        _number_list(0),
+        "-p --n-prompt",
+        "Time prompts of these lengths; 0 skips that. Default: 512.",
+    )
+    counts: tuple[int, ...] = _command_option(
+        (128,),
+        _number_list(0),
+        "-n --n-gen",
+        "Time decoding this many tokens; 0 skips that. Default: 128.",
+    )
+    depths: tuple[int, ...] = _command_option(
+        (0,),
+        _number_list(0),
+        "-d --n-depth",
+        "Put this many tokens into the context first. Default: 0.",
+    )
+    widths: tuple[int, ...] = _command_option(
+        (1,),
+        _number_list(1),
+        "-npl --n-parallel",
+        "Decode this many sequences at once. Default: 1.",
+    )
+    repetitions: int = _command_option(
+        5, whole_number(1), "-r --repetitions", "Run each test N times. Default: 5."
+    )
+    form: str = _command_option(
+        "md",
+        one_of("md", "json", "csv"),
+        "-o --output",
+        "Print the results in this format. Default: md.",
+    )
+    timeline: bool = _command_option(
+        False, FLAG, "--timeline", "Show where a step's time goes instead."
+    )
 
 
 @dataclass(frozen=True)
 class PerplexityOptions(Declared):
-    file: str | None = _own(None, PATH, "-f --file", "The text to score. - is stdin.")
-    window: int | None = _own(None, whole(4), "-c --ctx-size", "Tokens in a window: 512.")
-    chunks: int | None = _own(None, whole(1), "--chunks", "At most this many windows.")
-    base: str | None = _own(None, PATH, "--kl-divergence-base", "A logits file to write.")
-    compares: bool = _own(False, FLAG, "--kl-divergence", "Compare with that file instead.")
-    means: str | None = _own(None, PATH, "--kv-mean-out", "Write the mean keys there.")
+    file: str | None = _command_option(None, PATH, "-f --file", "Score this text. - is stdin.")
+    window: int | None = _command_option(
+        None,
+        whole_number(4),
+        "-c --ctx-size",
+        "Cut the text into windows of N tokens. Default: 512.",
+    )
+    chunks: int | None = _command_option(
+        None, whole_number(1), "--chunks", "Score at most N windows."
+    )
+    base: str | None = _command_option(
+        None, PATH, "--kl-divergence-base", "Write the logits to this file."
+    )
+    compares: bool = _command_option(
+        False, FLAG, "--kl-divergence", "Compare with that file's logits instead of writing it."
+    )
+    means: str | None = _command_option(
+        None, PATH, "--kv-mean-out", "Write each layer's mean key to this file."
+    )
 
 
 @dataclass(frozen=True)
 class InfoOptions(Declared):
-    context: int = _own(0, whole(0), "-c --ctx-size", "For the VRAM figure: 4096.")
-    as_json: bool = _own(False, FLAG, "--json", "One object.")
+    context: int = _command_option(
+        0, whole_number(0), "-c --ctx-size", "Give the VRAM for N tokens of context. Default: 4096."
+    )
+    as_json: bool = _command_option(False, FLAG, "--json", "Print one JSON object.")
 
 
 @dataclass(frozen=True)
 class PsOptions(Declared):
-    as_json: bool = _own(False, FLAG, "--json", "A list of objects.")
+    as_json: bool = _command_option(False, FLAG, "--json", "Print a JSON list.")
 
 
 @dataclass(frozen=True)
 class StopOptions(Declared):
-    models: tuple[str, ...] = _own((), _PATHS, "-m --model", "Only this one.")
+    models: tuple[str, ...] = _command_option(
+        (), _PATHS, "-m --model", "End only the kept models of this file."
+    )
 
 
 @dataclass(frozen=True)
 class SynthOptions(Declared):
-    shape: str = _own("27B", TEXT, "--shape", "1.7B, 4B, 8B, 27B, 2-2B, 2-4B, 2-9B or 2-27B.", metavar="NAME")
-    pack: str = _own("PQ2_0", TEXT, "--pack", "Q1_0, Q2_0, Q2_0_g128, PQ2_0 or PTQ1_0.", metavar="NAME")
-    drafter: str | None = _own(
-        None, one_of("mtp", "dflash", "dspark"), "--drafter", "mtp adds its block; the others write only theirs."
+    shape: str = _command_option(
+        "27B",
+        TEXT,
+        "--shape",
+        "Choose the shape: 1.7B, 4B, 8B, 27B, 2-2B, 2-4B, 2-9B or 2-27B.",
+        metavar="NAME",
     )
-    seed: int = _own(0, whole(0), "-s --seed", "One seed, one file.")
+    pack: str = _command_option(
+        "PQ2_0",
+        TEXT,
+        "--pack",
+        "Choose the pack: Q1_0, Q2_0, Q2_0_g128, PQ2_0 or PTQ1_0.",
+        metavar="NAME",
+    )
+    drafter: str | None = _command_option(
+        None,
+        one_of("mtp", "dflash", "dspark"),
+        "--drafter",
+        "Add an MTP block to the model, or write only a DFlash2 or DSpark drafter.",
+    )
+    seed: int = _command_option(
+        0, whole_number(0), "-s --seed", "Seed the weights. Each seed always gives the same file."
+    )
 
 
 class Command(NamedTuple):
-    """The module `bonsai_run.cli.<name>` has its `run`."""
+    """A command's options and help. The module `bonsai_run.cli.<name>` has its `run` function."""
 
     name: str
     summary: str
     options: dict[str, Option]
-    argument: str = ""  # the name of a word that it takes beside the options
+    argument: str = ""  # The name of a word that the command takes beside its options.
 
 
-def _some(options: dict[str, Option], names: str) -> dict[str, Option]:
+def _select(options: dict[str, Option], names: str) -> dict[str, Option]:
     return {name: options[name] for name in names.split()}
 
 
-_CONSOLE = _some(options_of(ConsoleOptions), "quiet help help_all")
-_LOADING = _some(options_of(Settings), "device cache_type_k cache_type_v kv_mean_center compact")
-_LOADING = options_of(SourceOptions) | _LOADING | _CONSOLE
-_BENCH = options_of(BenchOptions, Speculation) | _some(REQUEST_OPTIONS, "temperature top_k") | _LOADING
+_CONSOLE = _select(options_of(ConsoleOptions), "quiet help help_all")
+_DEVICE = _select(options_of(Settings), "device cache_type_k cache_type_v kv_mean_center compact")
+_LOADING = options_of(SourceOptions) | _DEVICE | _CONSOLE
+_BENCH = (
+    options_of(BenchOptions, Speculation) | _select(REQUEST_OPTIONS, "temperature top_k") | _LOADING
+)
 MAIN = Command(
     "run",
     "Answers a prompt with a Bonsai model. The answer alone goes to stdout.",
-    options_of(RunOptions, SourceOptions) | REQUEST_OPTIONS | options_of(Settings, Speculation, ConsoleOptions),
+    options_of(RunOptions, SourceOptions)
+    | REQUEST_OPTIONS
+    | options_of(Settings, Speculation, ConsoleOptions),
 )
 COMMANDS = {
     command.name: command
     for command in (
         Command("ps", "Lists the kept models.", options_of(PsOptions) | _CONSOLE),
-        Command("stop", "Ends the kept models, and frees their VRAM.", options_of(StopOptions) | _CONSOLE),
+        Command(
+            "stop",
+            "Ends the kept models, and frees their VRAM.",
+            options_of(StopOptions) | _CONSOLE,
+        ),
         Command("bench", "Measures prompt and decode speed, as llama-bench does.", _BENCH),
-        Command("check", "Compares this GPU with the NumPy reference on your file, layer by layer.", _LOADING),
-        Command("perplexity", "Scores a text, as llama-perplexity does.", options_of(PerplexityOptions) | _LOADING),
-        Command("info", "Describes a file and the VRAM that it needs.", options_of(InfoOptions) | _LOADING),
-        Command("synth", "Writes a random model in a published shape.", options_of(SynthOptions) | _CONSOLE, "FILE"),
+        Command("check", "Compares this GPU with NumPy on your file, layer by layer.", _LOADING),
+        Command(
+            "perplexity",
+            "Scores a text, as llama-perplexity does.",
+            options_of(PerplexityOptions) | _LOADING,
+        ),
+        Command(
+            "info",
+            "Describes a file and the VRAM that it needs.",
+            options_of(InfoOptions) | _LOADING,
+        ),
+        Command(
+            "synth",
+            "Writes a random model in a published shape.",
+            options_of(SynthOptions) | _CONSOLE,
+            "FILE",
+        ),
     )
 }

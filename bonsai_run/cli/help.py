@@ -1,15 +1,19 @@
-"""`--help` and `--help-all`, from the options' declarations."""
+"""Builds `--help` and `--help-all` from the options' declarations."""
 
+import textwrap
 from collections.abc import Iterator
 
 from bonsai_run.cli.commands import COMMANDS, MAIN, Command
-from bonsai_run.options.declare import Group, Option
+from bonsai_run.options.declare import HelpGroup, Option
 
-_COLUMN = 34
-# What `--help` shows beside a command's own options. They come first in `--help-all`.
-_COMMON = """text files documents system messages tools models repo device max_tokens reasoning context json_schema
-    choices temperature seed batch lines each output resume prompt_cache keep_alive as_json quiet help
-    help_all""".split()  # noqa: SIM905
+_WIDTH = 100
+_INDENT = " " * 36
+# `--help` shows these beside a command's own options. In `--help-all` they come first.
+_COMMON_OPTIONS = """
+    text files documents system messages tools models repo device max_tokens reasoning context
+    json_schema choices temperature seed batch lines each output resume prompt_cache keep_alive
+    as_json quiet help help_all
+    """.split()
 _EXAMPLES = (
     'bonsai-run -m demo -p "Hello"',
     'bonsai-run -hf prism-ml/Bonsai-8B-gguf:Q1_0 -p "Name three trees"',
@@ -21,32 +25,48 @@ _EXAMPLES = (
 
 
 def _entry(name: str, text: str) -> str:
-    return f"  {name:<{_COLUMN}}{text}" if len(name) < _COLUMN else f"  {name}\n  {'':<{_COLUMN}}{text}"
+    """Returns a name with its text in a column beside it, or below it if the name is long."""
+    label = f"  {name}"
+    column = textwrap.fill(text, _WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT)
+    return label + column[len(label) :] if len(label) < len(_INDENT) else f"{label}\n{column}"
 
 
-def _entries(own: Option) -> Iterator[str]:
-    def names(flags: str) -> str:
-        return ", ".join(sorted(flags.split(), key=len))
+def _shortest_first(flags: str) -> str:
+    return ", ".join(sorted(flags.split(), key=len))
 
-    if own.flags:
-        yield _entry(f"{names(own.flags)} {own.metavar or own.kind.metavar}", own.help)
-    if own.from_file:
-        yield _entry(f"{names(own.from_file)} FILE", "The same from a file." if own.flags else own.help)
+
+def _entries(option: Option) -> Iterator[str]:
+    if option.flags:
+        metavar = option.metavar or option.type.metavar
+        yield _entry(f"{_shortest_first(option.flags)} {metavar}", option.help)
+    if option.file_flags:
+        text = "Read that from a file." if option.flags else option.help
+        yield _entry(f"{_shortest_first(option.file_flags)} FILE", text)
+
+
+def _options_to_show(command: Command, group: HelpGroup, shows_all: bool) -> list[Option]:
+    options = {
+        name: option
+        for name, option in command.options.items()
+        if option.group == group and option.help
+    }
+    shown = [options.pop(name) for name in _COMMON_OPTIONS if name in options]
+    if shows_all or group == HelpGroup.COMMAND:
+        shown += options.values()
+    return shown
 
 
 def help_text(command: Command, shows_all: bool) -> str:
-    """An option without help is in neither."""
-    words = ["bonsai-run", "" if command is MAIN else command.name, command.argument, "[options]"]
-    lines = [f"Usage: {' '.join(filter(None, words))}", command.summary]
+    usage = ["bonsai-run", "" if command is MAIN else command.name, command.argument, "[options]"]
+    lines = [f"Usage: {' '.join(filter(None, usage))}", command.summary]
     if command is MAIN:
         lines += ["", "Examples:", *(f"  {example}" for example in _EXAMPLES)]
-    for group in Group:
-        options = {name: own for name, own in command.options.items() if own.group == group and own.help}
-        shown = [options.pop(name) for name in _COMMON if name in options]
-        shown += options.values() if shows_all or group == Group.COMMAND else []
-        if shown:
-            lines += ["", f"{group}:", *(entry for own in shown for entry in _entries(own))]
+    for group in HelpGroup:
+        options = _options_to_show(command, group, shows_all)
+        if options:
+            lines += ["", f"{group}:"]
+            lines += [entry for option in options for entry in _entries(option)]
     if command is MAIN:
         lines += ["", "Commands, each with its own --help:"]
-        lines += [_entry(name, own.summary) for name, own in COMMANDS.items()]
+        lines += [_entry(name, other.summary) for name, other in COMMANDS.items()]
     return "\n".join(lines) + "\n"

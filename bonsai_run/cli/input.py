@@ -1,4 +1,4 @@
-"""Input as people bring it: arguments, files and pipes."""
+"""Reads text from arguments, files and pipes."""
 
 import io
 import json
@@ -10,19 +10,23 @@ from typing import Any, TextIO
 from bonsai_run.errors import MAX_CHARACTERS, BonsaiError, check_text, parse_json
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
-STDIN = ("-", "/dev/stdin")
+STDIN_NAMES = ("-", "/dev/stdin")
 
 
-def unescape(text: str) -> str:
-    def character(match: re.Match[str]) -> str:
-        byte = match[2] and bytes.fromhex(match[2]).decode(errors="surrogateescape")
-        return byte or _ESCAPES.get(match[1], match[1])
-
-    text = re.sub(r"""\\([nrt'"\\]|x([0-9a-fA-F]{2}))""", character, text)
-    return text.encode(errors="surrogateescape").decode(errors="surrogateescape")  # joins escaped bytes of UTF-8
+def _expand_one(escape: re.Match[str]) -> str:
+    if escape[2]:
+        return bytes.fromhex(escape[2]).decode(errors="surrogateescape")
+    return _ESCAPES.get(escape[1], escape[1])
 
 
-def describe(name: str) -> str:
+def expand_backslashes(text: str) -> str:
+    """Turns escapes such as `\\n` and `\\x41` into characters, for `-e`."""
+    text = re.sub(r"""\\([nrt'"\\]|x([0-9a-fA-F]{2}))""", _expand_one, text)
+    # Several escaped bytes may make one character of UTF-8.
+    return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def display_name(name: str) -> str:
     return "stdin" if name == "-" else name
 
 
@@ -30,27 +34,34 @@ def describe(name: str) -> str:
 def open_text(name: str, newline: str | None) -> Iterator[TextIO]:
     try:
         with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
-            encoding = json.detect_encoding(file.peek(4)[:4])  # by BOM, else by where the zero bytes are
+            encoding = json.detect_encoding(
+                file.peek(4)[:4]
+            )  # It goes by a BOM, or by the zero bytes.
             with io.TextIOWrapper(file, encoding, "surrogateescape", newline) as text:
                 yield text
     except UnicodeError as error:
-        raise BonsaiError(f"{describe(name)} holds bytes that are not text; save it as UTF-8 text") from error
+        raise BonsaiError(
+            f"{display_name(name)} holds bytes that are not text; save it as UTF-8 text"
+        ) from error
     except OSError as error:
-        raise BonsaiError(f"cannot read {describe(name)}: {error.strerror}; check the path") from error
+        raise BonsaiError(
+            f"cannot read {display_name(name)}: {error.strerror}; check the path"
+        ) from error
 
 
 def read_whole(name: str, newline: str | None = None) -> str:
-    """A file, or stdin for `-`."""
+    """Returns all the text of a file, or of stdin for `-`."""
     with open_text(name, newline) as file:
-        return check_text(file.read(MAX_CHARACTERS + 1), describe(name))
+        return check_text(file.read(MAX_CHARACTERS + 1), display_name(name))
 
 
 def read_text(name: str, raw: bool = False) -> str:
-    """Unless `raw`, line ends become \\n and those at the end go."""
+    """Returns a file's text. Unless `raw` is set, line ends become LF, and the last are dropped."""
     return read_whole(name, "") if raw else read_whole(name).rstrip("\n")
 
 
 def read_json(name: str) -> Any:
-    if not (text := read_whole(name)).strip():
-        raise BonsaiError(f"{describe(name)} is empty, where JSON is expected")
-    return parse_json(text, describe(name))
+    text = read_whole(name)
+    if not text.strip():
+        raise BonsaiError(f"{display_name(name)} is empty, where JSON is expected")
+    return parse_json(text, display_name(name))

@@ -1,4 +1,4 @@
-"""From the options that commands share to an open model. Imports nothing heavy."""
+"""Opens the model that a command's options name. This module imports nothing heavy."""
 
 import gc
 import os
@@ -9,100 +9,126 @@ from typing import TYPE_CHECKING, Any
 
 from bonsai_run import system
 from bonsai_run.cli.commands import SourceOptions
-from bonsai_run.cli.output import Console
-from bonsai_run.cli.parser import last_of
-from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, require
+from bonsai_run.cli.console import Console
+from bonsai_run.cli.parser import last_file
+from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError
 from bonsai_run.options.settings import Settings, Speculation
 
 if TYPE_CHECKING:
     from bonsai_run.model import Model
 
-_OWN_CONTEXT_BYTES = 1 << 30  # more than the driver takes for one process
+_MAX_CONTEXT_BYTES = 1 << 30  # The driver takes less VRAM than this for one process.
 
 
-def _source(given: Json) -> SourceOptions:
-    """The variables count only if no option names a model, and a file wins over a repository."""
+def _source_options(given: Json) -> SourceOptions:
+    """Returns where the model comes from. The environment counts only if no option says."""
     if not any(given.get("models") or ()) and not given.get("repo"):
-        path, repo = (os.environ.get(name) or None for name in ("BONSAI_MODEL_PATH", "BONSAI_HF_REPO"))
+        path = os.environ.get("BONSAI_MODEL_PATH") or None
+        repo = os.environ.get("BONSAI_HF_REPO") or None
         given = given | {"models": path, "repo": None if path else repo}
-    return SourceOptions.among(given)
+    return SourceOptions.from_given(given)
 
 
-def check_settings(given: Json, **overrides: Any) -> Settings:
-    """Unless the model is to be kept, it then starts on the GPU's context, which takes as long as the imports."""
-    source = _source(given)
-    require(
-        (source.lora is None, "--lora is not supported; use a model that has the LoRA adapter merged in"),
-        (not (source.models and source.repo), "give either -m or -hf, not both"),
-        (not ("draft_model" in given and source.draft_repo), "give either -md or -hfd, not both"),
-        (not (source.mega and source.graph), "give either --mega or --graph, not both"),
-        (source.repo or not source.hub_file, "-hff names a file in a repository; add -hf REPO"),
-        (source.models or source.repo, "give a model: -m FILE, -hf REPO, or -m demo to try things out (see --help)"),
-        ("prompt_cache" in given or "prompt_cache_read_only" not in given, "--prompt-cache-ro needs --prompt-cache"),
-    )
-    settings = Settings.among(
-        given | ({"device": "cpu"} if source.gpu_layers == "0" else {}) | overrides,
-        engine="mega" if source.mega else "graph" if source.graph else None,
-        speculation=Speculation.among(given, draft_model=given.get("draft_model", source.draft_repo)),
-    )
+def _check_source(source: SourceOptions, given: Json) -> None:
+    if source.lora is not None:
+        raise UsageError("--lora is not supported; use a model that has the LoRA adapter merged in")
+    if source.models and source.repo:
+        raise UsageError("give either -m or -hf, not both")
+    if "draft_model" in given and source.draft_repo:
+        raise UsageError("give either -md or -hfd, not both")
+    if source.mega and source.graph:
+        raise UsageError("give either --mega or --graph, not both")
+    if source.hub_file and not source.repo:
+        raise UsageError("-hff names a file in a repository; add -hf REPO")
+    if not source.models and not source.repo:
+        raise UsageError(
+            "give a model: -m FILE, -hf REPO, or -m demo to try things out (see --help)"
+        )
+    if "prompt_cache_read_only" in given and "prompt_cache" not in given:
+        raise UsageError("--prompt-cache-ro needs --prompt-cache")
+
+
+def read_settings(given: Json, **overrides: Any) -> Settings:
+    """Returns the checked options of loading.
+
+    Unless a daemon will run the model, this also starts creating the GPU's context, which takes
+    about as long as the imports that follow.
+    """
+    source = _source_options(given)
+    _check_source(source, given)
+    if source.gpu_layers == "0":
+        given = given | {"device": "cpu"}
+    engine = "mega" if source.mega else "graph" if source.graph else None
+    draft_model = given.get("draft_model", source.draft_repo)
+    speculation = Speculation.from_given(given, draft_model=draft_model)
+    settings = Settings.from_given(given | overrides, engine=engine, speculation=speculation)
     if not given.get("keep_alive"):
         system.warm_up(settings.device)
     return settings
 
 
 def find_files(given: Json, settings: Settings, console: Console) -> tuple[str, Settings]:
-    """The model's path, and the settings with the drafter's. It downloads what is not there yet."""
-    source = _source(given)
-    path = last_of("-m", list(source.models) or [""], True)
-    if source.repo or source.draft_repo:
-        from bonsai_run.files.hub import download
+    """Downloads what is missing. Returns the model's path, and settings with the drafter's."""
+    source = _source_options(given)
+    path = last_file("-m", list(source.models)) if source.models else ""
+    if not source.repo and not source.draft_repo:
+        return path, settings
+    from bonsai_run.files.hub import download
 
-        path = str(download(source.repo, console.live, source.hub_file)) if source.repo else path
-        if source.draft_repo:
-            drafter = download(source.draft_repo, console.live, is_drafter=True)
-            settings = replace(settings, speculation=replace(settings.speculation, draft_model=drafter))
+    if source.repo:
+        path = str(download(source.repo, console.is_live, source.hub_file))
+    if source.draft_repo:
+        drafter = download(source.draft_repo, console.is_live, is_drafter=True)
+        settings = replace(settings, speculation=replace(settings.speculation, draft_model=drafter))
     return path, settings
 
 
-def _make_room(bus_id: str | None) -> bool:
-    from bonsai_run.daemon import transport as sockets
+def _end_idle_daemon(bus_id: str | None) -> bool:
+    from bonsai_run.daemon import transport
 
-    return sockets.make_room(bus_id)
+    return transport.end_idle_daemon(bus_id)
 
 
 def new_model(path: str, settings: Settings) -> "Model":
-    """Kept models that are idle leave if it needs their VRAM."""
+    """Opens a model, for which idle kept models will leave if it needs their VRAM."""
     from bonsai_run.model import Model
 
     model = Model(path, **vars(settings))
-    model.loader.make_room = _make_room
-    if not gc.isenabled():
+    model.loader.end_idle_daemon = _end_idle_daemon
+    if not gc.isenabled():  # The process turned the collector off for its imports.
         gc.freeze()
         gc.enable()
     return model
 
 
+def _does_daemon_hold_vram() -> bool:
+    from bonsai_run.daemon import transport
+
+    with suppress(BonsaiError):
+        return any(each.card and each.pid != os.getpid() for each in transport.statuses().values())
+    return False
+
+
 @contextmanager
-def advising(model: "Model", is_kept: bool = False) -> Iterator[None]:
-    """Adds to a refusal for lack of VRAM what the command offers against other processes that hold some."""
+def advising_on_vram(model: "Model", is_kept: bool = False) -> Iterator[None]:
+    """Adds advice to an OutOfMemoryError if other processes hold some of the VRAM."""
     try:
         yield
     except OutOfMemoryError as error:
-        from bonsai_run.daemon import transport as sockets
-
-        device, remedy = model.loader.device, ""
-        with suppress(BonsaiError):
-            if any(own["card"] and own["pid"] != os.getpid() for own in sockets.statuses().values()):
-                remedy = "; a kept model holds VRAM too: see `bonsai-run ps` and `bonsai-run stop`"
-        is_shared = not device or device.in_use() - sum(model.vram or ()) > _OWN_CONTEXT_BYTES
+        message = str(error)
+        if _does_daemon_hold_vram():
+            message += "; a kept model holds VRAM too: see `bonsai-run ps` and `bonsai-run stop`"
+        device = model.loader.device
+        is_shared = not device or device.used_bytes() - sum(model.vram or ()) > _MAX_CONTEXT_BYTES
         if is_shared and not is_kept:
-            remedy += "; calls that run at once can share one copy with `keep_alive`"
-        raise OutOfMemoryError(f"{error}{remedy}") from error
+            message += "; calls that run at once can share one copy with `keep_alive`"
+        raise OutOfMemoryError(message) from error
 
 
 @contextmanager
 def open_model(given: Json, settings: Settings, console: Console) -> Iterator["Model"]:
-    with new_model(*find_files(given, settings, console)) as model, advising(model):
+    """Opens the model for a command other than the main one, and closes it afterwards."""
+    with new_model(*find_files(given, settings, console)) as model, advising_on_vram(model):
         yield model
 
 

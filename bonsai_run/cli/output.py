@@ -1,31 +1,33 @@
-"""The streams and files that a run writes."""
+"""Writes to stdout and to the files that options name."""
 
 import csv
 import io
 import json
 import os
 import re
-import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from bonsai_run import system
-from bonsai_run.cli.commands import MAIN
-from bonsai_run.cli.input import STDIN
-from bonsai_run.cli.parser import spell
+from bonsai_run.cli.input import STDIN_NAMES
 from bonsai_run.cli.signals import uninterrupted
 from bonsai_run.errors import BonsaiError, Json, UsageError, about
 
-_MAX_WARNINGS = 100
-_UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")  # a terminal obeys some, and some end lines for some readers
+# A terminal obeys some of these characters, and some readers take others as line ends.
+_UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")
 _CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
+def without_controls(text: str) -> str:
+    """Removes the characters with which a model's text could command a terminal."""
+    return text.translate(_CONTROLS)
+
+
 def write(text: str) -> None:
-    """To stdout, at once, as UTF-8 whatever the locale."""
+    """Writes to stdout at once, in UTF-8 whatever the locale."""
     with about("cannot write to stdout", OSError):
         system.write_all(1, text.encode(errors="backslashreplace"))
 
@@ -40,168 +42,122 @@ def write_json(value: Any, indent: int | None = None) -> None:
         write(as_json_line(value, indent))
 
 
-def spell_error(error: str, own_keys: Container[str] = ()) -> str:
-    """It names options by their flags, unless a batch's line gave them as its `own_keys`."""
-    return spell(error, {name: own for name, own in MAIN.options.items() if name not in own_keys})
-
-
-def write_on_one_line(text: str, calls: list[Json]) -> None:
-    line = " ".join([*text.strip("\n").splitlines(), *(as_json_line(call).rstrip() for call in calls)])
-    write((line.translate(_CONTROLS) if os.isatty(1) else line) + "\n")
+def write_on_one_line(text: str, tool_calls: list[Json]) -> None:
+    parts = text.strip("\n").splitlines()
+    parts += [as_json_line(call).rstrip() for call in tool_calls]
+    line = " ".join(parts)
+    write((without_controls(line) if os.isatty(1) else line) + "\n")
 
 
 class AnswerWriter:
-    """Streams text. Unless it `is_exact`, newlines at its end are dropped."""
+    """Streams an answer to stdout. Unless `is_exact` is set, newlines at its end are dropped."""
 
-    def __init__(self) -> None:
-        self.is_exact = False
-        self.is_open = False  # whether a last newline is owed
-        self._held = ""
+    def __init__(self, is_exact: bool) -> None:
+        self.owes_newline = False
+        self._is_exact = is_exact
+        self._held_newlines = ""
         self._is_terminal = os.isatty(1)
 
     def write(self, piece: str) -> None:
-        text = self._held + (piece.translate(_CONTROLS) if self._is_terminal else piece)
-        body = text if self.is_exact else text.rstrip("\n")
-        self._held = text[len(body) :]
-        self.is_open = not body.endswith("\n") if body else self.is_open
+        text = self._held_newlines + (without_controls(piece) if self._is_terminal else piece)
+        body = text if self._is_exact else text.rstrip("\n")
+        self._held_newlines = text[len(body) :]
+        if body:
+            self.owes_newline = not body.endswith("\n")
         write(body)
 
 
-def write_table(results: list[dict[str, Any]]) -> None:
-    cells = [["" if value is None else str(value) for value in result.values()] for result in results]
-    cells.insert(0, list(results[0]))
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    write("".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in cells))
+def write_table(rows: list[Json]) -> None:
+    """Writes a Markdown table, whose headings are the first row's keys."""
+    headings = list(rows[0])
+    cells = [["" if value is None else str(value) for value in row.values()] for row in rows]
+    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+    lines = [headings, ["-" * width for width in widths], *cells]
+    write("".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines))
 
 
-def write_csv(results: list[dict[str, Any]]) -> None:
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([results[0], *(own.values() for own in results)])
+def write_csv(rows: list[Json]) -> None:
+    text = io.StringIO()
+    table = csv.writer(text, lineterminator="\n")
+    table.writerow(rows[0].keys())
+    table.writerows(row.values() for row in rows)
     write(text.getvalue())
 
 
-class Console:
-    """stderr. Progress, thinking and statistics appear only on a terminal."""
-
-    def __init__(self) -> None:
-        self._started = time.monotonic()
-        self._open_line = ""  # what the cursor's line holds
-        self._next_progress = self._started + 0.3  # a short wait needs none
-        self.check_reader: Callable[[], None] = system.check_reader
-        self._warned: set[str] = set()
-        self.configure(quiet=False, verbose=False)
-
-    def configure(self, quiet: bool, verbose: bool) -> None:
-        self.quiet = quiet
-        self.verbose = verbose and not quiet
-        self.live = os.isatty(2) and not quiet
-
-    @property
-    def seconds(self) -> float:
-        """Since the run began."""
-        return time.monotonic() - self._started
-
-    def _emit(self, text: str) -> None:
-        with suppress(OSError):
-            os.write(2, text.encode(errors="backslashreplace"))
-
-    def end_line(self) -> None:
-        if self._open_line:
-            self._emit("\r\x1b[K" if self._open_line == "progress" else "\n")
-        self._open_line = ""
-
-    def say(self, text: str) -> None:
-        self.end_line()
-        self._emit(text + "\n")
-
-    def ready(self, description: list[str]) -> None:
-        if self.verbose:
-            self.say(f", ready in {self.seconds:.2f} s; ".join(description))
-
-    def error(self, message: str) -> None:
-        self.say(f"bonsai-run: {spell(message)}".translate(_CONTROLS))
-
-    def warn(self, warning: object) -> None:
-        message = str(warning)
-        if not self.quiet and message not in self._warned and len(self._warned) <= _MAX_WARNINGS:
-            self._warned.add(message)
-            self.error(f"warning: {message if len(self._warned) <= _MAX_WARNINGS else 'further warnings are left out'}")
-
-    def status(self, text: str) -> None:
-        if self.live and time.monotonic() >= self._next_progress:
-            self._open_line = "progress"
-            self._next_progress = time.monotonic() + 0.1
-            self._emit(f"\r\x1b[K{text[: (os.get_terminal_size(2).columns or 999) - 1]}")  # a wrapped line would stay
-
-    def progress(self, what: str, share: float) -> None:
-        self.check_reader()
-        self.status(f"{what}: {share:.0%}")
-
-    def thinking(self, text: str) -> None:
-        self.check_reader()
-        if self.live and text:
-            if self._open_line == "progress":
-                self.end_line()
-            shown = text.translate(_CONTROLS)
-            self._emit(shown if os.environ.get("NO_COLOR") else f"\x1b[2m{shown}\x1b[0m")
-            self._open_line = "" if text.endswith("\n") else "thinking"
-
-
-def identity(name: str | int) -> object:
+def inode_of(name: str | int) -> object:
+    """Returns a value that is equal for all names and descriptors of a file, even an absent one."""
     with suppress(OSError):
-        return (status := os.stat(name)).st_dev, status.st_ino
+        status = os.stat(name)
+        return status.st_dev, status.st_ino
     return name if isinstance(name, int) else os.path.realpath(name)
 
 
-def check_files(inputs: list[tuple[str, str]], written: dict[str, Any]) -> None:
-    """No output may replace an input or another output. Each file comes with its option."""
-    if (from_stdin := [option for option, name in inputs if name in STDIN])[1:]:
-        raise UsageError(f"{' and '.join(from_stdin)} all read stdin, but only one of them can")
-    outputs = [(option, name) for option, name in written.items() if name]
-    redirected = [(what, number) for what, number in (("stdout", 1), ("stderr", 2)) if os.path.isfile(number)]
-    others = [*((option, 0 if name == "-" else name) for option, name in inputs), *redirected]
-    pairs = [*((output, other) for output in outputs for other in others), *combinations(outputs, 2)]
-    for (option, name), (other, other_name) in pairs:
-        if identity(name) == identity(other_name):
-            raise UsageError(f"{option} would overwrite the file of {other}; name another")
+def check_distinct_files(inputs: list[tuple[str, str]], outputs: dict[str, Any]) -> None:
+    """Refuses an output that would replace an input or another output. Each file has its flag."""
+    stdin_flags = [flag for flag, name in inputs if name in STDIN_NAMES]
+    if len(stdin_flags) > 1:
+        raise UsageError(f"{' and '.join(stdin_flags)} all read stdin, but only one of them can")
+    written = [(flag, name) for flag, name in outputs.items() if name]
+    in_use: list[tuple[str, str | int]] = [
+        (flag, 0 if name == "-" else name) for flag, name in inputs
+    ]
+    for stream, descriptor in (("stdout", 1), ("stderr", 2)):
+        if os.path.isfile(descriptor):
+            in_use.append((stream, descriptor))
+    for (flag, name), (other, other_name) in (*product(written, in_use), *combinations(written, 2)):
+        if inode_of(name) == inode_of(other_name):
+            raise UsageError(f"{flag} would overwrite the file of {other}; name another")
 
 
-def check_output(option: str, name: str, kind: str, magic: bytes, is_own: Callable[[Path], bool] = bool) -> None:
-    """An option replaces only a file of its own kind, which starts with `magic`."""
+def check_replaceable(
+    flag: str, name: str, kind: str, magic: bytes, is_of_kind: Callable[[Path], bool] = bool
+) -> None:
+    """Refuses an output that cannot be written, or that would replace a file of another kind.
+
+    A file of the right kind starts with `magic`, and passes `is_of_kind`.
+    """
     with about(f"cannot write {name[:200]}", OSError):
         if not name or (os.path.exists(name) and not os.path.isfile(name)):
             raise BonsaiError(f"cannot write {name!r}: it is not a plain file; name another")
         with suppress(FileNotFoundError), open(name, "rb") as file:
-            if (start := file.read(len(magic))) and not (start == magic and is_own(Path(name))):
-                raise UsageError(f"{option} would overwrite {name}, which is no {kind} file; name another")
-        from tempfile import TemporaryFile  # slow to import
+            start = file.read(len(magic))
+            if start and not (start == magic and is_of_kind(Path(name))):
+                raise UsageError(
+                    f"{flag} would overwrite {name}, which is no {kind} file; name another"
+                )
+        from tempfile import TemporaryFile  # It is slow to import.
 
-        TemporaryFile(dir=os.path.dirname(os.path.realpath(name))).close()  # now, rather than after the work
+        # A folder that cannot be written should fail the run now, and not after the work.
+        TemporaryFile(dir=os.path.dirname(os.path.realpath(name))).close()
 
 
 @contextmanager
 def output_file(name: str) -> Iterator[BinaryIO]:
-    """It follows links, and takes the name only once it is whole."""
+    """Yields a file that takes the name, or the name that it links to, only once it is whole."""
     path = Path(os.path.realpath(name))
-    with about(f"cannot write {path}", OSError), system.replacing(path) as partial, open(partial, "wb") as file:
+    with (
+        about(f"cannot write {path}", OSError),
+        system.replacing(path) as temporary,
+        open(temporary, "wb") as file,
+    ):
         yield file
 
 
 @contextmanager
-def logits_file(name: str) -> Iterator[Callable[[int, bytes], None]]:
-    """Streams logits into an .npy file. The function takes the vocabulary, and the floats of some positions."""
+def npy_writer(name: str) -> Iterator[Callable[[int, bytes], None]]:
+    """Yields a function that appends rows of floats, given their width, to an .npy file."""
     from numpy.lib.format import write_array_header_1_0
 
     shape = (0, 0)
 
-    def write_header() -> None:  # NumPy pads it, so the shape can change in place
-        file.seek(0)
+    def write_header() -> None:
+        file.seek(0)  # NumPy pads the header, so a longer shape fits in the same place.
         write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
 
-    def append(vocabulary: int, data: bytes) -> None:
+    def append(width: int, floats: bytes) -> None:
         nonlocal shape
-        file.write(data)
-        shape = (shape[0] + len(data) // (4 * vocabulary), vocabulary)
+        file.write(floats)
+        shape = (shape[0] + len(floats) // (4 * width), width)
 
     with output_file(name) as file:
         write_header()

@@ -1,159 +1,229 @@
-"""From a command line to checked values, through Typer; and from a message's keywords to flags."""
+"""Turns a command line into checked values, and the keywords in a message into flags."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Container, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache
 from inspect import Parameter, Signature
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from bonsai_run.cli.commands import COMMANDS, MAIN, Command
-from bonsai_run.errors import BonsaiError, Json, UsageError, parse_json, warn
-from bonsai_run.options.declare import Option
-from bonsai_run.options.kinds import NAMES, OBJECT, PATH
+from bonsai_run.errors import Json, UsageError, parse_json, warn
+from bonsai_run.options.declare import NAMES, OBJECT, PATH, Option
 
-FILE_OF = "{}_file"  # the name under which an option's file arrives
+_FLASH_ATTENTION_FLAGS = ("-fa", "--flash-attn")  # llama.cpp takes these with or without a value.
 
 
-def spell(message: str, options: Mapping[str, Option] = MAIN.options) -> str:
-    """Writes `max_tokens` as -n, and `device=cpu` as --device cpu."""
+def file_key(name: str) -> str:
+    """Returns the key under which `CommandLine.parse` gives the files of an option's value."""
+    return f"{name}_file"
 
-    def flag(match: re.Match[str]) -> str:
-        if not (own := options.get(match[2] if match[1] == "engine" else match[1])):
+
+def with_flags(
+    message: str, options: Mapping[str, Option] = MAIN.options, except_for: Container[str] = ()
+) -> str:
+    """Respells the keywords in a message: `max_tokens` as -n, and `device=cpu` as --device cpu."""
+
+    def respell(match: re.Match[str]) -> str:
+        name, value = match.groups()
+        if name == "engine":  # Each engine has a flag of its own.
+            name = value
+        if name not in options or name in except_for:
             return match[0]
-        flags = (own.flags or own.from_file).split()
-        return " ".join(flags[:1] + ([match[2]] if match[2] and own.kind.typed is not bool else [])) or match[0]
+        declared = options[name]
+        flags = (declared.flags or declared.file_flags).split()
+        if not flags:
+            return match[0]
+        return f"{flags[0]} {value}" if value and not declared.type.is_flag else flags[0]
 
-    return re.sub(r"`(\w+)(?:=([^`]+))?`", flag, message)
-
-
-def _with_lists_spelled_out(words: list[str], takes_value: dict[str, bool]) -> Iterator[str]:
-    """`--each` takes all words up to the next option, or all after `--`. A name may start with a dash."""
-    is_listing = is_value = is_literal = False
-    for word in words:
-        is_option = word[:1] == "-" != word and not os.path.lexists(word)
-        if is_listing and not is_literal and not is_option and word in takes_value:
-            raise UsageError(f"{word} is both an option and a file; write ./{word}, or end with --each -- FILE...")
-        if is_listing and word == "--" and not is_literal:
-            is_literal = True
-        elif is_listing and (is_literal or not is_option):
-            yield f"--each={word}"
-            is_value = False
-        elif is_listing and is_value:
-            break
-        elif word == "--each" and word in takes_value and not is_value:
-            is_listing = is_value = True
-        else:
-            is_listing = False
-            is_value = not is_value and takes_value.get(word, False) and word not in ("-fa", "--flash-attn")
-            yield word
-    if is_listing and is_value:
-        raise UsageError("--each needs some files")
+    return re.sub(r"`(\w+)(?:=([^`]+))?`", respell, message)
 
 
-def _with_llama_cpps_names(words: list[str], takes_value: dict[str, bool]) -> Iterator[str]:
-    """Typer would read an unknown name such as -mli as `-m li`. llama.cpp's -fa may come without a value."""
-    is_value = False
-    for word, following in zip(words, [*words[1:], "-"], strict=False):
-        if is_value or word.startswith("--") or word in takes_value:
-            is_value = not is_value and takes_value.get(word, False)
-        elif re.fullmatch("-[a-z][a-z-]+", word):
-            *switches, last = (takes_value.get(f"-{letter}") for letter in word[1:])
-            if last is None or set(switches) != {False}:
-                raise UsageError(f"there is no option {word[:40]} (see --help-all)")
-            is_value = last
-        if is_value and word in ("-fa", "--flash-attn") and following.startswith("-"):
-            is_value = False
-        else:
-            yield word
+class _Parameter(NamedTuple):
+    """What Typer is told of an option, or of the flags that name its file."""
+
+    name: str
+    flags: list[str]
+    takes_value: bool
 
 
-@lru_cache(8)
-def _typer_command(flags: tuple[tuple[str, str, bool], ...]) -> Any:
+def _parameters_of(command: Command) -> list[_Parameter]:
+    parameters = []
+    for name, declared in command.options.items():
+        if declared.flags:
+            parameters.append(_Parameter(name, declared.flags.split(), not declared.type.is_flag))
+        if declared.file_flags:
+            parameters.append(_Parameter(file_key(name), declared.file_flags.split(), True))
+    return parameters
+
+
+@cache
+def _typer_command(command_name: str) -> Any:
     import typer
 
-    def collect(**values: Any) -> None:
-        """Only its signature is used."""
+    def declare_options(**values: Any) -> None:
+        """Typer reads this function's signature, and never calls it."""
 
     parameters = []
-    for name, spellings, takes_value in flags:
-        kind: Any = Annotated[list[str] | None if takes_value else bool, typer.Option(*spellings.split())]
-        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind))
-    collect.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-    collect.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    for name, flags, takes_value in _parameters_of(COMMANDS.get(command_name, MAIN)):
+        annotation: Any = Annotated[list[str] | None if takes_value else bool, typer.Option(*flags)]
+        parameters.append(
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        )
+    declare_options.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    declare_options.__annotations__ = {each.name: each.annotation for each in parameters}
     app = typer.Typer(add_completion=False)
-    app.command(add_help_option=False)(collect)
+    app.command(add_help_option=False)(declare_options)
     return typer.main.get_command(app)
 
 
-def typer_parse(flags: list[tuple[str, str, bool]], words: list[str]) -> tuple[Json, list[str]]:
-    """`flags` gives each name, its spellings, and whether they take a value. All values of each come back, as text."""
-    command = _typer_command(tuple(map(tuple, flags)))
+def parse_with_typer(command_name: str, words: list[str]) -> tuple[Json, list[str]]:
+    """Returns all values of each option as text, and the words that belong to no option.
+
+    Only Typer's parser is used. Its full path would go on to convert the values, and for that it
+    imports Pydantic, which costs 0.1 s.
+    """
+    command = _typer_command(command_name)
     try:
-        # Going on to convert the values would import Pydantic, which takes a tenth of the start.
-        given, extra, _ = command.make_parser(command.context_class(command)).parse_args(words)
-        return given, extra
-    except Exception as error:  # Typer does not export the class of its usage errors
+        values, arguments, _ = command.make_parser(command.context_class(command)).parse_args(words)
+    except Exception as error:  # Typer does not export the class of its usage errors.
         if not hasattr(error, "format_message"):
             raise
         raise UsageError(f"{error.format_message()} (see --help)") from error
+    return values, arguments
 
 
-def _parsed_by_a_holder(flags: list[tuple[str, str, bool]], words: list[str]) -> Any:
-    """Importing Typer takes longer than a kept model's answer, and its holder has done that."""
-    if not (os.environ.get("BONSAI_KEEP_ALIVE") or any(word.startswith("--keep-alive") for word in words)):
-        return None
-    from bonsai_run.daemon import transport as sockets
-
-    with suppress(BonsaiError):
-        return next(filter(None, (sockets.ask(path, "parse", flags, words) for path in sockets.holders(True))), None)
-    return None
+def last_file(flag: str, names: list[str]) -> str:
+    """Returns the last of an option's files, with a warning if that drops others."""
+    if len(names) > 1:
+        warn(f"{flag} is given {len(names)} times, and only the last counts")
+    return names[-1]
 
 
-def last_of(flag: str, texts: list[str], is_file: bool) -> str:
-    if is_file and texts[1:]:
-        warn(f"{flag} is given {len(texts)} times, and only the last counts")
-    return texts[-1]
-
-
-def _value(name: str, own: Option, texts: list[str]) -> Any:
-    """An argument that the locale could not decode is taken as UTF-8, unless it names a file."""
-    if (own.metavar or own.kind.metavar).startswith("FILE"):
-        paths = list(map(os.path.expanduser, texts))
-        return last_of(own.flags.split()[0], paths, True) if own.kind is PATH else paths
-    texts = [text.encode(errors="surrogateescape").decode(errors="surrogateescape") for text in texts]
-    if own.kind is OBJECT:
-        objects = (own.check(name, parse_json(text, f"`{name}`")) for text in texts)
-        return {key: value for one in objects for key, value in one.items()}
-    if own.kind.typed == list[str]:
+def _convert(name: str, declared: Option, texts: list[str]) -> Any:
+    """Turns all uses of an option into one value, which has yet to be normalised."""
+    value_type, flag = declared.type, declared.flags.split()[0]
+    if (declared.metavar or value_type.metavar).startswith("FILE"):
+        paths = [os.path.expanduser(text) for text in texts]
+        return last_file(flag, paths) if value_type is PATH else paths
+    # Whatever the locale could not decode is taken as UTF-8.
+    texts = [
+        text.encode(errors="surrogateescape").decode(errors="surrogateescape") for text in texts
+    ]
+    if value_type is OBJECT:
+        merged: Json = {}
+        for text in texts:
+            merged |= declared.normalise(name, parse_json(text, f"`{name}`"))
+        return merged
+    if value_type.is_repeatable:
         return texts
-    text = last_of(own.flags.split()[0], texts, own.kind.metavar.startswith("REPO"))
-    with suppress(ValueError):
-        return text.split(",") if own.kind is NAMES else own.kind.typed(text)
+    text = last_file(flag, texts) if value_type.metavar.startswith("REPO") else texts[-1]
+    if value_type is NAMES:
+        return text.split(",")
+    with suppress(ValueError):  # Text that does not convert may still be a value such as "auto".
+        return value_type.parsed_as(text)
     return text
 
 
-def parse(command: Command, words: list[str]) -> Json:
-    """The options that were given, by name. An option's files come as a list, under `FILE_OF` its name."""
-    options = command.options
-    flags = [(name, own.flags, own.kind.typed is not bool) for name, own in options.items() if own.flags]
-    flags += [(FILE_OF.format(name), own.from_file, True) for name, own in options.items() if own.from_file]
-    takes = {spelling: takes_value for _, spellings, takes_value in flags for spelling in spellings.split()}
-    words = list(_with_llama_cpps_names(list(_with_lists_spelled_out(words, takes)), takes))
-    given, extra = _parsed_by_a_holder(flags, words) or typer_parse(flags, words)
-    if extra and extra[0] in COMMANDS and command is MAIN:
-        raise UsageError(f"put the options after the command: bonsai-run {extra[0]} -m FILE")
-    given["argument"] = extra[:1]
-    if extra := extra[bool(command.argument) :]:
-        raise UsageError(f'{extra[0][:40]!r} is no command or option; a prompt goes after -p, in quotes: -p "text"')
-    for name, own in options.items():
-        if name in given and own.kind.typed is not bool:
-            value = _value(name, own, given[name])
-            try:
-                given[name] = value if value in own.also else own.check(name, value)
-            except UsageError as error:
-                raise UsageError(spell(str(error), options)) from error
-        if files := list(map(os.path.expanduser, given.get(key := FILE_OF.format(name), ()))):
-            given[key] = files if own.kind.typed == list[str] else [last_of(own.from_file.split()[0], files, True)]
-    return given
+def _take_file_list(unread: deque[str]) -> list[str]:
+    """Takes the files of `--each`: all words up to the next option, and all after `--`."""
+    names = []
+    while unread and (unread[0] == "-" or not unread[0].startswith("-")):
+        names.append(unread.popleft())
+    if unread and unread[0] == "--":
+        unread.popleft()
+        names += unread
+        unread.clear()
+    if not names:
+        raise UsageError("--each needs some files")
+    return names
+
+
+class CommandLine:
+    """A command's words. Making one scans them once, and rewrites what Typer would misread."""
+
+    def __init__(self, command: Command, words: list[str]) -> None:
+        self.command = command
+        self.words: list[str] = []
+        self.option_names: set[str] = set()  # The options that the words appear to give.
+        self._by_flag = {flag: each for each in _parameters_of(command) for flag in each.flags}
+        unread = deque(words)
+        while unread:
+            self._scan(unread.popleft(), unread)
+
+    def _scan(self, word: str, unread: deque[str]) -> None:
+        """Takes one word that is no option's value, and any values that follow it."""
+        parameter = self._by_flag.get(word.partition("=")[0].rstrip("0123456789"))
+        if parameter:
+            self.option_names.add(parameter.name)
+        has_value = bool(unread) and not unread[0].startswith("-")
+        if parameter and word == "--each":
+            self.words += [f"--each={name}" for name in _take_file_list(unread)]
+        elif not (parameter and word in _FLASH_ATTENTION_FLAGS and not has_value):
+            self.words.append(word)
+            if self._takes_next_word(word) and unread:
+                self.words.append(unread.popleft())
+
+    def _takes_next_word(self, word: str) -> bool:
+        if word in self._by_flag:
+            return self._by_flag[word].takes_value
+        if not re.fullmatch("-[a-z][a-z-]+", word):
+            return False
+        # This must be a cluster such as -qp. Typer would read llama.cpp's -mli as `-m li`.
+        *switches, last = (self._by_flag.get(f"-{letter}") for letter in word[1:])
+        if not last or not all(switch and not switch.takes_value for switch in switches):
+            raise UsageError(f"there is no option {word[:40]} (see --help-all)")
+        return last.takes_value
+
+    @property
+    def may_keep_model(self) -> bool:
+        return "keep_alive" in self.option_names or bool(os.environ.get("BONSAI_KEEP_ALIVE"))
+
+    def _split(self) -> tuple[Json, list[str]]:
+        # Importing Typer would be a third of a call to a kept model, so its daemon parses.
+        if self.may_keep_model:
+            from bonsai_run.daemon.protocol import ParseWords
+            from bonsai_run.daemon.transport import parse_remotely
+
+            parsed = parse_remotely(ParseWords(self.command.name, self.words))
+            if parsed:
+                return parsed
+        return parse_with_typer(self.command.name, self.words)
+
+    def _check_arguments(self, arguments: list[str]) -> None:
+        if arguments and arguments[0] in COMMANDS and self.command is MAIN:
+            raise UsageError(
+                f"put the options after the command: bonsai-run {arguments[0]} -m FILE"
+            )
+        surplus = arguments[1:] if self.command.argument else arguments
+        if surplus:
+            raise UsageError(
+                f"{surplus[0][:40]!r} is no command or option; "
+                'a prompt goes after -p, in quotes: -p "text"'
+            )
+
+    def parse(self) -> Json:
+        """Returns the normalised value of each option that was given, by the option's name.
+
+        Files that hold an option's value come as a list under its `file_key`. The command's
+        argument comes as a list under "argument".
+        """
+        given, arguments = self._split()
+        self._check_arguments(arguments)
+        given["argument"] = arguments
+        for name, declared in self.command.options.items():
+            if name in given and not declared.type.is_flag:
+                value = _convert(name, declared, given[name])
+                try:
+                    is_special = declared.is_special(value)
+                    given[name] = value if is_special else declared.normalise(name, value)
+                except UsageError as error:
+                    raise UsageError(with_flags(str(error), self.command.options)) from error
+            if file_key(name) in given:
+                files = [os.path.expanduser(file) for file in given[file_key(name)]]
+                if not declared.type.is_repeatable:
+                    files = [last_file(declared.file_flags.split()[0], files)]
+                given[file_key(name)] = files
+        return given

@@ -1,4 +1,4 @@
-"""`perplexity`: scores a text as llama-perplexity does, and writes or compares with that program's logits file."""
+"""`perplexity`: scores a text as llama-perplexity does, and writes or reads its logits file."""
 
 import math
 import os
@@ -14,17 +14,18 @@ import numpy as np
 from bonsai_run.cli import output
 from bonsai_run.cli.check import log_softmax
 from bonsai_run.cli.commands import PerplexityOptions
+from bonsai_run.cli.console import Console
 from bonsai_run.cli.input import read_text
-from bonsai_run.cli.loading import check_settings, open_model
+from bonsai_run.cli.loading import open_model, read_settings
 from bonsai_run.cpu.reference import hadamard
-from bonsai_run.engine import Progress, ignore
+from bonsai_run.engine import ContextNeed, Progress, ignore
 from bonsai_run.errors import BonsaiError, Json, UsageError, about, warn
 from bonsai_run.files import logits as file_logits
-from bonsai_run.files.logits import LogitsFile, scored
+from bonsai_run.files.logits import LogitsFile, scored_positions
 from bonsai_run.files.means import holds_means, write_means
 from bonsai_run.files.packs import Floats
 from bonsai_run.model import Model
-from bonsai_run.scheduler.task import Task
+from bonsai_run.scheduler.task import FixedLength, Task
 
 
 def _standard_error(values: list[float]) -> float:
@@ -32,14 +33,17 @@ def _standard_error(values: list[float]) -> float:
 
 
 def _estimate(losses: list[float]) -> str:
-    if (mean := float(np.mean(losses))) > math.log(sys.float_info.max):
-        raise BonsaiError(f"the mean loss of {mean:.0f} is beyond any perplexity; the model is probably damaged")
+    mean = float(np.mean(losses))
+    if mean > math.log(sys.float_info.max):
+        raise BonsaiError(
+            f"the mean loss of {mean:.0f} is beyond any perplexity; the model is probably damaged"
+        )
     return f"PPL = {math.exp(mean):.4f} +/- {math.exp(mean) * _standard_error(losses):.5f}"
 
 
 @dataclass
 class Scorer:
-    """With a `means_file`, it also finds the mean keys of what it scores."""
+    """Scores windows of tokens. With a `means_file`, it also finds their mean keys."""
 
     _model: Model
     _progress: Progress
@@ -47,8 +51,9 @@ class Scorer:
     _key_sum: Any = 0  # [attention layer, KV head, channel]
 
     def _score(self, windows: np.ndarray, take: Callable[[np.ndarray], None]) -> str:
-        """Returns the report's first line. `take` gets each scored position's log-probabilities."""
-        losses, positions = list[float](), scored(windows.shape[1])
+        """Returns the report's first line. `take` gets the log-probabilities at each position."""
+        losses: list[float] = []
+        positions = scored_positions(windows.shape[1])
         targets = iter(windows[:, positions.start + 1 :].flat)
 
         def on_logits(logits: Floats) -> None:
@@ -57,80 +62,113 @@ class Scorer:
                 take(logprobs)
 
         scheduler, length = self._model.scheduler, windows.shape[1]
-        engine = scheduler.load(length, length, self._progress)
+        engine = scheduler.load(ContextNeed.exactly(length), self._progress)
         for done, window in enumerate(windows, 1):
-            with closing(engine.open(len(window))) as sequence:
-                scheduler.run(Task(window[: positions.start].tolist(), 0, sequence=sequence))
-                scheduler.run(Task(window[positions].tolist(), 0, sequence=sequence, on_logits=on_logits))
+            with closing(engine.open_sequence(len(window))) as sequence:
+                unscored, scored = window[: positions.start].tolist(), window[positions].tolist()
+                scheduler.run(Task(unscored, FixedLength(0), sequence=sequence))
+                scheduler.run(Task(scored, FixedLength(0), sequence=sequence, on_logits=on_logits))
                 if self._means_file:
                     self._key_sum += engine.mean_keys(sequence) / len(windows)
             self._progress(_estimate(losses), done / len(windows))
         return f"Final estimate: {_estimate(losses)}\n"
 
     def measure(self, text: str, window: int, chunks: int | None, base: str | None) -> str:
-        """Windows do not overlap. `base` names a logits file to write."""
-        tokens = self._model.tokenizer.encode(self._model.tokenizer.shield(text))
-        if not (count := min(len(tokens) // window, chunks or len(tokens))):
-            raise BonsaiError(f"the text has {len(tokens)} tokens, fewer than one window of {window}; lower -c")
+        """Scores a text in windows that do not overlap. `base` names a logits file to write."""
+        tokenizer = self._model.tokenizer
+        tokens = tokenizer.encode(tokenizer.escape(text))
+        count = min(len(tokens) // window, chunks or len(tokens))
+        if not count:
+            raise BonsaiError(
+                f"the text has {len(tokens)} tokens, fewer than one window of {window}; lower -c"
+            )
         windows = np.reshape(tokens[: count * window], (count, window))
         if base is None:
             return self._score(windows, ignore)
         with output.output_file(base) as file:
-            return self._score(windows, file_logits.start(file, windows, self._model.checkpoint.config.vocabulary))
+            append = file_logits.start_file(file, windows, self._model.checkpoint.config.vocabulary)
+            return self._score(windows, append)
 
     def compare(self, base: LogitsFile, chunks: int | None) -> str:
-        """On the file's own tokens."""
-        if base.vocabulary != (vocabulary := self._model.checkpoint.config.vocabulary):
-            raise BonsaiError(f"the logits file is for {base.vocabulary} tokens, but this model has {vocabulary}")
+        """Scores a logits file's own tokens, and compares the results with the file's."""
+        vocabulary = self._model.checkpoint.config.vocabulary
+        if base.vocabulary != vocabulary:
+            raise BonsaiError(
+                f"the logits file is for {base.vocabulary} tokens, but this model has {vocabulary}"
+            )
         windows = base.windows[:chunks]
         losses: list[float] = []
         divergences: list[float] = []
         agreements: list[bool] = []
-        targets = windows[:, scored(windows.shape[1]).start + 1 :].ravel()
+        targets = windows[:, scored_positions(windows.shape[1]).start + 1 :].ravel()
 
-        def take(own: np.ndarray) -> None:
-            theirs = base.logprobs(index := len(losses))
+        def take(ours: np.ndarray) -> None:
+            index = len(losses)
+            theirs = base.logprobs(index)
             losses.append(-theirs[targets[index]])
-            divergences.append((np.exp(theirs) * (theirs - own))[theirs > -file_logits.RANGE].sum())
-            agreements.append(own.argmax() == theirs.argmax())
+            terms = np.exp(theirs) * (theirs - ours)
+            divergences.append(terms[theirs > -file_logits.RANGE].sum())
+            agreements.append(ours.argmax() == theirs.argmax())
 
         return self._score(windows, take) + (
             f"Base: {_estimate(losses)}\n"
-            f"Mean KL divergence: {np.mean(divergences):.6f} +/- {_standard_error(divergences):.6f}\n"
+            f"Mean KL divergence: {np.mean(divergences):.6f} "
+            f"+/- {_standard_error(divergences):.6f}\n"
             f"Largest KL divergence: {max(divergences):.6f}\n"
             f"Top-1 agreement: {np.mean(agreements):.1%} of {len(agreements)} positions\n"
         )
 
     def write_means(self) -> None:
-        """As a quantised cache sees them: rotated, and before any centring."""
-        if self._means_file:
-            checkpoint = self._model.checkpoint
-            means = hadamard(self._key_sum, 1 if self._model.loader.kv.keys else checkpoint.config.head_size)
-            means = means + (np.stack([*checkpoint.mean_keys.values()]) if checkpoint.mean_keys else 0)
-            with about(f"cannot write {self._means_file}", OSError):
-                write_means(Path(os.path.realpath(self._means_file)), checkpoint, means)
+        """Writes the mean keys as a quantised cache sees them: rotated, and before any centring."""
+        if not self._means_file:
+            return
+        checkpoint = self._model.checkpoint
+        means = self._key_sum
+        if not self._model.loader.kv.keys:  # An f16 cache holds its keys unrotated.
+            means = hadamard(means, checkpoint.config.head_size)
+        if checkpoint.mean_keys:
+            means = means + np.stack(list(checkpoint.mean_keys.values()))
+        with about(f"cannot write {self._means_file}", OSError):
+            write_means(Path(os.path.realpath(self._means_file)), checkpoint, means)
 
 
-def run(given: Json, console: output.Console) -> None:
-    options = PerplexityOptions.among(given)
-    file, base, window = options.file, options.base, options.window or 512
-    if not (base if options.compares else file):
-        raise UsageError("give a text with -f FILE, or --kl-divergence with --kl-divergence-base FILE")
-    inputs = [("-f", file)] if file else []
-    if known := options.compares and LogitsFile(Path(str(base))):
-        inputs, base, window = [("--kl-divergence-base", str(base))], None, known.windows.shape[1]
-        if file is not None or options.window not in (None, window):
-            warn(f"the logits file has its own text and windows of {window}, so -f and -c are ignored")
-    settings = check_settings(given | {"types": ["none"]}, context=window)
-    output.check_files(inputs, {"--kl-divergence-base": base, "--kv-mean-out": options.means})
-    if base is not None:
-        output.check_output("--kl-divergence-base", base, "logits", file_logits.MAGIC)
+def run(given: Json, console: Console) -> None:
+    options = PerplexityOptions.from_given(given)
+    if not (options.base if options.compares else options.file):
+        raise UsageError(
+            "give a text with -f FILE, or --kl-divergence with --kl-divergence-base FILE"
+        )
+    if options.compares:
+        base_to_read = LogitsFile(Path(str(options.base)))
+        base_to_write = None
+        inputs = [("--kl-divergence-base", str(options.base))]
+        window = base_to_read.windows.shape[1]
+        if options.file is not None or options.window not in (None, window):
+            warn(
+                f"the logits file has its own text and windows of {window}, "
+                "so -f and -c are ignored"
+            )
+    else:
+        base_to_read = None
+        base_to_write = options.base
+        inputs = [("-f", str(options.file))]
+        window = options.window or 512
+    settings = read_settings(given | {"types": ["none"]}, context=window)
+    outputs = {"--kl-divergence-base": base_to_write, "--kv-mean-out": options.means}
+    output.check_distinct_files(inputs, outputs)
+    if base_to_write is not None:
+        output.check_replaceable("--kl-divergence-base", base_to_write, "logits", file_logits.MAGIC)
     if options.means is not None:
-        output.check_output("--kv-mean-out", options.means, "mean", b"GGUF", holds_means)
+        output.check_replaceable("--kv-mean-out", options.means, "mean", b"GGUF", holds_means)
+
     with open_model(given, settings, console) as model:
-        scorer, chunks = Scorer(model, console.progress, options.means), options.chunks
-        text = "" if known else read_text(str(file), raw=True).removesuffix("\n")  # as llama-perplexity reads it
-        report = scorer.compare(known, chunks) if known else scorer.measure(text, window, chunks, base)
+        scorer = Scorer(model, console.progress, options.means)
+        if base_to_read:
+            report = scorer.compare(base_to_read, options.chunks)
+        else:
+            # llama-perplexity keeps a text's line ends too, and drops one last newline.
+            text = read_text(str(options.file), raw=True).removesuffix("\n")
+            report = scorer.measure(text, window, options.chunks, base_to_write)
         console.end_line()
         output.write(report)
         scorer.write_means()

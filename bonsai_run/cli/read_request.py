@@ -1,110 +1,161 @@
-"""From the main command's options and files to a request's keywords. What is wrong shows here, before any model."""
+"""Builds a `Request` from the main command's options and files, before any model is loaded."""
 
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from bonsai_run import system
 from bonsai_run.cli.commands import RunOptions
-from bonsai_run.cli.input import STDIN, describe, read_json, read_text, read_whole, unescape
-from bonsai_run.cli.output import identity
-from bonsai_run.cli.parser import FILE_OF
-from bonsai_run.errors import BonsaiError, Json, UsageError, about, check, require, warn
-from bonsai_run.options.declare import check_keywords
-from bonsai_run.options.kinds import OBJECTS, SOURCE, TEXTS, Kind
-from bonsai_run.options.request import OPTIONS, Request, make_request
-from bonsai_run.options.sampling import Sampling
-from bonsai_run.text.rules import rules_of
+from bonsai_run.cli.input import (
+    STDIN_NAMES,
+    display_name,
+    expand_backslashes,
+    read_json,
+    read_text,
+    read_whole,
+)
+from bonsai_run.cli.output import inode_of
+from bonsai_run.cli.parser import file_key
+from bonsai_run.errors import BonsaiError, Json, UsageError, about, warn
+from bonsai_run.options.declare import OBJECTS, SOURCE, TEXTS
+from bonsai_run.options.request import OPTIONS, Request
 
 _GIVE_A_PROMPT = 'give a prompt: -p "text", -f FILE, or a pipe'
 
 
-def _prompt_files(run: RunOptions, given: Json) -> tuple[str, ...]:
-    """Without any other, stdin is the prompt."""
-    others = (run.text, run.ids, run.is_job or None, given.get(FILE_OF.format("messages")))
-    return run.files or (("-",) if all(value is None for value in others) else ())
+def _prompt_files(options: RunOptions, given: Json) -> tuple[str, ...]:
+    """Returns the files of `-f`, or stdin if nothing else gives a prompt."""
+    has_other_prompt = options.text is not None or options.ids is not None
+    if options.files or has_other_prompt or options.is_job or file_key("messages") in given:
+        return options.files
+    return ("-",)
 
 
-def files_read(run: RunOptions, given: Json) -> list[tuple[str, str]]:
-    """Each with its option."""
-    files = [("-f", name) for name in _prompt_files(run, given)]
-    files += [(flag, name) for flag, name in (("--batch", run.batch), ("--lines", run.lines)) if name is not None]
-    files += [("--each", name) for name in run.each]
-    for name, own in OPTIONS.items():
-        files += [(own.from_file.split()[0], file) for file in given.get(FILE_OF.format(name), ())]
+def input_files(options: RunOptions, given: Json) -> list[tuple[str, str]]:
+    """Returns each file that the run reads, with the flag that names it."""
+    files = [("-f", name) for name in _prompt_files(options, given)]
+    if options.batch is not None:
+        files.append(("--batch", options.batch))
+    if options.lines is not None:
+        files.append(("--lines", options.lines))
+    files += [("--each", name) for name in options.each]
+    for name, declared in OPTIONS.items():
+        files += [(declared.file_flags.split()[0], file) for file in given.get(file_key(name), ())]
     return files
 
 
 def stdin_check(inputs: list[tuple[str, str]]) -> Callable[[], None]:
-    """What refuses to ignore piped input. Reading it unasked would swallow the lines of a `while read` loop."""
-    is_read = any(name in STDIN or identity(name) == identity(0) for _, name in inputs)
-    remedy = "add `-f -` to use it, or `</dev/null` to leave it"
-    return lambda: require(
-        (is_read or not system.stdin_holds_data(), f"stdin holds input that this run ignores; {remedy}")
-    )
+    """Returns a function that raises if stdin holds input which the run would ignore.
+
+    Reading that input unasked would swallow the lines of a `while read` loop.
+    """
+    reads_stdin = any(name in STDIN_NAMES or inode_of(name) == inode_of(0) for _, name in inputs)
+
+    def check_stdin() -> None:
+        if not reads_stdin and system.stdin_holds_data():
+            raise UsageError(
+                "stdin holds input that this run ignores; "
+                "add `-f -` to use it, or `</dev/null` to leave it"
+            )
+
+    return check_stdin
 
 
-def _prompt(run: RunOptions, names: tuple[str, ...], raw: bool) -> str:
-    if names and not run.files and (sys.stdin is None or sys.stdin.isatty()):
+def _read_prompt(options: RunOptions, files: tuple[str, ...], raw: bool) -> str:
+    """Returns the text of `-p` and of each file, with blank lines between."""
+    defaults_to_stdin = files and not options.files
+    if defaults_to_stdin and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError(_GIVE_A_PROMPT)
-    parts = [] if run.text is None else [unescape(run.text) if run.escapes else run.text]
-    require((parts != [""] or names, "the prompt is empty"))
-    texts = [read_text(name, raw) for name in names]
-    empty = [name for name, text in zip(names, texts, strict=True) if not (text if raw else text.strip())]
-    if empty and names[-1] in empty:
-        raise UsageError(f"{describe(names[-1])} is empty; {_GIVE_A_PROMPT}")
-    for name in empty:
-        warn(f"{describe(name)} is empty")
-    return "\n\n".join(parts + [text for text in texts if text])
+    if options.text == "" and not files:
+        raise UsageError("the prompt is empty")
+    parts = []
+    if options.text is not None:
+        parts.append(expand_backslashes(options.text) if options.escapes else options.text)
+    empty_files = []
+    for name in files:
+        text = read_text(name, raw)
+        if text:
+            parts.append(text)
+        if not (text if raw else text.strip()):
+            empty_files.append(name)
+    if files and files[-1] in empty_files:
+        raise UsageError(f"{display_name(files[-1])} is empty; {_GIVE_A_PROMPT}")
+    for name in empty_files:
+        warn(f"{display_name(name)} is empty")
+    return "\n\n".join(parts)
 
 
-def _lists(key: str, name: str) -> Json:
-    """A file holds the list, or a request as OpenAI's API takes it, whose other keys count too."""
-    lists = value if isinstance(value := read_json(name), dict) else {key: value}
-    if not isinstance(lists.get(key), list) or (key == "messages" and not lists[key]):
-        raise BonsaiError(f'{describe(name)} must hold a list of {key}, or an object with "{key}"')
-    from bonsai_run.options.batch_line import line_keywords
+def _read_messages_or_tools(key: str, file: str) -> Json:
+    """Reads a list, or a whole request as OpenAI's API takes it, whose other keys count too."""
+    value = read_json(file)
+    keys = value if isinstance(value, dict) else {key: value}
+    if not isinstance(keys.get(key), list) or (key == "messages" and not keys[key]):
+        raise BonsaiError(
+            f'{display_name(file)} must hold a list of {key}, or an object with "{key}"'
+        )
+    from bonsai_run.options.batch_line import line_options
 
-    with about(describe(name)):
-        check(("prompt" not in lists, 'give "prompt" with -p'))
-        return line_keywords(lists | ({"messages": None} if key == "tools" else {}))[0]
-
-
-def _from_files(key: str, kind: Kind, names: list[str], raw: bool) -> Json:
-    if kind is OBJECTS:
-        return _lists(key, names[0])
-    if kind is not TEXTS:
-        return {key: read_whole(names[0]) if kind is SOURCE else read_text(names[0])}
-    texts = [read_text(name, raw) for name in names]
-    require(*((text.strip(), f"`{key}` {describe(name)} is empty") for name, text in zip(names, texts, strict=True)))
-    return {key: texts}
+    with about(display_name(file)):
+        if "prompt" in keys:
+            raise BonsaiError('give "prompt" with -p')
+        if key == "tools":
+            keys.pop("messages", None)
+        return line_options(keys).keywords
 
 
-def check_rules(keywords: Json) -> None:
-    """Refuses a broken schema, grammar or tool."""
-    rules_of(make_request(keywords, {}))
+def _read_option_files(name: str, files: list[str], raw: bool) -> Json:
+    """Returns the keywords that an option's files give."""
+    value_type = OPTIONS[name].type
+    if value_type is OBJECTS:
+        return _read_messages_or_tools(name, files[0])
+    if value_type is SOURCE:
+        return {name: read_whole(files[0])}
+    if value_type is not TEXTS:
+        return {name: read_text(files[0])}
+    texts = [read_text(file, raw) for file in files]
+    for file, text in zip(files, texts, strict=True):
+        if not text.strip():
+            raise UsageError(f"`{name}` {display_name(file)} is empty")
+    return {name: texts}
 
 
-def read_keywords(run: RunOptions, given: Json, check_rules: Callable[[Json], None]) -> Json:
-    """Checked. For a batch they lack the prompt, and for other jobs it is what goes before each item."""
-    keywords: dict[str, Any] = {name: value for name, value in given.items() if name in OPTIONS}
-    raw = keywords.get("raw", False)
-    if run.escapes:
-        keywords |= {"system": unescape(keywords["system"])} if "system" in keywords else {}
-        keywords |= {"stop": list(map(unescape, keywords["stop"]))} if "stop" in keywords else {}
-    for name, own in OPTIONS.items():
-        if files := given.get(FILE_OF.format(name)):
-            require((name not in given, f"give either `{name}` or {own.from_file.split()[0]}, not both"))
-            if name == "tools" and keywords.get("tools"):
-                warn("--tools replaces the tools in --messages")
-            found = _from_files(name, own.kind, files, raw)
-            keywords = found | keywords | {name: found[name]}  # the command's options win over a request's
-    request = make_request(keywords := check_keywords(keywords, Request, Sampling), {})
-    is_at_hand = given.get("models") and (run.text or run.ids) and not (run.files or run.is_job)
-    if (request.is_constrained or request.tools) and not is_at_hand:
-        check_rules(keywords)  # before any wait for stdin or a download; otherwise the upload hides it
+def _read_keywords(options: RunOptions, given: Json) -> Json:
+    keywords = {name: value for name, value in given.items() if name in OPTIONS}
+    if options.escapes and "system" in keywords:
+        keywords["system"] = expand_backslashes(keywords["system"])
+    if options.escapes and "stop" in keywords:
+        keywords["stop"] = [expand_backslashes(text) for text in keywords["stop"]]
+    for name, declared in OPTIONS.items():
+        if file_key(name) not in given:
+            continue
+        if name in given:
+            raise UsageError(f"give either `{name}` or {declared.file_flags.split()[0]}, not both")
+        if name == "tools" and keywords.get("tools"):
+            warn("--tools replaces the tools in --messages")
+        from_files = _read_option_files(name, given[file_key(name)], given.get("raw", False))
+        # The command's options win over the other keys of a request in a file.
+        keywords = from_files | keywords | {name: from_files[name]}
+    return keywords
+
+
+def read_request(
+    options: RunOptions, given: Json, check_rules: Callable[[Request], None]
+) -> Request:
+    """Returns the run's request. In a job it is shared, and its prompt goes before each item.
+
+    `check_rules` refuses a broken schema, grammar or tool.
+    """
+    request = Request.from_keywords(_read_keywords(options, given))
+    # Broken rules should be refused before any wait for stdin or a download. With no such wait
+    # ahead, they are checked later, where the upload hides the time that it takes.
+    has_model_and_prompt = given.get("models") and (options.text or options.ids)
+    may_wait = not has_model_and_prompt or options.files or options.is_job
+    if (request.is_constrained or request.tools) and may_wait:
+        check_rules(request)
     if request.is_constrained and request.reasoning_format == "none":
         warn("--reasoning-format none is ignored, because the answer must fit its constraint")
-    if run.batch is None:
-        keywords["prompt"] = list(run.ids) if run.ids else _prompt(run, _prompt_files(run, given), raw)
-    return keywords
+    if options.batch is not None:
+        return request
+    if options.ids:
+        return request.with_options({"prompt": list(options.ids)})
+    prompt = _read_prompt(options, _prompt_files(options, given), given.get("raw", False))
+    return request.with_options({"prompt": prompt})

@@ -1,41 +1,58 @@
-"""The main command: one prompt or a job, printed as text or JSON."""
+"""The main command: it answers one prompt or runs a job, and prints text or JSON."""
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from bonsai_run.cli import output
 from bonsai_run.cli.commands import MAIN, RunOptions
-from bonsai_run.cli.loading import advising, check_settings, find_files, new_model
-from bonsai_run.cli.read_request import check_rules, files_read, read_keywords, stdin_check
+from bonsai_run.cli.console import Console
+from bonsai_run.cli.frontend import Backend, Description
+from bonsai_run.cli.loading import advising_on_vram, find_files, new_model, read_settings
+from bonsai_run.cli.read_request import input_files, read_request, stdin_check
 from bonsai_run.cli.signals import uninterrupted
-from bonsai_run.errors import BonsaiError, Json, UsageError, require, warn
+from bonsai_run.errors import BonsaiError, Json, UsageError, warn
+from bonsai_run.options.request import Request
 from bonsai_run.options.settings import Settings
+from bonsai_run.text.rules import rules_of
 
-_until_exit: list[object] = []  # the driver frees a process's VRAM faster than the process can
+if TYPE_CHECKING:
+    from bonsai_run.daemon.client import DaemonBackend
+
+_models_until_exit: list[object] = []  # The driver frees a process's VRAM faster than we can.
 
 
-class AnswerFront:
-    """Shows one answer as a backend tells of it."""
+class AnswerPrinter:
+    """A `frontend.AnswerFrontend` that prints the answer, or its JSON object."""
 
-    def __init__(self, options: RunOptions, console: output.Console, check_stdin: Callable[[], None]) -> None:
-        self.progress = console.progress
-        self.thinking = console.thinking
-        self.logits: Callable[[int, bytes], None]
+    def __init__(
+        self,
+        options: RunOptions,
+        request: Request,
+        console: Console,
+        check_stdin: Callable[[], None],
+    ) -> None:
         self._options = options
+        self._request = request
         self._console = console
         self._check_stdin = check_stdin
-        self._writer = output.AnswerWriter()
-        self._loaded = 0.0
+        self._writer = output.AnswerWriter(is_exact=request.is_constrained)
+        self._append_logits: Callable[[int, bytes], None] | None = None
+        self._load_seconds = 0.0
         self._has_text = False
 
-    def begin(self, is_exact: bool, description: Any) -> None:
-        self._writer.is_exact = is_exact
-        self._loaded = self._console.seconds
+    def progress(self, activity: str, fraction: float) -> None:
+        self._console.progress(activity, fraction)
+
+    def ready(self, description: Description) -> None:
+        self._load_seconds = self._console.elapsed_seconds
         self._console.ready(description)
+
+    def thinking(self, text: str) -> None:
+        self._console.thinking(text)
 
     def text(self, piece: str) -> None:
         if not self._has_text:
@@ -46,121 +63,174 @@ class AnswerFront:
         if not self._options.as_json:
             self._writer.write(piece)
 
-    def _end(self, result: Json) -> None:
+    def logits(self, vocabulary: int, floats: bytes) -> None:
+        assert self._append_logits
+        self._append_logits(vocabulary, floats)
+
+    def _print_end(self, result: Json) -> None:
         if self._options.as_json:
-            return output.write_json(result)
+            output.write_json(result)
+            return
         calls = result["message"]["tool_calls"]
-        if self._writer.is_open or not (calls or result["text"].strip("\n")):
+        has_output = calls or result["text"].strip("\n")
+        if self._writer.owes_newline or not has_output:
             output.write("\n")
         for call in calls:
             output.write_json(call)
 
-    def _describe_speed(self, t: Json, vram_in_use: int | None) -> str:
-        parts = [
-            f"prompt {t['prompt_n'] - t['cache_n']} tokens at {t['prompt_per_second']:.0f} tok/s",
-            t["cache_n"] and f"{t['cache_n']} more from the cache",
-            f"decode {t['predicted_n']} at {t['predicted_per_second']:.1f} tok/s",
-            f"first token after {self._loaded + t['prompt_ms'] / 1000:.2f} s",
-            vram_in_use and f"VRAM {vram_in_use / 1e9:.2f} GB",
-            "draft_n" in t and f"drafts accepted {t['draft_n_accepted']} of {t['draft_n']}",
-        ]
-        return ", ".join(str(part) for part in parts if part)
+    def _describe_speed(self, timings: Json, vram_in_use: int | None) -> str:
+        prefilled = timings["prompt_n"] - timings["cache_n"]
+        parts = [f"prompt {prefilled} tokens at {timings['prompt_per_second']:.0f} tok/s"]
+        if timings["cache_n"]:
+            parts.append(f"{timings['cache_n']} more from the cache")
+        parts.append(
+            f"decode {timings['predicted_n']} at {timings['predicted_per_second']:.1f} tok/s"
+        )
+        parts.append(f"first token after {self._load_seconds + timings['prompt_ms'] / 1000:.2f} s")
+        if vram_in_use:
+            parts.append(f"VRAM {vram_in_use / 1e9:.2f} GB")
+        if "draft_n" in timings:
+            parts.append(f"drafts accepted {timings['draft_n_accepted']} of {timings['draft_n']}")
+        return ", ".join(parts)
 
-    def run(self, backend: Any, keywords: Json) -> None:
+    def run(self, backend: Backend) -> None:
+        """Runs the request, and raises at the end if its answer is of no use."""
         console, logits_out = self._console, self._options.logits_out
-        is_watched = console.live or console.verbose
         with ExitStack() as stack:
             if logits_out:
-                self.logits = stack.enter_context(output.logits_file(logits_out))
+                self._append_logits = stack.enter_context(output.npy_writer(logits_out))
             try:
-                facts = backend.answer(self, keywords, bool(logits_out), is_watched)
+                outcome = backend.answer(self, self._request, bool(logits_out), console.is_watched)
                 self._check_stdin()
             except (BonsaiError, KeyboardInterrupt):
-                if self._writer.is_open:
-                    with uninterrupted():  # so that SIGTERM's deadline holds
+                if self._writer.owes_newline:
+                    with uninterrupted():  # This puts the write under SIGTERM's deadline.
                         output.write("\n")
                 raise
             console.end_line()
-            self._end(result := facts["result"])
+            self._print_end(outcome.result)
+        result = outcome.result
         if "error" in result:
             raise BonsaiError(result["error"])
-        if facts["deserves_warning"]:
+        if outcome.is_cut_by_user:
             warn(f"the answer was cut at {len(result['tokens'])} tokens; raise -n for more")
-        if is_watched:
-            console.say(self._describe_speed(result["timings"], facts["vram_in_use"]))
+        if console.is_watched:
+            console.say(self._describe_speed(result["timings"], outcome.vram_in_use))
 
 
-def _kept_backend(path: str, settings: Settings, seconds: float) -> Any:
-    from bonsai_run.daemon.client import KeptBackend, key_of
+class _BackendOpener:
+    """Finds the model and its backend as late as possible, because that may take a download."""
 
-    return (key := key_of(path, settings)) and KeptBackend(key, seconds)
+    def __init__(self, given: Json, settings: Settings, console: Console) -> None:
+        self._given = given
+        self._settings = settings
+        self._console = console
+
+    @cached_property
+    def _files(self) -> tuple[str, Settings]:
+        return find_files(self._given, self._settings, self._console)
+
+    @cached_property
+    def _daemon(self) -> "DaemonBackend | None":
+        keep_alive = self._given.get("keep_alive")
+        if keep_alive:
+            from bonsai_run.daemon.client import DaemonBackend
+
+            path, settings = self._files
+            with suppress(OSError):  # A plain run reports a missing file better.
+                return DaemonBackend(path, settings, keep_alive)
+        return None
+
+    def check_rules(self, request: Request) -> None:
+        if self._daemon:
+            self._daemon.check_rules(request)
+        else:
+            rules_of(request)
+
+    @contextmanager
+    def open(self) -> Iterator[Backend]:
+        if self._daemon:
+            yield self._daemon
+            return
+        model = new_model(*self._files)
+        _models_until_exit.append(model)
+        from bonsai_run.cli.backend import ModelBackend
+
+        try:
+            with advising_on_vram(model):
+                yield ModelBackend(model)
+        except KeyboardInterrupt:  # Writing a prompt cache may take seconds.
+            model.close(saves=False)
+            raise
+        finally:
+            model.save_caches()
 
 
-@contextmanager
-def _own_backend(path: str, settings: Settings) -> Iterator[Any]:
-    from bonsai_run.cli.backend import Backend
-
-    _until_exit.append(model := new_model(path, settings))
-    try:
-        with advising(model):
-            yield Backend(model)
-    except KeyboardInterrupt:  # a prompt cache may take seconds
-        model.close(saves=False)
-        raise
-    finally:
-        model.save()
-
-
-def _with_keep_alive(given: Json) -> Json:
-    if "keep_alive" in given or not (text := os.environ.get("BONSAI_KEEP_ALIVE")):
+def _with_keep_alive_variable(given: Json) -> Json:
+    text = os.environ.get("BONSAI_KEEP_ALIVE")
+    if "keep_alive" in given or not text:
         return given
     try:
-        return given | {"keep_alive": MAIN.options["keep_alive"].check("keep_alive", text)}
+        return given | {"keep_alive": MAIN.options["keep_alive"].normalise("keep_alive", text)}
     except UsageError as error:
         raise UsageError(str(error).replace("`keep_alive`", "$BONSAI_KEEP_ALIVE")) from error
 
 
-def _checked_options(given: Json) -> RunOptions:
-    options = RunOptions.among(given, parallel=None if given.get("parallel") == -1 else given.get("parallel"))
-    ways = (options.text is not None or options.files, options.ids, options.batch)
-    jobs = (options.ids, options.batch, options.lines, options.each)
-    require(
-        (sum(map(bool, ways)) < 2, "give the prompt in one way: -p and -f, or --ids, or --batch"),
-        (sum(map(bool, jobs)) < 2, "give one of --ids, --batch, --lines and --each"),
-        ("" not in (options.batch, options.lines, options.output), "a file's name is empty"),
-        (
-            not (options.is_job and options.logits_out),
-            "--logits-out holds one sequence, so it does not go with --batch, --lines or --each",
-        ),
-        (options.is_job or options.output is None, "-o is for --batch, --lines and --each; use > FILE for one answer"),
-        (options.output or not options.resume, "--resume needs -o FILE"),
-    )
-    if options.resume and options.each:  # the second time, a glob may list the output too
-        written = output.identity(str(options.output))
-        options = replace(
-            options, each=tuple(name for name in options.each if output.identity(name) != written) or options.each
+def _read_options(given: Json) -> RunOptions:
+    parallel = given.get("parallel")
+    options = RunOptions.from_given(given, parallel=None if parallel == -1 else parallel)
+    has_text = options.text is not None or options.files
+    if sum(map(bool, (has_text, options.ids, options.batch))) > 1:
+        raise UsageError("give the prompt in one way: -p and -f, or --ids, or --batch")
+    if sum(map(bool, (options.ids, options.batch, options.lines, options.each))) > 1:
+        raise UsageError("give one of --ids, --batch, --lines and --each")
+    if "" in (options.batch, options.lines, options.output):
+        raise UsageError("a file's name is empty")
+    if options.is_job and options.logits_out:
+        raise UsageError(
+            "--logits-out holds one sequence, so it does not go with --batch, --lines or --each"
         )
+    if options.output is not None and not options.is_job:
+        raise UsageError("-o is for --batch, --lines and --each; use > FILE for one answer")
+    if options.resume and not options.output:
+        raise UsageError("--resume needs -o FILE")
+    if options.resume and options.each:  # On the second run, a glob may list the output file too.
+        output_inode = output.inode_of(str(options.output))
+        inputs = tuple(name for name in options.each if output.inode_of(name) != output_inode)
+        options = replace(options, each=inputs or options.each)
     return options
 
 
-def run(given: Json, console: output.Console) -> None:
-    options = _checked_options(given := _with_keep_alive(given))
+def run(given: Json, console: Console) -> None:
+    given = _with_keep_alive_variable(given)
+    options = _read_options(given)
     if options.logits_out is not None:
-        output.check_output("--logits-out", options.logits_out, ".npy", b"\x93NUMPY")
-    settings, inputs = check_settings(given), files_read(options, given)
-    written = {"--logits-out": options.logits_out, "--prompt-cache": settings.prompt_cache, "-o": options.output}
-    output.check_files(inputs, written | {"--lookup-cache": settings.speculation.lookup_cache})
-    files = cache(partial(find_files, given, settings, console))
-    kept: Any = cache(lambda: options.keep_alive and _kept_backend(*files(), options.keep_alive))
-    keywords = read_keywords(options, given, lambda own: (kept().check if kept() else check_rules)(own))
-    (check_stdin := stdin_check(inputs))()
-    if "logprobs" in keywords and not (options.as_json or options.batch or options.each or options.output):
+        output.check_replaceable("--logits-out", options.logits_out, ".npy", b"\x93NUMPY")
+    settings = read_settings(given)
+    inputs = input_files(options, given)
+    outputs = {
+        "--logits-out": options.logits_out,
+        "--prompt-cache": settings.prompt_cache,
+        "-o": options.output,
+        "--lookup-cache": settings.speculation.lookup_cache,
+    }
+    output.check_distinct_files(inputs, outputs)
+
+    opener = _BackendOpener(given, settings, console)
+    request = read_request(options, given, opener.check_rules)
+    check_stdin = stdin_check(inputs)
+    check_stdin()
+    writes_json = options.as_json or options.batch or options.each or options.output
+    if request.logprobs is not None and not writes_json:
         warn("--logprobs shows only with --json")
     if options.logits_out and settings.prompt_cache:
         warn("--logits-out needs the whole prompt read, so --prompt-cache is ignored")
+
     if options.is_job:
         from bonsai_run.jobs.job import Job
 
-    front = (Job if options.is_job else AnswerFront)(options, console, check_stdin)
-    with nullcontext(kept()) if kept() else _own_backend(*files()) as backend:
-        front.run(backend, keywords)
+        run_on = Job(options, request, console, check_stdin).run
+    else:
+        run_on = AnswerPrinter(options, request, console, check_stdin).run
+    with opener.open() as backend:
+        run_on(backend)

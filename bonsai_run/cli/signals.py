@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP all clean up, and none cuts a line of output that its reader is still taking."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into an exception, but never inside a line of output."""
 
 import signal
 import time
@@ -8,67 +8,77 @@ from dataclasses import dataclass
 
 from bonsai_run.system import STOP_SIGNALS
 
-PATIENCE = 2.0  # seconds that a line may take after any signal but a first Ctrl-C
+GRACE_SECONDS = 2.0  # After any signal but a first Ctrl-C, a slow reader gets this long for a line.
 
 
 class Interrupt(KeyboardInterrupt):
-    """Its argument is the signal's number."""
+    """A signal has asked the command to end."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
 
 
 @dataclass
-class _State:
-    number: int = 0  # of the signal that came
-    is_writing: bool = False
-    is_due: bool = False
-    deadline: float = float("inf")
+class _SignalState:
+    number: int = 0  # The last signal that came.
+    is_deferring: bool = False  # True inside an `uninterrupted` block.
+    is_pending: bool = False  # True if a signal waits for that block to end.
+    deadline: float = float("inf")  # When it stops waiting.
 
 
-_state = _State()
+_state = _SignalState()
+
+
+def _raise_interrupt() -> None:
+    _state.is_pending = False
+    raise Interrupt(_state.number)
 
 
 def _on_alarm(_number: int, _frame: object) -> None:
-    if _state.is_writing and time.monotonic() >= _state.deadline:
-        _state.is_due = False
-        raise Interrupt(_state.number)
+    if _state.is_deferring and time.monotonic() >= _state.deadline:
+        _raise_interrupt()
 
 
 def _on_signal(number: int, _frame: object) -> None:
-    if (_state.number or number != signal.SIGINT) and hasattr(signal, "setitimer"):
-        _state.deadline = min(_state.deadline, time.monotonic() + PATIENCE)
+    is_first_ctrl_c = number == signal.SIGINT and not _state.number
+    if not is_first_ctrl_c and hasattr(signal, "setitimer"):
+        _state.deadline = min(_state.deadline, time.monotonic() + GRACE_SECONDS)
         signal.signal(signal.SIGALRM, _on_alarm)
         signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
-    _state.number, _state.is_due = number, _state.is_writing
-    if not _state.is_writing:
-        raise Interrupt(number)
+    _state.number = number
+    _state.is_pending = True
+    if not _state.is_deferring:
+        _raise_interrupt()
 
 
 def install() -> None:
     for number in (signal.SIGINT, *STOP_SIGNALS):
-        if signal.getsignal(number) != signal.SIG_IGN:  # `nohup` ignores SIGHUP, and that stays
+        if signal.getsignal(number) != signal.SIG_IGN:  # Under `nohup`, SIGHUP stays ignored.
             signal.signal(number, _on_signal)
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A signal takes effect at the end of this block."""
-    was_writing, _state.is_writing = _state.is_writing, True
+    """Defers a signal to the end of the block."""
+    was_deferring = _state.is_deferring
+    _state.is_deferring = True
     try:
         yield
     finally:
-        _state.is_writing = was_writing
-        if _state.is_due and not was_writing:
-            _state.is_due = False
-            raise Interrupt(_state.number)
+        _state.is_deferring = was_deferring
+        if _state.is_pending and not was_deferring:
+            _raise_interrupt()
 
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Within an uninterrupted block: a signal takes effect at the start of this one, or in it."""
-    was_writing, _state.is_writing = _state.is_writing, False
+    """Lets a signal through inside an `uninterrupted` block, including one that was deferred."""
+    was_deferring = _state.is_deferring
+    _state.is_deferring = False
     try:
-        if _state.is_due:
-            _state.is_due = False
-            raise Interrupt(_state.number)
+        if _state.is_pending:
+            _raise_interrupt()
         yield
     finally:
-        _state.is_writing = was_writing
+        _state.is_deferring = was_deferring

@@ -1,27 +1,35 @@
-"""`synth`: writes a random model or drafter."""
+"""`synth`: writes a model or drafter with random weights."""
 
 import os
 from pathlib import Path
 
 from bonsai_run.cli.commands import SynthOptions
-from bonsai_run.cli.output import Console
-from bonsai_run.errors import BonsaiError, Json, about, require
+from bonsai_run.cli.console import Console
+from bonsai_run.errors import BonsaiError, Json, UsageError, about
 from bonsai_run.files.packs import PACKS
 from bonsai_run.files.synth import SHAPES, RandomDrafter, RandomModel
 
 
 def run(given: Json, console: Console) -> None:
-    options = SynthOptions.among(given)
-    shape, drafter = options.shape, options.drafter
-    require(
-        (given["argument"], "name the file to write: bonsai-run synth FILE"),
-        (shape in SHAPES, f"--shape is one of {', '.join(SHAPES)}"),
-        (options.pack in PACKS, f"--pack is one of {', '.join(PACKS)}"),
-    )
-    has_block = drafter != "mtp" or SHAPES[shape].config.hybrid
-    require((has_block, f"the {shape} has no MTP block; --drafter mtp goes with the 27B and the 2- shapes"))
-    if os.path.lexists(path := Path(given["argument"][0])):
+    options = SynthOptions.from_given(given)
+    if not given["argument"]:
+        raise UsageError("name the file to write: bonsai-run synth FILE")
+    if options.shape not in SHAPES:
+        raise UsageError(f"--shape is one of {', '.join(SHAPES)}")
+    if options.pack not in PACKS:
+        raise UsageError(f"--pack is one of {', '.join(PACKS)}")
+    shape = SHAPES[options.shape]
+    if options.drafter == "mtp" and not shape.config.hybrid:
+        raise UsageError(
+            f"the {options.shape} has no MTP block; "
+            "--drafter mtp goes with the 27B and the 2- shapes"
+        )
+    path = Path(given["argument"][0])
+    if os.path.lexists(path):
         raise BonsaiError(f"{path} exists; remove it or choose another name")
+    model = RandomModel(shape, PACKS[options.pack], options.seed)
     with about(f"cannot write {path}", OSError):
-        target = RandomModel(SHAPES[shape], PACKS[options.pack], options.seed)
-        (RandomDrafter.published(f"draft-{drafter}", target) if drafter else target).write(path)
+        if options.drafter:
+            RandomDrafter.published(f"draft-{options.drafter}", model).write(path)
+        else:
+            model.write(path)

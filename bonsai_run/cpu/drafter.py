@@ -1,16 +1,16 @@
-"""The model drafters in plain NumPy: what their kernels are tested against, and the CPU's drafters."""
+"""The draft models in plain NumPy. The CPU engine runs them, and the kernels are tested on them."""
 
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from bonsai_run.cpu.reference import Memory, Reference, attend, rms_norm, sigmoid, silu
+from bonsai_run.cpu.reference import Reference, SequenceState, attend, rms_norm, sigmoid, silu
 from bonsai_run.files.config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
 from bonsai_run.files.drafter import DraftModel
 from bonsai_run.files.packs import Floats
 from bonsai_run.options.settings import DSPARK, MTP
 
-ABSENT = -1e30  # the score of a token that a short head lacks
+ABSENT = -1e30  # The score of a token that a short head lacks.
 
 
 def probability_of_best(scores: Floats, candidates: int) -> float:
@@ -19,19 +19,23 @@ def probability_of_best(scores: Floats, candidates: int) -> float:
 
 
 def confidences(model: DraftModel, residuals: Floats, previous: list[int]) -> list[float]:
-    """What DSpark's head expects of each draft, from its row of the block and the token before it."""
+    """Returns DSpark's confidence in each draft, from its residual and the token before it."""
     weights, *bias = (tensor.floats().ravel() for tensor in model.confidence_head)
     states = rms_norm(residuals, model.checkpoint.vector(OUTPUT_NORM), model.config.eps)
     inputs = np.hstack([states, model.tensors["markov_w1.weight"].floats(previous)])
     return [*sigmoid(inputs @ weights + sum(bias)).tolist()]
 
 
-def likely_part(drafts: list[int], probabilities: Iterable[float], least: float) -> list[int]:
-    return drafts[: next((index for index, own in enumerate(probabilities) if own < least), None)]
+def likely_part(drafts: list[int], probabilities: Iterable[float], minimum: float) -> list[int]:
+    """Returns the drafts before the first one whose probability is below the minimum."""
+    for index, probability in enumerate(probabilities):
+        if probability < minimum:
+            return drafts[:index]
+    return drafts
 
 
 def noise_levels(model: DraftModel) -> Floats:
-    """What DSpark adds to each token of its block: one vector for the anchor, another for masks."""
+    """Returns what DSpark adds to each input: one vector for the anchor, another for the masks."""
     angles = np.array([1000] + [0] * model.max_drafts)[:, None] * 10000 ** (-np.arange(64) / 64)
     x = np.hstack([np.sin(angles), np.cos(angles)]) @ model.tensors["log_snr_fc1.weight"].floats().T
     x += model.checkpoint.vector("log_snr_fc1.bias")
@@ -40,21 +44,26 @@ def noise_levels(model: DraftModel) -> Floats:
 
 
 class ReferenceDrafter(Reference):
-    """Drafts for one sequence. Its layers are a model's, with its own inputs and head."""
+    """Drafts for one sequence. A drafter has a model's layers, with other inputs and head."""
 
     def __init__(self, model: DraftModel, target: Reference, context: int) -> None:
         super().__init__(model.checkpoint)
         self.model = model
         self.target = target
-        self.memory = Memory(model.config, context + 1)
-        self.last_state = np.zeros((1, model.config.hidden), np.float32)  # the target's, for MTP
-        self.scores: list[Floats] = []  # that the last draft's tokens were chosen by
+        self.state = SequenceState(model.config, context + 1)
+        # The target's hidden state at its last position, which MTP starts from.
+        self.last_hidden_state = np.zeros((1, model.config.hidden), np.float32)
+        self.scores: list[Floats] = []  # The last call of `draft` chose its tokens by these.
 
     def embed(self, tokens: list[int]) -> Floats:
-        return super().embed(list(tokens)) if EMBEDDING in self.model.tensors else self.target.embed(tokens)
+        return (
+            super().embed(list(tokens))
+            if EMBEDDING in self.model.tensors
+            else self.target.embed(tokens)
+        )
 
     def scores_by(self, x: Floats, name: str) -> Floats:
-        """For every token, also if the matrix has rows for only some."""
+        """Returns a score for every token, even if the matrix has rows for only some of them."""
         if self.model.head_tokens is None:
             return self.project(x, name)
         scores = np.full((len(x), self.config.vocabulary), ABSENT, np.float32)
@@ -62,48 +71,62 @@ class ReferenceDrafter(Reference):
         return scores
 
     def logits_of(self, y: Floats) -> Floats:
-        has_own = OUTPUT in self.model.tensors
-        return self.scores_by(y, OUTPUT) if has_own else self.target.project(y, self.target.config.head)
+        if OUTPUT in self.model.tensors:
+            return self.scores_by(y, OUTPUT)
+        return self.target.project(y, self.target.config.head)
 
     def attend(self, layer: int, queries: Floats, keys: Floats, values: Floats) -> Floats:
         return attend(queries, keys, values, self.model.windows[layer])
 
     def around(self, layer: int, part: str, block: Callable[[Floats], Floats], h: Floats) -> Floats:
         """DFlash2 convolves over the block's tokens before and after each half of a layer."""
-        if not (base := self.model.tensors.get(f"blk.{layer}.{part}_conv_base")):
+        base = self.model.tensors.get(f"blk.{layer}.{part}_conv_base")
+        if not base:
             return block(h)
         dynamic = self.project(h, tensor_name(layer, f"{part}_conv_proj")).reshape(len(h), 2, 2, -1)
         kernel = base.floats().reshape(2, 2, -1) + dynamic.repeat(self.model.conv_group, axis=-1)
 
         def convolve(side: int, z: Floats) -> Floats:
-            return np.asarray(kernel[:, side, 0] * z + kernel[:, side, 1] * np.vstack([0 * z[:1], z[:-1]]))
+            previous = np.vstack([0 * z[:1], z[:-1]])
+            return np.asarray(kernel[:, side, 0] * z + kernel[:, side, 1] * previous)
 
         return convolve(1, block(convolve(0, h)))
 
     def states_of(self, x: Floats, position: int) -> Floats:
-        self.residuals = self.layers(self.memory, position, x)
+        self.residuals = self.layers(self.state, position, x)
         return self.norm(self.residuals, OUTPUT_NORM)
 
     def mtp_input(self, tokens: list[int], states: Floats) -> Floats:
-        halves = self.norm(self.embed(tokens), "nextn.enorm.weight"), self.norm(states, "nextn.hnorm.weight")
-        return self.project(np.hstack(halves), "nextn.eh_proj.weight")
+        embedded = self.norm(self.embed(tokens), "nextn.enorm.weight")
+        hidden = self.norm(states, "nextn.hnorm.weight")
+        return self.project(np.hstack([embedded, hidden]), "nextn.eh_proj.weight")
 
-    @np.errstate(all="ignore")  # a broken drafter only drafts badly
-    def feed(self, position: int, tokens: list[int], taps: Floats) -> None:
-        """Takes in positions that the target has run. `taps` are the residuals that it reads, side by side."""
+    @np.errstate(all="ignore")  # A broken drafter only drafts badly.
+    def feed(self, position: int, tokens: list[int], hidden_states: Floats) -> None:
+        """Fills the drafter's KV cache for positions that the target has run.
+
+        `hidden_states` holds the inputs of the layers that the drafter reads, side by side.
+        """
         if self.model.kind == MTP:
-            states = np.vstack([self.last_state, self.target.norm(taps, OUTPUT_NORM)])
-            self.last_state[:] = states[-1:]
+            states = np.vstack(
+                [self.last_hidden_state, self.target.norm(hidden_states, OUTPUT_NORM)]
+            )
+            self.last_hidden_state[:] = states[-1:]
             h = self.norm(self.mtp_input(tokens, states[:-1]), tensor_name(0, "attn_norm"))
         else:
-            h = self.norm(self.project(taps, "fc.weight"), "enc.output_norm.weight")
+            h = self.norm(self.project(hidden_states, "fc.weight"), "enc.output_norm.weight")
         for layer in range(len(self.config.recurrent)):
-            self.append(self.memory, position, layer, *self.project_all(layer, h, "attn_k", "attn_v"))
+            self.append(
+                self.state, position, layer, *self.project_all(layer, h, "attn_k", "attn_v")
+            )
 
     def block_scores(self, y: Floats, logits: Floats, previous: int) -> Floats:
+        """Returns the scores for one row of a block, given the token that came before it."""
         tensors = self.model.tensors
         if self.model.kind == DSPARK:
-            bias = self.scores_by(tensors["markov_w1.weight"].floats([previous]), "markov_w2.weight")[0]
+            bias = self.scores_by(
+                tensors["markov_w1.weight"].floats([previous]), "markov_w2.weight"
+            )[0]
             return np.asarray(logits + bias)
         best = np.argsort(-logits)[: self.model.top_k].tolist()
         selector = self.project(y[None], "selector_hidden.weight")
@@ -113,10 +136,12 @@ class ReferenceDrafter(Reference):
         return scores
 
     @np.errstate(all="ignore")
-    def draft(self, position: int, anchor: int, count: int, forced: list[int] | None = None) -> list[int]:
-        """`forced` stands in for the first drafts as the input of those after them."""
+    def draft(
+        self, position: int, anchor: int, count: int, forced: list[int] | None = None
+    ) -> list[int]:
+        """Returns `count` drafts. If `forced` is given, each draft follows those tokens instead."""
         model = self.model
-        state = self.last_state
+        state = self.last_hidden_state
         drafts = [anchor]
         self.scores = []
         if model.kind != MTP:
@@ -136,7 +161,7 @@ class ReferenceDrafter(Reference):
 
     @np.errstate(all="ignore")
     def probabilities(self, anchor: int, drafts: list[int]) -> list[float]:
-        """Of the last call's drafts."""
+        """Returns the probability of each draft that the last call of `draft` gave."""
         if self.model.confidence_head:
             return confidences(self.model, self.residuals[-len(drafts) :], [anchor, *drafts[:-1]])
         return [probability_of_best(scores, self.model.candidates) for scores in self.scores]

@@ -3,137 +3,216 @@
 import os
 import socket
 import sys
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
-from typing import Any
 
 from bonsai_run import system
 from bonsai_run.cli import signals
-from bonsai_run.daemon import transport as sockets
-from bonsai_run.daemon.protocol import Closed, Wire
-from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError, about, warn
+from bonsai_run.cli.frontend import (
+    AnswerFrontend,
+    AnswerOutcome,
+    Description,
+    ItemOutcome,
+    JobFrontend,
+)
+from bonsai_run.daemon import protocol, transport
+from bonsai_run.daemon.protocol import Connection, ConnectionClosed, Done, Message, OpenCall
+from bonsai_run.errors import BonsaiError, Json, about, warn
+from bonsai_run.files.identity import stamp_of
+from bonsai_run.options.request import Request
 from bonsai_run.options.settings import FilePath, Settings
 
-FAILURES = {kind.__name__: kind for kind in (UsageError, OutOfMemoryError, BonsaiError)}
-_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "BONSAI_GPU_LIMITS")
-_TRIES = 3  # to reach a holder, which may be leaving at that moment
-_DIED = "the process that kept the model has ended; run the command again"
+_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "BONSAI_GPU_LIMITS")
+_PATH_OPTIONS = ("kv_mean_center", "prompt_cache", "draft_model", "lookup_cache")
+_CONNECT_ATTEMPTS = 3  # A daemon may be leaving just as a call reaches it.
 
 
-def _absolute(name: FilePath) -> str:
-    """It keeps the file's own name, which OpenAI's answers show."""
-    folder, own = os.path.split(os.path.expanduser(name))
-    return os.path.join(os.path.realpath(folder), own)
+def _absolute(path: FilePath) -> str:
+    """Resolves a path's folder. A link's own name stays, because OpenAI's answers show it."""
+    folder, name = os.path.split(os.path.expanduser(path))
+    return os.path.join(os.path.realpath(folder), name)
 
 
-def stamps_of(key: Json) -> list[list[int]]:
-    """What tells the files that a holder reads from any that replace them."""
-    files = (key["file"], key["settings"]["kv_mean_center"], key["settings"]["speculation"]["draft_model"])
-    return [[own.st_dev, own.st_ino, own.st_size, own.st_mtime_ns] for own in map(os.stat, filter(None, files))]
+def _with_absolute_paths(options: Json) -> Json:
+    paths = {name: options[name] for name in _PATH_OPTIONS if options.get(name) is not None}
+    return options | {name: _absolute(path) for name, path in paths.items()}
 
 
-def key_of(path: str, settings: Settings) -> Json | None:
-    """All that calls must agree in to share a holder. None if a file is missing, which a plain run then reports."""
-    options = asdict(settings)
-    for own in (options, options["speculation"]):
-        files = ("kv_mean_center", "prompt_cache", "draft_model", "lookup_cache")
-        own |= {name: _absolute(own[name]) for name in files if own.get(name) is not None}
-    key = {"file": _absolute(system.model_path(path)), "settings": options}
-    with suppress(OSError):
-        return key | {"stamps": stamps_of(key), "variables": [os.environ.get(name) for name in _VARIABLES]}
-    return None
+def file_stamps(file: str, settings: Settings) -> list[list[int]]:
+    """Returns the stamps of the files that a daemon reads once, when it loads the model."""
+    paths = (file, settings.kv_mean_center, settings.speculation.draft_model)
+    return [stamp_of(os.stat(os.path.expanduser(path))) for path in paths if path]
 
 
-def _start_holder(path: str) -> None:
-    """Calls can queue at the socket while the holder starts. It gets nothing else of this process."""
+def _start_daemon(path: str) -> None:
+    """Starts a daemon on a new socket, at which calls can queue while it starts."""
     import subprocess
 
     with suppress(FileNotFoundError):
         os.unlink(path)
+    module_folders = (os.path.dirname(transport.PACKAGE_FOLDER), *sys.path[1:])
     with about("cannot keep the model", OSError), socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path)
         listener.listen(socket.SOMAXCONN)
-        search = os.pathsep.join(map(os.path.abspath, (os.path.dirname(sockets.PACKAGE), *sys.path[1:])))
-        subprocess.Popen(
+        # The daemon outlives this call, so it must hold none of the call's streams or folders.
+        process = subprocess.Popen(
             [sys.executable, "-m", "bonsai_run.daemon.server"],
             stdin=listener.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             cwd="/",
-            env=os.environ | {"PYTHONPATH": search},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, module_folders))},
             start_new_session=True,
-        ).returncode = 0  # nobody waits for it
+        )
+        process.returncode = 0  # Otherwise Python would warn that nobody waited for it.
 
 
-def _reach(key: Json, seconds: float) -> Wire:
-    """A holder that has taken this call, and so stays until it ends."""
-    path = sockets.path_for(key)
-    for _ in range(_TRIES):
-        if not (wire := sockets.connect(path)):
-            with sockets.locked():
-                if not (wire := sockets.connect(path)):
-                    _start_holder(path)
-                    wire = sockets.connect(path)
-        if wire:
-            with suppress(Closed):
-                wire.send({"call": "open", "arguments": [key, seconds]})
-                wire.receive()
-                return wire
-            wire.close()
-    raise BonsaiError("the process that was to keep the model does not start; use `keep_alive=0`")
+def _connect_or_start(path: str) -> Connection | None:
+    connection = transport.connect(path)
+    if connection:
+        return connection
+    with transport.directory_lock():
+        connection = transport.connect(path)  # Another call may have started one meanwhile.
+        if connection:
+            return connection
+        _start_daemon(path)
+        return transport.connect(path)
 
 
-class KeptBackend:
-    """Stands in for the `Backend` of a holder. Each of its calls has a connection of its own."""
+def _receive(connection: Connection) -> Message:
+    """Returns the daemon's next message. Its warnings are shown, and its failure is raised."""
+    while True:
+        message = connection.receive()
+        if isinstance(message, protocol.Failure):
+            raise message.as_error()
+        if not isinstance(message, protocol.ShowWarning):
+            return message
+        warn(message.message)
 
-    def __init__(self, key: Json, seconds: float) -> None:
-        self._key = key
-        self._seconds = seconds
 
-    def check(self, keywords: Json) -> None:
-        self._call("check", None, keywords)
+def _call_job_frontend(frontend: JobFrontend, message: Message) -> Message:
+    """Makes the call that a message stands for, and returns the reply."""
+    match message:
+        case protocol.GetItem(wait):
+            return frontend.next_item(wait)
+        case protocol.Stepped():
+            frontend.on_step()
+        case ItemOutcome():
+            frontend.write(message)
+        case protocol.ShowProgress(activity, fraction):
+            frontend.progress(activity, fraction)
+        case protocol.Resume(job_identity):
+            frontend.resume(job_identity)
+        case Description():
+            frontend.ready(message)
+        case _:
+            raise ConnectionClosed
+    return Done()
 
-    def answer(self, front: object, keywords: Json, *others: Any) -> Any:
-        return self._call("answer", front, keywords, *others)
 
-    def job(self, front: object, shared: Json, *others: Any) -> None:
-        self._call("job", front, shared, *others)
+class DaemonBackend:
+    """A `frontend.Backend` that passes each call to a daemon, over a connection of its own.
 
-    def _call(self, name: str, front: object, *arguments: Any) -> Any:
-        """A job waits for each reply, and a signal goes back in place of one, so that it can hand over what it has."""
-        is_job = name == "job"
-        with closing(_reach(self._key, self._seconds)) as wire, signals.uninterrupted() if is_job else nullcontext():
+    Making one raises OSError if one of the model's files is missing.
+    """
+
+    def __init__(self, model_name: str, settings: Settings, keep_alive: float) -> None:
+        file = _absolute(system.model_path(model_name))
+        options = _with_absolute_paths(asdict(settings))
+        options["speculation"] = _with_absolute_paths(options["speculation"])
+        self._opening = OpenCall(file, options, file_stamps(file, settings), keep_alive)
+        self._has_cache_files = settings.has_cache_files
+
+    def _open_call(self) -> Connection:
+        """Returns a connection to a daemon that has taken this call."""
+        opening = self._opening
+        variables = [os.environ.get(name) for name in _DEVICE_VARIABLES]
+        path = transport.socket_path([opening.file, opening.settings, opening.stamps, variables])
+        for _ in range(_CONNECT_ATTEMPTS):
+            connection = _connect_or_start(path)
+            if not connection:
+                continue
+            with suppress(ConnectionClosed):
+                connection.send(opening)
+                connection.expect(Done)
+                return connection
+            connection.close()
+        raise BonsaiError(
+            "the process that was to keep the model does not start; use `keep_alive=0`"
+        )
+
+    @contextmanager
+    def _call(self, call: Message) -> Iterator[Connection]:
+        with closing(self._open_call()) as connection:
             try:
-                wire.send({"call": name, "arguments": arguments})
-                return self._serve(wire, front, is_job)
-            except Closed as error:
-                raise BonsaiError(_DIED) from error
+                connection.send(call)
+                yield connection
+            except ConnectionClosed as error:
+                raise BonsaiError(
+                    "the process that kept the model has ended; run the command again"
+                ) from error
             except BaseException:
-                settings = self._key["settings"]
-                if settings["prompt_cache"] or settings["speculation"]["lookup_cache"]:  # which it then writes
-                    wire.hang_up(signals.PATIENCE)
+                if self._has_cache_files:  # As in a plain run, they are written before the exit.
+                    connection.hang_up(signals.GRACE_SECONDS)
                 raise
 
-    @staticmethod
-    def _serve(wire: Wire, front: object, replies: bool) -> Any:
+    def check_rules(self, request: Request) -> None:
+        """Refuses a broken schema, grammar or tool, without importing their code here."""
+        with self._call(protocol.CheckRules(request.as_keywords())) as connection:
+            _receive(connection)
+
+    def answer(
+        self, frontend: AnswerFrontend, request: Request, wants_logits: bool, is_watched: bool
+    ) -> AnswerOutcome:
+        call = protocol.RunAnswer(request.as_keywords(), wants_logits, is_watched)
+        with self._call(call) as connection:
+            while True:
+                match _receive(connection):
+                    case protocol.ShowText(piece):
+                        frontend.text(piece)
+                    case protocol.ShowThinking(text):
+                        frontend.thinking(text)
+                    case protocol.WriteLogits(vocabulary, floats):
+                        frontend.logits(vocabulary, floats)
+                    case protocol.ShowProgress(activity, fraction):
+                        frontend.progress(activity, fraction)
+                    case Description() as description:
+                        frontend.ready(description)
+                    case AnswerOutcome() as outcome:
+                        return outcome
+                    case _:
+                        raise ConnectionClosed
+
+    def job(
+        self,
+        frontend: JobFrontend,
+        shared: Request,
+        source: str,
+        parallel: int | None,
+        has_output_file: bool,
+    ) -> None:
+        """Runs a job. A first signal is sent on as a reply, so the finished items still arrive."""
+        call = protocol.RunJob(shared.as_keywords(), source, parallel, has_output_file)
         interrupt: KeyboardInterrupt | None = None
-        while "call" in (message := (received := wire.receive())[0]):
-            if message["call"] == "warn":
-                warn(*message["arguments"])
-                continue
-            try:
-                with signals.interruptible():
-                    reply = {
-                        "result": getattr(front, message["call"])(*message["arguments"], *filter(None, received[1:]))
-                    }
-            except KeyboardInterrupt as error:
-                if interrupt or not replies:
+        with self._call(call) as connection, signals.uninterrupted():
+            while True:
+                try:
+                    message = _receive(connection)
+                except BonsaiError:
+                    if interrupt:  # This failure is only the daemon's report of the interrupt.
+                        raise interrupt from None
                     raise
-                interrupt, reply = error, {"is_interrupted": True}
-            if replies:
-                wire.send(reply)
-        if interrupt:
-            raise interrupt
-        if "failure" in message:
-            raise FAILURES[message["failure"]](message["message"])
-        return message["result"]
+                if isinstance(message, Done):
+                    break
+                try:
+                    with signals.interruptible():
+                        reply = _call_job_frontend(frontend, message)
+                except KeyboardInterrupt as error:
+                    if interrupt:
+                        raise
+                    interrupt = error
+                    reply = protocol.Interrupted()
+                connection.send(reply)
+            if interrupt:
+                raise interrupt

@@ -1,4 +1,7 @@
-"""The process that keeps a model. Its stdin is its socket, a thread serves each call, and the calls share steps."""
+"""The daemon, which is the process that keeps a model.
+
+Its stdin is its listening socket. A thread serves each connection, and the calls share steps.
+"""
 
 import gc
 import os
@@ -7,180 +10,261 @@ import socket
 import threading
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from bonsai_run import system
-from bonsai_run.cli.backend import Backend
-from bonsai_run.cli.loading import advising, new_model
-from bonsai_run.cli.parser import typer_parse
-from bonsai_run.cli.read_request import check_rules
-from bonsai_run.daemon import transport as sockets
-from bonsai_run.daemon.client import FAILURES, stamps_of
-from bonsai_run.daemon.protocol import Wire
-from bonsai_run.errors import BonsaiWarning, Json, check, message_of
-from bonsai_run.options.declare import check_keywords
+from bonsai_run.cli.frontend import Description, ItemOutcome, NoItem
+from bonsai_run.cli.loading import advising_on_vram, new_model
+from bonsai_run.cli.parser import parse_with_typer
+from bonsai_run.daemon import protocol, transport
+from bonsai_run.daemon.client import file_stamps
+from bonsai_run.daemon.protocol import Connection, ConnectionClosed, Done, Message, OpenCall
+from bonsai_run.errors import BonsaiError, BonsaiWarning, Json, LoadWarning
+from bonsai_run.jobs.items import Item
 from bonsai_run.options.request import Request
-from bonsai_run.options.sampling import Sampling
 from bonsai_run.options.settings import Settings, Speculation
+from bonsai_run.text.rules import rules_of
 
 if TYPE_CHECKING:
     from bonsai_run.model import Model
 
-_FIRST_WAIT = 10.0  # seconds, for the call that started it
-_LONGEST_WAIT = 3600.0
-_caller: ContextVar["_Front"] = ContextVar("caller")
+_SECONDS_WITHOUT_A_MODEL = 10.0  # A daemon that has loaded nothing leaves after at most this long.
+_MAX_SLEEP_SECONDS = 3600.0
 
 
-class _Front:
-    """Stands in for a caller's front: any method is a message. Bytes can only be a last argument."""
+class _RemoteFrontend:
+    """Serves as a call's frontend of either kind, by sending a message for each method.
 
-    def __init__(self, wire: Wire, waits: bool) -> None:
-        self._wire = wire
-        self._waits = waits
+    A job's frontend replies to each message, and so can pass an interrupt on.
+    """
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            *rest, data = arguments if arguments and isinstance(arguments[-1], bytes) else (*arguments, b"")
-            if not self._waits:
-                self._wire.check_open()
-            self._wire.send({"call": name, "arguments": rest}, data)
-            if not self._waits or name == "warn":
-                return None
-            if (reply := self._wire.receive()[0]).get("is_interrupted"):
-                raise KeyboardInterrupt
-            return reply["result"]
+    def __init__(self, connection: Connection, is_job: bool) -> None:
+        self._connection = connection
+        self._is_job = is_job
 
-        return call
+    def _send(self, message: Message) -> None:
+        if not self._is_job:
+            self._connection.check_open()
+        self._connection.send(message)
+
+    def _call(self, message: Message) -> Message:
+        self._send(message)
+        reply = self._connection.receive() if self._is_job else Done()
+        if isinstance(reply, protocol.Interrupted):
+            raise KeyboardInterrupt
+        return reply
+
+    def warn(self, message: str) -> None:
+        self._send(protocol.ShowWarning(message))
+
+    def progress(self, activity: str, fraction: float) -> None:
+        self._call(protocol.ShowProgress(activity, fraction))
+
+    def ready(self, description: Description) -> None:
+        self._call(description)
+
+    def thinking(self, text: str) -> None:
+        self._call(protocol.ShowThinking(text))
+
+    def text(self, piece: str) -> None:
+        self._call(protocol.ShowText(piece))
+
+    def logits(self, vocabulary: int, floats: bytes) -> None:
+        self._call(protocol.WriteLogits(vocabulary, floats))
+
+    def resume(self, job_identity: str) -> None:
+        self._call(protocol.Resume(job_identity))
+
+    def next_item(self, wait: bool) -> Item | NoItem:
+        reply = self._call(protocol.GetItem(wait))
+        if not isinstance(reply, Item | NoItem):
+            raise ConnectionClosed
+        return reply
+
+    def on_step(self) -> None:
+        self._call(protocol.Stepped())
+
+    def write(self, outcome: ItemOutcome) -> None:
+        self._call(outcome)
 
 
-class Holder:
+_thread_frontend: ContextVar[_RemoteFrontend] = ContextVar("frontend")
+
+
+class Daemon:
+    """Serves connections until the keep-alive time has passed since the last call ended."""
+
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
-        self._path: str = listener.getsockname()
-        self._inode = os.stat(self._path).st_ino
+        self._socket_path: str = listener.getsockname()
+        self._socket_inode = os.stat(self._socket_path).st_ino
+        self._wake_reader, self._wake_writer = socket.socketpair()
+
+        self._model_lock = threading.Lock()  # It is held while the model is opened.
         self._model: Model | None = None
-        self._file = ""
-        self._load_warnings: list[str] = []  # which a plain run would give, so each call gets them
-        self._calls = 0
-        self._seconds = 0.0  # that the last call asked for
-        self._deadline = time.monotonic() + _FIRST_WAIT
+        self._load_warnings: list[str] = []
+
+        self._state_lock = threading.Lock()  # It guards the fields below.
+        self._last_call: OpenCall | None = None
+        self._call_count = 0
+        self._deadline = time.monotonic() + _SECONDS_WITHOUT_A_MODEL
         self._is_leaving = False
-        self._lock = threading.Lock()
-        self._opening = threading.Lock()
-        self._woken, self._waker = socket.socketpair()
 
-    def on_warning(self, warning: object, _kind: type, source: str, *_: object) -> None:
-        if os.path.basename(source) == "loader.py":
+    def on_warning(self, warning: Warning | str, *_: object, **__: object) -> None:
+        """Sends a warning to the call whose thread raised it."""
+        if isinstance(warning, LoadWarning):
             self._load_warnings.append(str(warning))
-        if caller := _caller.get(None):
-            with suppress(BrokenPipeError):  # a step may be under way, which other calls share
-                caller.warn(str(warning))
+        frontend = _thread_frontend.get(None)
+        if frontend:
+            with suppress(BrokenPipeError):  # This thread may be in a step that other calls share.
+                frontend.warn(str(warning))
 
-    def _status(self) -> Json | None:
-        model = self._model
-        device, vram = (model.loader.device, model.vram) if model else (None, None)
-        left = self._seconds if self._calls else max(0, self._deadline - time.monotonic())
-        status = {"file": self._file, "pid": os.getpid(), "vram_bytes": vram and sum(vram), "running": self._calls}
-        return status | {"seconds_left": round(left, 1), "card": device and device.bus_id()} if self._file else None
+    def _status(self) -> Message:
+        if not self._last_call:
+            return Done()
+        device = self._model.loader.device if self._model else None
+        vram = self._model.vram if self._model else None
+        seconds_left = max(0, self._deadline - time.monotonic())
+        return protocol.Status(
+            file=self._last_call.file,
+            pid=os.getpid(),
+            vram_bytes=sum(vram) if vram else None,
+            running=self._call_count,
+            seconds_left=round(self._last_call.keep_alive if self._call_count else seconds_left, 1),
+            card=device.bus_id() if device else None,
+        )
 
-    def _stop(self, if_idle: bool) -> bool:
-        with self._lock:
-            self._is_leaving |= not (if_idle and self._calls)
-            return self._is_leaving
+    def _stop(self, only_if_idle: bool) -> Message:
+        with self._state_lock:
+            if not (only_if_idle and self._call_count):
+                self._is_leaving = True
+            return Done() if self._is_leaving else protocol.Busy()
 
-    def _open(self, key: Json) -> "Model":
-        with self._opening:
-            for warning in self._load_warnings:
-                _caller.get().warn(warning)
+    def _open_model(self, opening: OpenCall, frontend: _RemoteFrontend) -> "Model":
+        with self._model_lock:
+            for warning in self._load_warnings:  # A plain run would give these too.
+                frontend.warn(warning)
             if not self._model:
-                options = key["settings"] | {"speculation": Speculation(**key["settings"]["speculation"])}
-                system.warm_up((settings := Settings(**options)).device)
-                model = new_model(key["file"], settings)
-                check((stamps_of(key) == key["stamps"], f"{key['file']} has just been replaced; run the command again"))
+                speculation = Speculation(**opening.settings["speculation"])
+                fields: Json = opening.settings | {"speculation": speculation}
+                settings = Settings(**fields)
+                system.warm_up(settings.device)
+                model = new_model(opening.file, settings)
+                if file_stamps(opening.file, settings) != opening.stamps:
+                    raise BonsaiError(
+                        f"{opening.file} has just been replaced; run the command again"
+                    )
                 self._model = model
             return self._model
 
-    def _answer(self, wire: Wire, key: Json) -> Any:
-        wire.send({})  # from here on, the caller does not try again
-        name, (keywords, *others) = (message := wire.receive()[0])["call"], message["arguments"]
-        _caller.set(front := _Front(wire, waits=name == "job"))
-        keywords = check_keywords(keywords, Request, Sampling)
-        if name == "check":
-            return check_rules(keywords)
-        model = self._open(key)
-        try:
-            with advising(model, is_kept=True):
-                backend = Backend(model, is_kept=True)
-                return {"answer": backend.answer, "job": backend.job}[name](front, keywords, *others)  # type: ignore[operator]
-        finally:
-            model.save()
+    def _run_call(self, connection: Connection, opening: OpenCall) -> Message:
+        """Runs the call that follows an `OpenCall`, and returns its last message."""
+        call = connection.receive()
+        if not isinstance(call, protocol.CheckRules | protocol.RunAnswer | protocol.RunJob):
+            raise ConnectionClosed
+        frontend = _RemoteFrontend(connection, is_job=isinstance(call, protocol.RunJob))
+        _thread_frontend.set(frontend)
+        request = Request.from_keywords(call.keywords)
+        if isinstance(call, protocol.CheckRules):
+            rules_of(request)
+            return Done()
 
-    def _take_call(self, wire: Wire, key: Json, seconds: float) -> Any:
-        with self._lock:
+        model = self._open_model(opening, frontend)
+        from bonsai_run.cli.backend import (
+            ModelBackend,
+        )  # It imports NumPy, so not before `warm_up`.
+
+        backend = ModelBackend(model, is_kept=True)
+        try:
+            with advising_on_vram(model, is_kept=True):
+                if isinstance(call, protocol.RunAnswer):
+                    return backend.answer(frontend, request, call.wants_logits, call.is_watched)
+                backend.job(frontend, request, call.source, call.parallel, call.has_output_file)
+                return Done()
+        finally:
+            model.save_caches()
+
+    @contextmanager
+    def _counting_call(self, opening: OpenCall) -> Iterator[None]:
+        """Keeps the daemon from leaving during a call, and sets the next deadline after it."""
+        with self._state_lock:
             if self._is_leaving:
-                raise BrokenPipeError
-            self._calls += 1
-            self._file = key["file"]
-            self._seconds = seconds
+                raise ConnectionClosed  # The client then starts another daemon.
+            self._call_count += 1
+            self._last_call = opening
         try:
-            return self._answer(wire, key)
+            yield
         finally:
-            with self._lock:
-                self._calls -= 1
-                self._deadline = time.monotonic() + (seconds if self._model else min(seconds, _FIRST_WAIT))
+            seconds = opening.keep_alive
+            if not self._model:
+                seconds = min(seconds, _SECONDS_WITHOUT_A_MODEL)
+            with self._state_lock:
+                self._call_count -= 1
+                self._deadline = time.monotonic() + seconds
 
-    def _serve(self, wire: Wire) -> None:
-        questions: dict[str, Callable[..., Any]] = {
-            "open": lambda *arguments: self._take_call(wire, *arguments),
-            "parse": typer_parse,
-            "status": self._status,
-            "stop": self._stop,
-        }
-        with closing(wire), suppress(BrokenPipeError):
+    def _last_reply(self, connection: Connection) -> Message:
+        match connection.receive():
+            case OpenCall() as opening:
+                with self._counting_call(opening):
+                    connection.send(Done())
+                    return self._run_call(connection, opening)
+            case protocol.ParseWords(command, words):
+                return protocol.ParsedWords(*parse_with_typer(command, words))
+            case protocol.GetStatus():
+                return self._status()
+            case protocol.Stop(only_if_idle):
+                return self._stop(only_if_idle)
+            case _:
+                raise ConnectionClosed
+
+    def _serve(self, connection: Connection) -> None:
+        with closing(connection), suppress(BrokenPipeError):
             try:
-                message = wire.receive()[0]
-                wire.send({"result": questions[message["call"]](*message["arguments"])})
+                connection.send(self._last_reply(connection))
             except BrokenPipeError:
                 pass
             except BaseException as error:
-                kind = next((name for name, own in FAILURES.items() if isinstance(error, own)), "BonsaiError")
-                wire.send({"failure": kind, "message": message_of(error)})
-        self._waker.send(b"\0")
+                connection.send(protocol.Failure.of(error))
+        self._wake_writer.send(b"\0")  # The deadline may have changed.
 
-    def _wait(self) -> float | None:
-        """The seconds until it is next due to look at the clock, or None once it is to leave."""
-        with self._lock:
-            left = _LONGEST_WAIT if self._calls else self._deadline - time.monotonic()
-            self._is_leaving |= left <= 0
-            return None if self._is_leaving else min(left, _LONGEST_WAIT)
+    def _seconds_to_sleep(self) -> float | None:
+        """Returns how long the main thread may sleep, or None once the daemon is to leave."""
+        with self._state_lock:
+            left = _MAX_SLEEP_SECONDS if self._call_count else self._deadline - time.monotonic()
+            if left <= 0:
+                self._is_leaving = True
+            return None if self._is_leaving else min(left, _MAX_SLEEP_SECONDS)
 
     def run(self) -> None:
-        """Those who have connected but have not been answered when it leaves try again."""
-        while (seconds := self._wait()) is not None:
-            ready = select.select([self._listener, self._woken], [], [], seconds)[0]
-            if self._woken in ready:
-                self._woken.recv(4096)
+        """Accepts connections until it is time to leave. Clients that get no reply try again."""
+        while (seconds := self._seconds_to_sleep()) is not None:
+            ready, _, _ = select.select([self._listener, self._wake_reader], [], [], seconds)
+            if self._wake_reader in ready:
+                self._wake_reader.recv(4096)
             if self._listener in ready:
-                threading.Thread(target=self._serve, args=[Wire(self._listener.accept()[0])], daemon=True).start()
-        with sockets.locked():
-            if os.stat(self._path).st_ino == self._inode:
-                os.unlink(self._path)
+                accepted, _ = self._listener.accept()
+                threading.Thread(
+                    target=self._serve, args=[Connection(accepted)], daemon=True
+                ).start()
+        with transport.directory_lock():
+            if os.stat(self._socket_path).st_ino == self._socket_inode:
+                os.unlink(self._socket_path)
 
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.disable()  # until the model is open
+    gc.disable()  # `new_model` turns the collector on again.
     try:
-        holder = Holder(socket.socket(fileno=0))
+        daemon = Daemon(socket.socket(fileno=0))
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", BonsaiWarning)
-        warnings.showwarning = holder.on_warning  # type: ignore[assignment]
-        holder.run()
+        warnings.showwarning = daemon.on_warning  # type: ignore[assignment]
+        daemon.run()
     finally:
-        os._exit(0)  # each call has saved its caches, and the driver frees the VRAM
+        os._exit(0)  # Each call has saved its caches, and the driver frees the VRAM.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Where the holders of kept models listen, and the short questions that any of them answers. Imports nothing heavy."""
+"""Where daemons listen, and how to find, ask and stop them. This module imports nothing heavy."""
 
 import hashlib
 import json
@@ -12,35 +12,51 @@ from functools import cache
 from typing import Any
 
 from bonsai_run import system
-from bonsai_run.daemon.protocol import Wire
-from bonsai_run.errors import BonsaiError, Json, UsageError, about
+from bonsai_run.daemon.protocol import (
+    Busy,
+    ClientMessage,
+    Connection,
+    GetStatus,
+    Message,
+    ParsedWords,
+    ParseWords,
+    Status,
+    Stop,
+)
+from bonsai_run.errors import BonsaiError, UsageError, about
 
-PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_PATIENCE = 5.0  # seconds, for an answer that takes no work
-_MAX_PATH = 103  # bytes of a socket's name, on macOS
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_REPLY_SECONDS = 5.0  # How long to wait for a reply that takes the daemon no work.
+_MAX_SOCKET_PATH_BYTES = 103  # This is the limit on macOS.
 
 
-def _path_of_directory() -> str:
+def _directory_path() -> str:
     parent = os.environ.get("XDG_RUNTIME_DIR") or os.environ.get("TMPDIR") or "/tmp"
     return os.path.join(os.path.abspath(parent), f"bonsai-run-{os.getuid()}")
 
 
 def directory() -> str:
-    """It is made if need be, and refused unless it is the user's alone."""
+    """Returns the sockets' directory. It is made if need be, and refused unless it is private."""
     if not hasattr(socket, "AF_UNIX"):
-        raise UsageError("this system has no local sockets, so it cannot keep a model; use `keep_alive=0`")
-    with about(f"cannot keep a model in {(path := _path_of_directory())}", OSError):
+        raise UsageError(
+            "this system has no local sockets, so it cannot keep a model; use `keep_alive=0`"
+        )
+    path = _directory_path()
+    with about(f"cannot keep a model in {path}", OSError):
         with suppress(FileExistsError):
             os.mkdir(path, 0o700)
         status = os.lstat(path)
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise BonsaiError(f"{path} is not a directory of yours with mode 0700; remove it, or set $XDG_RUNTIME_DIR")
+    is_private = status.st_uid == os.getuid() and not status.st_mode & 0o077
+    if not stat.S_ISDIR(status.st_mode) or not is_private:
+        raise BonsaiError(
+            f"{path} is not a directory of yours with mode 0700; remove it, or set $XDG_RUNTIME_DIR"
+        )
     return path
 
 
 @contextmanager
-def locked() -> Iterator[None]:
-    """Sockets are made and removed under this lock."""
+def directory_lock() -> Iterator[None]:
+    """Holds the lock under which sockets are made and removed."""
     import fcntl
 
     descriptor = os.open(directory(), os.O_RDONLY)
@@ -51,83 +67,108 @@ def locked() -> Iterator[None]:
         os.close(descriptor)
 
 
-def _digest(value: Any) -> str:
+def _short_hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
 
 
 @cache
-def _package_digest() -> str:
-    """Of this install: its interpreter, and each of its sources as it is now."""
-    stamps, kernels = [], f"{os.path.dirname(PACKAGE)}/cuda"
-    for top in (PACKAGE, kernels if os.path.exists(f"{kernels}/decode.cu") else ""):  # in a checkout
-        for folder, inner, names in os.walk(top):
-            inner[:] = [name for name in inner if name not in ("__pycache__", "ptx")]
+def _install_hash() -> str:
+    """Identifies this install by its interpreter, and by when each of its sources last changed."""
+    roots = [PACKAGE_FOLDER]
+    kernels = f"{os.path.dirname(PACKAGE_FOLDER)}/cuda"
+    if os.path.exists(f"{kernels}/decode.cu"):  # Only a checkout has the kernels' sources.
+        roots.append(kernels)
+    stamps = []
+    for root in roots:
+        for folder, subfolders, names in os.walk(root):
+            subfolders[:] = [name for name in subfolders if name not in ("__pycache__", "ptx")]
             stamps += [(folder, name, os.stat(f"{folder}/{name}").st_mtime_ns) for name in names]
-    return _digest([sys.prefix, sys.version, sorted(stamps)])
+    return _short_hash([sys.prefix, sys.version, sorted(stamps)])
 
 
-def path_for(key: Json) -> str:
-    """Calls share a holder if they have the same install, and the same key."""
-    if len(os.fsencode(path := f"{directory()}/{_package_digest()}-{_digest(key)}")) > _MAX_PATH:
-        raise BonsaiError(f"the name {path} is too long for a socket; set $XDG_RUNTIME_DIR to a shorter one")
+def socket_path(key: Any) -> str:
+    """Returns the socket of the daemon that this install's calls with an equal key share."""
+    path = f"{directory()}/{_install_hash()}-{_short_hash(key)}"
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH_BYTES:
+        raise BonsaiError(
+            f"the name {path} is too long for a socket; set $XDG_RUNTIME_DIR to a shorter one"
+        )
     return path
 
 
-def connect(path: str, patience: float | None = None) -> Wire | None:
-    """None if nobody listens there."""
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(patience)
-    try:
-        connection.connect(path)
-    except OSError:
-        connection.close()
-        return None
-    return Wire(connection)
-
-
-def is_listening(path: str) -> bool:
-    """A stale socket is removed."""
-    with locked():
-        if wire := connect(path, _PATIENCE):
-            wire.close()
-        else:
-            with suppress(FileNotFoundError):
-                os.unlink(path)
-    return bool(wire)
-
-
-def holders(of_this_install: bool = False) -> list[str]:
-    """Their sockets, and any stale ones."""
-    if not hasattr(socket, "AF_UNIX") or not os.path.lexists(_path_of_directory()):
+def socket_paths(of_this_install: bool = False) -> list[str]:
+    """Returns all sockets in the directory, including any whose daemon has died."""
+    if not hasattr(socket, "AF_UNIX") or not os.path.lexists(_directory_path()):
         return []
-    prefix, folder = _package_digest() if of_this_install else "", directory()
+    prefix = _install_hash() if of_this_install else ""
+    folder = directory()
     return [f"{folder}/{name}" for name in sorted(os.listdir(folder)) if name.startswith(prefix)]
 
 
-def ask(path: str, question: str, *arguments: Any) -> Any:
-    """None if there is no answer."""
-    if wire := connect(path, _PATIENCE):
-        with closing(wire), suppress(BrokenPipeError):
-            wire.send({"call": question, "arguments": arguments})
-            return wire.receive()[0].get("result")
+def connect(path: str, timeout: float | None = None) -> Connection | None:
+    """Returns a connection, or None if nobody listens there."""
+    client = socket.socket(socket.AF_UNIX)
+    client.settimeout(timeout)
+    try:
+        client.connect(path)
+    except OSError:
+        client.close()
+        return None
+    return Connection(client)
+
+
+def remove_if_stale(path: str) -> bool:
+    """Removes a socket unless a daemon listens there, and returns whether it is gone."""
+    with directory_lock():
+        connection = connect(path, _REPLY_SECONDS)
+        if connection:
+            connection.close()
+            return False
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        return True
+
+
+def _ask(path: str, question: ClientMessage) -> Message | None:
+    """Returns a daemon's reply, or None if none comes."""
+    connection = connect(path, _REPLY_SECONDS)
+    if connection:
+        with closing(connection), suppress(BrokenPipeError):
+            connection.send(question)
+            return connection.receive()
     return None
 
 
-def statuses() -> dict[str, Json]:
-    """Of each holder that is alive, by its socket."""
-    return {path: status for path in holders() if (status := ask(path, "status"))}
+def parse_remotely(question: ParseWords) -> ParsedWords | None:
+    """Has any daemon of this install parse a command line. Returns None if none could."""
+    with suppress(BonsaiError):
+        for path in socket_paths(of_this_install=True):
+            reply = _ask(path, question)
+            if isinstance(reply, ParsedWords):
+                return reply
+    return None
 
 
-def end(path: str, pid: int, if_idle: bool = False) -> bool:
-    """Returns once that holder's process has ended, or at once if it refuses. It may end before it has answered."""
-    if is_leaving := ask(path, "stop", if_idle) is not False:
-        system.wait_for_exit(pid)
-    return is_leaving
+def statuses() -> dict[str, Status]:
+    """Returns the status of each living daemon, by its socket."""
+    replies = {path: _ask(path, GetStatus()) for path in socket_paths()}
+    return {path: reply for path, reply in replies.items() if isinstance(reply, Status)}
 
 
-def make_room(bus_id: str | None) -> bool:
-    """Ends one idle holder on that card, or on any if it is not known, and says whether there was one."""
-    with suppress(BonsaiError):  # a run that keeps nothing does not depend on the directory
-        on_card = {path: own for path, own in statuses().items() if own["card"] and bus_id in (None, own["card"])}
-        return any(end(path, own["pid"], if_idle=True) for path, own in on_card.items())
+def stop_daemon(path: str, pid: int, only_if_idle: bool = False) -> bool:
+    """Asks a daemon to leave, and waits for its process to end. Returns False if it refuses."""
+    # A daemon may end before it has replied, so no reply counts as consent.
+    if isinstance(_ask(path, Stop(only_if_idle)), Busy):
+        return False
+    system.wait_for_exit(pid)
+    return True
+
+
+def end_idle_daemon(bus_id: str | None) -> bool:
+    """Ends one idle daemon on that card, or on any card for None. Returns whether there was one."""
+    with suppress(BonsaiError):  # A run that keeps no model must not depend on the directory.
+        for path, status in statuses().items():
+            is_on_card = status.card is not None and bus_id in (None, status.card)
+            if is_on_card and stop_daemon(path, status.pid, only_if_idle=True):
+                return True
     return False

@@ -16,19 +16,30 @@ import numpy as np
 from bonsai_run.errors import BonsaiError, about
 from bonsai_run.files import packs
 from bonsai_run.files.config import EMBEDDING, OUTPUT, Config, read_config
-from bonsai_run.files.container import REDOWNLOAD, Container, Metadata, TensorInfo, open_container
+from bonsai_run.files.container import (
+    REDOWNLOAD,
+    Container,
+    Metadata,
+    TensorInfo,
+    align,
+    open_container,
+)
 from bonsai_run.files.packs import Bytes, Floats, Pack, Plain
 from bonsai_run.files.rotation import Rotation, can_rotate, read_rotation
 
-_SCANNED_BYTES = 1 << 20  # at once, so that they stay in the cache
+_SCANNED_BYTES = 1 << 20  # A scan takes this much at a time, so that it stays in the CPU's cache.
+_SAMPLED_MATRICES = 32  # This many are checked for the zeros of an unfinished download.
+_HEADER_START_BYTES = 24  # The magic number, the version and both counts.
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor in the mapped file, with one row of blocks for each output."""
+
     type: Pack | Plain
     width: int
-    offset: int  # in the file
-    data: Bytes  # mapped; one row of blocks per output
+    offset: int  # From the start of the file.
+    data: Bytes
 
     @property
     def rows(self) -> int:
@@ -38,24 +49,31 @@ class Tensor:
         return self.type.dequantise(self.data[rows])
 
     def has_fourth_code(self) -> bool:
-        kind, step = self.type, max(1, _SCANNED_BYTES // self.data.shape[1])
+        """Returns whether any weight is twice its scale, which ternary weights never are."""
+        if not isinstance(self.type, Pack):
+            return False
+        step = max(1, _SCANNED_BYTES // self.data.shape[1])
         parts = (self.data[first : first + step] for first in range(0, self.rows, step))
-        return isinstance(kind, Pack) and any(map(kind.has_fourth_code, parts))
+        return any(map(self.type.has_fourth_code, parts))
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's file, after its header has been checked against its architecture."""
+
     container: Container
     config: Config
     rotation: Rotation
     tensors: dict[str, Tensor]
-    mean_keys: dict[int, Floats] = field(default_factory=dict)  # by layer, as [KV head, channel]: see files/means.py
+    # By layer, as [KV head, channel]. See files/means.py.
+    mean_keys: dict[int, Floats] = field(default_factory=dict)
 
     @cached_property
     def with_fourth_code(self) -> frozenset[str]:
         """The tensors that are not strictly ternary. Finding them reads the whole file."""
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            return frozenset(compress(self.tensors, pool.map(Tensor.has_fourth_code, self.tensors.values())))
+            found = pool.map(Tensor.has_fourth_code, self.tensors.values())
+            return frozenset(compress(self.tensors, found))
 
     @property
     def mean_key_checksums(self) -> list[int]:
@@ -71,7 +89,7 @@ class Checkpoint:
 
     @property
     def pack(self) -> Pack | Plain:
-        """That of most of its weights."""
+        """The type that most of the weights have."""
         weights: Counter[Pack | Plain] = Counter()
         for tensor in self.tensors.values():
             weights[tensor.type] += tensor.rows * tensor.width
@@ -82,24 +100,33 @@ class Checkpoint:
 
 
 def _which_q2_0(container: Container, used: list[TensorInfo]) -> Pack:
-    """Only the distance to the next tensor tells groups of 64 from groups of 128."""
+    """Tells Q2_0's two forms apart. They share a type id, so only a tensor's size shows which."""
     offsets = sorted({info.offset for info in container.tensors.values()})
-    following, alignment = dict(pairwise(offsets)), container.alignment
-    if all(info.offset not in following for info in used):  # the file's end has to tell
-        following[used[0].offset] = -(-len(container.data) // alignment) * alignment
+    ends = dict(pairwise(offsets))
+    if all(info.offset not in ends for info in used):  # The only such tensor ends the file.
+        ends[used[0].offset] = align(len(container.data), container.alignment)
+
+    def fits(pack: Pack, info: TensorInfo) -> bool:
+        size = align(pack.size(math.prod(info.shape)), container.alignment)
+        return info.offset not in ends or ends[info.offset] - info.offset == size
+
     for pack in (packs.Q2_0, packs.Q2_0_LEGACY):
-        sizes = ((info.offset, pack.size(math.prod(info.shape))) for info in used if info.offset in following)
-        if all(following[offset] - offset == -(-size // alignment) * alignment for offset, size in sizes):
+        if all(fits(pack, info) for info in used):
             return pack
     raise BonsaiError(f"its Q2_0 tensors fit neither groups of 64 nor groups of 128; {REDOWNLOAD}")
 
 
 def _types(container: Container, used: list[TensorInfo]) -> dict[int, Pack | Plain | None]:
-    """What each type id stands for in this file."""
-    if isinstance(version := container.metadata.get("general.quantization_version"), str):
-        raise BonsaiError(f"another converter wrote this file, with its own {version} blocks; use PrismML's file")
-    by_id = {type_id: packs.type_of(type_id) for type_id in {info.type_id for info in container.tensors.values()}}
-    if ambiguous := [info for info in used if info.type_id == packs.Q2_0.type_id]:
+    """Returns what each type id stands for in this file, or None if it cannot be decoded."""
+    version = container.metadata.get("general.quantization_version")
+    if isinstance(version, str):
+        raise BonsaiError(
+            f"another converter wrote this file, with its own {version} blocks; use PrismML's file"
+        )
+    type_ids = {info.type_id for info in container.tensors.values()}
+    by_id = {type_id: packs.type_of(type_id) for type_id in type_ids}
+    ambiguous = [info for info in used if info.type_id == packs.Q2_0.type_id]
+    if ambiguous:
         by_id[packs.Q2_0.type_id] = _which_q2_0(container, ambiguous)
     return by_id
 
@@ -109,7 +136,10 @@ def check_shape(table: dict[str, TensorInfo], name: str, shape: tuple[int, ...])
         raise BonsaiError(f"tensor {name} is missing; {REDOWNLOAD}")
     found = table[name].shape
     if found + (1,) * (4 - len(found)) != shape + (1,) * (4 - len(shape)):
-        raise BonsaiError(f"tensor {name} has shape {list(found)}, not {list(shape)}; check the file, or {REDOWNLOAD}")
+        raise BonsaiError(
+            f"tensor {name} has shape {list(found)}, not {list(shape)}; "
+            f"check the file, or {REDOWNLOAD}"
+        )
     return table[name]
 
 
@@ -119,46 +149,80 @@ def _check_table(container: Container, config: Config) -> list[TensorInfo]:
     blocks = container.metadata[f"{config.architecture}.block_count"]
     for name in sorted(container.tensors.keys() - shapes.keys()):
         layer = re.match(r"blk\.([0-9]{1,4})\.", name)
-        if not (layer and len(config.recurrent) <= int(layer[1]) < blocks):  # an MTP block is skipped
-            raise BonsaiError(f"tensor {name} has no place in a Bonsai model; look for a newer bonsai-run")
+        is_mtp_block = layer and len(config.recurrent) <= int(layer[1]) < blocks
+        if not is_mtp_block:
+            raise BonsaiError(
+                f"tensor {name} has no place in a Bonsai model; look for a newer bonsai-run"
+            )
     return used
 
 
 def map_tensor(container: Container, info: TensorInfo, kind: Pack | Plain | None) -> Tensor:
     if kind is None:
-        raise BonsaiError(f"tensor {info.name} has type {info.type_id}, which `gguf` cannot decode; use another file")
-    width, size = info.shape[0], kind.size(math.prod(info.shape))
+        raise BonsaiError(
+            f"tensor {info.name} has type {info.type_id}, which `gguf` cannot decode; "
+            "use another file"
+        )
+    width = info.shape[0]
+    size = kind.size(math.prod(info.shape))
     if width % kind.group:
-        raise BonsaiError(f"tensor {info.name} is not a whole number of {kind.name} blocks wide; {REDOWNLOAD}")
+        raise BonsaiError(
+            f"tensor {info.name} is not a whole number of {kind.name} blocks wide; {REDOWNLOAD}"
+        )
     if info.offset + size > len(container.data):
-        raise BonsaiError(f"the download was cut: its {len(container.data):,} bytes end too early; {REDOWNLOAD}")
+        raise BonsaiError(
+            f"the download was cut: its {len(container.data):,} bytes end too early; {REDOWNLOAD}"
+        )
     data = np.frombuffer(container.data, np.uint8, size, info.offset)
     return Tensor(kind, width, info.offset, data.reshape(-1, kind.size(width)))
 
 
 def _check_not_doubled(container: Container, types: dict[int, Pack | Plain | None]) -> None:
-    """A resumed download may hold a part of the file, and then all of it."""
+    """Refuses a badly resumed download, which holds a part of the file and then all of it."""
     last = max(container.tensors.values(), key=lambda info: info.offset)
+    kind = types[last.type_id]
+    if kind is None:
+        return
     data = container.data
-    if kind := types[last.type_id]:
-        extra = len(data) - last.offset - kind.size(math.prod(last.shape))
-        if data.find(data[:24], max(1, extra - container.alignment), max(0, extra + 24)) > 0:
-            raise BonsaiError(f"the file is damaged: it starts over after about {extra:,} bytes; {REDOWNLOAD}")
+    extra = len(data) - last.offset - kind.size(math.prod(last.shape))
+    search_from = max(1, extra - container.alignment)
+    search_to = max(0, extra + _HEADER_START_BYTES)
+    if data.find(data[:_HEADER_START_BYTES], search_from, search_to) > 0:
+        raise BonsaiError(
+            f"the file is damaged: it starts over after about {extra:,} bytes; {REDOWNLOAD}"
+        )
 
 
-def map_tensors(container: Container, used: dict[str, TensorInfo]) -> dict[str, Tensor]:
-    types = _types(container, list(used.values()))
-    tensors = {name: map_tensor(container, info, types[info.type_id]) for name, info in used.items()}
-    _check_not_doubled(container, types)
+def _check_no_overlap(tensors: dict[str, Tensor]) -> None:
     end = 0
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
         if tensor.offset < end:
             raise BonsaiError(f"tensor {name} overlaps the one before it; {REDOWNLOAD}")
         end = tensor.offset + tensor.data.size
-    matrices = [item for item in tensors.items() if item[0] == EMBEDDING or can_rotate(item[0])]
-    for name, tensor in matrices[:: max(1, len(matrices) // 32)] + sorted(matrices, key=lambda m: m[1].offset)[-1:]:
+
+
+def _check_not_blank(tensors: dict[str, Tensor]) -> None:
+    """Refuses a file that a downloader has set aside room for, but has not filled."""
+    matrices = [name for name in tensors if name == EMBEDDING or can_rotate(name)]
+    sample = matrices[:: max(1, len(matrices) // _SAMPLED_MATRICES)]
+    last_in_file = sorted(matrices, key=lambda name: tensors[name].offset)[-1:]
+    for name in sample + last_in_file:
+        tensor = tensors[name]
         if not tensor.data[-1].any() and not tensor.data[tensor.rows // 2 :].any():
-            raise BonsaiError(f"the file is damaged: {name} is blank, as in an unfinished download; {REDOWNLOAD}")
+            raise BonsaiError(
+                f"the file is damaged: {name} is blank, as in an unfinished download; {REDOWNLOAD}"
+            )
+
+
+def map_tensors(container: Container, used: dict[str, TensorInfo]) -> dict[str, Tensor]:
+    """Maps these tensors, and refuses the kinds of damage that downloads suffer."""
+    types = _types(container, list(used.values()))
+    tensors = {
+        name: map_tensor(container, info, types[info.type_id]) for name, info in used.items()
+    }
+    _check_not_doubled(container, types)
+    _check_no_overlap(tensors)
+    _check_not_blank(tensors)
     return tensors
 
 
@@ -167,7 +231,9 @@ def open_checkpoint(path: Path) -> Checkpoint:
         container = open_container(path)
         embedding = container.tensors.get(EMBEDDING)
         if not embedding and any(".nextn." in name for name in container.tensors):
-            raise BonsaiError("this is an MTP block, which cannot answer alone; pass it as `draft_model`")
+            raise BonsaiError(
+                "this is an MTP block, which cannot answer alone; pass it as `draft_model`"
+            )
         vocabulary = max(1, math.prod(embedding.shape[1:])) if embedding else 1
         config = read_config(container.metadata, vocabulary, tied=OUTPUT not in container.tensors)
         used = _check_table(container, config)

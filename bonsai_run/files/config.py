@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,12 @@ OUTPUT = "output.weight"
 OUTPUT_NORM = "output_norm.weight"
 CONV_KERNEL = 4
 MAX_LAYERS = 512
-_ROPE_KEYS = "dimension_(count|sections)|freq_base|scaling.(type|factor|original_context_length|finetuned)"
-_NEUTRAL_ROPE = {  # values with which a key changes nothing
+_ROPE_KEYS = (
+    "dimension_(count|sections)|freq_base|scaling.(type|factor|original_context_length|finetuned)"
+)
+_MAX_SIZE = 1 << 24
+# Other keys of RoPE are accepted only with these values, with which they change nothing.
+_NEUTRAL_ROPE = {
     "scale_linear": (0, 1),
     "scaling.attn_factor": (1,),
     "scaling.yarn_attn_factor": (1,),
@@ -33,8 +37,10 @@ def tensor_name(layer: int, part: str) -> str:
 
 @dataclass(frozen=True)
 class Config:
+    """The sizes and constants of a model's architecture."""
+
     architecture: str
-    recurrent: tuple[bool, ...]  # per layer: delta net, or attention
+    recurrent: tuple[bool, ...]  # For each layer, True for a delta net and False for attention.
     hidden: int
     feed_forward: int
     heads: int
@@ -47,7 +53,7 @@ class Config:
     rope_base: float
     yarn_factor: float = 1.0
     yarn_context: int = 0
-    key_heads: int = 0  # of the delta net
+    key_heads: int = 0  # This and the next two describe the delta net.
     value_heads: int = 0
     state_size: int = 128
     eps: float = 1e-6
@@ -62,10 +68,12 @@ class Config:
 
     @property
     def head(self) -> str:
+        """The name of the matrix that gives the logits."""
         return EMBEDDING if self.tied else OUTPUT
 
     @property
     def inner(self) -> int:
+        """The width of the delta net's output."""
         return self.value_heads * self.state_size
 
     @property
@@ -82,14 +90,16 @@ class Config:
         return 1 + 0.1 * math.log(self.yarn_factor)
 
     def rope_frequencies(self) -> NDArray[np.float64]:
-        """Radians per position for each pair of channels."""
+        """Returns the radians per position for each pair of channels."""
         pairs = np.arange(self.rope_size // 2)
         frequencies: NDArray[np.float64] = self.rope_base ** (-2.0 * pairs / self.rope_size)
         if self.yarn_factor == 1:
             return frequencies
 
         def pair_turning(times: int) -> float:
-            return self.rope_size * math.log(self.yarn_context / (2 * math.pi * times)) / (2 * math.log(self.rope_base))
+            """Returns the pair that turns that many times over the original context."""
+            wavelength = self.yarn_context / (2 * math.pi * times)
+            return self.rope_size * math.log(wavelength) / (2 * math.log(self.rope_base))
 
         low = max(0, math.floor(pair_turning(32)))
         high = min(self.rope_size - 1, math.ceil(pair_turning(1)))
@@ -98,102 +108,171 @@ class Config:
         return frequencies
 
     def rope_turns(self) -> NDArray[np.uint64]:
-        """The same in units of 2^-64 turns, which the kernels multiply by a position without losing digits."""
+        """Returns the frequencies in units of 2^-64 turns, which a position multiplies exactly."""
         return (self.rope_frequencies() / (2 * math.pi) * 2.0**64).astype(np.uint64)
 
+    def _layer_shapes(self, is_recurrent: bool) -> dict[str, tuple[int, ...]]:
+        hidden = self.hidden
+        shapes: dict[str, tuple[int, ...]] = {
+            "attn_norm": (hidden,),
+            self.second_norm: (hidden,),
+            "ffn_gate": (hidden, self.feed_forward),
+            "ffn_up": (hidden, self.feed_forward),
+            "ffn_down": (self.feed_forward, hidden),
+        }
+        if is_recurrent:
+            return shapes | {
+                "attn_qkv": (hidden, self.conv_width),
+                "attn_gate": (hidden, self.inner),
+                "ssm_alpha": (hidden, self.value_heads),
+                "ssm_beta": (hidden, self.value_heads),
+                "ssm_out": (self.inner, hidden),
+                "ssm_conv1d": (CONV_KERNEL, self.conv_width),
+                "ssm_a": (self.value_heads,),
+                "ssm_dt.bias": (self.value_heads,),
+                "ssm_norm": (self.state_size,),
+            }
+        queries = self.heads * self.head_size
+        keys = self.kv_heads * self.head_size
+        return shapes | {
+            "attn_q": (hidden, queries * (1 + self.gated_queries)),
+            "attn_k": (hidden, keys),
+            "attn_v": (hidden, keys),
+            "attn_output": (queries, hidden),
+            "attn_q_norm": (self.head_size,),
+            "attn_k_norm": (self.head_size,),
+        }
+
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that runs, fastest axis first."""
-        e = self.hidden
-        f = self.feed_forward
-        d = self.head_size
-        nv = self.value_heads
-        queries, keys = self.heads * d, self.kv_heads * d
-        common = {"attn_norm": (e,), self.second_norm: (e,), "ffn_gate": (e, f), "ffn_up": (e, f), "ffn_down": (f, e)}
-        attention = {"attn_q": (e, queries * (1 + self.gated_queries)), "attn_k": (e, keys), "attn_v": (e, keys)}
-        delta = {"attn_qkv": (e, self.conv_width), "attn_gate": (e, self.inner), "ssm_alpha": (e, nv)}
-        mixers = (
-            {**attention, "attn_output": (queries, e), "attn_q_norm": (d,), "attn_k_norm": (d,)},
-            {**delta, "ssm_beta": (e, nv), "ssm_out": (self.inner, e), "ssm_conv1d": (CONV_KERNEL, self.conv_width)}
-            | {"ssm_a": (nv,), "ssm_dt.bias": (nv,), "ssm_norm": (self.state_size,)},
-        )
-        shapes = {EMBEDDING: (e, self.vocabulary), OUTPUT_NORM: (e,), self.head: (e, self.vocabulary)}
-        for layer, recurrent in enumerate(self.recurrent):
-            shapes |= {tensor_name(layer, part): shape for part, shape in {**common, **mixers[recurrent]}.items()}
+        """Returns the shape of every tensor that the model needs, with the fastest axis first."""
+        shapes: dict[str, tuple[int, ...]] = {
+            EMBEDDING: (self.hidden, self.vocabulary),
+            OUTPUT_NORM: (self.hidden,),
+            self.head: (self.hidden, self.vocabulary),
+        }
+        for layer, is_recurrent in enumerate(self.recurrent):
+            for part, shape in self._layer_shapes(is_recurrent).items():
+                shapes[tensor_name(layer, part)] = shape
         return shapes
 
 
 def _architecture(metadata: Metadata) -> str:
     architecture = metadata.need("general.architecture", str)
     if architecture == "clip":
-        raise BonsaiError("this is a vision projector; pass the model file, the one without `mmproj` in its name")
+        raise BonsaiError(
+            "this is a vision projector; pass the model file, the one without `mmproj` in its name"
+        )
     if architecture in ("dspark", "dflash"):
-        raise BonsaiError("this is a speculative drafter, which cannot answer alone; pass it as `draft_model`")
+        raise BonsaiError(
+            "this is a speculative drafter, which cannot answer alone; pass it as `draft_model`"
+        )
     if architecture not in ("qwen3", "qwen35"):
-        raise BonsaiError(f"architecture {architecture!r} is not supported; use a Bonsai model (qwen3 or qwen35)")
+        raise BonsaiError(
+            f"architecture {architecture!r} is not supported; use a Bonsai model (qwen3 or qwen35)"
+        )
     return architecture
+
+
+class _ArchitectureKeys:
+    """Reads the keys that start with the architecture's name, and refuses unsupported values."""
+
+    def __init__(self, metadata: Metadata, architecture: str) -> None:
+        self.metadata = metadata
+        self.prefix = f"{architecture}."
+
+    def unsupported(self, key: str) -> BonsaiError:
+        value = self.metadata.get(self.prefix + key)
+        return BonsaiError(
+            f"{self.prefix}{key} = {value} is not supported; use a published Bonsai file"
+        )
+
+    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+        """Reads an integer. It may be a list by layer, with 0 for the layers that lack the part."""
+        by_layer = self.metadata.get(self.prefix + key)
+        if not isinstance(by_layer, np.ndarray):
+            value = self.metadata.need(self.prefix + key, int, default)
+        elif by_layer.dtype.kind in "iu" and len(set(by_layer.tolist()) - {0}) == 1:
+            value = int(by_layer.max())
+        else:
+            raise self.unsupported(key)
+        if not least <= value <= _MAX_SIZE:
+            raise self.unsupported(key)
+        return value
+
+    def number(self, key: str, default: float | None = None, above: float = 0) -> float:
+        value = self.metadata.need(self.prefix + key, float, default)
+        if not above < value < math.inf:
+            raise self.unsupported(key)
+        return value
+
+
+def _read_yarn_factor(keys: _ArchitectureKeys) -> float:
+    """Returns YaRN's factor, or 1 if RoPE is not scaled. Any other kind of scaling is refused."""
+    prefix = keys.prefix + "rope."
+    scaling = keys.metadata.need(prefix + "scaling.type", str, "linear")
+    factor = 1.0 if scaling == "none" else keys.number("rope.scaling.factor", 1.0, above=-1) or 1.0
+    if factor != 1 and not (scaling == "yarn" and factor > 1):
+        raise keys.unsupported("rope.scaling.type")
+    for key, value in keys.metadata.items():
+        name = key.removeprefix(prefix)
+        if name == key or re.fullmatch(_ROPE_KEYS, name):
+            continue
+        if not isinstance(value, int | float) or value not in _NEUTRAL_ROPE.get(name, ()):
+            raise keys.unsupported(f"rope.{name}")
+    return factor
+
+
+def _with_delta_net(config: Config, keys: _ArchitectureKeys) -> Config:
+    """Adds what a hybrid model has: which of its layers are delta nets, and their sizes."""
+    layers = len(config.recurrent)
+    usual_kinds = np.arange(1, layers + 1) % keys.size("full_attention_interval", 4) != 0
+    kinds = keys.metadata.need("qwen35.attention.recurrent_layers", np.ndarray, usual_kinds)
+    if len(kinds) < layers:
+        raise keys.unsupported("attention.recurrent_layers")
+    config = replace(
+        config,
+        recurrent=tuple(map(bool, kinds[:layers])),
+        key_heads=keys.size("ssm.group_count"),
+        value_heads=keys.size("ssm.time_step_rank"),
+        state_size=keys.size("ssm.state_size"),
+    )
+    if config.value_heads % config.key_heads:
+        raise keys.unsupported("ssm.group_count")
+    if keys.size("ssm.inner_size") != config.inner:
+        raise keys.unsupported("ssm.inner_size")
+    if keys.size("ssm.conv_kernel") != CONV_KERNEL:
+        raise keys.unsupported("ssm.conv_kernel")
+    sections = keys.metadata.need("qwen35.rope.dimension_sections", np.ndarray, np.zeros(4))
+    if sections[3:].any():
+        raise keys.unsupported("rope.dimension_sections")
+    return config
 
 
 def read_config(metadata: Metadata, vocabulary: int, tied: bool) -> Config:
     architecture = _architecture(metadata)
-
-    def require(holds: bool, key: str) -> None:
-        if not holds:
-            value = metadata.get(f"{architecture}.{key}")
-            raise BonsaiError(f"{architecture}.{key} = {value} is not supported; use a published Bonsai file")
-
-    def size(key: str, default: int | None = None, least: int = 1) -> int:
-        if isinstance(by_layer := metadata.get(f"{architecture}.{key}"), np.ndarray):
-            require(by_layer.dtype.kind in "iu" and len(set(by_layer.tolist()) - {0}) == 1, key)  # 0: it has none
-            value = int(by_layer.max())
-        else:
-            value = metadata.need(f"{architecture}.{key}", int, default)
-        require(least <= value <= 1 << 24, key)
-        return value
-
-    def number(key: str, default: float | None = None, above: float = 0) -> float:
-        value = metadata.need(f"{architecture}.{key}", float, default)
-        require(above < value < math.inf, key)
-        return value
-
-    layers = size("block_count") - size("nextn_predict_layers", 0, least=0)
-    require(0 < layers <= MAX_LAYERS, "block_count")
-    hidden = size("embedding_length")
-    heads = size("attention.head_count")
-    context = size("context_length")
-    kv_heads = size("attention.head_count_kv", heads)
-    head_size = size("attention.key_length", hidden // heads)
-    rope_size = size("rope.dimension_count", head_size)
-    require(heads % kv_heads == 0, "attention.head_count_kv")
-    require(size("attention.value_length", head_size) == head_size, "attention.value_length")
-    require(rope_size % 2 == 0 and rope_size <= head_size, "rope.dimension_count")
-
-    scaling = metadata.need(f"{architecture}.rope.scaling.type", str, "linear")
-    factor = 1.0 if scaling == "none" else number("rope.scaling.factor", 1.0, above=-1) or 1.0
-    require(factor == 1 or (scaling == "yarn" and factor > 1), "rope.scaling.type")
-    for key, value in metadata.items():
-        if (name := key.removeprefix(f"{architecture}.rope.")) != key and not re.fullmatch(_ROPE_KEYS, name):
-            require(isinstance(value, int | float) and value in _NEUTRAL_ROPE.get(name, ()), f"rope.{name}")
-
-    recurrent, delta_net = (False,) * layers, {}
-    if architecture == "qwen35":
-        interval = size("full_attention_interval", 4)
-        usual_kinds = np.arange(1, layers + 1) % interval != 0
-        kinds = metadata.need("qwen35.attention.recurrent_layers", np.ndarray, usual_kinds)
-        require(len(kinds) >= layers, "attention.recurrent_layers")
-        recurrent = tuple(map(bool, kinds[:layers]))
-        key_heads, value_heads, state_size = map(size, ("ssm.group_count", "ssm.time_step_rank", "ssm.state_size"))
-        delta_net = {"key_heads": key_heads, "value_heads": value_heads, "state_size": state_size}
-        require(value_heads % key_heads == 0, "ssm.group_count")
-        require(size("ssm.inner_size") == value_heads * state_size, "ssm.inner_size")
-        require(size("ssm.conv_kernel") == CONV_KERNEL, "ssm.conv_kernel")
-        sections = metadata.need("qwen35.rope.dimension_sections", np.ndarray, np.zeros(4))
-        require(not sections[3:].any(), "rope.dimension_sections")
-
-    return Config(
+    keys = _ArchitectureKeys(metadata, architecture)
+    layers = keys.size("block_count") - keys.size("nextn_predict_layers", 0, least=0)
+    if not 0 < layers <= MAX_LAYERS:
+        raise keys.unsupported("block_count")
+    hidden = keys.size("embedding_length")
+    heads = keys.size("attention.head_count")
+    context = keys.size("context_length")
+    kv_heads = keys.size("attention.head_count_kv", heads)
+    head_size = keys.size("attention.key_length", hidden // heads)
+    rope_size = keys.size("rope.dimension_count", head_size)
+    if heads % kv_heads:
+        raise keys.unsupported("attention.head_count_kv")
+    if keys.size("attention.value_length", head_size) != head_size:
+        raise keys.unsupported("attention.value_length")
+    if rope_size % 2 or rope_size > head_size:
+        raise keys.unsupported("rope.dimension_count")
+    yarn_factor = _read_yarn_factor(keys)
+    is_scaled = yarn_factor != 1
+    config = Config(
         architecture=architecture,
-        recurrent=recurrent,
+        recurrent=(False,) * layers,
         hidden=hidden,
-        feed_forward=size("feed_forward_length"),
+        feed_forward=keys.size("feed_forward_length"),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -201,9 +280,9 @@ def read_config(metadata: Metadata, vocabulary: int, tied: bool) -> Config:
         tied=tied,
         context=context,
         rope_size=rope_size,
-        rope_base=number("rope.freq_base", 10000.0, above=1),
-        yarn_factor=factor,
-        yarn_context=size("rope.scaling.original_context_length", context) if factor != 1 else 0,
-        eps=number("attention.layer_norm_rms_epsilon"),
-        **delta_net,
+        rope_base=keys.number("rope.freq_base", 10000.0, above=1),
+        yarn_factor=yarn_factor,
+        yarn_context=keys.size("rope.scaling.original_context_length", context) if is_scaled else 0,
+        eps=keys.number("attention.layer_norm_rms_epsilon"),
     )
+    return _with_delta_net(config, keys) if config.hybrid else config

@@ -1,4 +1,4 @@
-"""`-hf REPO[:TAG]`: finds a model or drafter in a Hugging Face repository and downloads it once."""
+"""Finds the file that `-hf REPO[:TAG]` names on Hugging Face, and downloads it once."""
 
 import logging
 import re
@@ -16,42 +16,66 @@ _PACK = re.compile(r"[-.]((?:PT|[PTI])?Q[0-9]_[^./]*)\.gguf$", re.IGNORECASE)
 
 
 def _label(file: str) -> str:
-    """What follows the colon to choose this file."""
-    return match[1] if (match := _PACK.search(file)) else file
+    """Returns the tag that chooses this file."""
+    match = _PACK.search(file)
+    return match[1] if match else file
 
 
 def _candidates(files: Iterable[str], is_drafter: bool) -> list[str]:
-    files = sorted(file for file in files if file.lower().endswith(".gguf") and "mmproj" not in file.lower())
+    files = sorted(
+        file for file in files if file.lower().endswith(".gguf") and "mmproj" not in file.lower()
+    )
     of_kind = [file for file in files if bool(_DRAFTER.search(file)) == is_drafter]
-    return of_kind or files * is_drafter  # a drafter's own repository may name its files in any way
+    # A repository that holds only a drafter may name its files in any way.
+    return files if is_drafter and not of_kind else of_kind
 
 
 def _exact(files: list[str], tag: str) -> list[str]:
-    return [file for file in files if tag.lower() in map(str.lower, (file, file.rpartition("/")[2], _label(file)))]
+    """Returns the files whose path, name or pack is the tag."""
+
+    def spellings(file: str) -> set[str]:
+        return {name.lower() for name in (file, file.rpartition("/")[2], _label(file))}
+
+    return [file for file in files if tag.lower() in spellings(file)]
 
 
 def choose_file(repo: str, files: Iterable[str], tag: str, is_drafter: bool = False) -> str:
-    """The file with that name or pack, or else the one whose name holds the whole tag. A pack's twin with an MTP block
-    comes first, because it is faster."""
+    """Returns the file with that name or pack, or else the one whose name holds the whole tag.
+
+    If a file has a twin with an MTP block, the twin is chosen, because it is faster.
+    """
     files = _candidates(files, is_drafter)
     option = "-hfd" if is_drafter else "-hf"
     usual = [file for file in files if not _UNPACKED.search(file)] or files
     whole = re.compile(rf"(?<![^-./]){re.escape(tag)}[-./]", re.IGNORECASE)
-    matches = _exact(files, tag) or [file for file in files if whole.search(file)] if tag else usual
+    matches = usual
+    if tag:
+        matches = _exact(files, tag) or [file for file in files if whole.search(file)]
     twins = [file for file in files if _MTP.search(file) and _MTP.sub("", file) in matches]
     if twins and not tag.lower().endswith(".gguf"):
-        matches = [file for file in matches if file not in {*twins, *(_MTP.sub("", twin) for twin in twins)}] + twins
+        paired = {*twins, *(_MTP.sub("", twin) for twin in twins)}
+        matches = [file for file in matches if file not in paired] + twins
     if len(matches) == 1:
         return matches[0]
     if not files:
-        raise BonsaiError(f"{repo} holds no GGUF model that can be run; Bonsai's repositories end in -gguf")
+        raise BonsaiError(
+            f"{repo} holds no GGUF model that can be run; Bonsai's repositories end in -gguf"
+        )
     labels = [_label(file) for file in usual]
-    choices = [label if labels.count(label) == 1 else file for file, label in zip(usual, labels, strict=True)]
+    choices = [
+        label if labels.count(label) == 1 else file
+        for file, label in zip(usual, labels, strict=True)
+    ]
     problem = "holds several models" if matches else f"has no {tag} file"
-    raise BonsaiError(f"{repo} {problem}; choose with {option} {repo}:TAG from {', '.join(choices)}")
+    raise BonsaiError(
+        f"{repo} {problem}; choose with {option} {repo}:TAG from {', '.join(choices)}"
+    )
 
 
-def download(name: str, show_progress: bool, file_name: str | None = None, is_drafter: bool = False) -> Path:
+def download(
+    name: str, show_progress: bool, file_name: str | None = None, is_drafter: bool = False
+) -> Path:
+    """Returns the path of the chosen file in the hub's cache, after downloading it if need be."""
     repo, _, tag = name.partition(":")
     tag = file_name or tag
     if not re.fullmatch(r"[\w.-]+/[\w.-]+", repo):
@@ -91,9 +115,13 @@ def download(name: str, show_progress: bool, file_name: str | None = None, is_dr
             f"{repo} is gated; accept its terms on the hub, then run hf auth login or set HF_TOKEN"
         ) from error
     except hub.errors.RepositoryNotFoundError as error:
-        raise BonsaiError(f"cannot find {repo} on the hub; check the name, or set HF_TOKEN if it is private") from error
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise BonsaiError(
+            f"cannot find {repo} on the hub; check the name, or set HF_TOKEN if it is private"
+        ) from error
+    except Exception as error:  # The hub's client lets its HTTP library's errors through too.
         if cached:
             return cached
         cause = (str(error) or type(error).__name__).splitlines()[0]
-        raise BonsaiError(f"cannot download from {repo} ({cause}); check the network and disk, or use -m") from error
+        raise BonsaiError(
+            f"cannot download from {repo} ({cause}); check the network and disk, or use -m"
+        ) from error

@@ -1,4 +1,4 @@
-"""`--kv-mean-center`: each attention layer's mean key, after the cache's rotation, in PrismML's GGUF format."""
+"""Reads and writes the mean keys of `--kv-mean-center`. `docs/formats.md` has their layout."""
 
 import zlib
 from collections.abc import Callable
@@ -7,19 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError, check
+from bonsai_run.errors import BonsaiError
 from bonsai_run.files.checkpoint import Checkpoint
 from bonsai_run.files.config import tensor_name
 from bonsai_run.files.container import open_container
 from bonsai_run.files.packs import F32, Floats
 from bonsai_run.files.writer import write_gguf
 
-KIND, VERSION = "kv-mean-center", 1
+KIND = "kv-mean-center"
+VERSION = 1
 _ROTATED = "kv_mean_center.k_rot"
-_OWN_VERSION, _OWN_MODEL = "bonsai_run.version", "bonsai_run.model"  # the fork neither writes nor reads these
+# PrismML's fork of llama.cpp neither writes nor reads these two keys.
+_VERSION_KEY = "bonsai_run.version"
+_MODEL_KEY = "bonsai_run.model"
 _REMEDY = "make one with `bonsai-run perplexity --kv-mean-out FILE`"
-_LARGEST = 6e4  # what a cache's fp16 scales can follow
-Rotate = Callable[[Floats, int], Floats]  # in blocks of that size
+_LARGEST = 6e4  # A cache's fp16 scales cannot follow larger keys.
+Rotate = Callable[[Floats, int], Floats]  # Applies a Hadamard transform in blocks of that size.
 
 
 def _names(checkpoint: Checkpoint) -> dict[int, str]:
@@ -28,28 +31,48 @@ def _names(checkpoint: Checkpoint) -> dict[int, str]:
 
 
 def _fingerprint(checkpoint: Checkpoint) -> int:
-    """Of weights' values, so that it is the same for all packs of a model."""
-    rows = (checkpoint.tensors[tensor_name(layer, "attn_k")].floats(slice(8)) for layer in _names(checkpoint))
-    return zlib.crc32(b"".join((own + 0).tobytes() for own in rows))  # adding 0 turns -0 into 0
+    """Returns a checksum of some weights' values, which is the same for all packs of a model."""
+    rows = (
+        checkpoint.tensors[tensor_name(layer, "attn_k")].floats(slice(8))
+        for layer in _names(checkpoint)
+    )
+    return zlib.crc32(b"".join((row + 0).tobytes() for row in rows))  # Adding 0 turns -0 into 0.
 
 
 def _read(path: Path, checkpoint: Checkpoint, rotate: Rotate) -> dict[int, Floats]:
-    check((path.is_file(), "there is no such file"))
-    file, names, config = open_container(path), _names(checkpoint), checkpoint.config
-    keys, size, tensors = file.metadata, config.kv_heads * config.head_size, file.tensors.values()
-    is_kind = keys.need("general.type", str, KIND) == KIND and any(t.name.startswith("kv_bar.") for t in tensors)
-    fits = file.tensors.keys() == set(names.values()) and all(t.shape == (size,) for t in tensors)
-    check(
-        (is_kind, "it holds no mean keys"),
-        ((version := keys.need(_OWN_VERSION, int, VERSION)) == VERSION, f"its version {version} is unknown"),
-        (isinstance(keys.get(_ROTATED), bool), "it does not say whether it was measured after the cache's rotation"),
-        (fits and keys.need(_OWN_MODEL, int, own := _fingerprint(checkpoint)) == own, "it was made for another model"),
-        (all(t.type_id == F32.type_id and t.offset + 4 * size <= len(file.data) for t in tensors), "it is damaged"),
-    )
-    means = {i: np.frombuffer(file.data, "<f4", size, file.tensors[name].offset) for i, name in names.items()}
-    check((all((np.abs(mean) < _LARGEST).all() for mean in means.values()), "it is damaged"))
-    block = 1 if keys[_ROTATED] else config.head_size  # the mean of rotated keys is the rotated mean
-    return {layer: rotate(mean.reshape(config.kv_heads, -1), block) for layer, mean in means.items()}
+    if not path.is_file():
+        raise BonsaiError("there is no such file")
+    file = open_container(path)
+    keys = file.metadata
+    config = checkpoint.config
+    names = _names(checkpoint)
+    size = config.kv_heads * config.head_size
+    has_means = any(name.startswith("kv_bar.") for name in file.tensors)
+    if keys.need("general.type", str, KIND) != KIND or not has_means:
+        raise BonsaiError("it holds no mean keys")
+    version = keys.need(_VERSION_KEY, int, VERSION)
+    if version != VERSION:
+        raise BonsaiError(f"its version {version} is unknown")
+    if not isinstance(keys.get(_ROTATED), bool):
+        raise BonsaiError("it does not say whether it was measured after the cache's rotation")
+    shapes = {name: info.shape for name, info in file.tensors.items()}
+    fits = shapes == dict.fromkeys(names.values(), (size,))
+    fingerprint = _fingerprint(checkpoint)
+    if not fits or keys.need(_MODEL_KEY, int, fingerprint) != fingerprint:
+        raise BonsaiError("it was made for another model")
+    block = (
+        1 if keys[_ROTATED] else config.head_size
+    )  # The mean of rotated keys is the rotated mean.
+    means = {}
+    for layer, name in names.items():
+        info = file.tensors[name]
+        if info.type_id != F32.type_id or info.offset + 4 * size > len(file.data):
+            raise BonsaiError("it is damaged")
+        mean = np.frombuffer(file.data, "<f4", size, info.offset)
+        if not (np.abs(mean) < _LARGEST).all():
+            raise BonsaiError("it is damaged")
+        means[layer] = rotate(mean.reshape(config.kv_heads, -1), block)
+    return means
 
 
 def with_means(checkpoint: Checkpoint, path: Path, rotate: Rotate) -> Checkpoint:
@@ -67,8 +90,13 @@ def holds_means(path: Path) -> bool:
 
 
 def write_means(path: Path, checkpoint: Checkpoint, means: Floats) -> None:
-    """`means` is [attention layer, KV head, channel]."""
+    """Writes mean keys that are given as [attention layer, KV head, channel]."""
     tensors = dict(zip(_names(checkpoint).values(), means.reshape(len(means), -1), strict=True))
-    keys = {"general.architecture": checkpoint.config.architecture, "general.type": KIND, _ROTATED: True}
-    keys |= {_OWN_VERSION: VERSION, _OWN_MODEL: _fingerprint(checkpoint)}
-    write_gguf(path, keys, {name: (mean.shape, F32) for name, mean in tensors.items()}, tensors.__getitem__)
+    keys = {
+        "general.architecture": checkpoint.config.architecture,
+        "general.type": KIND,
+        _ROTATED: True,
+    }
+    keys |= {_VERSION_KEY: VERSION, _MODEL_KEY: _fingerprint(checkpoint)}
+    table = {name: (mean.shape, F32) for name, mean in tensors.items()}
+    write_gguf(path, keys, table, tensors.__getitem__)

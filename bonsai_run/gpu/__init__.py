@@ -1,1 +1,1 @@
-"""The GPU engine: plans a model's ops, fits them to a card, and launches the kernels in `cuda/`."""
+"""The GPU engine, which plans a model's ops, fits them to a card and launches the kernels."""

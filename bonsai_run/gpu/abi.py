@@ -1,4 +1,4 @@
-"""Constants, layouts and structs shared with the kernels. The build turns this file into `abi.cuh`."""
+"""The constants, layouts and structs that the kernels share. The build makes `abi.cuh` of them."""
 
 import ctypes
 import re
@@ -12,80 +12,91 @@ from bonsai_run.options import sampling
 
 STEP_ROWS = engine.STEP_ROWS
 WIDE_ROWS = engine.WIDE_ROWS
-MAX_HALTS = engine.MAX_HALTS
+MAX_STOP_TOKENS = engine.MAX_STOP_TOKENS
 NO_TOKEN = engine.NO_TOKEN
-LOGPROB_PLACES = 1 + sampling.MAX_LOGPROBS  # the sampled token comes first
-KV_BLOCK, VALUE_ROTATION = engine.KV_BLOCK, engine.VALUE_ROTATION
+LOGPROB_PLACES = 1 + sampling.MAX_LOGPROBS  # The sampled token comes first.
+KV_BLOCK = engine.KV_BLOCK
+VALUE_ROTATION = engine.VALUE_ROTATION
 CONV_KERNEL = config.CONV_KERNEL
 
-# Weights and products
+# Weights and matmuls
 TILE_ROWS = 8
-CHUNK_WIDTH = 512  # a chunk is one tile by this many inputs
-GROUP = 64  # activations that share an int8 scale
-ACTIVATION_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 8  # the inputs of one chunk
-SPLIT_RUNS = 4  # that a residual product adds up apart: see cuda/step/result.cuh
-REPACK_WARPS = 8  # a chunk each
+CHUNK_WIDTH = 512  # A chunk of weights is one tile by this many inputs.
+GROUP = 64  # This many activations share an int8 scale.
+ACTIVATION_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 8  # The quantised inputs of one chunk.
+K_SLICES = 4  # A step's residual matmul is summed in this many slices: see cuda/step/result.cuh.
+REPACK_WARPS = 8  # Each repacks one chunk.
 
-# A step
-WARPS = 16  # that compute; up to two more feed the ring, and a helper sums the norms
+# A step of one row
+WARPS = 16  # These compute. Up to two more feed the ring, and a helper sums the norms.
 THREADS = WARPS * 32
 BLOCK_THREADS = THREADS + 128
-SLICE_WIDTH = THREADS * 8  # inputs that a block takes in with one packet a thread
-MAX_HIDDEN, MAX_WIDTH = 2 * SLICE_WIDTH, 5 * SLICE_WIDTH
-ROUND_CHUNKS = 400  # partial sums that a block holds at once
+SLICE_WIDTH = THREADS * 8  # A block takes in this many inputs if each thread reads one packet.
+MAX_HIDDEN = 2 * SLICE_WIDTH
+MAX_WIDTH = 5 * SLICE_WIDTH
+ROUND_CHUNKS = 400  # A block holds the partial sums of this many chunks at once.
 PARTIAL_BYTES = (ROUND_CHUNKS + 4) * TILE_ROWS * 4
-TEAMS = 4  # the warps of one team share a ring slot
+TEAMS = 4  # The warps of one team share a ring slot.
 MAX_SLOTS = 32
-HEADER_BYTES = 2176  # of shared memory, before the scratch area
-MIXER_BYTES = 20480  # of scratch that attention and the delta net may use
-TILE_VALUES = 16384  # keys times channels that attention takes at once
+HEADER_BYTES = 2176  # The start of shared memory, before the scratch area.
+MIXER_BYTES = 20480  # Attention and the delta net may use this much scratch.
+TILE_VALUES = 16384  # The keys that attention takes at once, times their channels.
 MAX_QUERY_GROUP = 8
-MERGED_AT_ONCE = 32  # splits of the keys, which is as many as there may be
+MERGED_AT_ONCE = 32  # The keys are split at most this many ways.
 DELTA_SIZE = 128
-STATE_PIECE_BYTES = 8192  # of a head's state, in one ring slot
-NO_TAP = -1
-SAMPLE_THREADS, SAMPLE_SHARED_BYTES = 1024, 9216
+STATE_PIECE_BYTES = 8192  # One ring slot takes this much of a head's state.
+NOT_SAVED = -1  # In place of the offset of a saved hidden state.
+SAMPLE_THREADS = 1024
+SAMPLE_SHARED_BYTES = 9216
 
 # A step of several rows
-COLUMN_WARPS = 12  # a chunk of both tiles in a ring slot to each
-COLUMN_PACKETS = ACTIVATION_BYTES // 4 // 12  # of 12 bytes and a tag, for each of a token's four lanes
+COLUMN_WARPS = 12  # Each takes one chunk of both tiles in a ring slot.
+COLUMN_PACKETS = (
+    ACTIVATION_BYTES // 4 // 12
+)  # Each of a token's four lanes gets these 12-byte packets.
 QUANTISED_BYTES = 16 * STEP_ROWS * (1 + MAX_WIDTH // CHUNK_WIDTH * 4 * COLUMN_PACKETS)
-COLUMN_SUM_BYTES = 4 * 2 * TILE_ROWS * STEP_ROWS  # of a pair of tiles
+COLUMN_SUM_BYTES = 4 * 2 * TILE_ROWS * STEP_ROWS  # The sums of a pair of tiles.
 MAX_PAIR_SLOTS = 8
-MAX_WINDOW_CHUNK_BYTES = 2048  # larger chunks would crowd the ring, so they are read from VRAM
+MAX_WINDOW_CHUNK_BYTES = 2048  # Larger chunks would crowd the ring, so they are read from VRAM.
 DELTA_UPDATE_BYTES = 4 * (2 * DELTA_SIZE + 4)
 DELTA_LOG_BYTES = DELTA_UPDATE_BYTES + 4 * 3 * DELTA_SIZE
 
 # A wide step
-PRODUCT_WARPS, FEEDING_WARPS = 12, 4
-ITEM_TILES, ITEM_TOKENS = 8, 32  # at most
-TEAM_ITEMS = 2  # whose sums a team of four warps has registers for
-COLUMN_TOKEN_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 4  # one token's inputs for a chunk
+WIDE_MATMUL_WARPS = 12
+FEEDING_WARPS = 4
+ITEM_TILES = 8  # An item of a wide matmul has at most this many tiles,
+ITEM_TOKENS = 32  # and at most this many tokens.
+TEAM_ITEMS = 2  # A team of four warps has registers for the sums of this many items.
+COLUMN_TOKEN_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 4  # One token's inputs for a chunk.
 MAX_STAGES = 8
-STAGE_ALIGNMENT = RING_HEADER_BYTES = 1024  # for wgmma's swizzle
+STAGE_ALIGNMENT = 1024  # wgmma's swizzle needs this.
+RING_HEADER_BYTES = STAGE_ALIGNMENT
 DEFERRING_SHARED_BYTES = 10 << 10
-MAX_DEFERRED = 7  # updates in a sequence's log; the next one writes its recurrent state
+MAX_DEFERRED = 7  # A sequence logs this many updates, and the next one writes its recurrent state.
 
-# Prompts
-PREFILL_TOKENS = 512  # in a pass, unless there is VRAM to spare
+# Prefill
+PREFILL_TOKENS = 512  # A pass takes this many, unless there is VRAM to spare for a long one.
 LONG_PASS_TOKENS = 2048
-PASSAGE_TOKENS = engine.PASSAGE_TOKENS
-LAST_TOKENS = -1  # in place of a first token: the last one of each passage
-MAX_PROMPT_WIDTH = 63 * CHUNK_WIDTH  # in bf16, a product's input must fit Turing's shared memory
-PREPARE_THREADS, PREPARE_HEADER_BYTES = 256, 160
+TOKENS_PER_PREFILL_CHUNK = engine.TOKENS_PER_PREFILL_CHUNK
+LAST_TOKENS = -1  # In place of a first token, it stands for the last token of each prefill chunk.
+MAX_PROMPT_WIDTH = 63 * CHUNK_WIDTH  # In bf16, a matmul's input must fit Turing's shared memory.
+PREPARE_THREADS = 256
+PREPARE_HEADER_BYTES = 160
 MATMUL_HEADER_BYTES = 1024
-FEW_TOKENS = 32  # that a block multiplies at once in a short prompt
-SMALL_WARPS = 4  # in a block of the kernels whose warps work alone
+FEW_TOKENS = 32  # In a short prompt, a block multiplies this many tokens at once.
+SMALL_WARPS = 4  # The size of a block, in kernels whose warps work alone.
 FLASH_THREADS = 256
-GATE_TOKENS = 32  # in a block
-DELTA_SPAN = 16  # tokens that the delta rule takes at once
-SPAN_WARPS, SPAN_SHARED_BYTES = 5, 10 << 10
-RECUR_ROWS, RECUR_SHARED_BYTES = 64, 24 << 10  # rows of the state in a block
+GATE_TOKENS = 32  # A block computes the dense gates of this many tokens.
+DELTA_SPAN = 16  # The delta rule takes this many tokens at once.
+SPAN_WARPS = 5
+SPAN_SHARED_BYTES = 10 << 10
+RECUR_ROWS = 64  # A block holds this many rows of a head's state.
+RECUR_SHARED_BYTES = 24 << 10
 
 # Drafters
-VECTOR_THREADS = 1024  # in a block of the elementwise kernels
-FEW_PREPARE_THREADS = 1024  # that make one token's input for a product of few tokens
-FEW_WARPS = 5  # at most, in a block of that product: three blocks then fit a multiprocessor
+VECTOR_THREADS = 1024  # The size of a block of the elementwise kernels.
+FEW_PREPARE_THREADS = 1024  # These prepare one token for a matmul of few tokens.
+FEW_WARPS = 5  # That matmul's blocks have at most this many, so that three fit a multiprocessor.
 
 
 @dataclass(frozen=True)
@@ -95,9 +106,9 @@ class Layout:
     name: str
     id: int
     code_bits: int
-    scale_width: int  # inputs that share a scale
-    slot_chunks: int  # that one copy brings into the ring
-    base3: bool = False  # 26 bytes for 32 bytes of codes, none of which may be 3
+    scale_width: int  # This many inputs share a scale.
+    slot_chunks: int  # One copy brings this many into the ring.
+    base3: bool = False  # 26 bytes then hold 32 bytes of codes, and no code may be 3.
 
     @property
     def code_bytes(self) -> int:
@@ -105,7 +116,7 @@ class Layout:
 
     @property
     def folds(self) -> bool:
-        """Whether int8 has room for its codes times a rounded scale."""
+        """True if int8 has room for a code times a rounded scale."""
         return self.code_bits < 8
 
     @property
@@ -118,12 +129,17 @@ class Layout:
         return 8 - self.code_bits
 
     def holds(self, kind: packs.Pack | packs.Plain) -> bool:
-        """Exactly or, in 8 bits, closely."""
-        is_exact = isinstance(kind, packs.Pack) and kind.bits <= self.code_bits and kind.group >= self.scale_width
+        """Returns whether the layout holds that type exactly or, in 8 bits, closely enough."""
+        is_exact = (
+            isinstance(kind, packs.Pack)
+            and kind.bits <= self.code_bits
+            and kind.group >= self.scale_width
+        )
         return is_exact or self.code_bits == 8
 
 
-LAYOUTS = BINARY, TERNARY, TERNARY_G64, EIGHT_BIT, COMPACT = (  # a matrix gets the first that holds it
+# A matrix gets the first layout that holds it.
+LAYOUTS = BINARY, TERNARY, TERNARY_G64, EIGHT_BIT, COMPACT = (
     Layout("Binary", id=0, code_bits=1, scale_width=128, slot_chunks=16),
     Layout("Ternary", id=1, code_bits=2, scale_width=128, slot_chunks=8),
     Layout("TernaryG64", id=2, code_bits=2, scale_width=64, slot_chunks=8),
@@ -134,14 +150,14 @@ LAYOUTS = BINARY, TERNARY, TERNARY_G64, EIGHT_BIT, COMPACT = (  # a matrix gets 
 
 @dataclass(frozen=True)
 class Tiling:
-    """How a tier cuts up a prompt's products and attention."""
+    """How a tier cuts up prefill's matmuls and attention."""
 
-    matmul_warps: int = 8  # that compute
+    matmul_warps: int = 8  # The warps that compute.
     warp_tiles: int = 4
-    matmul_tokens: int = 64  # that a block multiplies at once
-    matmul_stages: int = 2  # of inputs, in shared memory
+    matmul_tokens: int = 64  # A block multiplies this many at once.
+    matmul_stages: int = 2  # The stages of inputs that shared memory holds.
     stage_token_bytes: int = 144
-    flash_queries: int = 64  # pairs of token and head in a block
+    flash_queries: int = 64  # A block takes this many pairs of token and head.
     flash_keys: int = 32
 
     @property
@@ -171,8 +187,8 @@ TILINGS = {
 }
 
 
-class Kind(IntEnum):
-    """What an op does. Matrix products are named for their epilogue."""
+class OpKind(IntEnum):
+    """What an op does. Matmuls are named for their epilogue."""
 
     PROJECT = 0
     RESIDUAL = 1
@@ -185,20 +201,20 @@ class Kind(IntEnum):
     ARGMAX = 8
 
 
-PRODUCTS = (Kind.PROJECT, Kind.RESIDUAL, Kind.SWIGLU, Kind.LOGITS)
+MATMULS = (OpKind.PROJECT, OpKind.RESIDUAL, OpKind.SWIGLU, OpKind.LOGITS)
 
 
-class Source(IntEnum):
-    """Where a prompt's product finds its input."""
+class InputSource(IntEnum):
+    """Where a prefill matmul finds its input."""
 
     FROM_RESIDUAL = 0
-    FROM_WIDE = 1
+    FROM_ACTIVATIONS = 1
     FROM_ATTENTION = 2
     FROM_DELTA = 3
-    FROM_GATED = 4  # in `wide`, as bf16
+    FROM_GATED = 4  # In `activations`, as bf16.
 
 
-class Stage(IntEnum):
+class Mark(IntEnum):
     """The times that the timeline records in each phase."""
 
     STARTED = 0
@@ -208,15 +224,17 @@ class Stage(IntEnum):
     POSTED = 4
 
 
-MARKS = len(Stage)
-_ENUMS = (Kind, Source, Stage)
+MARKS = len(Mark)
+_ENUMS = (OpKind, InputSource, Mark)
 
 
 @dataclass(frozen=True)
 class Card:
+    """What planning needs to know of a GPU."""
+
     tier: int
     multiprocessors: int
-    shared_bytes: int  # that one block may have
+    shared_bytes: int  # The most that one block may have.
 
     @property
     def tiling(self) -> Tiling:
@@ -239,14 +257,14 @@ Buffers = dict[str, Buffer]
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: str  # module.name
+    kernel: str  # As "module.name".
     blocks: int
     threads: int
     shared_bytes: int
     argument: Any
-    cooperative: bool = False  # keeps all blocks resident
-    early: bool = False  # lets them start before the last kernel has ended
-    clears: Buffer | None = None  # a buffer to zero before the launch
+    cooperative: bool = False  # Keeps all blocks resident.
+    early: bool = False  # Lets the blocks start before the last kernel has ended.
+    clears: Buffer | None = None  # A buffer to zero before the launch.
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -269,7 +287,7 @@ def _all(c_type: str, names: str) -> list[str]:
 
 
 def _struct(name: str, *members: str, base: Any = ctypes.Structure) -> Any:
-    """A struct for both languages, from the C declarations of its members."""
+    """Defines a struct for both languages, from the C declarations of its members."""
     fields = []
     for member in members:
         c_type, declarator = member.rsplit(" ", 1)
@@ -283,50 +301,54 @@ def _struct(name: str, *members: str, base: Any = ctypes.Structure) -> Any:
 
 
 Row = _struct(
-    "Row",  # one token of a step, and where its sequence lives
-    "u8* state",  # what does not grow: recurrent state and taps
-    "u8* kv",  # the KV cache: the tokens, then planes of keys and values
-    "int capacity",  # of the KV cache, in tokens
+    "Row",  # One token of a step, and where its sequence lies.
+    "u8* state",  # See `SequencePlan` for this buffer and the next.
+    "u8* kv",
+    "int capacity",  # The tokens that the KV cache can hold.
     "int position",
-    "int token",  # NO_TOKEN: the one at its position, which is NO_TOKEN again if the sequence has halted
-    "short run",  # how many rows its sequence has in this step, or 0 if it is not the first of them
-    "short deferred",  # tokens before its position that wait in its sequence's log
+    # NO_TOKEN stands for the token at its position. That is NO_TOKEN again after a stop token.
+    "int token",
+    # A sequence's rows lie together, as a run. Its first row has its length, and the others have 0.
+    "short run_length",
+    "short deferred",  # The tokens before its position whose updates wait in the sequence's log.
 )
 
 Rows = _struct("Rows", "int sequences", "int firsts[STEP_ROWS]", "Row all[STEP_ROWS]")
 
-SampleParams = _struct(
-    "SampleParams",
+RowParams = _struct(
+    "RowParams",  # A row's `SampleParams`.
     "u64 seed",
     "int top_k",
     *_all("float", "temperature top_p min_p repeat_penalty presence_penalty frequency_penalty"),
-    "int penalty_window",  # 0 without penalties
+    "int penalty_window",  # It is 0 without penalties.
     "int has_logprobs",
     "int logprobs",
-    "int halts[MAX_HALTS]",
+    "int stop_tokens[MAX_STOP_TOKENS]",
 )
 
-Logprobs = _struct("Logprobs", "int tokens[LOGPROB_PLACES]", "float values[LOGPROB_PLACES]")
+LogprobReport = _struct(
+    "LogprobReport", "int tokens[LOGPROB_PLACES]", "float values[LOGPROB_PLACES]"
+)
 
-Table = _struct(
-    "Table",  # all that changes from step to step, so that phases, launches and graphs need not
+StepTable = _struct(
+    "StepTable",  # All that changes from step to step, so that launches and graphs need not.
     "Rows rows",
-    "SampleParams params[STEP_ROWS]",
-    "int sampled[STEP_ROWS]",  # NO_TOKEN for a token that halts
-    "int* mailbox",  # the host's copy of each sampled token; NO_TOKEN for non-finite logits
-    "Logprobs* logprobs",  # for each row, in the host's memory
-    "const u32* masks",  # likewise: a bit for each token that is allowed
-    "u32 masked",  # a bit for each row that has one
+    "RowParams params[STEP_ROWS]",
+    "int sampled[STEP_ROWS]",  # A stop token is NO_TOKEN here.
+    "int* mailbox",  # The host's copy of each token. It is NO_TOKEN if the logits are not finite.
+    "LogprobReport* logprobs",  # One for each row, in the host's memory.
+    "const u32* masks",  # One for each row, in the host's memory, with a bit for each token.
+    "u32 masked",  # A bit for each row that has a mask.
 )
 
 Shape = _struct(
-    "Shape",  # of a model, as its kernels need it
-    "const u64* rope_turns",  # per position, in units of 2^-64 turns
+    "Shape",  # A model's configuration, as its kernels need it.
+    "const u64* rope_turns",  # See `Config.rope_turns`.
     *_all("int", "hidden heads kv_heads"),
-    "int query_group",  # heads that share a KV head
+    "int query_group",  # This many heads share a KV head.
     *_all("int", "head_size gated_queries rope_size key_heads value_heads"),
-    "int tap_stride",  # floats from one position's taps to the next one's
-    "int tap_positions",  # that are kept, in a ring
+    "int hidden_state_stride",  # The floats from one position's saved hidden states to the next's.
+    "int hidden_state_positions",  # A ring holds the hidden states of this many positions.
     "int key_type",
     "int value_type",
     "float eps",
@@ -337,212 +359,237 @@ Matrix = _struct(
     "Matrix",
     "const u8* weights",
     *_all("int", "layout shift_mask chunk_bytes slot_chunks width tiles"),
-    "int rotation",  # Hadamard block of the input, or 0
-    "int columns",  # chunks per tile
+    "int rotation",  # The size of the input's Hadamard blocks, or 0.
+    "int columns",  # The chunks in a tile.
 )
 
-Sharing = _struct(
-    "Sharing",  # how a step's blocks share out a matrix's tiles
-    "u32 reciprocal",  # 65536 / columns, rounded up
+TileSplit = _struct(
+    "TileSplit",  # How a step's blocks divide up a matrix's tiles.
+    "u32 reciprocal",  # 65536 / columns, rounded up.
     "int round_tiles",
-    "int unit_tiles",  # tiles that must stay in one block
+    "int unit_tiles",  # The tiles of a unit must stay in one block.
     "int block_units",
-    "int extra_units",  # this many blocks take one unit more
+    "int extra_units",  # This many blocks take one unit more.
 )
 
 DeltaLayer = _struct(
     "DeltaLayer",
-    "const float* constants",  # the conv kernel, ssm_a and the dt bias, end to end
-    "void* log",  # what verifying leaves for the replay
-    "int state",  # an offset into a row's state
-    "int history",  # likewise, of the conv's last inputs
-    "int deferred",  # likewise, of the log that wide steps keep
-    "int regroup",  # whether to order the output by key head
+    "const float* constants",  # The conv kernel, ssm_a and the dt bias, end to end.
+    "void* log",  # A step that verifies drafts leaves its updates here.
+    "int state",  # The offset of the recurrent state, in a row's state.
+    "int history",  # The offset of the conv's last inputs.
+    "int deferred",  # The offset of the log that wide steps keep.
+    "int regroup",  # True if the output is ordered by key head.
 )
 
 AttentionLayer = _struct(
     "AttentionLayer",
-    "const float* norms",  # of queries, then of keys
-    "const float* mean_keys",  # what is taken from each KV head's keys, or null
-    "int keys",  # an offset into a row's KV cache, in bytes for each token of its capacity
+    "const float* norms",  # The weights for queries, and then for keys.
+    "const float* mean_keys",  # They are subtracted from each KV head's keys. It may be null.
+    "int keys",  # See `Plane.offset`.
     "int values",
 )
 
 Phase = _struct(
-    "Phase",  # an op of a step. Only the members that its kind uses are filled in.
-    "Matrix matrix",  # of a product, or of EMBED
+    "Phase",  # An op of a step. Only the members that its kind uses are filled in.
+    "Matrix matrix",  # For a matmul, or for EMBED.
     "const void* input",
     "void* output",
-    "const float* gain",  # multiplies each output: the next norm's weights and rotation signs
-    "const float* signs",  # of a rotated embedding
-    "const float* gates",  # alpha and beta's weights, where they are no part of a PROJECT's matrix
+    "const float* gain",  # Multiplies each output: the next norm's weights and rotation's signs.
+    "const float* signs",  # For a rotated embedding.
+    "const float* gates",  # Alpha and beta's weights, if they are no part of a PROJECT's matrix.
     "DeltaLayer delta",
     "AttentionLayer attention",
-    "Kind kind",
-    "Sharing sharing",
-    "int tap",  # where the residual that this phase leaves is kept, or NO_TAP
-    "int outputs",  # of LOGITS: the vocabulary, without the last tile's padding
-    "int input_tag",  # tags hold a bit for even steps and one for odd steps
+    "OpKind kind",
+    "TileSplit tile_split",
+    "int hidden_state",  # The offset at which a row's state saves the new residual, or NOT_SAVED.
+    "int outputs",  # For LOGITS: the vocabulary, without the last tile's padding.
+    "int input_tag",  # A tag has one bit for even steps and one for odd steps.
     "int output_tag",
     "int scaled_tag",
-    "int serial",  # pairs a MERGE or ARGMAX with the phase that feeds it
+    "int serial",  # Pairs a MERGE or ARGMAX with the phase that feeds it.
 )
 
 Step = _struct(
     "Step",
     "const Phase* phases",
-    "Table* table",
-    "u32* epoch",  # counts steps of one row, and is never reset
+    "StepTable* table",
+    "u32* epoch",  # Counts the steps of one row, and is never reset.
     "float* residual",
-    "uint4* scaled",  # the residual times the next norm's weights
-    "u32* squares",  # the residual's sum of squares, per tile
-    "uint4* splits",  # attention results, per share of the keys
-    "uint4* candidates",  # each block's best logit
+    "uint4* scaled",  # The residual, times the next norm's weights.
+    "u32* squares",  # The residual's sum of squares, for each tile.
+    "uint4* splits",  # Attention's results, for each split of the keys.
+    "uint4* candidates",  # Each block's best logit.
     "u64* timeline",
-    "u32* arrivals",  # this and the next four serve steps of several rows
+    "u32* arrivals",  # This member and the next four serve steps of several rows.
     "u8* quantised",
-    "float* inverse_rms",  # of each token, in a wide step
+    "float* inverse_rms",  # For each token of a wide step.
     "int tokens",
-    "int stride",  # bytes from a token's hand-offs to the next one's
-    "int first",  # phase
-    *_all("int", "last ring_offset slots slot_bytes in_flight"),
-    "int in_flight_ahead",  # of a product whose input has yet to arrive
+    "int stride",  # The bytes from one token's hand-off buffers to the next token's.
+    "int first",  # The kernel runs phases `first` to `last - 1`.
+    *_all("int", "last ring_offset slots slot_bytes"),
+    "int in_flight",  # The ring's copies that may be under way at once.
+    "int in_flight_ahead",  # The same, for a matmul whose input has yet to arrive.
     "int max_splits",
-    "int prefetched_bytes",  # of the phase after the last, by each block
+    "int prefetched_bytes",  # Each block asks L2 for this much of the phase after its last.
     base=Shape,
 )
 
 Blocks = _struct(
-    "Blocks",  # as in a file
+    "Blocks",  # Weights as a file stores them.
     "const u8* data",
     *_all("int", "type_id block_size block_bytes"),
-    "int scale_at",  # in a block whose weights are whole multiples of one scale, or -1
+    "int scale_at",  # See `Plain.scale_at`.
 )
 
-Vectors = _struct("Vectors", "float* data", "int stride")  # one for each token, that many floats apart
+Vectors = _struct("Vectors", "float* data", "int stride")  # One for each token, `stride` apart.
 
-# The arguments of `decode.cu` and `rows.cu`. A table among them spares a launch, but a graph's are fixed.
-StepArgs = _struct("StepArgs", "Step step", "Table table", "int brings_table")
-SetTableArgs = _struct("SetTableArgs", "Table value", "Table* table")
-KeepArgs = _struct("KeepArgs", "const Phase* phases", "int heads", "const Table* tables", "int rows")
+# The arguments of `decode.cu` and `rows.cu`. Bringing the table along spares a launch, but a graph
+# cannot do that, because its arguments are fixed.
+StepArgs = _struct("StepArgs", "Step step", "StepTable table", "int brings_table")
+SetTableArgs = _struct("SetTableArgs", "StepTable value", "StepTable* table")
+KeepArgs = _struct(
+    "KeepArgs", "const Phase* phases", "int heads", "const StepTable* tables", "int rows"
+)
 DeferredArgs = _struct("DeferredArgs", "const Phase* phases", "int heads", "Row row")
-CopyArgs = _struct("CopyArgs", "Row destination", "Row source", "const int* strips", "int positions", "int parts")
+CopyArgs = _struct(
+    "CopyArgs", "Row destination", "Row source", "const int* strips", "int positions", "int parts"
+)
 ReadArgs = _struct("ReadArgs", "const uint4* data", "u64 count", "u32* sink")
 RepackArgs = _struct(
-    "RepackArgs", "Blocks source", "u8* destination", "int layout", "int rows", "int width", "int tile_stride"
+    "RepackArgs", "Blocks source", "u8* destination", *_all("int", "layout rows width tile_stride")
 )
 SampleArgs = _struct(
-    "SampleArgs",  # a block to each of the table's rows
-    "Table* table",
+    "SampleArgs",  # Each block takes one of the table's rows.
+    "StepTable* table",
     "float* logits",
-    "int* lists",  # twice the vocabulary for each row
-    "int stride",  # bytes between rows of logits
+    "int* lists",  # Scratch of twice the vocabulary for each row.
+    "int stride",  # The bytes between rows of logits.
     "int vocabulary",
-    "int ahead",  # of the row, for a drafter
-    "int blocks",  # of the step, if it left candidates
-    "const uint4* candidates",  # for each row and block: see argmax.cuh
+    "int ahead",  # For a drafter: how many tokens past the row's this one comes.
+    "int blocks",  # The step's blocks, if they left candidates, or else 0.
+    "const uint4* candidates",  # One for each row and block. See cuda/step/argmax.cuh.
 )
 
-# The arguments of `wide.cu`. A kernel that joins two phases gets both, and `reader` if it quantises for that.
+# The arguments of `wide.cu`. A kernel may finish the phase `before` its phase, and may quantise its
+# output for the matrix `reader`.
 WideArgs = _struct("WideArgs", "Step step", "Phase phase", "Phase before", "Matrix reader")
-ProductArgs = _struct(
-    "ProductArgs",
+WideMatmulArgs = _struct(
+    "WideMatmulArgs",
     "Matrix matrix",
-    "const u8* inputs",  # see `ItemInputs`
+    "const u8* inputs",  # See `ItemInputs`.
     "const float* inverse_rms",
     "const float* gain",
-    "u8* output",  # of a residual product: each run's sums
-    "Kind kind",
-    "int stride",  # bytes from a token's output to the next one's
-    *_all("int", "tokens runs"),
-    "int unit_items",  # that a block takes through the columns together
+    "u8* output",  # A residual matmul leaves the sums of each split-K slice here.
+    "OpKind kind",
+    "int stride",  # The bytes from one token's output to the next token's.
+    *_all("int", "tokens k_slices"),
+    "int unit_items",  # A block takes this many items through the columns together.
     *_all("int", "stages stage_bytes"),
-    "const Table* tables",
-    "int state",  # of the delta rule that comes next, as an offset into a row's state
-    "int state_bytes",  # of one row, or 0 if none comes
-    "int prefetched_bytes",  # of all rows
+    "const StepTable* tables",
+    "int state",  # If a delta rule comes next, the offset of its state, which is prefetched.
+    "int state_bytes",  # That state's size in one row, or 0 if no delta rule comes.
+    "int prefetched_bytes",  # The limit for all rows together.
 )
 
-Passages = _struct(
-    "Passages",  # of a pass: runs of tokens, each from its own sequence and with a row in the tables
-    "const Table* tables",
-    "int count",  # with more than one, a row's run counts its tokens, and the pass may end in padding
+PrefillChunks = _struct(
+    "PrefillChunks",  # Each chunk of a pass has a row in the tables.
+    "const StepTable* tables",
+    "int count",  # If it is over 1, run lengths count the tokens, and padding may follow those.
     "int tokens",
 )
 
-# The arguments of `prefill.cu`. A passage starts at its row's position plus any `offset`. `wide` holds a product's
-# result, with `stride` floats for each token.
-_ON_TOKENS = ("Shape shape", "Passages passages", "float* wide", "int stride", "int tokens")
+# The arguments of `prefill.cu`. A prefill chunk starts at its row's position, plus any `offset`.
+# `activations` holds a matmul's result, with `stride` floats for each token.
+_PASS_MEMBERS = (
+    "Shape shape",
+    "PrefillChunks chunks",
+    "float* activations",
+    "int stride",
+    "int tokens",
+)
 EmbedArgs = _struct(
-    "EmbedArgs", "Matrix matrix", "const float* signs", "Passages passages", "float* output", "int stride", "int offset"
+    "EmbedArgs",
+    "Matrix matrix",
+    "const float* signs",
+    "PrefillChunks chunks",
+    "float* output",
+    "int stride",
+    "int offset",
 )
 PrepareArgs = _struct(
     "PrepareArgs",
-    *_ON_TOKENS,
-    "Matrix matrix",  # that will read the result
-    "u8* inputs",  # the result: see matmul.cuh
-    "float* token_scales",  # that the product's results are multiplied by
+    *_PASS_MEMBERS,
+    "Matrix matrix",  # The matrix that will read the result.
+    "u8* inputs",  # The result. See cuda/prompt/matmul.cuh.
+    "float* token_scales",  # The matmul's results are multiplied by these.
     "float* residuals",
-    "const float* parts",  # a residual product's shares, or a mixer's output
+    "const float* parts",  # A residual matmul's split-K slices, or a mixer's output.
     "const float* gain",
-    "float* chosen",  # a copy of these tokens' residuals, end to end, or null
-    "u16* normed",  # a copy for dense gates, or null
-    "Source source",
-    *_all("int", "shares whole_tokens"),  # as the last product left them
-    "int first",  # token, or LAST_TOKENS
-    *_all("int", "is_folded regroup tap"),
+    "float* chosen",  # Gets a copy of these tokens' residuals, end to end. It may be null.
+    "u16* normed",  # Gets a copy of the input for dense gates. It may be null.
+    "InputSource source",
+    *_all("int", "k_slices whole_tokens"),  # As the last matmul left them in `parts`.
+    "int first",  # The first token, or LAST_TOKENS.
+    *_all("int", "is_folded regroup hidden_state"),
 )
 MatmulArgs = _struct(
     "MatmulArgs",
     "Matrix matrix",
     "u8* inputs",
     "const float* token_scales",
-    "const float* row_steps",  # of a folded product, or null
-    "float4* totals",  # of segments, or null if shared memory has room for them
-    "float* output",  # [share][token][stride], without the whole tokens' later shares
+    "const float* row_scales",  # For a folded matrix, and otherwise null.
+    "float4* totals",  # The running totals of segments, or null if shared memory has room for them.
+    "float* output",  # As [slice][token][stride]. Only the first slice has the whole tokens.
     "int stride",
     "int tokens",
-    "int segments",  # of the inputs, whose sums are added up in order
-    "int shares",  # one for each segment, or one for all
-    "int whole_tokens",  # at the start, which have one share only
+    "int segments",  # The inputs are cut into these, whose sums are added up in order.
+    "int k_slices",  # Either one for each segment, or one for all.
+    "int whole_tokens",  # This many tokens at the start have only one slice.
     "int is_swiglu",
-    "float* residuals",  # if not null, a token's only share is added to these
+    "float* residuals",  # Unless it is null, a token that has only one slice is added to these.
 )
-MeasureArgs = _struct("MeasureArgs", "Matrix matrix", "float* row_steps", "float* tile_errors")
-GatesArgs = _struct("GatesArgs", *_ON_TOKENS, "const float* weights", "const u16* normed")
-DeltaArgs = _struct("DeltaArgs", *_ON_TOKENS, "DeltaLayer layer", "u8* spans", "float* output")
+MeasureArgs = _struct("MeasureArgs", "Matrix matrix", "float* row_scales", "float* tile_errors")
+GatesArgs = _struct("GatesArgs", *_PASS_MEMBERS, "const float* weights", "const u16* normed")
+DeltaArgs = _struct("DeltaArgs", *_PASS_MEMBERS, "DeltaLayer layer", "u8* spans", "float* output")
 AttentionArgs = _struct(
     "AttentionArgs",
-    *_ON_TOKENS,
+    *_PASS_MEMBERS,
     "AttentionLayer layer",
     "u16* queries",
     "float* output",
     "int offset",
-    "int window",  # of a drafter's block, or 0 for causal attention
+    "int window",  # The sliding window of a drafter's block, or 0 for causal attention.
     "int block_queries",
 )
 
 # The arguments of `draft.cu`.
-_ON_VECTORS = ("int tokens", "int width", "Vectors output")
-TapsArgs = _struct("TapsArgs", *_ON_VECTORS, "const Row* row", "int start", "int positions", "int offset")
-NormArgs = _struct("NormArgs", *_ON_VECTORS, "Vectors input", "const float* weights", "float eps")
-ScatterArgs = _struct("ScatterArgs", *_ON_VECTORS, "Vectors input", "const float* places", "int accumulates")
+_VECTOR_MEMBERS = ("int tokens", "int width", "Vectors output")
+HiddenStatesArgs = _struct(
+    "HiddenStatesArgs", *_VECTOR_MEMBERS, "const Row* row", *_all("int", "start positions offset")
+)
+NormArgs = _struct(
+    "NormArgs", *_VECTOR_MEMBERS, "Vectors input", "const float* weights", "float eps"
+)
+ScatterArgs = _struct(
+    "ScatterArgs", *_VECTOR_MEMBERS, "Vectors input", "const float* places", "int accumulates"
+)
 ConvolveArgs = _struct(
     "ConvolveArgs",
-    *_ON_VECTORS,
+    *_VECTOR_MEMBERS,
     "Vectors input",
     "Vectors dynamic",
     "const float* weights",
-    "int group",  # channels that share a dynamic weight
+    "int group",  # This many channels share a dynamic weight.
     "int accumulates",
 )
 SelectArgs = _struct(
     "SelectArgs",
     "SampleArgs sample",
-    "Matrix successors",  # DFlash2's, or 0 wide
+    "Matrix successors",  # DFlash2's table. For other drafters it is 0 wide.
     "const float* predecessor",
     "const float* selector",
-    "float* probability",  # of the choice, or null
+    "float* probability",  # Gets the probability of the choice. It may be null.
 )
 
 
@@ -551,24 +598,49 @@ def _constants(values: dict[str, Any], prefix: str = "") -> list[str]:
 
 
 def header() -> str:
-    """The C++ view of this module."""
+    """Returns the text of `abi.cuh`, which is this module in C++."""
     lines = ["#pragma once", "using u8 = unsigned char;", "using u16 = unsigned short;"]
     lines += ["using u32 = unsigned;", "using u64 = unsigned long long;"]
-    lines += _constants({name: value for name, value in globals().items() if name.isupper() and isinstance(value, int)})
+    lines += _constants(
+        {
+            name: value
+            for name, value in globals().items()
+            if name.isupper() and isinstance(value, int)
+        }
+    )
     lines += _constants(dict(engine.KvType.__members__))
     for enum in _ENUMS:
-        lines.append(f"enum {enum.__name__} : int {{ {', '.join(f'{own.name} = {own}' for own in enum)} }};")
+        members = ", ".join(f"{member.name} = {member}" for member in enum)
+        lines.append(f"enum {enum.__name__} : int {{ {members} }};")
     lines += _constants({f"GGML_{kind.name}": kind.type_id for kind in packs.ON_GPU})
     for layout in LAYOUTS:
-        names = ("id", "code_bits", "code_bytes", "scale_width", "shift_mask", "chunk_bytes", "slot_chunks")
+        names = (
+            "id",
+            "code_bits",
+            "code_bytes",
+            "scale_width",
+            "shift_mask",
+            "chunk_bytes",
+            "slot_chunks",
+        )
         sizes = {name.upper(): getattr(layout, name) for name in names}
         lines += [f"struct {layout.name}Sizes {{", *_constants(sizes, "static "), "};"]
-    lines.append("#define FOR_EACH_LAYOUT(DO) " + " ".join(f"DO({layout.name})" for layout in LAYOUTS))
+    lines.append(
+        "#define FOR_EACH_LAYOUT(DO) " + " ".join(f"DO({layout.name})" for layout in LAYOUTS)
+    )
     folding = (layout for layout in LAYOUTS if layout.folds)
-    lines.append("#define FOR_EACH_FOLDING_LAYOUT(DO) " + " ".join(f"DO({layout.name})" for layout in folding))
+    lines.append(
+        "#define FOR_EACH_FOLDING_LAYOUT(DO) "
+        + " ".join(f"DO({layout.name})" for layout in folding)
+    )
     for tier, tiling in TILINGS.items():
-        lines += [f"#if TIER == {tier}", *_constants({k.upper(): v for k, v in asdict(tiling).items()}), "#endif"]
+        lines += [
+            f"#if TIER == {tier}",
+            *_constants({k.upper(): v for k, v in asdict(tiling).items()}),
+            "#endif",
+        ]
     for struct, declaration in _DECLARATIONS.items():
         lines.append(declaration)
-        lines.append(f'static_assert(sizeof({struct.__name__}) == {ctypes.sizeof(struct)}, "gpu/abi.py disagrees");')
+        same_size = f"sizeof({struct.__name__}) == {ctypes.sizeof(struct)}"
+        lines.append(f'static_assert({same_size}, "gpu/abi.py disagrees");')
     return "\n".join(lines) + "\n"

@@ -1,7 +1,7 @@
-"""The compiled kernels: which binary a card gets, and how NVRTC's wheel makes it.
+"""Chooses the binary that a card gets, and compiles binaries with NVRTC.
 
-A wheel holds every binary. A checkout compiles those that it needs, under names that hash their sources, so a stale
-one is never found.
+A wheel holds every binary. A checkout compiles those that it needs, under names that hash their
+sources, so it never finds a stale one.
 """
 
 import ctypes
@@ -18,34 +18,37 @@ from typing import Any, NamedTuple
 SOURCES = Path(__file__).parents[2] / "cuda"
 DIRECTORY = Path(__file__).parents[1] / "ptx"
 NVRTC = "nvidia-cuda-nvrtc-cu12"
-MODULES = ("wide", "prefill", "rows", "decode", "draft")  # Volta takes longest, and most of that for the first
+# The slowest to compile comes first, so that the others run beside it.
+MODULES = ("wide", "prefill", "rows", "decode", "draft")
 TIMED_MODULES = ("timeline", "timeline_rows")
-TIERS = (90, 80, 75, 70)  # see cuda/common/ptx.cuh
-# A cubin spares the seconds that the driver needs to compile PTX, and it loads on any CUDA 12 driver.
-CUBINS = {90: 90, 80: 80, 100: 80, 120: 80, 75: 75, 70: 70}  # architecture: tier
+TIERS = (90, 80, 75, 70)  # See cuda/common/ptx.cuh.
+# The tier for each architecture that gets a cubin. A cubin loads on any CUDA 12 driver, and spares
+# the seconds that the driver needs to compile PTX.
+CUBINS = {90: 90, 80: 80, 100: 80, 120: 80, 75: 75, 70: 70}
 _FLAGS = (
     "-std=c++17",
-    "-default-device",  # for generic lambdas
+    "-default-device",  # Generic lambdas need this.
     "--ftz=true",
-    "--fmad=false",  # steps of several rows must round as those of one, wherever an op is inlined
+    "--fmad=false",  # An op must round alike in every kernel that it is inlined into.
     "--ptxas-options=-v",
 )
 
 
 def is_checkout() -> bool:
-    return (SOURCES / "decode.cu").exists()  # beside an installed package, `cuda` is cuda-python's
+    # Beside an installed package, the `cuda` folder is cuda-python's.
+    return (SOURCES / "decode.cu").exists()
 
 
 @cache
 def _header() -> str:
-    from bonsai_run.gpu import abi  # not at the top: hatchling loads this file by its path
+    from bonsai_run.gpu import abi  # Hatchling loads this file before the package is on the path.
 
     return abi.header()
 
 
 @cache
 def _digest(name: str) -> str:
-    """Of a source file, with all that it includes and the compiler's flags."""
+    """Hashes a source file, all that it includes, and the compiler's flags."""
     text = _header() if name == "abi.cuh" else (SOURCES / name).read_text("utf-8")
     included = [_digest(other) for other in re.findall(r'^#include "(.+)"', text, re.MULTILINE)]
     return hashlib.sha256("\n".join([text, *included, *_FLAGS]).encode()).hexdigest()[:12]
@@ -62,27 +65,35 @@ class Binary(NamedTuple):
         return f"{module}.sm_{self.architecture}.{'cubin' if self.is_cubin else 'ptx'}"
 
     def path(self, module: str) -> Path:
-        return DIRECTORY / (f"{_digest(f'{module}.cu')}.{self.name(module)}" if is_checkout() else self.name(module))
+        prefix = _digest(f"{module}.cu") + "." if is_checkout() else ""
+        return DIRECTORY / (prefix + self.name(module))
 
 
-BINARIES = [Binary(tier, own, True) for own, tier in CUBINS.items()] + [Binary(tier, tier, False) for tier in TIERS]
+BINARIES = [Binary(tier, architecture, True) for architecture, tier in CUBINS.items()]
+BINARIES += [Binary(tier, tier, False) for tier in TIERS]
 
 
 def choose_binary(capability: int, highest_tier: int = TIERS[0]) -> Binary:
-    """The best one for a compute capability of 70 or more, given as 10 x major + minor."""
+    """Returns the best binary for a compute capability, given as 10 x major + minor."""
     # Code for Hopper's own instructions runs on no later card.
     natural = 80 if capability > 90 else next(tier for tier in TIERS if tier <= capability)
     tier = min(natural, highest_tier)
-    fitting = [a for a, t in CUBINS.items() if t == tier and a // 10 == capability // 10 and a <= capability]
+    # A cubin runs on later cards of the same major version.
+    fitting = [
+        architecture
+        for architecture in range(capability // 10 * 10, capability + 1)
+        if CUBINS.get(architecture) == tier
+    ]
     return Binary(tier, max(fitting), True) if fitting else Binary(tier, tier, False)
 
 
 def load_nvrtc() -> ctypes.CDLL:
-    """Raises ImportError if its wheel is not installed."""
-    from importlib import metadata  # slow, and only compiling needs it
+    """Loads NVRTC, or raises ImportError if its wheel is not installed."""
+    from importlib import metadata  # It is slow to import, and only compiling needs it.
 
     files = {file.name: str(file.locate()) for file in metadata.files(NVRTC) or ()}
-    ctypes.CDLL(files[min(name for name in files if "nvrtc-builtins" in name)])  # NVRTC looks for it by name
+    builtins = min(name for name in files if "nvrtc-builtins" in name)
+    ctypes.CDLL(files[builtins])  # NVRTC looks for this library by name, so it must be loaded.
     return ctypes.CDLL(files.get("libnvrtc.so.12") or files["nvrtc64_120_0.dll"])
 
 
@@ -91,10 +102,11 @@ def _strings(items: list[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 
 def _compile(nvrtc: ctypes.CDLL, module: str, architecture: int) -> str:
-    """Writes one module's cubin, and its PTX if that stands for a whole tier. Returns the assembler's report."""
+    """Writes a module's cubin, and its PTX for a tier's first architecture. Returns the log."""
     from bonsai_run.system import replacing
 
-    program, tier = ctypes.c_void_p(), CUBINS[architecture]
+    program = ctypes.c_void_p()
+    tier = CUBINS[architecture]
 
     def output(kind: str) -> bytes:
         size = ctypes.c_size_t()
@@ -109,9 +121,12 @@ def _compile(nvrtc: ctypes.CDLL, module: str, architecture: int) -> str:
         with replacing(binary.path(module)) as partial:
             partial.write_bytes(data)
 
-    source, name = (SOURCES / f"{module}.cu").read_bytes(), f"{module}.cu".encode()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name, 1, _strings([_header()]), _strings(["abi.cuh"]))
-    suffix = "a" if architecture == 90 else ""  # sm_90a has wgmma
+    source = (SOURCES / f"{module}.cu").read_bytes()
+    name = f"{module}.cu".encode()
+    nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), source, name, 1, _strings([_header()]), _strings(["abi.cuh"])
+    )
+    suffix = "a" if architecture == 90 else ""  # Only sm_90a has wgmma.
     options = [f"-arch=sm_{architecture}{suffix}", f"-DTIER={tier}", f"-I{SOURCES}", *_FLAGS]
     failed = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
     report = output("ProgramLog").rstrip(b"\0").decode()
@@ -124,10 +139,16 @@ def _compile(nvrtc: ctypes.CDLL, module: str, architecture: int) -> str:
     return report
 
 
-def compile_missing(modules: Iterable[str] = MODULES + TIMED_MODULES, binaries: list[Binary] = BINARIES) -> str:
-    """Returns the assembler's reports, with registers and spills."""
+def compile_missing(
+    modules: Iterable[str] = MODULES + TIMED_MODULES, binaries: list[Binary] = BINARIES
+) -> str:
+    """Compiles what is missing, and returns the assembler's reports of registers and spills."""
     pairs = ((module, binary) for module in modules for binary in binaries)
-    missing = dict.fromkeys((module, own.architecture) for module, own in pairs if not own.path(module).exists())
+    missing = dict.fromkeys(
+        (module, binary.architecture)
+        for module, binary in pairs
+        if not binary.path(module).exists()
+    )
     nvrtc = load_nvrtc()
     DIRECTORY.mkdir(exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -135,7 +156,7 @@ def compile_missing(modules: Iterable[str] = MODULES + TIMED_MODULES, binaries: 
 
 
 def get_build_hook() -> type:
-    """Has hatchling put every binary into a wheel. Where NVRTC has no wheel, as on macOS, it holds none."""
+    """Returns hatchling's hook, which puts every binary into a wheel if NVRTC is installed."""
     from importlib import metadata
 
     from hatchling.builders.hooks.plugin.interface import BuildHookInterface
@@ -148,7 +169,8 @@ def get_build_hook() -> type:
             compile_missing()
             for module in MODULES + TIMED_MODULES:
                 for binary in BINARIES:
-                    build_data["force_include"][str(binary.path(module))] = f"bonsai_run/ptx/{binary.name(module)}"
+                    in_wheel = f"bonsai_run/ptx/{binary.name(module)}"
+                    build_data["force_include"][str(binary.path(module))] = in_wheel
 
     return CompileKernels
 

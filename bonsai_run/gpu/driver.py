@@ -1,4 +1,4 @@
-"""Checked calls into the CUDA driver. It and `gpu/meter.py` alone import `cuda`."""
+"""Checked calls into the CUDA driver. Only this module and `gpu/meter.py` import `cuda`."""
 
 import ctypes
 import os
@@ -27,54 +27,92 @@ except ImportError as error:
 _SLOW_SECONDS = 1.0
 OLDEST_DRIVER = 12000
 _UPDATE = "install a newer NVIDIA driver (580 or later)"
-_TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INVALID_PTX", "INVALID_IMAGE", "NEWER_DRIVER")
-_FAULTS = ("LAUNCH_FAILED", "ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "LAUNCH_TIMEOUT", "MISALIGNED_ADDRESS")
-_DESTROYERS = {"CUstream": "cuStreamDestroy", "CUevent": "cuEventDestroy", "CUgraphExec": "cuGraphExecDestroy"}
-Handle = Any  # a stream, event, graph or function
+_TOO_OLD = (
+    "UNSUPPORTED_PTX_VERSION",
+    "NO_BINARY_FOR_GPU",
+    "INVALID_PTX",
+    "INVALID_IMAGE",
+    "NEWER_DRIVER",
+)
+_FAULTS = (
+    "LAUNCH_FAILED",
+    "ILLEGAL_ADDRESS",
+    "ILLEGAL_INSTRUCTION",
+    "LAUNCH_TIMEOUT",
+    "MISALIGNED_ADDRESS",
+)
+_DESTROYERS = {
+    "CUstream": "cuStreamDestroy",
+    "CUevent": "cuEventDestroy",
+    "CUgraphExec": "cuGraphExecDestroy",
+}
+Handle = Any  # A stream, event, graph or function.
 
 
 def _call(name: str, *arguments: Any) -> Any:
     try:
         status, *results = getattr(cu, name)(*arguments)
-    except RuntimeError as error:  # how the bindings report a call that the driver lacks
+    except RuntimeError as error:  # The bindings raise this for a call that the driver lacks.
         raise NoGpuError(f"the NVIDIA driver is too old ({name} is missing); {_UPDATE}") from error
     if not status:
         return results[0] if len(results) == 1 else results
     if status.name.endswith(_TOO_OLD):
-        raise NoGpuError(f"the NVIDIA driver is too old for these kernels ({status.name}); {_UPDATE}")
+        raise NoGpuError(
+            f"the NVIDIA driver is too old for these kernels ({status.name}); {_UPDATE}"
+        )
     if status.name.endswith("OUT_OF_MEMORY"):
-        raise OutOfMemoryError("the GPU ran out of memory; close other programs that use it, or lower `context`")
+        raise OutOfMemoryError(
+            "the GPU ran out of memory; close other programs that use it, or lower `context`"
+        )
     if status.name.endswith((*_FAULTS, "COOPERATIVE_LAUNCH_TOO_LARGE")):
-        raise BonsaiError(f"a GPU kernel failed ({status.name}); if other programs share the GPU, try `engine=graph`")
-    raise BonsaiError(f"the CUDA driver reports {status.name} in {name}; see whether `nvidia-smi` works")
+        raise BonsaiError(
+            f"a GPU kernel failed ({status.name}); "
+            "if other programs share the GPU, try `engine=graph`"
+        )
+    raise BonsaiError(
+        f"the CUDA driver reports {status.name} in {name}; see whether `nvidia-smi` works"
+    )
 
 
 def _start(index: int) -> int:
-    """Returns the driver's CUDA version."""
+    """Starts the driver, checks that it has that GPU, and returns its CUDA version."""
     try:
         (status,) = cu.cuInit(0)
-    except (RuntimeError, OSError) as error:  # without the library, the bindings raise instead of returning a code
+    except (RuntimeError, OSError) as error:  # The bindings raise these if there is no library.
         raise NoGpuError("no NVIDIA driver was found; install one to use a GPU") from error
     if status:
-        raise NoGpuError(f"the NVIDIA driver offers no GPU ({status.name}); check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        raise NoGpuError(
+            f"the NVIDIA driver offers no GPU ({status.name}); "
+            "check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
     version: int = _call("cuDriverGetVersion")
     if version < OLDEST_DRIVER:
-        raise NoGpuError(f"the NVIDIA driver is too old (CUDA {version // 1000}.{version % 1000 // 10}); {_UPDATE}")
-    if index >= (count := _call("cuDeviceGetCount")):
-        raise NoGpuError(f"there is no GPU cuda:{index}; this machine has {count}, counted from cuda:0")
+        raise NoGpuError(
+            f"the NVIDIA driver is too old (CUDA {version // 1000}.{version % 1000 // 10}); "
+            f"{_UPDATE}"
+        )
+    count = _call("cuDeviceGetCount")
+    if index >= count:
+        raise NoGpuError(
+            f"there is no GPU cuda:{index}; this machine has {count}, counted from cuda:0"
+        )
     return version
 
 
 def _limits() -> Card | None:
-    """BONSAI_GPU_LIMITS=tier,multiprocessors,shared bytes makes a large card stand in for a small one."""
-    if not (text := os.environ.get("BONSAI_GPU_LIMITS")):
+    """Reads BONSAI_GPU_LIMITS, with which a large card can stand in for a small one."""
+    text = os.environ.get("BONSAI_GPU_LIMITS")
+    if not text:
         return None
     try:
         card = Card(*map(int, text.split(",")))
     except (TypeError, ValueError):
         card = Card(0, 0, 0)
     if card.tier not in TIERS or card.multiprocessors < 1:
-        raise BonsaiError(f"BONSAI_GPU_LIMITS={text} is not tier,multiprocessors,shared bytes, such as 80,28,101376")
+        raise BonsaiError(
+            f"BONSAI_GPU_LIMITS={text} is not tier,multiprocessors,shared bytes, "
+            "such as 80,28,101376"
+        )
     return card
 
 
@@ -85,20 +123,23 @@ def _release(device: Handle, context: Handle, modules: dict[str, Handle]) -> Non
     cu.cuDevicePrimaryCtxRelease(device)
 
 
-@lru_cache(256)  # making one takes longer than the launch
+@lru_cache(256)  # Making a configuration takes longer than the launch.
 def _early_config(*shape: Any) -> Any:
-    config, overlap = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
+    """Returns the configuration of a launch that may start before the last kernel has ended."""
+    config = cu.CUlaunchConfig()
+    overlap = cu.CUlaunchAttribute()
     overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
     config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = shape[3:6]
     config.sharedMemBytes, config.hStream = shape[6:]
-    config.attrs, config.numAttrs = [overlap], 1
+    config.attrs = [overlap]
+    config.numAttrs = 1
     return config
 
 
 class Device:
-    """One GPU with the kernels loaded."""
+    """One GPU, with its context and its kernels."""
 
     def __init__(self, index: int = 0, limits: Card | None = None) -> None:
         self._version = _start(index)
@@ -109,14 +150,25 @@ class Device:
             return int(_call("cuDeviceGetAttribute", key, self._device))
 
         self.name: str = _call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
-        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute(
+            "COMPUTE_CAPABILITY_MINOR"
+        )
         if capability < TIERS[-1]:
-            raise NoGpuError(f"the {self.name} is too old (compute capability {capability / 10}); 7.0 is the least")
-        whole = Card(TIERS[0], attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+            raise NoGpuError(
+                f"the {self.name} is too old (compute capability {capability / 10}); "
+                "7.0 is the least"
+            )
+        whole = Card(
+            TIERS[0],
+            attribute("MULTIPROCESSOR_COUNT"),
+            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
         limits = limits or _limits() or whole
         self._binary = choose_binary(capability, limits.tier)
         multiprocessors = min(whole.multiprocessors, limits.multiprocessors)
-        self.card = Card(self._binary.tier, multiprocessors, min(whole.shared_bytes, limits.shared_bytes))
+        self.card = Card(
+            self._binary.tier, multiprocessors, min(whole.shared_bytes, limits.shared_bytes)
+        )
         self._compile(MODULES)
         self.cooperative = bool(attribute("COOPERATIVE_LAUNCH"))
         self._is_integrated = bool(attribute("INTEGRATED"))
@@ -127,17 +179,17 @@ class Device:
         self.close.atexit = False
         try:
             self.enter()
-            self._settle_binary()
+            self._fall_back_to_ptx_if_refused()
         except BonsaiError:
             self.close()
             raise
 
     def enter(self) -> None:
-        """Each thread calls this before anything else. If it fails, so does the next call."""
+        """Makes the context current, as each thread must. A failure shows in the next call."""
         cu.cuCtxSetCurrent(self._context)
 
-    def _settle_binary(self) -> None:
-        """A Jetson may refuse a cubin that its compute capability should allow."""
+    def _fall_back_to_ptx_if_refused(self) -> None:
+        """Loads the first module. A Jetson may refuse a cubin that should suit it."""
         try:
             self._module("decode")
         except NoGpuError:
@@ -147,28 +199,36 @@ class Device:
             self._module("decode")
 
     def _compile(self, modules: Collection[str]) -> None:
-        """In a checkout, compiles those that are missing or older than their sources."""
+        """In a checkout, compiles the modules that are missing or older than their sources."""
         if all(self._binary.path(module).exists() for module in modules):
             return
         if not build.is_checkout():
-            raise NoGpuError("this install has no compiled kernels; install the package again, on this system")
+            raise NoGpuError(
+                "this install has no compiled kernels; install the package again, on this system"
+            )
         try:
             with self._saying_if_slow():
                 build.compile_missing(modules, [self._binary])
         except ImportError as error:
-            raise BonsaiError("the kernels are not compiled from the present sources; run `make kernels`") from error
+            raise BonsaiError(
+                "the kernels are not compiled from the present sources; run `make kernels`"
+            ) from error
 
     def _module(self, name: str) -> Handle:
         if name not in self._modules:
             self._compile([name])
             with nullcontext() if self._binary.is_cubin else self._saying_if_slow():
-                self._modules[name] = _call("cuModuleLoadData", self._binary.path(name).read_bytes() + b"\0")
+                self._modules[name] = _call(
+                    "cuModuleLoadData", self._binary.path(name).read_bytes() + b"\0"
+                )
         return self._modules[name]
 
     @contextmanager
     def _saying_if_slow(self) -> Iterator[None]:
-        """By a timer, because the driver does not tell whether it has compiled this PTX before."""
-        notice = threading.Timer(_SLOW_SECONDS, warn, ["compiling the kernels for this card; later runs are quick"])
+        """Tells the user if the block is slow. The driver does not say whether it must compile."""
+        notice = threading.Timer(
+            _SLOW_SECONDS, warn, ["compiling the kernels for this card; later runs are quick"]
+        )
         notice.start()
         try:
             yield
@@ -176,7 +236,7 @@ class Device:
             notice.cancel()
 
     def kernel(self, qualified_name: str) -> Handle:
-        """Its module is loaded when it is first needed."""
+        """Returns the kernel called "module.name", and loads its module if need be."""
         if qualified_name not in self._kernels:
             module, name = qualified_name.split(".")
             function = _call("cuModuleGetFunction", self._module(module), name.encode())
@@ -187,29 +247,34 @@ class Device:
 
     @property
     def arithmetic(self) -> str:
-        """All that decides how this device rounds."""
+        """Names all that decides how this device rounds."""
         code = b"".join(self._binary.path(module).read_bytes() for module in MODULES)
         return f"{self.name} {astuple(self.card)} {zlib.crc32(code):08x}"
 
-    def memory(self) -> tuple[int, int]:
-        """Free and total bytes. Where the GPU shares the host's memory, the driver counts cached files as used."""
+    def _memory(self) -> tuple[int, int]:
+        """Returns the free bytes and the total."""
         self.enter()
         free, total = _call("cuMemGetInfo")
-        return max(free, min(total, available_memory())) if self._is_integrated else free, total
+        if self._is_integrated:  # It shares the host's memory, and cached files count as used.
+            free = max(free, min(total, available_memory()))
+        return free, total
+
+    def free_bytes(self) -> int:
+        return self._memory()[0]
 
     def bus_id(self) -> str:
         return str(_call("cuDeviceGetPCIBusId", 32, self._device).split(b"\0")[0].decode())
 
-    def in_use(self) -> int:
-        """Bytes, by all programs."""
-        free, total = self.memory()
+    def used_bytes(self) -> int:
+        """Returns the VRAM that all programs together are using."""
+        free, total = self._memory()
         return total - free
 
     def allocate(self, size: int) -> int:
         return int(_call("cuMemAlloc", size))
 
     def allocate_pinned(self, size: int) -> np.ndarray:
-        """Host bytes that kernels can address too."""
+        """Allocates host memory that kernels can address too."""
         address = int(_call("cuMemHostAlloc", size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
@@ -220,14 +285,14 @@ class Device:
         return _call("cuEventCreate", cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
     def free(self, thing: Handle) -> None:
-        """Frees what this device made. Unchecked, so that it cannot hide the failure that led here."""
+        """Frees what this device made. It never raises, which would hide an earlier failure."""
         if isinstance(thing, np.ndarray):
             cu.cuMemFreeHost(thing.ctypes.data)
         else:
             getattr(cu, _DESTROYERS.get(type(thing).__name__, "cuMemFree"))(thing)
 
     def drain(self, stream: Handle) -> None:
-        """Waits like `synchronize`, but unchecked like `free`."""
+        """Waits like `synchronize`, but never raises."""
         cu.cuStreamSynchronize(stream)
 
     def synchronize(self, stream: Handle) -> None:
@@ -246,7 +311,7 @@ class Device:
         _call("cuMemsetD32Async", address, word, count, stream)
 
     def write(self, address: int, array: np.ndarray, stream: Handle) -> None:
-        """Pinned memory must stay as it is until the stream has passed; other memory is copied at once."""
+        """Queues a copy to VRAM. A pinned array must stay unchanged until the copy has run."""
         array = np.ascontiguousarray(array)
         _call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, stream)
 
@@ -273,7 +338,11 @@ class Device:
             _call("cuLaunchKernel", kernel, *shape, arguments, 0)
 
     def capture(self, launches: list[Launch], stream: Handle) -> Handle:
-        _call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        _call(
+            "cuStreamBeginCapture",
+            stream,
+            cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+        )
         try:
             for launch in launches:
                 self.launch(launch, stream)

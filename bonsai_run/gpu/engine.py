@@ -1,31 +1,44 @@
-"""The GPU engine: holds the weights, and turns rows into launches on one stream."""
+"""The GPU engine. It holds the weights, and turns passes and steps into launches on one stream."""
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from bonsai_run.engine import LogitsSink, Meter, Passage, Progress, Row, Sampler, Ticket, Vram, ignore
+from bonsai_run.engine import (
+    ContextNeed,
+    DecodeRow,
+    Engine,
+    LogitsSink,
+    Meter,
+    PendingStep,
+    PrefillChunk,
+    Progress,
+    Vram,
+    ignore,
+)
 from bonsai_run.errors import BonsaiError, NotFiniteError, OutOfMemoryError
 from bonsai_run.files.packs import Floats
 from bonsai_run.gpu import abi, encode, fit, wide
-from bonsai_run.gpu.abi import Buffer
-from bonsai_run.gpu.drafter import GpuDrafter
+from bonsai_run.gpu.abi import Buffer, Buffers, Launch
+from bonsai_run.gpu.drafter import GpuDrafter, load_drafter
 from bonsai_run.gpu.folding import choose_folded
 from bonsai_run.gpu.mailbox import Mailboxes, in_tables
 from bonsai_run.gpu.memory import Stream, carve
+from bonsai_run.gpu.ops import Handoff
+from bonsai_run.gpu.pending import PendingDecode, PendingPrefill
 from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.prefill import Passes
 from bonsai_run.gpu.sequence import GpuSequence, Sequences
-from bonsai_run.gpu.step import OneRowStep, RowsStep, sample_launch, write_table
+from bonsai_run.gpu.step import OneRowStep, RowsStep, write_tables
 from bonsai_run.gpu.vram import HEADROOM_BYTES, SLACK_BYTES, VramUse, choose_plan, vram_needed
 from bonsai_run.gpu.weights import upload_weights
 from bonsai_run.gpu.wide import WideSteps
-from bonsai_run.options.sampling import Mask, Sampled, SampleParams
 
 if TYPE_CHECKING:
     from bonsai_run.gpu.driver import Device
@@ -33,15 +46,21 @@ if TYPE_CHECKING:
 _PLENTY_BYTES = 8 << 30
 
 
-class GpuEngine:
-    """Refuses a plan before any upload unless it fits with `least` tokens of context.
+class _LongPasses(NamedTuple):
+    passes: Passes
+    memory: Buffer
 
-    Steps of 2 to STEP_ROWS rows are one cooperative kernel; without `multi_row` they are wide steps too.
-    `timed` steps read clocks.
+
+class GpuEngine(Engine[GpuSequence]):
+    """Uploads a plan's weights, unless they would leave no room for `least_context` tokens.
+
+    With `mega`, a step of one row is one cooperative kernel. With `multi_row`, so is a step of up
+    to STEP_ROWS rows, and otherwise that is a wide step. `timed` steps record their timeline.
+    This thread calls `overlap` while other threads upload the weights.
     """
 
-    depth = 4
-    prefill_tokens = abi.PREFILL_TOKENS
+    max_pending_steps = 4
+    base_prefill_tokens = abi.PREFILL_TOKENS
 
     def __init__(
         self,
@@ -49,52 +68,65 @@ class GpuEngine:
         plan: Plan,
         mega: bool = True,
         multi_row: bool = True,
-        least: int = 0,
+        least_context: int = 0,
         compact: str = "auto",
         progress: Progress = ignore,
+        overlap: Callable[[], object] = ignore,
         timed: bool = False,
     ) -> None:
         if mega and not device.cooperative:
             raise BonsaiError("this GPU cannot launch cooperative kernels; use `engine=graph`")
+        card = device.card
         self.device = device
         self.plan = plan
         self.name = "mega" if mega else "graph"
-        self.geometry = geometry = fit.fit_geometry(plan, device.card)
-        self._rows_geometry = fit.fit_rows_geometry(plan, device.card) if multi_row and device.cooperative else None
-        self.width = abi.STEP_ROWS if self._rows_geometry else 1
-        self.gains_from_drafts = self.width > 1
-        self.grain = abi.DELTA_SPAN if plan.sequence.recurrent_bytes else 1
+        self.geometry = fit.fit_geometry(plan, card)
+        self._rows_geometry = None
+        if multi_row and device.cooperative:
+            self._rows_geometry = fit.fit_rows_geometry(plan, card)
+        self.base_batch_rows = abi.STEP_ROWS if self._rows_geometry else 1
+        self.gains_from_drafts = self.base_batch_rows > 1
+        self.alignment = abi.DELTA_SPAN if plan.sequence.recurrent_bytes else 1
         self.max_drafts = plan.drafter.model.max_drafts if plan.drafter else 0
+        self.drafter: GpuDrafter | None = None
         self._compact = compact
-        self._use = VramUse(plan, device.card)
+        self._use = VramUse(plan, card)
         self._wide: WideSteps | None = None
-        self._long: tuple[Passes, Buffer] | None = None
+        self._long: _LongPasses | None = None
         self.stream = stream = Stream(device)
-        self.close = weakref.finalize(self, stream.close)
-        self.close.atexit = False
+        self._close = weakref.finalize(self, stream.close)
+        self._close.atexit = False
         try:
-            self.fit(least, least)
-            sizes = fit.step_sizes(plan, geometry) | fit.prefill_sizes(plan, device.card)
-            sizes |= {"timeline": 8 * abi.MARKS * device.card.multiprocessors * len(plan.ops)} if timed else {}
-            self.buffers = buffers = stream.allocate_zeroed(sizes)
-            idle_in_steps = Buffer(buffers["wide"].address, sizes["wide"] + sizes["parts"])
-            buffers |= carve(idle_in_steps, plan.log_sizes(abi.STEP_ROWS))
-            stream.write(buffers["rope_turns"], plan.config.rope_turns())
-            buffers |= upload_weights(stream, plan, geometry, progress)
-            choose_folded(stream, plan, buffers)
-            self._mailboxes = Mailboxes(stream, plan.config.vocabulary, self.depth)
-            self._sequences = Sequences(stream, plan, buffers)
-            self.one_row = OneRowStep(stream, plan, geometry, buffers, mega)
-            self.passes = Passes(plan, device.card, buffers, abi.PREFILL_TOKENS)
-            self.drafter = plan.drafter and GpuDrafter(plan.drafter, self.rows)
-            if self.drafter:
-                self._sequences.catch_up = self.drafter.catch_up
+            self.fit_context(ContextNeed.exactly(least_context))
+            self.buffers = self._allocate_scratch(timed)
+            self.buffers |= upload_weights(stream, plan, self.geometry, progress, overlap)
+            self.folded = choose_folded(stream, plan, self.buffers)
+            self.mailboxes = Mailboxes(stream, plan.config.vocabulary, self.max_pending_steps)
+            self._sequences = Sequences(stream, plan, self.buffers)
+            self.one_row_step = OneRowStep(stream, plan, self.geometry, self.buffers, mega)
+            self.short_passes = Passes(plan, card, self.buffers, self.folded, abi.PREFILL_TOKENS)
+            if plan.drafter:
+                self.drafter = load_drafter(plan.drafter, self.rows_step)
+                self._sequences.feed_drafter = self.drafter.catch_up
         except BaseException:
             self.close()
             raise
 
+    def _allocate_scratch(self, timed: bool) -> Buffers:
+        plan = self.plan
+        card = self.device.card
+        sizes = fit.step_sizes(plan, self.geometry) | fit.prefill_sizes(plan, card)
+        if timed:
+            sizes["timeline"] = 8 * abi.MARKS * card.multiprocessors * len(plan.ops)
+        buffers = self.stream.allocate_zeroed(sizes)
+        self.stream.write(buffers["rope_turns"], plan.config.rope_turns())
+        idle_in_steps = Buffer(
+            buffers["activations"].address, sizes["activations"] + sizes["parts"]
+        )
+        return buffers | carve(idle_in_steps, plan.log_sizes(abi.STEP_ROWS))
+
     @cached_property
-    def rows(self) -> RowsStep:
+    def rows_step(self) -> RowsStep:
         assert self._rows_geometry
         return RowsStep(self.stream, self.plan, self._rows_geometry, self.buffers)
 
@@ -102,174 +134,201 @@ class GpuEngine:
     def arithmetic(self) -> str:
         return self.device.arithmetic
 
-    def _free(self, wanted: int) -> int:
-        """The VRAM that it could use, with what it holds."""
-        return self.stream.limit(self._use.roomy(wanted) - SLACK_BYTES) + SLACK_BYTES
+    def synchronize(self) -> None:
+        self.stream.synchronize()
 
-    def fit(self, least: int, wanted: int) -> int:
-        return self._use.context(self._free(wanted), least, wanted)
-
-    def could_fit_more(self, least: int, wanted: int) -> bool:
-        if (free := self._free(wanted)) >= self._use.roomy(wanted):
-            return False
-        self.plan.checkpoint.container.file.check_unchanged()
-        plan = choose_plan(self.plan, self.device.card, self._compact, free, least, wanted)
-        needed = sum(vram_needed(plan, self.device.card, least))
-        return needed <= free and needed < sum(vram_needed(self.plan, self.device.card, least))
-
-    def vram(self) -> Vram:
-        """What it holds now. The state includes snapshots."""
-        weights, _, _, scratch = self._use.empty
-        scratch += (self._wide.memory.size if self._wide else 0) + (self._long[1].size if self._long else 0)
-        kv = sum(sequence.kv.size for sequence in self._sequences.open.copy())
-        return Vram(weights, kv, max(0, self.stream.held + SLACK_BYTES - weights - scratch - kv), scratch)
+    def close(self) -> None:
+        self._close()
 
     def meter(self) -> Meter:
         from bonsai_run.gpu.meter import GpuMeter
 
         return GpuMeter(self.stream, self.plan)
 
-    def synchronize(self) -> None:
-        self.stream.synchronize()
+    # Memory
 
-    def open(self, context: int) -> GpuSequence:
+    def _usable_bytes(self, context: int) -> int:
+        """Returns the VRAM that the engine may use, including what it holds already."""
+        return self.stream.limit(self._use.with_headroom(context) - SLACK_BYTES) + SLACK_BYTES
+
+    def fit_context(self, need: ContextNeed) -> int:
+        return self._use.fit_context(self._usable_bytes(need.wanted), need)
+
+    def would_reload_smaller(self, need: ContextNeed) -> bool:
+        usable = self._usable_bytes(need.wanted)
+        if usable >= self._use.with_headroom(need.wanted):
+            return False
+        self.plan.checkpoint.container.file.check_unchanged()
+        card = self.device.card
+        plan = choose_plan(self.plan, card, self._compact, usable, need._replace(sequences=1))
+        needed = sum(vram_needed(plan, card, need.least))
+        return needed <= usable and needed < sum(vram_needed(self.plan, card, need.least))
+
+    def vram(self) -> Vram:
+        weights = self._use.empty.weights
+        scratch = self._use.empty.scratch
+        scratch += sum(reserved.memory.size for reserved in (self._wide, self._long) if reserved)
+        cache = sum(sequence.kv.size for sequence in self._sequences.open.copy())
+        state_and_snapshots = self.stream.held + SLACK_BYTES - weights - scratch - cache
+        return Vram(weights, cache, max(0, state_and_snapshots), scratch)
+
+    def open_sequence(self, context: int) -> GpuSequence:
         return GpuSequence(self._sequences, context)
 
     def mean_keys(self, sequence: GpuSequence) -> Floats:
         planes = (op.keys for op in self.plan.ops if op.keys)
-        return np.stack([sequence.read_plane(plane, self.plan.kv.keys).mean(axis=1) for plane in planes])
+        keys = (sequence.read_plane(plane, self.plan.kv.keys) for plane in planes)
+        return np.stack([layer.mean(axis=1) for layer in keys])
 
-    def widen(self, rows: int) -> int:
-        if rows <= self.width:
-            return self.width
+    def reserve_batch(self, rows: int) -> int:
+        if rows <= self.base_batch_rows:
+            return self.base_batch_rows
         width = wide.width_for(rows)
-        if width <= (self._wide.rows if self._wide else 0):
+        if self._wide and width <= self._wide.rows:
             return width
-        # Widening again captures its graphs again, so a card with plenty of room takes the widest at once.
+        # New buffers need new graphs, so a card with plenty of room takes the widest at once.
         for size, headroom in ((abi.WIDE_ROWS, _PLENTY_BYTES), (width, HEADROOM_BYTES)):
             with suppress(OutOfMemoryError):
-                wider = WideSteps(self.stream, self.plan, self.geometry, self.buffers, size, headroom)
-                self._narrow()
+                wider = WideSteps(
+                    self.stream, self.plan, self.geometry, self.buffers, size, headroom
+                )
+                self.release_batch(0)
                 self._wide = wider
                 return width
-        return self.widen(width // 2) if width > wide.WIDTHS[0] else self.width
+        return self.reserve_batch(width // 2) if width > wide.WIDTHS[0] else self.base_batch_rows
 
-    def _narrow(self) -> None:
-        if self._wide:
-            self._wide.close()
-        self._wide = None
-
-    def lengthen(self, tokens: int) -> int:
-        if self.drafter:  # whose taps last for one short pass
-            return self.prefill_tokens
-        if tokens > self.prefill_tokens and not self._long:
-            sizes = fit.pass_sizes(self.plan, self.device.card, abi.LONG_PASS_TOKENS)
-            with suppress(OutOfMemoryError):
-                memory = self.stream.allocate(fit.lay_out(sizes)[1], HEADROOM_BYTES)
-                buffers = self.buffers | carve(memory, sizes)
-                self._long = Passes(self.plan, self.device.card, buffers, abi.LONG_PASS_TOKENS), memory
-        return self._long[0].tokens if self._long else self.prefill_tokens
-
-    def release(self, rows: int) -> bool:
-        if self._long:
-            self.stream.free(self._long[1])
-            self._long = None
-        elif self._wide and self._wide.rows > (wide.width_for(rows) if rows > self.width else 0):
-            self._narrow()
-        else:
+    def release_batch(self, rows: int) -> bool:
+        needed = wide.width_for(rows) if rows > self.base_batch_rows else 0
+        if not self._wide or self._wide.rows <= needed:
             return False
+        self._wide.close()
+        self._wide = None
         return True
 
-    def _send_logits(self, passes: Passes, span: range, on_logits: LogitsSink) -> None:
+    @property
+    def _passes(self) -> Passes:
+        return self._long.passes if self._long else self.short_passes
+
+    @property
+    def max_prefill_tokens(self) -> int:
+        return self._passes.tokens
+
+    def reserve_prefill(self, tokens: int) -> None:
+        # A drafter keeps the hidden states of only one short pass, so it rules long passes out.
+        if tokens <= self.max_prefill_tokens or self._long or self.drafter:
+            return
+        card = self.device.card
+        sizes = fit.pass_sizes(self.plan, card, abi.LONG_PASS_TOKENS)
+        with suppress(OutOfMemoryError):
+            memory = self.stream.allocate(fit.total_size(sizes), HEADROOM_BYTES)
+            buffers = self.buffers | carve(memory, sizes)
+            passes = Passes(self.plan, card, buffers, self.folded, abi.LONG_PASS_TOKENS)
+            self._long = _LongPasses(passes, memory)
+
+    def release_prefill(self) -> bool:
+        if not self._long:
+            return False
+        self.stream.free(self._long.memory)
+        self._long = None
+        return True
+
+    # Passes and steps
+
+    def _send_logits(self, span: range, on_logits: LogitsSink) -> None:
+        """Hands over the logits of these tokens of the last pass."""
+        row_floats = self.plan.handoffs[Handoff.LOGITS] // 4
         for first in span[:: abi.FEW_TOKENS]:
             count = min(abi.FEW_TOKENS, span.stop - first)
-            self.stream.launch(*passes.head(first, count))
-            padded = self.stream.read(passes.buffers["wide"], np.float32, count * self.plan.handoffs["logits"] // 4)
-            if not np.isfinite(logits := padded.reshape(count, -1)[:, : self.plan.config.vocabulary]).all():
+            self.stream.launch(*self._passes.head(first, count))
+            rows = self.stream.read(
+                self._passes.buffers["activations"], np.float32, count * row_floats
+            )
+            logits = rows.reshape(count, -1)[:, : self.plan.config.vocabulary]
+            if not np.isfinite(logits).all():
                 raise NotFiniteError
             on_logits(logits)
 
-    def prefill(self, passages: list[Passage[GpuSequence]]) -> Sampler:
+    def _start_chunk(self, chunk: PrefillChunk[GpuSequence]) -> Any:
+        """Readies a sequence for its prefill chunk, and returns the chunk's `abi.Row`."""
+        sequence = chunk.sequence
+        sequence.check_room(len(chunk.tokens))
+        sequence.apply_deferred()
+        sequence.write_tokens(chunk.tokens)
+        self._sequences.feed_drafter(sequence)
+        return sequence.row(len(sequence.tokens), run_length=len(chunk.tokens))
+
+    def prefill(self, chunks: list[PrefillChunk[GpuSequence]]) -> PendingStep:
         self.device.enter()
-        passes, rows = self._long[0] if self._long else self.passes, []
-        for own in passages:
-            own.sequence.check_room(len(own.tokens))
-            own.sequence.settle_state()
-            own.sequence.write_tokens(own.tokens)
-            self._sequences.catch_up(own.sequence)
-            rows.append(own.sequence.row(len(own.sequence.tokens), run=len(own.tokens)))
-        write_table(self.stream, self.buffers["table"], *map(encode.table, in_tables(rows)))
-        ends = list(accumulate(len(own.tokens) for own in passages))
-        self.stream.launch(*passes.body(ends[-1], len(passages)))
-        for own, end in zip(passages, ends, strict=True):
-            own.sequence.tokens += own.tokens
-            if own.on_logits:
-                self._send_logits(passes, range(end - len(own.tokens), end), own.on_logits)
+        passes = self._passes
+        rows = [self._start_chunk(chunk) for chunk in chunks]
+        write_tables(self.stream, self.buffers["table"], *map(encode.table, in_tables(rows)))
+        ends = list(accumulate(len(chunk.tokens) for chunk in chunks))
+        self.stream.launch(*passes.body(ends[-1], len(chunks)))
+        for chunk, end in zip(chunks, ends, strict=True):
+            chunk.sequence.tokens += chunk.tokens
+            if chunk.on_logits:
+                self._send_logits(range(end - len(chunk.tokens), end), chunk.on_logits)
+        sequences = [chunk.sequence for chunk in chunks if chunk.params]
+        head: list[Launch] = []
+        if len(sequences) == 1:
+            head = passes.head(ends[0] - 1, 1)
+        elif sequences:
+            head = passes.head(abi.LAST_TOKENS, len(sequences), len(sequences))
+        return PendingPrefill(
+            self.stream,
+            self.plan,
+            self.buffers,
+            self.mailboxes,
+            head,
+            passes.buffers["activations"],
+            sequences,
+            [chunk.params for chunk in chunks if chunk.params],
+        )
 
-        def sample(masks: list[Mask | None]) -> Ticket:
-            ended = [(own.sequence, own.params) for own in passages if own.params]
-            if len(ended) == 1:
-                self.stream.launch(*passes.head(ends[0] - 1, 1))
-            elif ended:
-                self.stream.launch(*passes.head(abi.LAST_TOKENS, len(ended), len(ended)))
-            return self.sample_prompts(passes.buffers["wide"], ended, masks)
+    def _queue_row(self, row: DecodeRow[GpuSequence], run_length: int, is_wide: bool) -> Any:
+        """Readies a sequence for one more row, and returns its `abi.Row`."""
+        sequence = row.sequence
+        if self.drafter and run_length:
+            self.drafter.keep_up(sequence)
+        defers = is_wide and run_length == 1
+        if not defers:
+            sequence.apply_deferred()
+        position = sequence.queue_row()
+        token = abi.NO_TOKEN if row.token is None else row.token
+        return sequence.row(position, token, run_length, sequence.defer(position) if defers else 0)
 
-        return sample
+    def _step_for(self, rows: int) -> OneRowStep | RowsStep | WideSteps:
+        if rows == 1:
+            return self.one_row_step
+        if rows <= self.base_batch_rows:
+            return self.rows_step
+        assert self._wide, "`reserve_batch` must come first"
+        return self._wide
 
-    def sample_prompts(
-        self, logits: Buffer, ended: list[tuple[GpuSequence, SampleParams]], masks: list[Mask | None]
-    ) -> Ticket:
-        """Samples each sequence's next token from its row of the logits."""
-        mailbox, params = self._mailboxes.take(), [own for _, own in ended]
-        stride, vocabulary = self.plan.handoffs["logits"], self.plan.config.vocabulary
-        rows = [sequence.row(len(sequence.tokens) - 1) for sequence, _ in ended]
-        self._mailboxes.fill_masks(masks)
-        for index, table in enumerate(self._mailboxes.tables(mailbox, rows, params)):
-            own = logits.part(index * abi.STEP_ROWS * stride)
-            write_table(self.stream, self.buffers["table"], table)
-            self.stream.launch(sample_launch(self.buffers, vocabulary, own, table.rows.sequences, stride=stride))
-        mailbox.expect()
-
-        def collect() -> list[Sampled | None]:
-            results = zip(ended, mailbox.collect(params, [None] * len(params)), strict=True)
-            return [sequence.note_sampled(sampled, own) for (sequence, own), sampled in results]
-
-        return collect
-
-    def forward(self, rows: list[Row[GpuSequence]]) -> Sampler:
+    def decode(self, rows: list[DecodeRow[GpuSequence]]) -> PendingStep:
         self.device.enter()
-        mailbox, params, encoded = self._mailboxes.take(), [row.params for row in rows], []
-        runs, is_wide = Counter(row.sequence for row in rows), len(rows) > self.width
-        for row in rows:
-            sequence, run = row.sequence, 0 if row.is_draft else runs[row.sequence]
-            if self.drafter and run:
-                self.drafter.keep_up(sequence)
-            if not (defers := is_wide and run == 1):
-                sequence.settle_state()
-            position, token = sequence.place_row(), abi.NO_TOKEN if row.token is None else row.token
-            encoded.append(sequence.row(position, token, run, sequence.defer(position) if defers else 0))
-        step = self._wide if is_wide else self.one_row if len(rows) == 1 else self.rows
-        assert step, "`widen` comes first"
-        step.forward(self._mailboxes.tables(mailbox, encoded, params), len(rows))
-        logits: list[Floats | None] = [  # before masks and penalties change them
-            self.stream.read(step.logits(i), np.float32) if own.with_logits else None for i, own in enumerate(params)
+        step = self._step_for(len(rows))
+        run_lengths = Counter(row.sequence for row in rows)
+        encoded = [
+            self._queue_row(
+                row, 0 if row.is_draft else run_lengths[row.sequence], step is self._wide
+            )
+            for row in rows
         ]
+        mailbox = self.mailboxes.take()
+        step.forward(
+            self.mailboxes.tables(mailbox, encoded, [row.params for row in rows]), len(rows)
+        )
+        # Logits are read now, because sampling applies masks and penalties to them in place.
+        logits: list[Floats | None] = [
+            self.stream.read(step.logits(index), np.float32) if row.params.with_logits else None
+            for index, row in enumerate(rows)
+        ]
+        return PendingDecode(step, self.mailboxes, mailbox, rows, logits)
 
-        def collect() -> list[Sampled | None]:
-            results = mailbox.collect(params, logits)
-            return [row.sequence.settle(row, own) for row, own in zip(rows, results, strict=True)]
-
-        def sample(masks: list[Mask | None]) -> Ticket:
-            self._mailboxes.fill_masks(masks)
-            step.sample(params)
-            mailbox.expect()
-            if len(runs) < len(rows) and not isinstance(step, OneRowStep):
-                step.keep_drafts(len(rows))  # while the host handles the tokens
-            return collect
-
-        return sample
-
-    def draft(self, sequence: GpuSequence, anchor: int, count: int, least: float = 0) -> list[int]:
+    def draft(
+        self, sequence: GpuSequence, anchor: int, count: int, min_probability: float = 0
+    ) -> list[int]:
         assert self.drafter
         self.device.enter()
-        return self.drafter.draft(sequence, anchor, count, least)
+        return self.drafter.draft(sequence, anchor, count, min_probability)

@@ -1,4 +1,4 @@
-"""Fits a plan to a card: its grid, shared memory and buffers. Needs no GPU."""
+"""Fits a plan to a card: its grid, its shared memory and its buffers' sizes. It needs no GPU."""
 
 from ctypes import sizeof
 from dataclasses import dataclass, replace
@@ -6,20 +6,30 @@ from dataclasses import dataclass, replace
 from bonsai_run.errors import NoGpuError
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Card, ceil_div
-from bonsai_run.gpu.plan import Layers, Matrix, Plan
+from bonsai_run.gpu.layers import Layers
+from bonsai_run.gpu.ops import FusedMatrix, Handoff
+from bonsai_run.gpu.plan import Plan
 
-PASS_SHARES = 3  # of a whole pass, that a residual product may leave to be added up
-# What the rows of a step have in common.
-ROWS_SIZES = {"arrivals": 4, "quantised": 2 * abi.QUANTISED_BYTES, "candidates": 16 * abi.STEP_ROWS * abi.THREADS}
-UNFOLDED_LAYERS = (4, 4, 2, 2)  # for a mixer's two products, and a feed-forward's
-_LONG_SHARE, _LARGE_SHARE = 128, 128 << 10  # of the mean product for one block: chunks, and bytes
-_LEAST_ROWS_SLOTS = 2
-_MOST_ROWS_SHARED_BYTES = 195 << 10  # more would halve an H100's L1, which slows attention
+PASS_K_SLICES = 3  # A pass has room for this many split-K slices of each token's residual.
+ROWS_SIZES = {  # The buffers that all rows of a step share.
+    "arrivals": 4,
+    "quantised": 2 * abi.QUANTISED_BYTES,
+    "candidates": 16 * abi.STEP_ROWS * abi.THREADS,
+}
+# For each of a layer's four matmuls, in order, this many of the first layers are never folded.
+UNFOLDED_LAYERS = (4, 4, 2, 2)
+# If a block's part of the average matmul is over either of these, the ring keeps more in flight.
+_MANY_BLOCK_CHUNKS = 128
+_MANY_BLOCK_BYTES = 128 << 10
+_MIN_ROWS_SLOTS = 2
+_MAX_ROWS_SHARED_BYTES = 195 << 10  # More would halve an H100's L1, which slows attention.
 _ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
 class Geometry:
+    """A step's grid, and its ring of weights in shared memory. `abi.Step` has the same fields."""
+
     blocks: int
     ring_offset: int
     slots: int
@@ -33,74 +43,104 @@ class Geometry:
         return self.ring_offset + self.slots * self.slot_bytes
 
 
-def _most_blocks(plan: Plan, card: Card) -> int:
-    """One-bit tags are safe only while every block has rows in every product."""
+def _max_blocks(plan: Plan, card: Card) -> int:
+    """Returns the largest grid. One-bit tags are safe only if every block works in every matmul."""
     units = (op.matrix.tiles // op.matrix.tile_stride for op in plan.ops if op.matrix)
     return min(card.multiprocessors, abi.THREADS, *units)
 
 
-def _ring_offset(plan: Plan, *scratch: int) -> int:
-    return ceil_div(abi.HEADER_BYTES + max(abi.MIXER_BYTES, 4 * plan.config.hidden, *scratch), 128) * 128
+def _even_blocks(plan: Plan, blocks: int) -> int:
+    """Returns a slightly smaller grid, if that gives no block more of the residual's rows."""
+    tiles = plan.config.hidden // abi.TILE_ROWS
+    even = ceil_div(tiles, ceil_div(tiles, blocks))
+    return even if even >= 0.95 * blocks else blocks
+
+
+def _ring_offset(plan: Plan, *scratch_sizes: int) -> int:
+    scratch = max(abi.MIXER_BYTES, 4 * plan.config.hidden, *scratch_sizes)
+    return ceil_div(abi.HEADER_BYTES + scratch, 128) * 128
 
 
 def _input_bytes(columns: int) -> int:
     return (columns + 1) * abi.ACTIVATION_BYTES
 
 
-def _partial_bytes(matrix: Matrix, blocks: int) -> int:
-    """For the largest share. Chunks go in pairs, so there may be one sum too many."""
+def _partial_bytes(matrix: FusedMatrix, blocks: int) -> int:
+    """Returns the room for a block's partial sums. Chunks go in pairs, so one sum may be spare."""
     tiles = ceil_div(matrix.tiles // matrix.tile_stride, blocks) * matrix.tile_stride
     return min(abi.PARTIAL_BYTES, 4 * abi.TILE_ROWS * (tiles * matrix.columns + 1))
 
 
-def fit_geometry(plan: Plan, card: Card) -> Geometry:
-    """For steps of one row."""
+def _one_row_ring_offset(plan: Plan, blocks: int) -> int:
     config = plan.config
-    blocks = _most_blocks(plan, card)
-    layouts = {matrix.layout for matrix in plan.products}
-    shares = len(plan.products) * blocks
-    is_long = sum(matrix.tiles * matrix.columns for matrix in plan.products) > shares * _LONG_SHARE
-    waits_for_vram = sum(matrix.tiles * matrix.tile_bytes for matrix in plan.products) > shares * _LARGE_SHARE
-    # Otherwise a few blocks fewer cost nothing, if the largest share of the residual's rows stays the same.
-    even = ceil_div(config.hidden // abi.TILE_ROWS, ceil_div(config.hidden // abi.TILE_ROWS, blocks))
-    fewest = even if even >= 0.95 * blocks else blocks
-    splits = min(max(1, fewest // config.kv_heads - 1), abi.MERGED_AT_ONCE - 1)  # no layout may change them
-    blocks = blocks if waits_for_vram else fewest
     gate_sums = 4 * abi.WARPS * max(1, ceil_div(2 * config.value_heads, blocks))
-    ring_offset = _ring_offset(
-        plan,
-        _input_bytes(ceil_div(config.hidden, abi.CHUNK_WIDTH)) + abi.PARTIAL_BYTES + gate_sums,
-        *(_input_bytes(matrix.columns) + _partial_bytes(matrix, blocks) for matrix in plan.products),
-        *(2 * matrix.columns * abi.CHUNK_WIDTH for matrix in plan.products if matrix.rotation),
-    )
-    slot_bytes = max(abi.STATE_PIECE_BYTES, *(layout.slot_chunks * layout.chunk_bytes for layout in layouts))
+    hidden_columns = ceil_div(config.hidden, abi.CHUNK_WIDTH)
+    sizes = [_input_bytes(hidden_columns) + abi.PARTIAL_BYTES + gate_sums]
+    for matrix in plan.matmuls:
+        sizes.append(_input_bytes(matrix.columns) + _partial_bytes(matrix, blocks))
+        if matrix.rotation:
+            sizes.append(2 * matrix.columns * abi.CHUNK_WIDTH)
+    return _ring_offset(plan, *sizes)
+
+
+def fit_geometry(plan: Plan, card: Card) -> Geometry:
+    """Returns the geometry of steps of one row, or refuses a card that cannot run the model."""
+    config = plan.config
+    max_blocks = _max_blocks(plan, card)
+    even_blocks = _even_blocks(plan, max_blocks)
+    block_matmuls = len(plan.matmuls) * max_blocks
+    chunks = sum(matrix.tiles * matrix.columns for matrix in plan.matmuls)
+    is_long = chunks > block_matmuls * _MANY_BLOCK_CHUNKS
+    waits_for_vram = sum(matrix.size for matrix in plan.matmuls) > block_matmuls * _MANY_BLOCK_BYTES
+    blocks = max_blocks if waits_for_vram else even_blocks
+    # The number of splits decides attention's bits, so it must not depend on the weights' layout.
+    splits = min(max(1, even_blocks // config.kv_heads - 1), abi.MERGED_AT_ONCE - 1)
+
+    ring_offset = _one_row_ring_offset(plan, blocks)
+    layouts = {matrix.layout for matrix in plan.matmuls}
+    slot_sizes = (layout.slot_chunks * layout.chunk_bytes for layout in layouts)
+    slot_bytes = max(abi.STATE_PIECE_BYTES, *slot_sizes)
     room = (card.shared_bytes - ring_offset) // slot_bytes
-    for_prompts = max(card.tiling.flash_bytes(config.head_size), card.tiling.stage_bytes(card.tiling.matmul_tokens))
-    if room < (abi.TEAMS if card.tier >= 80 else 0) or for_prompts > card.shared_bytes:
-        raise NoGpuError(f"this card's {card.shared_bytes // 1024} KB of shared memory are too few for this model")
-    slots = min(room, abi.MAX_SLOTS) if card.tier >= 80 else 0
-    ahead, most = (3, 8) if is_long or waits_for_vram else (2, 4)  # short products suffer more from slow hand-offs
-    if slots < ahead + abi.TEAMS:  # see `may_overtake` in cuda/step/ring.cuh
+    has_ring = card.tier >= 80
+    tiling = card.tiling
+    for_prefill = max(
+        tiling.flash_bytes(config.head_size), tiling.stage_bytes(tiling.matmul_tokens)
+    )
+    if room < (abi.TEAMS if has_ring else 0) or for_prefill > card.shared_bytes:
+        raise NoGpuError(
+            f"this card's {card.shared_bytes // 1024} KB of shared memory are too few "
+            "for this model"
+        )
+
+    # Copies in flight slow the hand-offs down, and short matmuls suffer more from that.
+    in_flight_ahead, in_flight = (3, 8) if is_long or waits_for_vram else (2, 4)
+    slots = min(room, abi.MAX_SLOTS) if has_ring else 0
+    if slots < in_flight_ahead + abi.TEAMS:  # See `may_overtake` in cuda/step/ring.cuh.
         slots -= slots % abi.TEAMS
-    elif card.tier == 80 and slots > most:  # so that two warps can take turns at filling them
+    elif card.tier == 80 and slots > in_flight:  # Two warps take turns at filling them.
         slots -= slots % 2
-    return Geometry(blocks, ring_offset, slots, slot_bytes, most, ahead, splits)
+    return Geometry(blocks, ring_offset, slots, slot_bytes, in_flight, in_flight_ahead, splits)
 
 
 def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
-    """For steps of several rows: the same splits, since results must match, with a grid and ring of their own."""
+    """Returns the geometry of steps of several rows, or None if the card cannot run those.
+
+    Their grid and ring differ from a one-row step's. Their splits do not, so that the bits match.
+    """
     ring_offset = _ring_offset(plan)
-    in_ring = (matrix.layout for matrix in plan.products if matrix.layout.chunk_bytes <= abi.MAX_WINDOW_CHUNK_BYTES)
-    layout = max(in_ring, key=lambda layout: layout.chunk_bytes, default=abi.LAYOUTS[0])
-    slot_bytes = abi.COLUMN_WARPS * (2 * layout.chunk_bytes if card.tier >= 80 else abi.COLUMN_SUM_BYTES)
-    room = (min(card.shared_bytes, _MOST_ROWS_SHARED_BYTES) - ring_offset) // slot_bytes
-    if room < _LEAST_ROWS_SLOTS:
+    layouts = (matrix.layout for matrix in plan.matmuls)
+    in_ring = (layout for layout in layouts if layout.chunk_bytes <= abi.MAX_WINDOW_CHUNK_BYTES)
+    largest = max(in_ring, key=lambda layout: layout.chunk_bytes, default=abi.LAYOUTS[0])
+    column_bytes = 2 * largest.chunk_bytes if card.tier >= 80 else abi.COLUMN_SUM_BYTES
+    slot_bytes = abi.COLUMN_WARPS * column_bytes
+    room = (min(card.shared_bytes, _MAX_ROWS_SHARED_BYTES) - ring_offset) // slot_bytes
+    if room < _MIN_ROWS_SLOTS:
         return None
     slots = min(room, abi.MAX_PAIR_SLOTS)
-    in_flight = min(slots, 3 if layout.code_bits == 1 else 2)
+    in_flight = min(slots, 3 if largest.code_bits == 1 else 2)
     return replace(
         fit_geometry(plan, card),
-        blocks=_most_blocks(plan, card),
+        blocks=_max_blocks(plan, card),
         ring_offset=ring_offset,
         slots=slots,
         slot_bytes=slot_bytes,
@@ -109,81 +149,104 @@ def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
     )
 
 
-def lay_out(sizes: dict[str, int]) -> tuple[dict[str, int], int]:
-    """Offsets for buffers in one allocation, and its size."""
-    offsets, size = {}, 0
-    for name, length in sizes.items():
-        offsets[name] = size
-        size += ceil_div(length, _ALIGNMENT) * _ALIGNMENT
-    return offsets, size
+def aligned_size(size: int) -> int:
+    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
 
 
-def weight_sizes(plan: Layers, geometry: Geometry) -> dict[str, int]:
-    sizes = {name: matrix.tiles * matrix.tile_bytes for name, matrix in plan.matrices.items() if name != plan.on_host}
-    sizes |= {name: 4 * vector.size for name, vector in plan.vectors.items()}
-    return sizes | {"overrun": geometry.slot_bytes}  # tier 70 reads whole slots, also at the end of a matrix
+def total_size(sizes: dict[str, int]) -> int:
+    """Returns the size of one allocation that holds all these buffers."""
+    return sum(map(aligned_size, sizes.values()))
+
+
+def weight_sizes(layers: Layers, geometry: Geometry) -> dict[str, int]:
+    matrices = layers.matrices.items()
+    sizes = {name: matrix.size for name, matrix in matrices if name not in layers.on_host}
+    sizes |= {name: 4 * vector.size for name, vector in layers.vectors.items()}
+    # Tier 70 reads whole slots, even at the end of a matrix.
+    return sizes | {"overrun": geometry.slot_bytes}
 
 
 def token_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
-    """What one token passes from phase to phase."""
-    c = plan.config
-    splits = 8 * (geometry.max_splits + 1) * c.heads * c.head_size
-    return plan.handoffs | {"residual": 4 * c.hidden, "squares": 4 * c.hidden // abi.TILE_ROWS, "splits": splits}
-
-
-def step_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
-    c = plan.config
-    return token_sizes(plan, geometry) | {
-        "epoch": 4,
-        "candidates": 16 * abi.THREADS,
-        "lists": 2 * 4 * c.vocabulary * abi.STEP_ROWS,
-        "rope_turns": 4 * c.rope_size,
-        "table": sizeof(abi.Table) * abi.WIDE_ROWS // abi.STEP_ROWS,
-        "delta phases": sizeof(abi.Phase) * len(plan.logs),
-        "strips": 8 * len(plan.sequence.strips),
-        "rows": abi.STEP_ROWS * lay_out(token_sizes(plan, geometry))[1] + lay_out(ROWS_SIZES)[1],
+    """Returns the sizes of the buffers that one token passes from phase to phase."""
+    config = plan.config
+    return plan.handoffs | {
+        "residual": 4 * config.hidden,
+        "squares": 4 * config.hidden // abi.TILE_ROWS,
+        "splits": 8 * (geometry.max_splits + 1) * config.heads * config.head_size,
     }
 
 
-def foldable_matrices(plan: Plan, card: Card) -> list[Matrix]:
-    """Those that may read a prompt in int8 with one scale a row: see `cuda/prompt/product_warpgroup.cuh`.
+def step_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
+    """Returns the sizes of the buffers for steps of up to STEP_ROWS rows."""
+    config = plan.config
+    one_token = token_sizes(plan, geometry)
+    return one_token | {
+        "epoch": 4,
+        "candidates": 16 * abi.THREADS,
+        "lists": 2 * 4 * config.vocabulary * abi.STEP_ROWS,
+        "rope_turns": 4 * config.rope_size,
+        "table": sizeof(abi.StepTable) * abi.WIDE_ROWS // abi.STEP_ROWS,
+        "delta phases": sizeof(abi.Phase) * len(plan.logs),
+        "strips": 8 * len(plan.sequence.strips),
+        "rows": abi.STEP_ROWS * total_size(one_token) + total_size(ROWS_SIZES),
+    }
 
-    The head would gain nothing, since it reads few tokens. The first layers are left out because all the others amplify
-    their errors, most of all those of their mixers.
+
+def foldable_matrices(plan: Plan, card: Card) -> list[FusedMatrix]:
+    """Returns the matrices that may prefill in int8. See `cuda/prompt/matmul_warpgroup.cuh`.
+
+    The head would gain nothing, since it takes few tokens. The first layers are left out, because
+    all later ones amplify their errors, and most of all the errors of their mixers.
     """
-    products = enumerate(op.matrix for op in plan.layers if op.matrix)
-    inner = (matrix for index, matrix in products if index // 4 >= UNFOLDED_LAYERS[index % 4])
-    return [matrix for matrix in inner if card.tier >= 90 and matrix.rotation and matrix.layout.folds]
+    if card.tier < 90:
+        return []
+    foldable = []
+    for index, matrix in enumerate(op.matrix for op in plan.layers if op.matrix):
+        layer, place = divmod(index, len(UNFOLDED_LAYERS))
+        if layer >= UNFOLDED_LAYERS[place] and matrix.rotation and matrix.layout.folds:
+            foldable.append(matrix)
+    return foldable
+
+
+def row_scale_sizes(plan: Plan, card: Card) -> dict[str, int]:
+    """Returns the bytes that each foldable matrix needs for the scales of its rows."""
+    return {matrix.name: 4 * matrix.rows for matrix in foldable_matrices(plan, card)}
 
 
 def pass_sizes(layers: Layers, card: Card, tokens: int) -> dict[str, int]:
-    """Scratch for a pass of up to that many tokens."""
-    c, tiling = layers.config, card.tiling
-    in_spans = tokens + tokens // abi.PASSAGE_TOKENS * abi.DELTA_SPAN  # each passage may end in a part of one
-    widest = max(matrix.columns for matrix in layers.products)
-    mixed = max(c.inner, c.heads * c.head_size)
-    projected = max(layers.handoffs.get(name, 0) for name in ("qkv", "qkvz"))
-    logits = 4 * abi.TILE_ROWS * ceil_div(c.vocabulary, abi.TILE_ROWS)
-    wide = max(tokens * projected, tokens * 4 * max(m.width for m in layers.products), abi.FEW_TOKENS * logits)
+    """Returns the sizes of the buffers for a prefill pass of up to that many tokens."""
+    config = layers.config
+    tiling = card.tiling
+    # Each prefill chunk may end in a span that is not full.
+    span_tokens = tokens + tokens // abi.TOKENS_PER_PREFILL_CHUNK * abi.DELTA_SPAN
+    max_columns = max(matrix.columns for matrix in layers.matmuls)
+    max_width = max(matrix.width for matrix in layers.matmuls)
+    mixed = max(config.inner, config.heads * config.head_size)
+    projected = max(layers.handoffs.get(name, 0) for name in (Handoff.QKV, Handoff.QKVZ))
+    logits = 4 * abi.TILE_ROWS * ceil_div(config.vocabulary, abi.TILE_ROWS)
     return {
-        "residuals": 4 * tokens * c.hidden,
-        "chosen": 4 * abi.FEW_TOKENS * c.hidden,
-        "wide": wide,
-        "parts": 4 * tokens * max(mixed, PASS_SHARES * c.hidden),
+        "residuals": 4 * tokens * config.hidden,
+        "chosen": 4 * abi.FEW_TOKENS * config.hidden,
+        "activations": max(tokens * projected, tokens * 4 * max_width, abi.FEW_TOKENS * logits),
+        "parts": 4 * tokens * max(mixed, PASS_K_SLICES * config.hidden),
         "mixer": max(
-            in_spans * (2 * c.conv_width + 128 * c.value_heads),
-            tokens * max(2 * mixed, 4 * (c.hidden + tiling.matmul_rows)),
+            span_tokens * (2 * config.conv_width + 128 * config.value_heads),
+            tokens * max(2 * mixed, 4 * (config.hidden + tiling.matmul_rows)),
         ),
-        "inputs": tokens * widest * tiling.stage_token_bytes * (8 if card.tier >= 90 else 4),
+        "inputs": tokens * max_columns * tiling.stage_token_bytes * (8 if card.tier >= 90 else 4),
         "token_scales": 4 * tokens,
     }
 
 
 def prefill_sizes(plan: Plan, card: Card) -> dict[str, int]:
-    """Scratch for a prompt of any length. The drafter shares it, and a step's logs lie over `wide` and `parts`."""
-    needs = [pass_sizes(layers, card, abi.PREFILL_TOKENS) for layers in (plan, plan.drafter) if layers]
-    sizes = {name: max(own[name] for own in needs) for name in needs[0]}
-    sizes["parts"] = max(sizes["parts"], lay_out(plan.log_sizes(abi.STEP_ROWS))[1] - sizes["wide"])
-    return sizes | {
-        f"steps {matrix.name}": 4 * matrix.tiles * abi.TILE_ROWS for matrix in foldable_matrices(plan, card)
-    }
+    """Returns the sizes of the buffers for short passes, which can take a prompt of any length.
+
+    A drafter shares them. Steps do not use `activations` and `parts`, so their logs lie over those.
+    """
+    sizes = pass_sizes(plan, card, abi.PREFILL_TOKENS)
+    if plan.drafter:
+        for name, size in pass_sizes(plan.drafter, card, abi.PREFILL_TOKENS).items():
+            sizes[name] = max(sizes[name], size)
+    log_bytes = total_size(plan.log_sizes(abi.STEP_ROWS))
+    sizes["parts"] = max(sizes["parts"], log_bytes - sizes["activations"])
+    return sizes

@@ -1,267 +1,315 @@
-"""The launches that take a pass of prompts' tokens through a plan's ops. Needs no GPU."""
+"""Lists the launches that take a prefill pass through a plan's ops. It needs no GPU.
 
-import math
-from functools import cache, lru_cache, partial
+A pass has these buffers, with a vector for each token:
+
+- `residuals` holds the residual stream, and `chosen` a copy for the tokens that need logits.
+- `inputs` and `token_scales` hold the next matmul's input, in the form that it reads.
+- `activations` holds a matmul's result.
+- `parts` holds a mixer's result, or the split-K slices of a matmul that adds to the residuals.
+- `mixer` is scratch for attention and the delta rule.
+"""
+
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from bonsai_run.gpu import abi, encode
-from bonsai_run.gpu.abi import Buffers, Card, Kind, Launch, Source, ceil_div
-from bonsai_run.gpu.fit import PASS_SHARES
-from bonsai_run.gpu.plan import Layers, Matrix, Op, Plan
+from bonsai_run.gpu import abi, encode, split_k
+from bonsai_run.gpu.abi import Buffers, Card, InputSource, Launch, OpKind, ceil_div
+from bonsai_run.gpu.layers import Layers
+from bonsai_run.gpu.ops import FusedMatrix, Op
+from bonsai_run.gpu.plan import Plan
+from bonsai_run.gpu.split_k import SplitK
 
-_SOURCES = {Kind.SWIGLU: Source.FROM_GATED, Kind.MERGE: Source.FROM_ATTENTION, Kind.DELTA: Source.FROM_DELTA}
-
-
-def _block_tokens(tokens: int, card: Card) -> int:
-    return abi.FEW_TOKENS if 2 * tokens <= card.tiling.matmul_tokens else card.tiling.matmul_tokens
-
-
-def _twins(block: int, card: Card) -> int:
-    """How many blocks run side by side: see `Unit` in `cuda/prompt/matmul.cuh`."""
-    return 2 if card.tier >= 90 and block > abi.FEW_TOKENS else 1
+_RESULT_SOURCES = {
+    OpKind.SWIGLU: InputSource.FROM_GATED,
+    OpKind.MERGE: InputSource.FROM_ATTENTION,
+    OpKind.DELTA: InputSource.FROM_DELTA,
+}
 
 
-def _units(rows: int, tokens: int, block: int, card: Card) -> int:
-    twins = _twins(block, card)
-    return ceil_div(ceil_div(rows, card.tiling.matmul_rows) * ceil_div(tokens, block), twins) * twins
+class NextInput(NamedTuple):
+    """Where the last op left its result, and what must be done to that before a matmul reads it."""
 
-
-def _most_blocks(block: int, card: Card) -> int:
-    twins = _twins(block, card)
-    return max(1, card.multiprocessors // twins) * twins
-
-
-class Sharing(NamedTuple):
-    """See `Unit` in `cuda/prompt/matmul.cuh`."""
-
-    cost: float  # in chunks: a unit's start and end are worth about one, and adding up a share a little
-    shares: int
-    whole_tokens: int = 0
-
-
-@cache
-def _best_sharing(rows: int, columns: int, segments: int, tokens: int, card: Card) -> Sharing:
-    def cost(whole_tokens: int, shared_tokens: int) -> float:
-        """Blocks take turns at the units, so the first has the most of both kinds."""
-        whole, shared = (_units(rows, own, block, card) for own in (whole_tokens, shared_tokens))
-        waves = ceil_div(whole, _most_blocks(block, card))
-        more = ceil_div(whole + shared * segments, _most_blocks(block, card)) - waves
-        adding = segments * 0.6 * shared_tokens / abi.PREFILL_TOKENS
-        return waves * (columns + 0.5 + 0.2 * segments) + more * (ceil_div(columns, segments) + 0.7) + adding
-
-    block = _block_tokens(tokens, card)
-    room = PASS_SHARES * (abi.PREFILL_TOKENS if tokens <= abi.PREFILL_TOKENS else abi.LONG_PASS_TOKENS)
-    cuts = range(0, tokens, block) if block > abi.FEW_TOKENS else [0]
-    apart = (Sharing(cost(at, tokens - at), segments, at) for at in cuts if at + (tokens - at) * segments <= room)
-    return min([Sharing(cost(tokens, 0), 1), *apart])
-
-
-@cache
-def choose_segments(rows: int, columns: int, card: Card) -> int:
-    """Into how many parts to cut a product's inputs, so that both short and long prompts fill the card."""
-
-    def cost(segments: int) -> float:
-        lengths = (abi.FEW_TOKENS, abi.PREFILL_TOKENS, abi.LONG_PASS_TOKENS)
-        return math.prod(_best_sharing(rows, columns, segments, tokens, card).cost for tokens in lengths)
-
-    return min(range(1, min(columns, 8) + 1), key=cost)
-
-
-class Pending(NamedTuple):
-    """An op's result, and what is left to do to it before a product reads it."""
-
-    source: Source
+    source: InputSource
     gain: str = ""
     regroup: bool = False
-    tap: int = abi.NO_TAP
+    hidden_state: int = abi.NOT_SAVED
+
+    @classmethod
+    def after(cls, op: Op) -> "NextInput":
+        source = _RESULT_SOURCES.get(op.kind, InputSource.FROM_RESIDUAL)
+        return cls(source, op.gain, op.regroup, op.hidden_state)
 
 
-class Pass:
-    """Gathers the `launches` that run ops on `tokens` tokens, in up to that many `passages`.
+class PassBuilder:
+    """Collects the `launches` that run ops on `tokens` tokens, in up to `chunks` prefill chunks.
 
-    Each passage starts `offset` past its row. The launches find the rows in the tables, so they can be reused.
+    Each chunk starts `offset` positions past its row's. The kernels find the rows in the step's
+    tables, so the same launches serve any sequences. `folded` has the row scales of the matrices
+    that take int8, and all others take bf16.
     """
 
     def __init__(
-        self, layers: Layers, card: Card, buffers: Buffers, tokens: int, passages: int = 1, offset: int = 0
+        self,
+        layers: Layers,
+        card: Card,
+        buffers: Buffers,
+        folded: Buffers,
+        tokens: int,
+        chunks: int = 1,
+        offset: int = 0,
     ) -> None:
         self.launches: list[Launch] = []
         self.tokens = tokens
         self.offset = offset
-        self._passages = abi.Passages(buffers["table"].address, passages, tokens)
-        self.pending = Pending(Source.FROM_RESIDUAL)
-        self.stride = 0  # floats for each token in `wide`
-        self.shares = 0  # in `parts`, that the residuals have yet to take in
-        self._whole_tokens = 0  # that have none of those
+        self.next_input = NextInput(InputSource.FROM_RESIDUAL)
+        self.stride = 0  # The floats that each token has in `activations`.
+        self._unadded: SplitK | None = None  # Slices in `parts` that the residuals still lack.
+        self._chunks = abi.PrefillChunks(buffers["table"].address, chunks, tokens)
         self._layers = layers
         self._card = card
         self._buffers = buffers
+        self._folded = folded
         self._shape = encode.shape(layers, buffers)
 
-    def at(self, name: str) -> int:
+    def address(self, name: str) -> int:
         return self._buffers[name].address
 
     def add(self, kernel: str, blocks: int, threads: int, shared_bytes: int, args: Any) -> None:
-        self.launches.append(Launch(kernel, blocks, threads, shared_bytes, args, early=bool(self.launches)))
+        early = bool(self.launches)
+        self.launches.append(Launch(kernel, blocks, threads, shared_bytes, args, early=early))
 
-    def _on_tokens(self, struct: Any, **members: Any) -> Any:
-        return struct(self._shape, self._passages, self.at("wide"), self.stride, self.tokens, **members)
+    def _pass_args(self, struct: Any, **members: Any) -> Any:
+        """Fills a struct that starts with the members that most of a pass's kernels need."""
+        activations = self.address("activations")
+        return struct(self._shape, self._chunks, activations, self.stride, self.tokens, **members)
 
-    def _count(self, total: int, size: int) -> int:
-        """The most items of that size that the passages may have between them."""
-        return ceil_div(total, size) + int(self._passages.count) - 1
+    def _max_items(self, total: int, size: int) -> int:
+        """Returns how many items of that size there can be, if each chunk is cut up alone."""
+        return ceil_div(total, size) + int(self._chunks.count) - 1
 
-    def embed(self, matrix: Any, signs: int | None, output: int, stride: int, offset: int, tokens: int) -> None:
-        args = abi.EmbedArgs(matrix, signs, self._passages, output, stride, self.offset + offset)
+    def embed(self, matrix: Any, signs: int | None, output: Any, offset: int, tokens: int) -> None:
+        """Looks up tokens from `offset` on in an `abi.Matrix`, into these `abi.Vectors`."""
+        position = self.offset + offset
+        args = abi.EmbedArgs(matrix, signs, self._chunks, output.data, output.stride, position)
         self.add("prefill.embed_tokens", tokens, abi.THREADS, 4 * matrix.width, args)
 
-    def prepare(self, op: Op, first: int, count: int) -> None:
-        """Turns what is pending into the input of a product."""
+    def _input_gain(self, matrix: FusedMatrix) -> str:
+        return self.next_input.gain
+
+    def _prepare_kernel(self, count: int) -> tuple[str, int]:
+        """Returns the kernel that prepares that many tokens, and the threads in its blocks."""
+        return "prefill.prepare", abi.PREPARE_THREADS
+
+    def prepare(self, op: Op, first: int, count: int, copies_residuals: bool = False) -> None:
+        """Turns the last op's result into the input of `op`, for `count` tokens from `first`."""
         assert op.matrix
-        args = self._on_tokens(abi.PrepareArgs, matrix=encode.matrix(op.matrix, self._buffers), first=first)
-        for name in ("inputs", "token_scales", "residuals", "parts"):
-            setattr(args, name, self.at(name))
-        args.source, gain, args.regroup, args.tap = self.pending
-        args.gain = encode.address(self._buffers, gain)
-        args.normed = self.at("mixer") if op.gates else None
-        args.is_folded = f"steps {op.matrix.name}" in self._buffers
-        if args.source == Source.FROM_RESIDUAL:
-            args.shares, self.shares = self.shares, 0
-            args.whole_tokens, self._whole_tokens = self._whole_tokens, 0
+        args = self._pass_args(
+            abi.PrepareArgs,
+            matrix=encode.matrix(op.matrix, self._buffers),
+            inputs=self.address("inputs"),
+            token_scales=self.address("token_scales"),
+            residuals=self.address("residuals"),
+            parts=self.address("parts"),
+            gain=encode.address(self._buffers, self._input_gain(op.matrix)),
+            chosen=self.address("chosen") if copies_residuals else None,
+            normed=self.address("mixer") if op.gates else None,
+            source=self.next_input.source,
+            first=first,
+            is_folded=op.matrix.name in self._folded,
+            regroup=self.next_input.regroup,
+            hidden_state=self.next_input.hidden_state,
+        )
+        if self._unadded and self.next_input.source == InputSource.FROM_RESIDUAL:
+            args.k_slices = self._unadded.k_slices
+            args.whole_tokens = self._unadded.whole_tokens
+            self._unadded = None
+        kernel, threads = self._prepare_kernel(count)
         shared_bytes = abi.PREPARE_HEADER_BYTES + 2 * op.matrix.columns * abi.CHUNK_WIDTH
-        self.add("prefill.prepare", count, abi.PREPARE_THREADS, shared_bytes, args)
+        self.add(kernel, count, threads, shared_bytes, args)
 
-    def _segments(self, rows: int, columns: int) -> int:
-        return choose_segments(rows, columns, self._card)
+    def _segments(self, matrix: FusedMatrix) -> int:
+        return split_k.choose_segments(matrix.rows, matrix.columns, self._card)
 
-    def _matmul(self, matrix: Matrix, args: Any) -> None:
-        card, tiling, width = self._card, self._card.tiling, _block_tokens(args.tokens, self._card)
-        shared_bytes = tiling.stage_bytes(width)
-        if args.segments > args.shares or args.whole_tokens:
-            with_totals = shared_bytes + 4 * width * tiling.matmul_rows
-            if with_totals <= card.shared_bytes:
-                shared_bytes = with_totals
-            else:
-                args.totals = self.at("mixer")
-        kind = "few" if width == abi.FEW_TOKENS else "many"
-        if steps := self._buffers.get(f"steps {matrix.name}"):
-            args.row_steps = steps.address
-            kind += "_folded"
-        units = _units(matrix.tiles * abi.TILE_ROWS, args.tokens, width, card)
-        blocks = min(units * args.shares, _most_blocks(width, card))
-        threads = 32 * (tiling.matmul_warps + (card.tier >= 90))  # Hopper has one more warp, which copies
-        self.add(f"prefill.matmul_{kind}_{matrix.layout.name}", blocks, threads, shared_bytes, args)
+    def _launch_matmul(self, matrix: FusedMatrix, args: Any) -> None:
+        card = self._card
+        tiling = card.tiling
+        block = split_k.block_tokens(args.tokens, card)
+        shared_bytes = tiling.stage_bytes(block)
+        needs_totals = args.segments > args.k_slices or args.whole_tokens
+        totals_bytes = 4 * block * tiling.matmul_rows
+        if needs_totals and shared_bytes + totals_bytes <= card.shared_bytes:
+            shared_bytes += totals_bytes
+        elif needs_totals:
+            args.totals = self.address("mixer")
+        variant = "few" if block == abi.FEW_TOKENS else "many"
+        if matrix.name in self._folded:
+            args.row_scales = self._folded[matrix.name].address
+            variant += "_folded"
+        units = split_k.count_units(matrix.rows, args.tokens, block, card) * args.k_slices
+        blocks = min(units, split_k.resident_blocks(block, card))
+        warps = tiling.matmul_warps + (card.tier >= 90)  # On Hopper, one more warp does the copies.
+        self.add(
+            f"prefill.matmul_{variant}_{matrix.layout.name}", blocks, 32 * warps, shared_bytes, args
+        )
 
-    def product(self, op: Op, first: int = 0, count: int = 0, output: str = "wide") -> None:
-        """On `count` tokens from `first`, or on all. A residual product leaves shares of its own in `parts`."""
+    def multiply(self, op: Op, count: int, output: str = "activations", adds: bool = True) -> None:
+        """Multiplies `count` prepared tokens.
+
+        A RESIDUAL op ignores `output`. It adds to the residuals or, without `adds`, fills `parts`.
+        """
         assert op.matrix
-        c, rows, count = self._layers.config, op.matrix.tiles * abi.TILE_ROWS, count or self.tokens
-        self.prepare(op, first, count)
-        args = abi.MatmulArgs(encode.matrix(op.matrix, self._buffers), self.at("inputs"), self.at("token_scales"))
-        args.tokens = count
-        args.segments = args.shares = 1
-        args.is_swiglu = op.kind == Kind.SWIGLU
-        if op.kind == Kind.RESIDUAL:
-            args.output, args.stride = self.at("parts"), rows
-            args.segments = self._segments(rows, op.matrix.columns)
-            sharing = _best_sharing(rows, op.matrix.columns, args.segments, count, self._card)
-            args.shares, self.shares = sharing.shares, 0 if sharing.shares == 1 else sharing.shares
-            args.whole_tokens = self._whole_tokens = sharing.whole_tokens
-            args.residuals = self.at("residuals")  # wherever a sum is whole, which spares a trip through `parts`
+        matrix = op.matrix
+        args = abi.MatmulArgs(
+            matrix=encode.matrix(matrix, self._buffers),
+            inputs=self.address("inputs"),
+            token_scales=self.address("token_scales"),
+            tokens=count,
+            segments=1,
+            k_slices=1,
+            is_swiglu=op.kind == OpKind.SWIGLU,
+        )
+        if op.kind == OpKind.RESIDUAL:
+            args.segments = self._segments(matrix)
+            split = split_k.best_split(
+                matrix.rows, matrix.columns, args.segments, count, self._card
+            )
+            args.k_slices = split.k_slices
+            args.whole_tokens = split.whole_tokens
+            args.output = self.address("parts")
+            args.stride = matrix.rows
+            # A sum that is whole goes straight to the residuals. The next `prepare` adds the rest.
+            args.residuals = self.address("residuals") if adds else None
+            self._unadded = split if split.k_slices > 1 else None
         else:
-            args.output = self.at(output)
-            args.stride = self.stride = c.feed_forward if args.is_swiglu else self._layers.handoffs[op.output] // 4
-        self._matmul(op.matrix, args)
+            if op.kind == OpKind.SWIGLU:
+                self.stride = self._layers.config.feed_forward
+            else:
+                self.stride = self._layers.handoffs[op.output] // 4
+            args.output = self.address(output)
+            args.stride = self.stride
+        self._launch_matmul(matrix, args)
         if op.gates:
-            gates = self._on_tokens(abi.GatesArgs, weights=self.at(op.gates), normed=self.at("mixer"))
-            blocks = ceil_div(count, abi.GATE_TOKENS) * ceil_div(2 * c.value_heads, 16)
-            self.add("prefill.dense_gates", blocks, abi.THREADS, 4 * abi.WARPS * abi.THREADS, gates)
+            self._dense_gates(op, count)
+
+    def matmul(self, op: Op, first: int = 0, count: int = 0, output: str = "activations") -> None:
+        """Prepares and multiplies `count` tokens from `first`, or by default all tokens."""
+        count = count or self.tokens
+        self.prepare(op, first, count)
+        self.multiply(op, count, output)
+
+    def _dense_gates(self, op: Op, count: int) -> None:
+        weights = self.address(op.gates)
+        args = self._pass_args(abi.GatesArgs, weights=weights, normed=self.address("mixer"))
+        row_blocks = ceil_div(2 * self._layers.config.value_heads, 16)
+        blocks = ceil_div(count, abi.GATE_TOKENS) * row_blocks
+        self.add("prefill.dense_gates", blocks, abi.THREADS, 4 * abi.WARPS * abi.THREADS, args)
 
     def attention(self, op: Op, window: int = 0, only_append: bool = False) -> None:
-        """Appends the tokens to the KV cache, then attends, with blocks small enough to fill the card."""
-        c, tiling = self._layers.config, self._card.tiling
-        queries = self.tokens * c.heads // c.kv_heads
-        most_blocks = max(1, self._card.multiprocessors // c.kv_heads)
-        args = self._on_tokens(abi.AttentionArgs, layer=encode.attention_layer(op, self._buffers), window=window)
-        args.queries, args.output, args.offset = self.at("mixer"), self.at("parts"), self.offset
-        args.block_queries = min(tiling.flash_queries, 16 * ceil_div(queries, 16 * most_blocks))
-        heads = self.tokens * (c.heads + 2 * c.kv_heads)
+        """Appends the tokens to the KV cache, and attends in enough blocks to fill the card."""
+        config = self._layers.config
+        tiling = self._card.tiling
+        queries = self.tokens * config.heads // config.kv_heads
+        blocks_per_head = max(1, self._card.multiprocessors // config.kv_heads)
+        args = self._pass_args(
+            abi.AttentionArgs,
+            layer=encode.attention_layer(op, self._buffers),
+            queries=self.address("mixer"),
+            output=self.address("parts"),
+            offset=self.offset,
+            window=window,
+            block_queries=min(tiling.flash_queries, 16 * ceil_div(queries, 16 * blocks_per_head)),
+        )
+        heads = self.tokens * (config.heads + 2 * config.kv_heads)
         self.add("prefill.append", ceil_div(heads, abi.SMALL_WARPS), 32 * abi.SMALL_WARPS, 0, args)
-        if not only_append:
-            blocks = c.kv_heads * self._count(queries, args.block_queries)
-            self.add(f"prefill.flash_{c.head_size}", blocks, abi.FLASH_THREADS, tiling.flash_bytes(c.head_size), args)
+        if only_append:
+            return
+        blocks = config.kv_heads * self._max_items(queries, args.block_queries)
+        shared_bytes = tiling.flash_bytes(config.head_size)
+        self.add(f"prefill.flash_{config.head_size}", blocks, abi.FLASH_THREADS, shared_bytes, args)
 
     def _delta_rule(self, op: Op) -> None:
-        c, layer = self._layers.config, encode.delta_layer(op, self._buffers)
-        args = self._on_tokens(abi.DeltaArgs, layer=layer, spans=self.at("mixer"), output=self.at("parts"))
-        blocks = self._count(self.tokens, abi.DELTA_SPAN) * c.key_heads
-        warps = min(abi.SPAN_WARPS, 2 + c.value_heads // c.key_heads)
+        config = self._layers.config
+        args = self._pass_args(
+            abi.DeltaArgs,
+            layer=encode.delta_layer(op, self._buffers),
+            spans=self.address("mixer"),
+            output=self.address("parts"),
+        )
+        blocks = self._max_items(self.tokens, abi.DELTA_SPAN) * config.key_heads
+        warps = min(abi.SPAN_WARPS, 2 + config.value_heads // config.key_heads)
         self.add("prefill.spans", blocks, 32 * warps, abi.SPAN_SHARED_BYTES, args)
-        blocks = self._passages.count * c.inner // abi.RECUR_ROWS
+        blocks = self._chunks.count * config.inner // abi.RECUR_ROWS
         self.add("prefill.recur", blocks, 2 * abi.RECUR_ROWS, abi.RECUR_SHARED_BYTES, args)
 
     def run(self, op: Op, window: int = 0) -> None:
-        if op.kind in abi.PRODUCTS:
-            self.product(op)
-        elif op.kind == Kind.EMBED and op.matrix:
-            matrix, signs = encode.matrix(op.matrix, self._buffers), encode.address(self._buffers, op.signs)
-            self.embed(matrix, signs, self.at("residuals"), op.matrix.width, 0, self.tokens)
-        elif op.kind == Kind.DELTA:
+        """Runs any op on all tokens. MERGE needs no launch, since prefill does not split keys."""
+        if op.kind in abi.MATMULS:
+            self.matmul(op)
+        elif op.kind == OpKind.EMBED and op.matrix:
+            matrix = encode.matrix(op.matrix, self._buffers)
+            residuals = abi.Vectors(self.address("residuals"), op.matrix.width)
+            self.embed(matrix, encode.address(self._buffers, op.signs), residuals, 0, self.tokens)
+        elif op.kind == OpKind.DELTA:
             self._delta_rule(op)
-        elif op.kind == Kind.ATTEND:
+        elif op.kind == OpKind.ATTEND:
             self.attention(op, window)
-        self.pending = Pending(_SOURCES.get(op.kind, Source.FROM_RESIDUAL), op.gain, op.regroup, op.tap)
+        self.next_input = NextInput.after(op)
 
-
-def _cut(plan: Plan) -> int:
-    """No later token reads the last feed-forward, so its two ops go with the head, unless it is tapped."""
-    return len(plan.layers) - (2 if plan.layers[-1].tap == abi.NO_TAP else 0)
-
-
-def body_launches(plan: Plan, card: Card, buffers: Buffers, cut: int, tokens: int, passages: int = 1) -> list[Launch]:
-    """They leave the residuals after that many of the layers' ops."""
-    own = Pass(plan, card, buffers, tokens, passages)
-    for op in (plan.embed, *plan.layers[:cut]):
-        own.run(op)
-    own.prepare([*plan.layers, plan.head][cut], 0, tokens)  # which adds the last product's shares
-    return own.launches
-
-
-def head_launches(
-    plan: Plan, card: Card, buffers: Buffers, cut: int, first: int, count: int, passages: int = 1
-) -> list[Launch]:
-    """They take up to FEW_TOKENS of those residuals to their logits, in `wide`. `first` may be LAST_TOKENS."""
-    choosing = Pass(plan, card, buffers, count, passages)
-    choosing.pending = Pending(Source.FROM_RESIDUAL, plan.layers[cut - 1].gain)
-    op, *later = [*plan.layers[cut:], plan.head]
-    choosing.product(op, first)
-    choosing.launches[0].argument.chosen = buffers["chosen"].address
-    own = Pass(plan, card, buffers | {"residuals": buffers["chosen"]}, count)
-    own.launches, own.stride = choosing.launches, choosing.stride
-    own.pending = Pending(Source.FROM_GATED, op.gain)
-    for op in later:
-        own.run(op)
-    return own.launches
+    def run_on_chosen(self, ops: list[Op], first: int) -> None:
+        """Runs ops on a copy of the residuals from token `first` on, which may be LAST_TOKENS."""
+        self.prepare(ops[0], first, self.tokens, copies_residuals=True)
+        self.multiply(ops[0], self.tokens)
+        self.next_input = NextInput.after(ops[0])
+        self._buffers = self._buffers | {"residuals": self._buffers["chosen"]}
+        self._chunks = abi.PrefillChunks(self._chunks.tables, 1, self.tokens)
+        for op in ops[1:]:
+            self.run(op)
 
 
 class Passes:
-    """The launches of all passes of up to `tokens`, which have their scratch among these buffers."""
+    """Builds and caches the launches of passes of up to `tokens` tokens, in these buffers.
 
-    def __init__(self, plan: Plan, card: Card, buffers: Buffers, tokens: int) -> None:
+    A pass has a body, which all its tokens run, and a head, for the tokens that need logits.
+    """
+
+    def __init__(
+        self, plan: Plan, card: Card, buffers: Buffers, folded: Buffers, tokens: int
+    ) -> None:
         self.buffers = buffers
         self.tokens = tokens
+        self._plan = plan
         self._card = card
-        self._body = lru_cache(32)(partial(body_launches, plan, card, buffers, _cut(plan)))
-        self.head = lru_cache(64)(partial(head_launches, plan, card, buffers, _cut(plan)))
+        self._folded = folded
+        # Later tokens do not depend on the last feed-forward. So its two ops belong to the head,
+        # unless a drafter reads their result.
+        is_result_saved = plan.layers[-1].hidden_state != abi.NOT_SAVED
+        body_length = len(plan.forward) - (1 if is_result_saved else 3)
+        self._body_ops = plan.forward[:body_length]
+        self._head_ops = plan.forward[body_length:]
+        self._body = lru_cache(32)(self._build_body)
+        self.head = lru_cache(64)(self._build_head)
 
-    def body(self, tokens: int, passages: int = 1) -> list[Launch]:
-        """Several passages are padded as their products would be anyway, so that few lists of launches serve all."""
-        if passages == 1:
-            return self._body(tokens)
-        block = _block_tokens(tokens, self._card)
-        return self._body(ceil_div(tokens, block) * block, padded_passages(passages))
+    def _builder(self, tokens: int, chunks: int) -> PassBuilder:
+        return PassBuilder(self._plan, self._card, self.buffers, self._folded, tokens, chunks)
 
+    def _build_body(self, tokens: int, chunks: int) -> list[Launch]:
+        builder = self._builder(tokens, chunks)
+        for op in self._body_ops:
+            builder.run(op)
+        builder.prepare(self._head_ops[0], 0, tokens)  # This adds the last matmul's slices.
+        return builder.launches
 
-def padded_passages(count: int) -> int:
-    """Those that fill a whole number of tables."""
-    return ceil_div(count, abi.STEP_ROWS) * abi.STEP_ROWS
+    def _build_head(self, first: int, count: int, chunks: int = 1) -> list[Launch]:
+        """Lists the launches that leave up to FEW_TOKENS tokens' logits in `activations`."""
+        builder = self._builder(count, chunks)
+        builder.next_input = NextInput(InputSource.FROM_RESIDUAL, self._body_ops[-1].gain)
+        builder.run_on_chosen(self._head_ops, first)
+        return builder.launches
+
+    def body(self, tokens: int, chunks: int = 1) -> list[Launch]:
+        """Returns a body's launches. Several chunks are padded, so that few lists serve all."""
+        if chunks == 1:
+            return self._body(tokens, 1)
+        block = split_k.block_tokens(tokens, self._card)
+        padded_chunks = ceil_div(chunks, abi.STEP_ROWS) * abi.STEP_ROWS
+        return self._body(ceil_div(tokens, block) * block, padded_chunks)

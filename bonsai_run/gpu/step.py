@@ -1,49 +1,57 @@
-"""The launches of a step of up to STEP_ROWS rows. They are made once: all that changes goes through the table."""
+"""Launches decode steps of up to STEP_ROWS rows.
+
+The launches are made once, because all that changes from step to step goes through the table.
+"""
 
 from ctypes import sizeof
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
+from bonsai_run.engine import SampleParams
 from bonsai_run.gpu import abi, encode
-from bonsai_run.gpu.abi import Buffer, Buffers, Kind, Launch
-from bonsai_run.gpu.fit import ROWS_SIZES, Geometry, lay_out, token_sizes
+from bonsai_run.gpu.abi import Buffer, Buffers, Launch, OpKind
+from bonsai_run.gpu.fit import ROWS_SIZES, Geometry, token_sizes, total_size
 from bonsai_run.gpu.memory import Stream, carve
-from bonsai_run.gpu.plan import Op, Plan
-from bonsai_run.options.sampling import SampleParams
+from bonsai_run.gpu.ops import Handoff, Op
+from bonsai_run.gpu.plan import Plan
 
-_LIGHT_THREADS = 256
-_PREFETCHED_BYTES = 256 << 10  # by each block of a graph's kernel, for the next
-_GRAPH_SLOTS = 12  # of its ring, which starts empty in each kernel: 8 and 23 are both 3% slower on an H100
+_LIGHT_SAMPLE_THREADS = 256
+_PREFETCHED_BYTES = 256 << 10  # In a graph, each block asks for this much of the next matrix.
+_GRAPH_SLOTS = 12  # A graph's ring starts empty in each kernel. 8 and 23 are 3% slower on an H100.
 
 
-def write_table(stream: Stream, tables: Buffer, *values: Any, count: int = 1) -> None:
-    """It writes at least `count` of them. They go as a kernel's parameter, because a copy from the host stalls the
-    stream for 15 microseconds."""
-    for index, value in enumerate([*values, *[abi.Table()] * (count - len(values))]):
-        args = abi.SetTableArgs(value, tables.address + index * sizeof(abi.Table))
+def write_tables(stream: Stream, buffer: Buffer, *tables: Any, count: int = 1) -> None:
+    """Writes step tables, and pads them with empty ones to `count`.
+
+    They travel as a kernel's parameter, since a copy from the host stalls the stream for 15 µs.
+    """
+    padding = [abi.StepTable()] * (count - len(tables))
+    for index, table in enumerate([*tables, *padding]):
+        args = abi.SetTableArgs(table, buffer.address + index * sizeof(abi.StepTable))
         stream.launch(Launch("decode.set_table", 1, abi.THREADS, 0, args))
 
 
-def sample_launch(
-    buffers: Buffers, vocabulary: int, logits: Buffer, rows: int = 1, threads: int = abi.SAMPLE_THREADS, **more: int
-) -> Launch:
-    """`more` sets other fields of an `abi.SampleArgs`."""
-    table, lists = buffers["table"].address, buffers["lists"].address
-    args = abi.SampleArgs(table, logits.address, lists, vocabulary=vocabulary, **more)
+def sample_args(buffers: Buffers, vocabulary: int, logits: Buffer, **members: int) -> Any:
+    table = buffers["table"].address
+    lists = buffers["lists"].address
+    return abi.SampleArgs(table, logits.address, lists, vocabulary=vocabulary, **members)
+
+
+def sample_launch(args: Any, rows: int, threads: int = abi.SAMPLE_THREADS) -> Launch:
     return Launch("decode.sample", rows, threads, abi.SAMPLE_SHARED_BYTES, args, early=True)
 
 
 class Replayer:
-    """Brings recurrent state past tokens that steps have only logged. `buffers` has the logs of drafts."""
+    """Applies the delta net's logged updates to recurrent state. `buffers` has the drafts' logs."""
 
     def __init__(self, stream: Stream, plan: Plan, buffers: Buffers) -> None:
         self._stream = stream
         self._buffers = buffers
         self._heads = plan.config.value_heads
-        self._ops = [op for op in plan.ops if op.kind == Kind.DELTA]
+        self._ops = [op for op in plan.ops if op.kind == OpKind.DELTA]
 
     @cached_property
     def _phases(self) -> int:
@@ -57,25 +65,26 @@ class Replayer:
             self._stream.launch(Launch(kernel, len(self._ops) * self._heads, abi.THREADS, 0, args))
 
     def keep_drafts(self, rows: int) -> None:
-        """Those that were accepted, in a step that has logs for that many rows."""
+        """Applies the drafts that the last step accepted. It has logs for that many rows."""
         self._launch("rows.keep_drafts", abi.KeepArgs, self._buffers["table"].address, rows)
 
     def keep_deferred(self, row: Any) -> None:
+        """Applies the updates that wide steps have deferred, for the sequence of an `abi.Row`."""
         self._launch("rows.keep_deferred", abi.DeferredArgs, row)
 
 
 def step_struct(plan: Plan, buffers: Buffers, **values: int) -> Any:
-    """Members that are named like a buffer take that."""
+    """Makes an `abi.Step`. Each pointer in it is set to the buffer of the same name."""
     step = encode.shape(plan, buffers, abi.Step)
     for name, _ in abi.Step._fields_:
         setattr(step, name, buffers[name].address if name in buffers else values.get(name, 0))
     return step
 
 
-class Step:
-    """What steps of one row and of several have in common. Row t leaves its logits at `logits(t)`."""
+class NarrowStep:
+    """What the steps of one row and of several rows have in common."""
 
-    stride = 0
+    stride = 0  # The bytes from one row's hand-off buffers to the next row's.
     ops: list[Op]
 
     def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers) -> None:
@@ -83,40 +92,59 @@ class Step:
         self.plan = plan
         self.geometry = geometry
         self.buffers = buffers
-        layout = {"stride": self.stride, "blocks": geometry.blocks, "candidates": buffers["candidates"].address}
-        self._sampler = cache(partial(sample_launch, buffers, plan.config.vocabulary, self.logits(), **layout))
+        args = sample_args(
+            buffers,
+            plan.config.vocabulary,
+            self.logits(),
+            stride=self.stride,
+            blocks=geometry.blocks,
+            candidates=buffers["candidates"].address,
+        )
+        self._sample_launch = cache(lambda rows, threads: sample_launch(args, rows, threads))
 
     def logits(self, row: int = 0) -> Buffer:
-        return Buffer(self.buffers["logits"].address + row * self.stride, 4 * self.plan.config.vocabulary)
+        address = self.buffers[Handoff.LOGITS].address + row * self.stride
+        return Buffer(address, 4 * self.plan.config.vocabulary)
+
+    def _is_light(self, params: SampleParams) -> bool:
+        """Returns whether the head's candidates spare the sampler a pass over all the logits."""
+        top_k = params.sampling.effective_top_k(self.plan.config.vocabulary)
+        return params.uses_raw_logits and 2 * top_k <= self.geometry.blocks <= _LIGHT_SAMPLE_THREADS
 
     def sample(self, params: list[SampleParams]) -> None:
-        """A smaller block is quicker when the head's candidates spare it a pass over the logits."""
-
-        def is_light(own: SampleParams) -> bool:
-            is_plain = not own.is_masked and own.logprobs is None and not own.sampling.penalty_window
-            kept = own.sampling.kept(self.plan.config.vocabulary)
-            return is_plain and 2 * kept <= self.geometry.blocks <= _LIGHT_THREADS
-
-        threads = _LIGHT_THREADS if all(map(is_light, params)) else abi.SAMPLE_THREADS
-        self.stream.launch(self._sampler(len(params), threads))
+        threads = _LIGHT_SAMPLE_THREADS if all(map(self._is_light, params)) else abi.SAMPLE_THREADS
+        self.stream.launch(self._sample_launch(len(params), threads))
 
     def _launch_with(self, launch: Launch, table: Any) -> None:
-        launch.argument.table, launch.argument.brings_table = table, True
+        launch.argument.table = table
+        launch.argument.brings_table = True
         self.stream.launch(launch)
 
     def _upload(self, ops: list[Op], buffers: Buffers) -> Buffer:
         phases = encode.phases(ops, self.plan.config.vocabulary, self.geometry.blocks, buffers)
         return self.stream.upload(np.frombuffer(phases, np.uint8))
 
-    def argument(self, phases: Buffer, span: range, tokens: int = 1) -> Any:
-        own = {"phases": phases.address, "first": span.start, "last": span.stop, "tokens": tokens}
-        return step_struct(self.plan, self.buffers, stride=self.stride, **vars(self.geometry), **own)
+    def _args(self, phases: Buffer, span: range, tokens: int = 1, prefetched_bytes: int = 0) -> Any:
+        step = step_struct(
+            self.plan,
+            self.buffers,
+            phases=phases.address,
+            first=span.start,
+            last=span.stop,
+            tokens=tokens,
+            stride=self.stride,
+            prefetched_bytes=prefetched_bytes,
+            **vars(self.geometry),
+        )
+        return abi.StepArgs(step)
 
 
-class OneRowStep(Step):
-    """`mega` runs it as one cooperative kernel; otherwise a graph runs it as a kernel per phase."""
+class OneRowStep(NarrowStep):
+    """Runs one row: as one cooperative kernel with `mega`, or else as a graph of one per phase."""
 
-    def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers, mega: bool) -> None:
+    def __init__(
+        self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers, mega: bool
+    ) -> None:
         if not mega:
             geometry = replace(geometry, slots=min(geometry.slots, _GRAPH_SLOTS))
         super().__init__(stream, plan, geometry, buffers)
@@ -126,39 +154,49 @@ class OneRowStep(Step):
         self._phases = self._upload(plan.ops, buffers)
         self._whole = self.launch(range(len(plan.ops)))
 
-    def launch(self, span: range) -> Launch:
-        """Of these phases."""
-        g = self.geometry
-        argument = abi.StepArgs(self.argument(self._phases, span))
-        return Launch(self._kernel, g.blocks, abi.BLOCK_THREADS, g.shared_bytes, argument, cooperative=self._mega)
+    def launch(self, span: range, prefetched_bytes: int = 0, early: bool = False) -> Launch:
+        """Returns the launch that runs these phases."""
+        return Launch(
+            self._kernel,
+            self.geometry.blocks,
+            abi.BLOCK_THREADS,
+            self.geometry.shared_bytes,
+            self._args(self._phases, span, prefetched_bytes=prefetched_bytes),
+            cooperative=self._mega,
+            early=early,
+        )
 
     @cached_property
     def _graph(self) -> Any:
-        launches = [replace(self.launch(range(i, i + 1)), early=i > 0) for i in range(len(self.ops))]
-        for launch, following in zip(launches, self.ops[1:], strict=False):
-            launch.argument.step.prefetched_bytes = _PREFETCHED_BYTES * (following.kind in abi.PRODUCTS)
+        launches = []
+        for index in range(len(self.ops)):
+            matmul_follows = any(op.kind in abi.MATMULS for op in self.ops[index + 1 : index + 2])
+            prefetched_bytes = _PREFETCHED_BYTES if matmul_follows else 0
+            launches.append(self.launch(range(index, index + 1), prefetched_bytes, early=index > 0))
         return self.stream.capture(launches)
 
     def forward(self, tables: list[Any], rows: int) -> None:
         if self._mega:
-            return self._launch_with(self._whole, *tables)
-        write_table(self.stream, self.buffers["table"], *tables)
-        self.stream.replay(self._graph)
+            self._launch_with(self._whole, *tables)
+        else:
+            write_tables(self.stream, self.buffers["table"], *tables)
+            self.stream.replay(self._graph)
 
     def sample(self, params: list[SampleParams]) -> None:
-        if not params[0].is_argmax:  # the last phase has found the argmax
+        if not params[0].is_argmax:  # The last phase has already found the argmax.
             super().sample(params)
 
 
-class RowsStep(Step):
-    """One pass over the weights for several rows, each with a copy of the hand-off buffers."""
+class RowsStep(NarrowStep):
+    """Runs several rows in one pass over the weights. Each has a copy of the hand-off buffers."""
 
     def __init__(self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers) -> None:
         sizes = token_sizes(plan, geometry)
-        self.stride = lay_out(sizes)[1]
-        self._common_bytes = lay_out(ROWS_SIZES)[1]
-        own = carve(buffers["rows"], ROWS_SIZES) | carve(buffers["rows"].part(self._common_bytes), sizes)
-        super().__init__(stream, plan, geometry, buffers | own)
+        self.stride = total_size(sizes)
+        self._common_bytes = total_size(ROWS_SIZES)
+        common = carve(buffers["rows"], ROWS_SIZES)
+        first_row = carve(buffers["rows"].part(self._common_bytes), sizes)
+        super().__init__(stream, plan, geometry, buffers | common | first_row)
         self._kernel = "timeline_rows.run_rows" if "timeline" in buffers else "rows.run_rows"
         self.ops = plan.forward
         self._replayer = Replayer(stream, plan, buffers)
@@ -166,13 +204,16 @@ class RowsStep(Step):
         self._heads: dict[Buffer, dict[int, Launch]] = {}
 
     def _launches(self, ops: list[Op], buffers: Buffers) -> dict[int, Launch]:
-        """By their count of rows."""
-        g = self.geometry
+        """Returns the launch that runs these ops, for each number of rows."""
         phases = self._upload(ops, buffers)
-        launch = partial(Launch, self._kernel, g.blocks, abi.THREADS + 32, g.shared_bytes, cooperative=True)
         return {
-            rows: launch(
-                abi.StepArgs(self.argument(phases, range(len(ops)), rows)),
+            rows: Launch(
+                self._kernel,
+                self.geometry.blocks,
+                abi.THREADS + 32,
+                self.geometry.shared_bytes,
+                self._args(phases, range(len(ops)), rows),
+                cooperative=True,
                 clears=buffers["rows"].part(0, self._common_bytes + rows * self.stride),
             )
             for rows in range(1, abi.STEP_ROWS + 1)
@@ -184,9 +225,13 @@ class RowsStep(Step):
     def keep_drafts(self, rows: int) -> None:
         self._replayer.keep_drafts(rows)
 
-    def head(self, source: Buffer, gain: Buffer) -> dict[int, Launch]:
-        """The model's head on a drafter's residuals. `gain` holds their norm's weights times the head's signs."""
-        ops = [replace(self.plan.embed, input="source", gain="gain", tap=abi.NO_TAP), self.plan.head]
+    def head(self, source: Buffer, gain: Buffer, rows: int) -> Launch:
+        """Returns the launch that runs the model's head on a drafter's residuals.
+
+        `gain` holds the weights of their norm, times the signs of the head's rotation.
+        """
         if source not in self._heads:
-            self._heads[source] = self._launches(ops, self.buffers | {"source": source, "gain": gain})
-        return self._heads[source]
+            load = replace(self.plan.embed, input="source", gain="gain", hidden_state=abi.NOT_SAVED)
+            buffers = self.buffers | {"source": source, "gain": gain}
+            self._heads[source] = self._launches([load, self.plan.head], buffers)
+        return self._heads[source][rows]

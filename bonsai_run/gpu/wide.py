@@ -1,151 +1,200 @@
-"""Steps of more than STEP_ROWS rows: a graph of `cuda/wide.cu`'s kernels for each of a few widths."""
+"""Launches steps of more than STEP_ROWS rows, as a graph of `cuda/wide.cu` for each width."""
 
 from collections.abc import Iterator
 from ctypes import sizeof
 from typing import Any
 
+from bonsai_run.engine import SampleParams
 from bonsai_run.gpu import abi, encode
-from bonsai_run.gpu.abi import Buffer, Buffers, Card, Kind, Launch, ceil_div
-from bonsai_run.gpu.fit import Geometry, lay_out, token_sizes
+from bonsai_run.gpu.abi import Buffer, Buffers, Card, Launch, OpKind, ceil_div
+from bonsai_run.gpu.fit import Geometry, token_sizes, total_size
 from bonsai_run.gpu.memory import Stream, carve
-from bonsai_run.gpu.plan import Matrix, Op, Plan
-from bonsai_run.gpu.step import Replayer, sample_launch, step_struct, write_table
-from bonsai_run.options.sampling import SampleParams
+from bonsai_run.gpu.ops import Handoff, Op
+from bonsai_run.gpu.plan import Plan
+from bonsai_run.gpu.step import Replayer, sample_args, sample_launch, step_struct, write_tables
 
 WIDTHS = (16, 32, abi.WIDE_ROWS)
-_PREFETCHED_STATE_BYTES = 170 << 10  # for each SM; more would crowd L2
+_PREFETCHED_STATE_BYTES = 170 << 10  # For each multiprocessor. More would crowd L2.
 _OP_SHARED_BYTES = abi.HEADER_BYTES + abi.MIXER_BYTES + abi.WIDE_ROWS * (sizeof(abi.Row) + 4)
 
 
 def width_for(rows: int) -> int:
+    """Returns the narrowest width that holds these rows, or else the widest."""
     return next((width for width in WIDTHS if width >= rows), WIDTHS[-1])
 
 
 def _token_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
-    c = plan.config
-    return token_sizes(plan, geometry) | {"runs": 4 * abi.SPLIT_RUNS * c.hidden, "queries": 2 * c.heads * c.head_size}
+    config = plan.config
+    return token_sizes(plan, geometry) | {
+        "k_slices": 4 * abi.K_SLICES * config.hidden,
+        "queries": 2 * config.heads * config.head_size,
+    }
 
 
 def wide_sizes(plan: Plan, geometry: Geometry, rows: int) -> dict[str, int]:
+    max_columns = max(matrix.columns for matrix in plan.matmuls)
     return plan.log_sizes(rows) | {
-        "of tokens": rows * lay_out(_token_sizes(plan, geometry))[1],
-        "quantised": rows * abi.COLUMN_TOKEN_BYTES * max(matrix.columns for matrix in plan.products),
+        "handoffs": rows * total_size(_token_sizes(plan, geometry)),
+        "quantised": rows * abi.COLUMN_TOKEN_BYTES * max_columns,
         "inverse_rms": 4 * rows,
         "lists": 2 * 4 * plan.config.vocabulary * rows,
         "delta phases": sizeof(abi.Phase) * len(plan.logs),
     }
 
 
-def _product_launch(args: Any, layout: abi.Layout, card: Card) -> Launch:
-    """Fills in the units and stages: see `cuda/wide/product.cuh`."""
+def _matmul_launch(args: Any, layout: abi.Layout, card: Card) -> Launch:
+    """Chooses a matmul's units and stages, and returns its launch. See `cuda/wide/matmul.cuh`."""
     item_tokens = min(args.tokens, abi.ITEM_TOKENS)
-    across = args.tokens // item_tokens
-    items = ceil_div(args.matrix.tiles, abi.ITEM_TILES) * across
-    shares = min(items, max(1, card.multiprocessors // args.runs))
-    most = min(ceil_div(items, shares), abi.TEAM_ITEMS * abi.PRODUCT_WARPS // 4)
+    items_across = args.tokens // item_tokens
+    items = ceil_div(args.matrix.tiles, abi.ITEM_TILES) * items_across
+    slice_blocks = min(items, max(1, card.multiprocessors // args.k_slices))
+    room = card.shared_bytes - abi.RING_HEADER_BYTES
+    has_ring = card.tier >= 80
 
     def stage_bytes(unit_items: int) -> int:
-        weights = ceil_div(unit_items + across - 1, across) * abi.ITEM_TILES * layout.chunk_bytes
-        return ceil_div(args.tokens * abi.COLUMN_TOKEN_BYTES + weights, abi.STAGE_ALIGNMENT) * abi.STAGE_ALIGNMENT
+        tiles = ceil_div(unit_items + items_across - 1, items_across) * abi.ITEM_TILES
+        size = args.tokens * abi.COLUMN_TOKEN_BYTES + tiles * layout.chunk_bytes
+        return ceil_div(size, abi.STAGE_ALIGNMENT) * abi.STAGE_ALIGNMENT
 
-    room, has_ring = card.shared_bytes - abi.RING_HEADER_BYTES, card.tier >= 80
-    args.unit_items = next((own for own in range(most, 1, -1) if 2 * stage_bytes(own) <= room or not has_ring), 1)
-    args.stage_bytes = stage_bytes(args.unit_items)
+    unit_items = min(ceil_div(items, slice_blocks), abi.TEAM_ITEMS * abi.WIDE_MATMUL_WARPS // 4)
+    while has_ring and unit_items > 1 and 2 * stage_bytes(unit_items) > room:
+        unit_items -= 1
+    args.unit_items = unit_items
+    args.stage_bytes = stage_bytes(unit_items)
     args.stages = min(abi.MAX_STAGES, room // args.stage_bytes) if has_ring else 1
-    threads = 32 * (abi.PRODUCT_WARPS + (abi.FEEDING_WARPS if has_ring else 0))
+    threads = 32 * (abi.WIDE_MATMUL_WARPS + (abi.FEEDING_WARPS if has_ring else 0))
     shared_bytes = abi.RING_HEADER_BYTES + args.stages * args.stage_bytes if has_ring else 0
-    kernel = f"wide.product_{item_tokens}_{layout.name}"
-    return Launch(kernel, shares * args.runs, threads, shared_bytes, args, early=True)
+    kernel = f"wide.matmul_{item_tokens}_{layout.name}"
+    return Launch(kernel, slice_blocks * args.k_slices, threads, shared_bytes, args, early=True)
+
+
+def _op_launch(kernel: str, blocks: int, args: Any, early: bool = True) -> Launch:
+    return Launch(f"wide.{kernel}", blocks, abi.THREADS, _OP_SHARED_BYTES, args, early=early)
+
+
+def _is_quantised_by_delta(op: Op, has_drafts: bool) -> bool:
+    """Returns whether the `delta` kernel can quantise an op's input. It cannot rotate or pad."""
+    assert op.matrix
+    return not (has_drafts or op.matrix.rotation or op.matrix.width % abi.CHUNK_WIDTH)
 
 
 class WideSteps:
-    """It holds the VRAM for up to `rows` rows until it is closed. Row t leaves its logits at `logits(t)`."""
+    """Runs steps of up to `rows` rows, and holds the VRAM for them until it is closed."""
 
     def __init__(
-        self, stream: Stream, plan: Plan, geometry: Geometry, buffers: Buffers, rows: int, headroom: int
+        self,
+        stream: Stream,
+        plan: Plan,
+        geometry: Geometry,
+        buffers: Buffers,
+        rows: int,
+        headroom: int,
     ) -> None:
-        of_a_token, sizes = _token_sizes(plan, geometry), wide_sizes(plan, geometry, rows)
-        self._stride = lay_out(of_a_token)[1]
+        one_token = _token_sizes(plan, geometry)
+        sizes = wide_sizes(plan, geometry, rows)
         self.rows = rows
-        self.memory = stream.allocate(lay_out(sizes)[1], headroom)
-        own = carve(self.memory, sizes)
-        self._buffers = buffers | own | carve(own["of tokens"], of_a_token)
+        self.memory = stream.allocate(total_size(sizes), headroom)
+        allocated = carve(self.memory, sizes)
+        self._buffers = buffers | allocated | carve(allocated["handoffs"], one_token)
+        self._stride = total_size(one_token)
         self._stream = stream
+        self._card = stream.device.card
         self._plan = plan
         self._max_splits = geometry.max_splits
         self._replayer = Replayer(stream, plan, self._buffers)
         self._graphs: dict[tuple[int, bool], Any] = {}
 
-    def _product(self, op: Op, following: Op, width: int) -> Launch:
+    def _matmul(self, op: Op, following: Op, width: int) -> Launch:
         assert op.matrix
-        buffers, is_split = self._buffers, op.kind == Kind.RESIDUAL
-        args = abi.ProductArgs(encode.matrix(op.matrix, buffers), kind=op.kind, stride=self._stride)
-        args.inputs = buffers["quantised"].address
-        args.inverse_rms = buffers["inverse_rms"].address
-        args.gain = encode.address(buffers, op.gain)
-        args.output = buffers["runs" if is_split else op.output].address
-        args.tokens = width
-        args.runs = abi.SPLIT_RUNS if is_split else 1
-        if following.kind == Kind.DELTA:
+        buffers = self._buffers
+        is_split = op.kind == OpKind.RESIDUAL
+        args = abi.WideMatmulArgs(
+            matrix=encode.matrix(op.matrix, buffers),
+            inputs=buffers["quantised"].address,
+            inverse_rms=buffers["inverse_rms"].address,
+            gain=encode.address(buffers, op.gain),
+            output=buffers["k_slices" if is_split else op.output].address,
+            kind=op.kind,
+            stride=self._stride,
+            tokens=width,
+            k_slices=abi.K_SLICES if is_split else 1,
+        )
+        if following.kind == OpKind.DELTA:
             args.tables = buffers["table"].address
             args.state = following.state
             args.state_bytes = 4 * self._plan.config.inner * abi.DELTA_SIZE
-            args.prefetched_bytes = _PREFETCHED_STATE_BYTES * self._stream.device.card.multiprocessors
-        return _product_launch(args, op.matrix.layout, self._stream.device.card)
+            args.prefetched_bytes = _PREFETCHED_STATE_BYTES * self._card.multiprocessors
+        return _matmul_launch(args, op.matrix.layout, self._card)
+
+    def _op_launches(
+        self, args: Any, before: Op, op: Op, following: Op, has_drafts: bool
+    ) -> Iterator[Launch]:
+        """Yields the launches of one op, given the `abi.WideArgs` of it and the op before."""
+        config = self._plan.config
+        width = args.step.tokens
+        resident = self._card.multiprocessors
+        if op.kind == OpKind.DELTA:
+            if following.matrix and _is_quantised_by_delta(following, has_drafts):
+                args.reader = encode.matrix(following.matrix, self._buffers)
+            blocks = width * config.value_heads
+            yield Launch(
+                "wide.delta", blocks, abi.DELTA_SIZE, abi.DEFERRING_SHARED_BYTES, args, early=True
+            )
+            if has_drafts:
+                yield _op_launch("delta_of_drafts", resident, args)
+        elif op.kind == OpKind.ATTEND:
+            args.phase.output = self._buffers["queries"].address
+            yield _op_launch("append", width * config.kv_heads, args)
+            yield _op_launch(
+                "attend_with_drafts" if has_drafts else "attend_splits", resident, args
+            )
+        elif op.kind == OpKind.MERGE:
+            yield _op_launch("merge_splits", 2 * resident, args)
+        else:
+            assert op.matrix
+            if before.writes_residual:
+                args.before.input = self._buffers["k_slices"].address
+                yield _op_launch("normalise", width, args)
+            elif not (before.kind == OpKind.DELTA and _is_quantised_by_delta(op, has_drafts)):
+                parts = ceil_div(op.matrix.width, abi.MAX_HIDDEN)
+                yield _op_launch("quantise_input", width * parts, args)
+            if op.gates:
+                yield _op_launch(
+                    "dense_gates", width // abi.STEP_ROWS * 2 * config.value_heads, args
+                )
+            yield self._matmul(op, following, width)
 
     def launches(self, width: int, has_drafts: bool) -> Iterator[Launch]:
-        c, buffers, resident = self._plan.config, self._buffers, self._stream.device.card.multiprocessors
-        step = step_struct(self._plan, buffers, stride=self._stride, tokens=width, max_splits=self._max_splits)
-        ops = self._plan.ops
-        args = abi.WideArgs(step, encode.phase(self._plan.embed, buffers))
-
-        def launch(
-            kernel: str, blocks: int, threads: int = abi.THREADS, shared_bytes: int = _OP_SHARED_BYTES
-        ) -> Launch:
-            return Launch(f"wide.{kernel}", blocks, threads, shared_bytes, args, early=kernel != "embed_part")
-
-        def is_quantised_early(reader: Matrix) -> bool:  # by `delta`, which neither rotates nor pads
-            return not (has_drafts or reader.rotation or reader.width % abi.CHUNK_WIDTH)
-
-        yield launch("embed_part", width * ceil_div(c.hidden, abi.THREADS))
-        for before, op, following in zip(ops, ops[1:], ops[2:], strict=False):
-            args = abi.WideArgs(step, encode.phase(op, buffers), args.phase)
-            if op.kind == Kind.DELTA:
-                if following.matrix and is_quantised_early(following.matrix):
-                    args.reader = encode.matrix(following.matrix, buffers)
-                yield launch("delta", width * c.value_heads, abi.DELTA_SIZE, abi.DEFERRING_SHARED_BYTES)
-                if has_drafts:
-                    yield launch("delta_of_drafts", resident)
-            elif op.kind == Kind.ATTEND:
-                args.phase.output = buffers["queries"].address
-                yield launch("append", width * c.kv_heads)
-                yield launch("attend_with_drafts" if has_drafts else "attend_splits", resident)
-            elif op.kind == Kind.MERGE:
-                yield launch("merge_splits", 2 * resident)
-            elif before.output == "scaled":
-                args.before.input = buffers["runs"].address
-                yield launch("normalise", width)
-            elif op.matrix and not (before.kind == Kind.DELTA and is_quantised_early(op.matrix)):
-                yield launch("quantise_input", width * ceil_div(op.matrix.width, abi.MAX_HIDDEN))
-            if op.gates:
-                yield launch("dense_gates", width // abi.STEP_ROWS * 2 * c.value_heads)
-            if op.matrix:
-                yield self._product(op, following, width)
+        plan = self._plan
+        buffers = self._buffers
+        step = step_struct(
+            plan, buffers, stride=self._stride, tokens=width, max_splits=self._max_splits
+        )
+        args = abi.WideArgs(step, encode.phase(plan.embed, buffers))
+        yield _op_launch(
+            "embed_part", width * ceil_div(plan.config.hidden, abi.THREADS), args, early=False
+        )
+        for before, op, following in zip(plan.ops, plan.ops[1:], plan.ops[2:], strict=False):
+            args = abi.WideArgs(step, phase=encode.phase(op, buffers), before=args.phase)
+            yield from self._op_launches(args, before, op, following, has_drafts)
 
     def forward(self, tables: list[Any], rows: int) -> None:
-        stream, width = self._stream, width_for(rows)
-        kind = width, sum(table.rows.sequences for table in tables) < rows
-        if kind not in self._graphs:
-            self._graphs[kind] = stream.capture(list(self.launches(*kind)))
-        write_table(stream, self._buffers["table"], *tables, count=width // abi.STEP_ROWS)
-        stream.replay(self._graphs[kind])
+        width = width_for(rows)
+        has_drafts = sum(table.rows.sequences for table in tables) < rows
+        if (width, has_drafts) not in self._graphs:
+            launches = list(self.launches(width, has_drafts))
+            self._graphs[width, has_drafts] = self._stream.capture(launches)
+        write_tables(self._stream, self._buffers["table"], *tables, count=width // abi.STEP_ROWS)
+        self._stream.replay(self._graphs[width, has_drafts])
 
     def logits(self, row: int = 0) -> Buffer:
-        return Buffer(self._buffers["logits"].address + row * self._stride, 4 * self._plan.config.vocabulary)
+        address = self._buffers[Handoff.LOGITS].address + row * self._stride
+        return Buffer(address, 4 * self._plan.config.vocabulary)
 
     def sample(self, params: list[SampleParams]) -> None:
         vocabulary = self._plan.config.vocabulary
-        self._stream.launch(sample_launch(self._buffers, vocabulary, self.logits(), len(params), stride=self._stride))
+        args = sample_args(self._buffers, vocabulary, self.logits(), stride=self._stride)
+        self._stream.launch(sample_launch(args, len(params)))
 
     def keep_drafts(self, rows: int) -> None:
         self._replayer.keep_drafts(width_for(rows))
@@ -153,4 +202,4 @@ class WideSteps:
     def close(self) -> None:
         self._stream.free(self.memory)
         while self._graphs:
-            self._stream.disown(self._graphs.popitem()[1])
+            self._stream.release(self._graphs.popitem()[1])

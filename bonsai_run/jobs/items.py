@@ -1,41 +1,53 @@
-"""A job's items: the lines of `--batch` or `--lines`, or the files of `--each`."""
+"""Reads a job's items: the lines of `--batch` or `--lines`, or the files of `--each`."""
 
 import os
 import queue
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
-from bonsai_run.cli.input import describe, open_text, read_text
-from bonsai_run.errors import MAX_CHARACTERS, BonsaiError, Json, check, check_json, check_text, parse_json
+from bonsai_run.cli.input import display_name, open_text, read_text
+from bonsai_run.errors import MAX_CHARACTERS, BonsaiError, Json, check_json, check_text, parse_json
 
-_MAX_SKIPPED = 16 * MAX_CHARACTERS  # of a line that is too long; past this it is taken to be endless
-_LIKE = 'write one object a line, like {"prompt": "Hello"}'
+_MAX_LINE = MAX_CHARACTERS + len("\r\n")
+_MAX_SKIPPED = 16 * MAX_CHARACTERS  # A line that goes on past this is taken to be endless.
+_PREFETCHED_ITEMS = 16
+_LINE_ADVICE = 'write one object a line, like {"prompt": "Hello"}'
 _IS_ARRAY = "is a JSON array; `jq -c '.[]'` turns it into one object a line"
 
 
 class Item(NamedTuple):
-    place: int  # among the job's items, from 0
-    name: int | str  # a line's number, or a file's path
+    place: int  # Its index among the job's items.
+    name: int | str  # A line's number, or a file's path.
     text: str
-    failure: str = ""  # why it could not be read
+    failure: str = ""  # Why it could not be read.
 
 
-def _lines(name: str, newline: str | None) -> Iterator[str]:
-    """Without their ends. One over the limit is cut just past it."""
+def _is_cut(part: str) -> bool:
+    return len(part) == _MAX_LINE and not part.endswith("\n")
+
+
+def _skip_rest_of_line(file: TextIO, number: int) -> None:
+    for _ in range(_MAX_SKIPPED // _MAX_LINE):
+        if not _is_cut(file.readline(_MAX_LINE)):
+            return
+    raise BonsaiError(f"line {number} is far over the limit of {MAX_CHARACTERS:,} characters")
+
+
+def _read_lines(name: str, newline: str | None) -> Iterator[str]:
+    """Yields a file's lines without their ends. A line over the limit is cut just past it."""
     with open_text(name, newline) as file:
-        most = MAX_CHARACTERS + len("\r\n")
-        for number, line in enumerate(iter(lambda: file.readline(most), ""), 1):
-            rest, skipped = line, 0
-            while len(rest) == most and not rest.endswith("\n"):
-                if (skipped := skipped + most) > _MAX_SKIPPED:
-                    raise BonsaiError(f"line {number} is far over the limit of {MAX_CHARACTERS:,} characters")
-                rest = file.readline(most)
-            text = line.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")  # `cat` keeps each file's BOM
-            has_only_returns = number == 1 and not skipped and not line.endswith("\n")  # as old Macs save it
-            yield from text.split("\r") if has_only_returns else [text]
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), 1):
+            # `cat` leaves each file's BOM in the middle of its output.
+            text = line.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
+            if _is_cut(line):
+                _skip_rest_of_line(file, number)
+                yield text
+            elif number == 1 and not line.endswith("\n"):  # Old Macs end their lines with CR alone.
+                yield from text.split("\r")
+            else:
+                yield text
 
 
 def is_blank(line: str) -> bool:
@@ -43,71 +55,91 @@ def is_blank(line: str) -> bool:
 
 
 def text_lines(name: str) -> Iterator[Item]:
-    """A lone CR ends no line, because `paste` would not count it."""
-    return (Item(place, place + 1, text) for place, text in enumerate(_lines(name, "\n")))
+    """Yields the items of `--lines`. A lone CR ends no line, because `paste` would not count it."""
+    for place, text in enumerate(_read_lines(name, "\n")):
+        yield Item(place, place + 1, text)
+
+
+def _check_is_json_lines(name: str, first_line: str) -> None:
+    text = first_line.strip()
+    if re.match(r"\[\s*(\{|$)", text) and not text.endswith("]"):
+        raise BonsaiError(f"{display_name(name)} {_IS_ARRAY}")
+    if text == "{":
+        raise BonsaiError(
+            f"{display_name(name)} spreads its objects over lines; `jq -c .` puts each on one"
+        )
 
 
 def json_lines(name: str) -> Iterator[Item]:
-    filled = ((number, line) for number, line in enumerate(_lines(name, None), 1) if not is_blank(line))
-    for place, (number, line) in enumerate(filled):
-        if not place:
-            text = line.strip()
-            check(
-                (not re.match(r"\[\s*(\{|$)", text) or text.endswith("]"), f"{describe(name)} {_IS_ARRAY}"),
-                (text != "{", f"{describe(name)} spreads its objects over lines; `jq -c .` puts each on one"),
-            )
+    """Yields the items of `--batch`, which skips blank lines."""
+    place = 0
+    for number, line in enumerate(_read_lines(name, None), 1):
+        if is_blank(line):
+            continue
+        if place == 0:
+            _check_is_json_lines(name, line)
         yield Item(place, number, line)
+        place += 1
 
 
 def files(names: list[str], raw: bool) -> Iterator[Item]:
+    """Yields the items of `--each`."""
     for place, name in enumerate(names):
         try:
-            check(((text := read_text(name, raw)).strip(), f"{describe(name)} is empty"))
-            yield Item(place, name, text)
+            text = read_text(name, raw)
+            if not text.strip():
+                raise BonsaiError(f"{display_name(name)} is empty")
         except BonsaiError as error:
             yield Item(place, name, "", str(error))
+        else:
+            yield Item(place, name, text)
 
 
 def parse_line(line: str) -> Json:
+    """Returns the keys of a batch's line."""
     check_text(line, "the line")
     try:
         keys = parse_json(line, "the line")
     except BonsaiError as error:
-        raise BonsaiError(f"not JSON ({error.__cause__}); {_LIKE}") from error
+        raise BonsaiError(f"not JSON ({error.__cause__}); {_LINE_ADVICE}") from error
+    if isinstance(keys, list):
+        raise BonsaiError(f"the line {_IS_ARRAY}")
     if not isinstance(keys, dict):
-        raise BonsaiError(f"the line {_IS_ARRAY}" if isinstance(keys, list) else f"not a JSON object; {_LIKE}")
-    for key in keys.keys() & {"id", "custom_id"}:  # which are written back
+        raise BonsaiError(f"not a JSON object; {_LINE_ADVICE}")
+    for key in keys.keys() & {"id", "custom_id"}:  # These are copied to the output.
         check_json(keys[key], f'"{key}"')
     return keys
 
 
-def is_file(name: str) -> bool:
+def is_regular_file(name: str) -> bool:
     return os.path.isfile(0 if name == "-" else name)
 
 
 class Prefetcher:
-    """A thread reads what may keep it waiting, so that answers never wait for the next item to arrive."""
+    """Reads items in a thread if reading may block, so that no answer waits for the next item."""
 
-    def __init__(self, items: Iterator[Item], may_wait: bool) -> None:
+    def __init__(self, items: Iterator[Item], may_block: bool) -> None:
         self._items = items
-        self._arrived: queue.Queue[Item | Exception] | None = None
-        if may_wait:
-            self._arrived = queue.Queue(16)
-            threading.Thread(target=self._read, args=[self._arrived], daemon=True).start()
+        self._may_block = may_block
+        self._arrived: queue.Queue[Item | Exception] = queue.Queue(_PREFETCHED_ITEMS)
+        if may_block:
+            threading.Thread(target=self._read_all, daemon=True).start()
 
-    def _read(self, arrived: "queue.Queue[Item | Exception]") -> None:
+    def _read_all(self) -> None:
         try:
             while True:
-                arrived.put(next(self._items))
-        except Exception as error:
-            arrived.put(error)
+                self._arrived.put(next(self._items))
+        except Exception as error:  # StopIteration is passed on too.
+            self._arrived.put(error)
 
-    def take(self, wait: bool) -> Item | None:
-        """Raises StopIteration after the last."""
-        if not self._arrived:
+    def next_item(self, wait: bool) -> Item | None:
+        """Returns the next item, or None if it has not arrived. After the last, StopIteration."""
+        if not self._may_block:
             return next(self._items)
-        with suppress(queue.Empty):
-            if isinstance(item := self._arrived.get(wait), Exception):
-                raise item
-            return item
-        return None
+        try:
+            item = self._arrived.get(wait)
+        except queue.Empty:
+            return None
+        if isinstance(item, Exception):
+            raise item
+        return item

@@ -1,135 +1,157 @@
-"""`--batch`, `--lines` and `--each`: many items in, and one line out for each, in order."""
+"""The frontend of `--batch`, `--lines` and `--each`: it reads the items, and writes the results."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
 
 from bonsai_run.cli import output
 from bonsai_run.cli.commands import RunOptions
+from bonsai_run.cli.console import Console
+from bonsai_run.cli.frontend import Backend, Description, ItemOutcome, NoItem
 from bonsai_run.cli.signals import uninterrupted
-from bonsai_run.errors import BonsaiError, Json, warn
+from bonsai_run.errors import BonsaiError, warn
 from bonsai_run.jobs import items
-from bonsai_run.jobs.items import Item
-from bonsai_run.jobs.progress import Tally
-from bonsai_run.options.request import token_limit
+from bonsai_run.jobs.items import Item, Prefetcher
+from bonsai_run.jobs.progress import JobProgress
+from bonsai_run.options.request import Request
 
 
 class Job:
-    """The front of a job: it reads the items that a backend takes, and writes its results.
+    """A `frontend.JobFrontend`. Making one checks its input and output, before any model is loaded.
 
-    Making one checks its input and output, before any model is loaded. `check_stdin` comes before the first line.
+    It calls `check_stdin` before the first line of output, and after the last.
     """
 
-    def __init__(self, options: RunOptions, console: output.Console, check_stdin: Callable[[], None]) -> None:
-        self.progress = console.progress
+    def __init__(
+        self,
+        options: RunOptions,
+        shared: Request,
+        console: Console,
+        check_stdin: Callable[[], None],
+    ) -> None:
         self._options = options
-        self._shared: Json = {}
+        self._shared = shared
         self._console = console
         self._check_stdin = check_stdin
-        self._source = options.batch or options.lines
-        self._kind = "batch" if options.batch else "lines" if options.lines else "each"
-        if self._source and self._source != "-" and not os.path.exists(self._source):
-            next(self._items())  # which says so
+        self._lines_file = options.batch or options.lines  # It is None for `--each`.
+        self._source = "batch" if options.batch else "lines" if options.lines else "each"
+        if self._lines_file and self._lines_file != "-" and not os.path.exists(self._lines_file):
+            next(self._read_items())  # This raises the usual message for a missing file.
         self._file = None
         if options.output is not None:
             from bonsai_run.jobs.resume import OutputFile
 
             self._file = OutputFile(options.output, options.resume)
-            console.check_reader = lambda: None  # stdout's reader may go
-        self._is_text = bool(options.lines and not options.as_json and not self._file)
-        self._under_way: dict[int, Item] = {}
-        self._remaining: Iterator[Item] = iter(())
-        self._failure: BonsaiError | None = None  # of the input
-        self._is_checked = False  # whether the file is known to be this job's
+            console.needs_stdout = False
+        self._writes_text = bool(options.lines and not options.as_json and not self._file)
+        self._items_to_run = self._read_items()
+        self._running: dict[int, Item] = {}  # by place
+        self._input_failure: BonsaiError | None = None
+        self._is_file_checked = False  # True once the output file is known to be this job's.
 
-    def _items(self) -> Iterator[Item]:
-        if not self._source:
-            return items.files(list(self._options.each), self._shared.get("raw", False))
-        return (items.json_lines if self._options.batch else items.text_lines)(self._source)
+    def _read_items(self) -> Iterator[Item]:
+        if not self._lines_file:
+            return items.files(list(self._options.each), self._shared.raw)
+        if self._options.batch:
+            return items.json_lines(self._lines_file)
+        return items.text_lines(self._lines_file)
 
-    def _total(self) -> int | None:
-        if not self._source:
+    def _count_items(self) -> int | None:
+        """Returns the number of items for the progress bar, if it can be known in advance."""
+        if not self._lines_file:
             return len(self._options.each)
-        with suppress(BonsaiError):
-            return sum(1 for _ in self._items()) if self._console.live and os.path.isfile(self._source) else None
+        if self._console.is_live and os.path.isfile(self._lines_file):
+            with suppress(BonsaiError):
+                return sum(1 for _ in self._read_items())
         return None
 
-    def resume(self, description: str) -> None:
-        assert self._file
-        limit = token_limit(self._shared.get("max_tokens"))
-        self._remaining = self._file.items_to_run(self._remaining, description, self._kind != "batch", limit)
-        self._is_checked = True
+    def progress(self, activity: str, fraction: float) -> None:
+        self._console.progress(activity, fraction)
 
-    def begin(self, description: Any) -> None:
-        names = [self._source] if self._source else self._options.each
-        self._waiting = items.Prefetcher(self._remaining, may_wait=not all(map(items.is_file, names)))
-        self._tally = Tally("lines" if self._source else "files", self._total(), self._file.kept if self._file else 0)
+    def resume(self, job_identity: str) -> None:
+        assert self._file
+        self._items_to_run = self._file.items_to_run(
+            self._items_to_run,
+            job_identity,
+            has_names=self._source != "batch",
+            token_limit=self._shared.token_limit,
+        )
+        self._is_file_checked = True
+
+    def ready(self, description: Description) -> None:
+        inputs = [self._lines_file] if self._lines_file else self._options.each
+        may_block = not all(map(items.is_regular_file, inputs))
+        self._prefetcher = Prefetcher(self._items_to_run, may_block)
+        unit = "lines" if self._lines_file else "files"
+        kept = self._file.kept_count if self._file else 0
+        self._progress = JobProgress(unit, self._count_items(), kept)
         self._console.ready(description)
 
-    def take(self, wait: bool) -> Any:
-        """The next item, None if it has yet to arrive, or False after the last. A failure waits for those before."""
+    def next_item(self, wait: bool) -> Item | NoItem:
         try:
-            if item := self._waiting.take(wait):
-                self._under_way[item.place] = item
-            return item
+            item = self._prefetcher.next_item(wait)
         except StopIteration:
-            return False
-        except BonsaiError as error:
-            self._failure = error
-            return False
+            return NoItem(is_end=True)
+        except BonsaiError as error:  # The items before it are answered first.
+            self._input_failure = error
+            return NoItem(is_end=True)
+        if not item:
+            return NoItem(is_end=False)
+        self._running[item.place] = item
+        return item
 
     def on_step(self) -> None:
         self._console.check_reader()
-        if self._console.live:
-            self._console.status(self._tally.progress())
+        if self._console.is_live:
+            self._console.status(self._progress.bar())
 
-    def write(self, place: int, result: Json, facts: Json) -> None:
-        """After an interrupt, a result may come a second time."""
-        tally, error = self._tally, facts["error"]
-        if not tally.done:
+    def _write_result(self, item: Item, outcome: ItemOutcome) -> None:
+        result = outcome.result
+        if self._file:
+            self._file.write(item, outcome)
+        elif self._writes_text:
+            calls = result["message"]["tool_calls"] if "message" in result else []
+            output.write_on_one_line("" if outcome.error else result["text"], calls)
+            if outcome.error:
+                self._console.error(f"line {item.name}: {outcome.error}")
+        else:
+            output.write_json(result)
+
+    def write(self, outcome: ItemOutcome) -> None:
+        if not self._progress.done:
             self._check_stdin()
         with uninterrupted():
-            if not (item := self._under_way.pop(place, None)):
+            item = self._running.pop(outcome.place, None)
+            if not item:  # After an interrupt, an outcome may come a second time.
                 return
             if os.isatty(1):
                 self._console.end_line()
-            if self._file:
-                self._file.write(item, result, facts)
-            elif not self._is_text:
-                output.write_json(result)
-            else:
-                calls = result["message"]["tool_calls"] if "message" in result else []
-                output.write_on_one_line("" if error else result["text"], calls)
-            tally.done += 1
-            tally.tokens += facts["tokens"]
-            tally.cut += facts["deserves_warning"]
-            if error:
-                tally.fail(item.name)
-            if error and self._is_text:
-                self._console.error(f"line {item.name}: {error}")
+            self._write_result(item, outcome)
+            self._progress.add(item, outcome)
 
-    def run(self, backend: Any, shared: Json) -> None:
-        self._shared, file = shared, self._file
-        self._remaining = self._items()
+    def run(self, backend: Backend) -> None:
+        """Runs the whole job, and raises at the end if any item failed."""
+        file = self._file
         try:
-            backend.job(self, shared, self._kind, self._options.parallel, bool(file))
-            if self._failure:
-                raise self._failure
+            backend.job(self, self._shared, self._source, self._options.parallel, bool(file))
+            if self._input_failure:
+                raise self._input_failure
         except (KeyboardInterrupt, BonsaiError):
-            if file and self._is_checked:
+            if file and self._is_file_checked:
                 with suppress(BonsaiError):
                     file.put_in_order()
             raise
         if file:
             file.put_in_order()
-        tally = self._tally
-        if self._console.live or self._console.verbose:
-            self._console.say(tally.summary())
-        if not tally.done + tally.kept:
-            warn(f"the job has no {tally.unit}")
-        if tally.cut:
-            warn(f"{tally.cut} of {tally.done} answers were cut; raise -n for more")
-        if tally.failed:
-            raise BonsaiError(tally.failures() + ("" if self._is_text else '; see "error" in their output'))
+
+        progress = self._progress
+        if self._console.is_watched:
+            self._console.say(progress.summary())
+        if not progress.done and not progress.kept:
+            warn(f"the job has no {progress.unit}")
+        if progress.cut:
+            warn(f"{progress.cut} of {progress.done} answers were cut; raise -n for more")
+        if progress.failed:
+            hint = "" if self._writes_text else '; see "error" in their output'
+            raise BonsaiError(progress.failures() + hint)
         self._check_stdin()

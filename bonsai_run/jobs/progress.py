@@ -1,47 +1,63 @@
-"""How far a job has come: its progress bar and its summary."""
+"""Counts a job's finished items, for its progress bar and its summary."""
 
+import math
 import time
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-_BAR = 16  # characters
-_MOST_NAMED = 20  # failed items
+from bonsai_run.cli.frontend import ItemOutcome
+from bonsai_run.jobs.items import Item
+
+_BAR_WIDTH = 16
+_MAX_NAMED_FAILURES = 20
 
 
 @dataclass
-class Tally:
+class JobProgress:
     unit: str  # "lines" or "files"
     total: int | None = None
-    kept: int = 0  # from an earlier run
+    kept: int = 0  # Items whose answers come from an earlier run.
     done: int = 0
     tokens: int = 0
     failed: int = 0
-    cut: int = 0  # by a limit that the user gave
-    _names: list[str] = field(default_factory=list)
-    _started: float = field(default_factory=time.monotonic)
+    cut: int = 0  # Answers that the user's own limit cut.
+    _failed_names: list[str] = field(default_factory=list)
+    _started_at: float = field(default_factory=time.monotonic)
 
-    def fail(self, name: int | str) -> None:
-        self.failed += 1
-        if self.failed <= _MOST_NAMED:
-            self._names.append(repr(name))
+    def add(self, item: Item, outcome: ItemOutcome) -> None:
+        self.done += 1
+        self.tokens += outcome.token_count
+        self.cut += outcome.is_cut_by_user
+        if outcome.error:
+            self.failed += 1
+            if self.failed <= _MAX_NAMED_FAILURES:
+                self._failed_names.append(repr(item.name))
 
-    def _rate(self) -> float:
-        return self.done / max(time.monotonic() - self._started, 1e-9)
+    def _per_second(self, count: int) -> float:
+        return count / max(time.monotonic() - self._started_at, 1e-9)
 
     def summary(self) -> str:
-        seconds = max(time.monotonic() - self._started, 1e-9)
+        of_total = f"/{self.total}" if self.total else ""
         kept = f" ({self.kept} kept)" if self.kept else ""
-        count = f"{self.kept + self.done}{f'/{self.total}' if self.total else ''} {self.unit} done{kept}"
-        return f"{count}, {self.failed} failed, {self._rate():.1f} {self.unit}/s, {self.tokens / seconds:.0f} tok/s"
+        return (
+            f"{self.kept + self.done}{of_total} {self.unit} done{kept}, {self.failed} failed, "
+            f"{self._per_second(self.done):.1f} {self.unit}/s, "
+            f"{self._per_second(self.tokens):.0f} tok/s"
+        )
 
-    def progress(self) -> str:
+    def bar(self) -> str:
+        """Returns the summary, behind a bar and the time left if the total is known."""
         if not self.total:
             return self.summary()
         left = max(0, self.total - self.kept - self.done)
-        filled = _BAR - -(-_BAR * left // self.total)
-        time_left = f"{timedelta(seconds=round(left / self._rate()))} left, " if self.done else ""
-        return f"[{'#' * filled:-<{_BAR}}] {time_left}{self.summary()}"
+        filled = _BAR_WIDTH - math.ceil(_BAR_WIDTH * left / self.total)
+        time_left = ""
+        if self.done:
+            time_left = f"{timedelta(seconds=round(left / self._per_second(self.done)))} left, "
+        return f"[{'#' * filled:-<{_BAR_WIDTH}}] {time_left}{self.summary()}"
 
     def failures(self) -> str:
-        more = f" and {self.failed - _MOST_NAMED} more" if self.failed > _MOST_NAMED else ""
-        return f"{self.failed} of {self.kept + self.done} {self.unit} failed: {', '.join(self._names)}{more}"
+        """Returns the message that names the failed items."""
+        unnamed = self.failed - len(self._failed_names)
+        names = ", ".join(self._failed_names) + (f" and {unnamed} more" if unnamed else "")
+        return f"{self.failed} of {self.kept + self.done} {self.unit} failed: {names}"

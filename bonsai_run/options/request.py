@@ -1,15 +1,13 @@
-"""All that one answer depends on, whether it comes from Python, the command line or a batch's line."""
+"""A request: all that one answer depends on, whether it comes from Python, argv or a batch."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from bonsai_run.errors import Json, check_text, require, warn
-from bonsai_run.options import kinds
-from bonsai_run.options.declare import Declared, Group, option, options_of
-from bonsai_run.options.kinds import (
+from bonsai_run.errors import Json, UsageError, check_text, warn
+from bonsai_run.options.declare import (
     CALLBACK,
     FLAG,
     JSON,
@@ -20,89 +18,249 @@ from bonsai_run.options.kinds import (
     SWITCH,
     TEXT,
     TEXTS,
+    TOOL_CHOICE,
+    Declared,
+    HelpGroup,
+    instance_of,
+    normalise_keywords,
     one_of,
-    whole,
+    option,
+    options_of,
+    whole_number,
 )
-from bonsai_run.options.sampling import GREEDY, MAX_LOGPROBS, SAMPLING, Sampling
+from bonsai_run.options.sampling import GREEDY, MAX_LOGPROBS, Sampling
 
 CONSTRAINTS = ("json_schema", "grammar", "choices")
 DEFAULT_TOKENS = 16384
 _NO_LIMIT = 1 << 30
-_AUTO_TEMPERATURE = 0.7
-_prompt, _length, _shape = (partial(option, group=group) for group in (Group.PROMPT, Group.LENGTH, Group.SHAPE))
+_AUTO_TEMPERATURE = 0.7  # for a file that advises none
+_SAMPLING_OPTIONS = options_of(Sampling)
+
+_prompt_option = partial(option, group=HelpGroup.PROMPT)
+_length_option = partial(option, group=HelpGroup.LENGTH)
+_shape_option = partial(option, group=HelpGroup.SHAPE)
+
+
+def _advice(metadata: Mapping[str, Any], key: str, expected_class: type, most: float) -> Any:
+    """Returns a sampling value that the model's file advises, or None if it has no sound one."""
+    value: Any = metadata.get(f"general.sampling.{key}")
+    has_right_class = isinstance(value, expected_class)
+    return value if has_right_class and 0 <= value <= most else None
 
 
 @dataclass(frozen=True)
 class Request(Declared):
-    """`docs/python.md` describes the options."""
+    """The options of one answer, as `docs/python.md` describes them.
 
-    prompt: str | list[int] = _prompt("", PROMPT)
-    documents: Sequence[str] = _prompt((), TEXTS, "", "Goes before the prompt. Repeatable.", from_file="--doc")
-    system: str | None = _prompt(
-        None, TEXT, "-sys --system-prompt", "Instructions before the prompt.", from_file="-sysf --system-prompt-file"
-    )
-    messages: Sequence[Json] = _prompt((), OBJECTS, "", "Earlier turns, as OpenAI's JSON.", from_file="--messages")
-    tools: Sequence[Json] = _prompt((), OBJECTS, "", "That the model may call. None is run.", from_file="--tools")
-    tool_choice: str | Json = _prompt("auto", kinds.TOOL_CHOICE, "--tool-choice", "auto, none, required or a tool.")
-    parallel_tool_calls: bool | None = _prompt(None, FLAG)
-    template: str | None = _prompt(None, SOURCE, "", "A Jinja chat template.", from_file="--chat-template-file")
-    template_kwargs: Json | None = _prompt(
-        None, OBJECT, "--chat-template-kwargs", "Variables for the template.", keys=("chat_template_kwargs",)
-    )
-    raw: bool = _prompt(False, FLAG, "--raw -no-cnv --no-conversation", "No template; control tokens are parsed.")
+    Some defaults depend on the model's file, and the default seed is random. So a request records
+    which options were `given`, and `with_model_defaults` fills in the others.
+    """
 
-    max_tokens: int | None = _length(
+    prompt: str | list[int] = _prompt_option("", PROMPT)
+    documents: Sequence[str] = _prompt_option(
+        (), TEXTS, help="Put this file before the prompt. Repeatable.", file_flags="--doc"
+    )
+    system: str | None = _prompt_option(
         None,
-        whole(-1),
+        TEXT,
+        "-sys --system-prompt",
+        "Give the model these instructions before the prompt.",
+        file_flags="-sysf --system-prompt-file",
+    )
+    messages: Sequence[Json] = _prompt_option(
+        (), OBJECTS, help="Read earlier turns from OpenAI-style JSON.", file_flags="--messages"
+    )
+    tools: Sequence[Json] = _prompt_option(
+        (), OBJECTS, help="Let the model call these tools. None is ever run.", file_flags="--tools"
+    )
+    tool_choice: str | Json = _prompt_option(
+        "auto",
+        TOOL_CHOICE,
+        "--tool-choice",
+        "Say whether the model must call a tool: auto, none, required or a tool's name.",
+    )
+    parallel_tool_calls: bool | None = _prompt_option(None, FLAG)
+    template: str | None = _prompt_option(
+        None, SOURCE, help="Use this Jinja chat template.", file_flags="--chat-template-file"
+    )
+    template_kwargs: Json | None = _prompt_option(
+        None,
+        OBJECT,
+        "--chat-template-kwargs",
+        "Pass these variables to the chat template.",
+        aliases=("chat_template_kwargs",),
+    )
+    raw: bool = _prompt_option(
+        False,
+        FLAG,
+        "--raw -no-cnv --no-conversation",
+        "Use no chat template, and parse control tokens in the prompt.",
+    )
+
+    max_tokens: int | None = _length_option(
+        None,
+        whole_number(-1),
         "-n --predict --n-predict",
-        f"Default: {DEFAULT_TOKENS}. -1: no limit.",
-        keys=("max_completion_tokens", "n_predict"),
+        f"Generate at most N tokens. Default: {DEFAULT_TOKENS}. -1: no limit.",
+        aliases=("max_completion_tokens", "n_predict"),
     )
-    stop: Sequence[str] = _length((), TEXTS, "--stop -r --reverse-prompt", "End the answer before this. Repeatable.")
-    ignore_eos: bool = _length(False, FLAG, "--ignore-eos", "Go on past stop tokens.")
-    reasoning: bool | None = _length(None, SWITCH, "--reasoning -rea", "auto follows the template.")
-    reasoning_effort: str | None = _length(None, TEXT, "--reasoning-effort", "For templates that have it.")
-    reasoning_budget: int | None = _length(None, whole(0), "--reasoning-budget", "Tokens of thinking.", also=(-1,))
-    reasoning_format: str = _length(
-        "auto", one_of("none", "deepseek", "auto"), "--reasoning-format", "none leaves the thinking in the answer."
+    stop: Sequence[str] = _length_option(
+        (), TEXTS, "--stop -r --reverse-prompt", "End the answer before this text. Repeatable."
+    )
+    ignore_eos: bool = _length_option(False, FLAG, "--ignore-eos", "Go on past stop tokens.")
+    reasoning: bool | None = _length_option(
+        None, SWITCH, "--reasoning -rea", "Turn thinking on or off. auto follows the template."
+    )
+    reasoning_effort: str | None = _length_option(
+        None, TEXT, "--reasoning-effort", "Pass this level of effort to the chat template."
+    )
+    reasoning_budget: int | None = _length_option(
+        None,
+        whole_number(0),
+        "--reasoning-budget",
+        "Close the thinking after N tokens.",
+        special_values=(-1,),
+    )
+    reasoning_format: str = _length_option(
+        "auto",
+        one_of("none", "deepseek", "auto"),
+        "--reasoning-format",
+        "With none, leave the thinking in the answer.",
     )
 
-    json_schema: Any = _shape(
-        None, JSON, "-j --json-schema", "The answer is JSON that fits.", from_file="-jf --json-schema-file"
+    json_schema: Any = _shape_option(
+        None,
+        JSON,
+        "-j --json-schema",
+        "Answer with JSON that fits this schema.",
+        file_flags="-jf --json-schema-file",
     )
-    grammar: str | None = _shape(
-        None, TEXT, "--grammar", "The answer fits this.", metavar="GBNF", from_file="--grammar-file"
+    grammar: str | None = _shape_option(
+        None,
+        TEXT,
+        "--grammar",
+        "Answer with text that fits this grammar.",
+        metavar="GBNF",
+        file_flags="--grammar-file",
     )
-    choices: Sequence[str] | None = _shape(None, TEXTS, "--choice", "The answer is one of these. Repeatable.")
-    logprobs: int | None = _shape(
-        None, whole(0, MAX_LOGPROBS), "--logprobs", "With --json: the N likeliest tokens.", keys=("n_probs",)
+    choices: Sequence[str] | None = _shape_option(
+        None, TEXTS, "--choice", "Answer with one of these texts. Repeatable."
+    )
+    logprobs: int | None = _shape_option(
+        None,
+        whole_number(0, MAX_LOGPROBS),
+        "--logprobs",
+        "With --json, report each token's log-probability and the N likeliest tokens.",
+        aliases=("n_probs",),
     )
 
-    sampling: Sampling = option(GREEDY, SAMPLING)
+    sampling: Sampling = option(GREEDY, instance_of(Sampling, "a Sampling"))
     on_reasoning: Callable[[str], None] | None = option(None, CALLBACK)
     on_logits: Callable[[Any], None] | None = option(None, CALLBACK)
-    own_keys: Sequence[str] = option((), TEXTS)  # the options that a batch's line gave
+
+    given: frozenset[str] = frozenset()  # The options that the caller set, sampling's included.
+    line_keys: frozenset[str] = frozenset()  # Those of them that a batch's line set.
+    has_auto_temperature: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_text(self.reasoning_effort or "", "`reasoning_effort`")
         for text in self.choices or ():
             check_text(text, "a choice")
-        constraints = sum(getattr(self, name) is not None for name in CONSTRAINTS)
-        require(
-            (all(self.stop), "`stop` needs some text"),
-            (self.choices is None or (self.choices and all(self.choices)), "`choices` needs some text"),
-            (constraints < 2, "give one of `json_schema`, `grammar` and `choices`"),
-            (not (self.is_constrained and self.ignore_eos), "a constrained answer must end; drop `ignore_eos`"),
-        )
+        if not all(self.stop):
+            raise UsageError("`stop` needs some text")
+        if self.choices is not None and not (self.choices and all(self.choices)):
+            raise UsageError("`choices` needs some text")
+        if sum(getattr(self, name) is not None for name in CONSTRAINTS) > 1:
+            raise UsageError("give one of `json_schema`, `grammar` and `choices`")
+        if self.is_constrained and self.ignore_eos:
+            raise UsageError("a constrained answer must end; drop `ignore_eos`")
 
-    def ignore(self, message: str, name: str) -> None:
-        """An option that cannot be obeyed fails a line that asked for it itself."""
-        require((name not in self.own_keys, message))
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        """Builds a request from the keywords of `Model.generate`."""
+        return cls().with_options(normalise_keywords(keywords, Request, Sampling))
+
+    def as_keywords(self) -> Json:
+        """Returns keywords from which `from_keywords` builds this request again."""
+        values = vars(self) | vars(self.sampling)
+        if self.has_auto_temperature:
+            values["temperature"] = "auto"
+        return {name: values[name] for name in self.given - {"sampling"}}
+
+    def with_options(
+        self, keywords: Json, reset: Iterable[str] = (), is_from_line: bool = False
+    ) -> Self:
+        """Returns a copy with the `reset` options at their defaults, and then `keywords` applied.
+
+        The keywords must have been normalised.
+        """
+        changes: Json = {name: getattr(Request, name) for name in reset}
+        given = (self.given - changes.keys()) | keywords.keys()
+        sampling_changes: Json = {}
+        for name, value in keywords.items():
+            (sampling_changes if name in _SAMPLING_OPTIONS else changes)[name] = value
+
+        prompt = changes.get("prompt")
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+            changes |= {"prompt": "", "messages": prompt}
+            given |= {"messages"}
+        if changes.get("reasoning_budget") == -1:
+            changes["reasoning_budget"] = None
+
+        if "sampling" in keywords:
+            given |= _SAMPLING_OPTIONS.keys()
+        if "sampling" in keywords or "temperature" in keywords:
+            changes["has_auto_temperature"] = keywords.get("temperature") == "auto"
+        if sampling_changes.get("temperature") == "auto":
+            del sampling_changes["temperature"]
+        if sampling_changes.get("seed") == -1:
+            del sampling_changes["seed"]
+            given -= {"seed"}
+        if sampling_changes:
+            sampling = changes.get("sampling", self.sampling)
+            changes["sampling"] = replace(sampling, **sampling_changes)
+
+        if is_from_line:
+            changes["line_keys"] = frozenset(keywords)
+        return replace(self, given=frozenset(given), **changes)
+
+    def with_model_defaults(self, metadata: Mapping[str, Any]) -> Self:
+        """Returns a copy whose sampling takes the file's advice and a new seed where not given."""
+        defaults = {
+            "top_k": _advice(metadata, "top_k", int, 1 << 30),
+            "top_p": _advice(metadata, "top_p", float, 1),
+            "min_p": _advice(metadata, "min_p", float, 1),
+            "seed": int.from_bytes(os.urandom(4)),
+        }
+        changes = {name: value for name, value in defaults.items() if name not in self.given}
+        if self.has_auto_temperature:
+            advised = _advice(metadata, "temp", float, 100)
+            changes["temperature"] = _AUTO_TEMPERATURE if advised is None else advised
+        return replace(self, sampling=replace(self.sampling, **changes))
+
+    def report_ignored(self, name: str, message: str) -> None:
+        """Warns that an option cannot be obeyed, or fails if the batch's line itself set it."""
+        if name in self.line_keys:
+            raise UsageError(message)
         warn(message)
 
     @property
+    def token_limit(self) -> int:
+        """The number of tokens that `max_tokens` stands for."""
+        if self.max_tokens is None:
+            return DEFAULT_TOKENS
+        return _NO_LIMIT if self.max_tokens < 0 else self.max_tokens
+
+    @property
+    def text_length(self) -> int:
+        """The characters of the prompt, the system prompt and the documents together."""
+        texts = (self.prompt, self.system, *self.documents)
+        return sum(len(text) for text in texts if isinstance(text, str))
+
+    @property
     def has_shape(self) -> bool:
+        """True if the answer must fit a schema, a grammar or choices."""
         return any(getattr(self, name) is not None for name in CONSTRAINTS)
 
     @property
@@ -123,42 +281,8 @@ class Request(Declared):
 
     @property
     def shows_thinking(self) -> bool:
-        """Whether it stays in the answer. A constrained answer has no room for it."""
+        """True if the thinking stays in the answer. A constrained answer has no room for it."""
         return self.reasoning_format == "none" and not self.is_constrained
 
 
 OPTIONS = options_of(Request, Sampling)
-
-
-def token_limit(max_tokens: int | None) -> int:
-    """The count that the option stands for."""
-    return DEFAULT_TOKENS if max_tokens is None else _NO_LIMIT if max_tokens < 0 else max_tokens
-
-
-def make_sampling(keywords: Json, metadata: Mapping[str, Any]) -> Sampling:
-    """From checked keywords. The rest comes from a `sampling` among them, or else the file's advice and a new seed."""
-
-    def advice(key: str, kind: type, most: float) -> Any:
-        value: Any = metadata.get(f"general.sampling.{key}")
-        return value if isinstance(value, kind) and 0 <= value <= most else None  # type: ignore[operator]
-
-    own = {name: keywords[name] for name in options_of(Sampling) if name in keywords}
-    if own.get("temperature") == "auto":
-        own["temperature"] = _AUTO_TEMPERATURE if (advised := advice("temp", float, 100)) is None else advised
-    if own.get("seed", 0 if "sampling" in keywords else -1) == -1:
-        own["seed"] = int.from_bytes(os.urandom(4))
-    base: Sampling = keywords.get("sampling") or Sampling(
-        top_k=advice("top_k", int, 1 << 30), top_p=advice("top_p", float, 1), min_p=advice("min_p", float, 1)
-    )
-    return replace(base, **own)
-
-
-def make_request(keywords: Json, metadata: Mapping[str, Any]) -> Request:
-    """From checked keywords, for a model with that metadata."""
-    own = {name: value for name, value in keywords.items() if name in options_of(Request)}
-    if isinstance(prompt := own.get("prompt"), list) and prompt and isinstance(prompt[0], dict):
-        own |= {"prompt": "", "messages": prompt}
-    if own.get("reasoning_budget") == -1:
-        del own["reasoning_budget"]
-    own["sampling"] = make_sampling(keywords, metadata)
-    return Request(**own)

@@ -1,181 +1,290 @@
-"""Which tasks hold a sequence. They start in order as memory allows, grow as they fill, and give way if it runs out."""
+"""Decides which tasks hold a sequence.
+
+Tasks start in order as memory allows, and their sequences grow as they fill. `eviction.py` lists
+what gives way when memory runs out.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
-from bonsai_run.engine import WIDE_ROWS, Progress
+from bonsai_run.engine import WIDE_ROWS, ContextNeed, Progress, ignore
 from bonsai_run.errors import BonsaiError, OutOfMemoryError
-from bonsai_run.scheduler.batch import Tickets
-from bonsai_run.scheduler.prefix_cache import KNOWN_PROMPTS, CachedSequence, SequencePool, Swapped
-from bonsai_run.scheduler.task import Reader, Task
+from bonsai_run.eviction import Eviction, evict_one
+from bonsai_run.scheduler.batch import PendingBatches
+from bonsai_run.scheduler.prefix_cache import (
+    COMPARED_PROMPTS,
+    CachedSequence,
+    PrefixCache,
+    SwappedSequence,
+)
+from bonsai_run.scheduler.task import Consumer, Task
 from bonsai_run.speculate.drafters import SharedDrafters
 
 CLOSED = "the model has been closed; load it again"
-_STEP_TOKENS = WIDE_ROWS + 16  # by which a sequence may get ahead of its history: queued rows, drafts and guesses
-_LEAST_GROWTH, _GROWTH_SHARE = 128, 8  # tokens, and the part of its length that a sequence grows by
-OpenPool = Callable[[int, int, Progress, int], SequencePool]  # loads the weights: see `Loader.open_engine`
+_CANCELLED = "this generation was cancelled; start it again"
+# Queued rows, drafts and a draft model's guesses take a sequence this far past its task's history.
+_LOOKAHEAD_TOKENS = WIDE_ROWS + 16
+# A sequence grows by an eighth of its length, so copying it costs a constant time for each token.
+_GROWTH_DIVISOR = 8
+_MIN_GROWTH_TOKENS = 128
+
+LoadWeights = Callable[[ContextNeed, Progress, Callable[[], object]], PrefixCache]  # `Loader.load`
 
 
 @dataclass(eq=False)
 class Entry:
+    """A task that is waiting or running, with the memory that it holds."""
+
     task: Task
-    reader: Reader
-    context: int = 0  # that its sequence may grow to
-    cached: CachedSequence | None = None  # while it runs, unless the task brought its own sequence
-    swapped: Swapped | None = None  # while it waits again, having given up its sequence
+    consumer: Consumer
+    max_context: int = 0  # Its sequence may grow to this.
+    cached: CachedSequence | None = None  # Set while it runs, unless it brought its own sequence.
+    swapped: SwappedSequence | None = None  # Set while it waits again, after an eviction.
 
     @property
-    def is_full(self) -> bool:
-        needed = min(self.context, len(self.task.history) + _STEP_TOKENS)
-        return bool(self.cached and self.cached.sequence.context < needed)
+    def needs_growth(self) -> bool:
+        needed = min(self.max_context, len(self.task.history) + _LOOKAHEAD_TOKENS)
+        return self.cached is not None and self.cached.sequence.context < needed
 
     @property
-    def roomy_context(self) -> int:
-        """Growing by a share of the length keeps the copies' cost in proportion to it."""
+    def grown_context(self) -> int:
+        """The context that leaves the sequence room for a good many more steps."""
         length = len(self.task.history)
-        return min(self.context, length + _STEP_TOKENS + max(_LEAST_GROWTH, length // _GROWTH_SHARE))
+        growth = max(_MIN_GROWTH_TOKENS, length // _GROWTH_DIVISOR)
+        return min(self.max_context, length + _LOOKAHEAD_TOKENS + growth)
+
+    @property
+    def tokens_before_snapshot(self) -> int:
+        """How many tokens can be prefilled before a snapshot is due or the prompt ends."""
+        if self.cached and self.cached.planned_snapshots:
+            return self.cached.planned_snapshots[0] - len(self.task.sequence.tokens)
+        return self.task.tokens_to_prefill
 
 
 class Admission:
-    """`context` is the user's, or 0. Any thread may append to `waiting`; all else runs in one thread at a time."""
+    """Holds the lists of waiting and running tasks, and the engine that they run on.
 
-    def __init__(self, open_pool: OpenPool, drafters: SharedDrafters | None, context: int, tickets: Tickets) -> None:
-        self.pool: SequencePool | None = None
+    `context` is the user's `-c`, or 0. Any thread may append to `waiting`. All else runs under the
+    scheduler's step lock.
+    """
+
+    def __init__(
+        self,
+        load_weights: LoadWeights,
+        drafters: SharedDrafters | None,
+        context: int,
+        pending: PendingBatches,
+    ) -> None:
+        self.prefix_cache: PrefixCache | None = None
         self.waiting: deque[Entry] = deque()
-        self.running: list[Entry] = []  # the youngest comes last
+        self.running: list[Entry] = []  # The youngest comes last.
         self.is_closed = False
-        self.steps = 0
-        self.reader = Reader()  # whose thread is making the step
-        self._open_pool = open_pool
+        self.step_count = 0
+        self.stepping_consumer = Consumer()
+        self._load_weights = load_weights
         self._drafters = drafters
         self._context = context
-        self._tickets = tickets
-        self._most_active = 0  # that memory was found to hold, or 0
+        self._pending = pending
+        self._max_active = 0  # How many tasks memory was last found to hold, or 0 if not known.
 
-    def is_wanted(self, entry: Entry) -> bool:
-        """The thread that makes this step is reading nothing else."""
-        reader = entry.reader
-        is_read = reader is self.reader or (reader.thread != self.reader.thread and self.steps < reader.until)
-        return is_read and not entry.task.is_done
+    def is_awaited(self, entry: Entry) -> bool:
+        """Returns whether a caller is waiting for this task.
 
-    def load(self, least: int, wanted: int, progress: Progress, lines: int = 1) -> SequencePool:
+        That is the stepping consumer, or one in another thread that asked a few steps ago. The
+        stepping thread's other consumers are not waiting, because that thread is here.
+        """
+        if entry.task.is_done:
+            return False
+        consumer = entry.consumer
+        if consumer is self.stepping_consumer:
+            return True
+        is_in_another_thread = consumer.thread != self.stepping_consumer.thread
+        return is_in_another_thread and self.step_count < consumer.pause_at_step
+
+    def _active(self) -> list[Entry]:
+        """Returns the running tasks that are awaited or have steps pending."""
+        return [
+            entry for entry in self.running if self.is_awaited(entry) or entry.task.pending_steps
+        ]
+
+    def _with_users_context(self, need: ContextNeed) -> ContextNeed:
+        return need._replace(least=self._context, wanted=self._context) if self._context else need
+
+    def load(
+        self, need: ContextNeed, progress: Progress, overlap: Callable[[], object] = ignore
+    ) -> PrefixCache:
+        """Loads the weights unless they are loaded."""
         if self.is_closed:
             raise BonsaiError(CLOSED)
-        self.pool = self.pool or self._open_pool(self._context or least, self._context or wanted, progress, lines)
-        return self.pool
+        if not self.prefix_cache:
+            need = self._with_users_context(need)
+            self.prefix_cache = self._load_weights(need, progress, overlap)
+        return self.prefix_cache
 
     def unload(self, saves: bool = False) -> None:
-        pool, self.pool = self.pool, None
-        self._tickets.clear()
-        if pool:
-            pool.close(saves)
+        prefix_cache = self.prefix_cache
+        self.prefix_cache = None
+        self._pending.clear()
+        if prefix_cache:
+            prefix_cache.close(saves)
 
     def retire(self) -> None:
+        """Ends cancelled tasks, and takes the sequence from each task that is done with it."""
         for entry in (*self.running, *self.waiting.copy()):
             task = entry.task
             if self.is_closed or task.is_cancelled:
-                task.fail(BonsaiError(CLOSED if self.is_closed else "this generation was cancelled; start it again"))
-            if task.is_done and not task.in_flight:
-                (self.running if entry in self.running else self.waiting).remove(entry)
-                if entry.cached:
-                    entry.cached.is_busy = False
-                    task.sequence = None
+                task.fail(BonsaiError(CLOSED if self.is_closed else _CANCELLED))
+            if not task.is_done or task.pending_steps:
+                continue
+            if entry in self.running:
+                self.running.remove(entry)
+            else:
+                self.waiting.remove(entry)
+            if entry.cached:
+                entry.cached.is_busy = False
+                task.detach()
 
-    def _active(self) -> list[Entry]:
-        return [entry for entry in self.running if self.is_wanted(entry) or entry.task.in_flight]
+    # Making room
 
-    def grow(self) -> None:
-        """Gives each running sequence room for another step. If nothing else can make that, the youngest waits."""
-        while entry := next((own for own in self.running if own.is_full and self.is_wanted(own)), None):
-            assert self.pool and entry.cached
-            try:
-                entry.cached.sequence.resize(entry.roomy_context)
-            except OutOfMemoryError:
-                if self._tickets:
-                    self._tickets.collect()
-                    self.retire()
-                elif not self._make_room(len(self._active())):
-                    self._swap_out([own for own in self.running if own.cached][-1:])
-                    self._most_active = len(self._active())
+    def _evictions(self, rows: int) -> dict[Eviction, Callable[[], bool]]:
+        """Returns the ways to free memory that a step of that many rows does not need."""
+        if not self.prefix_cache:
+            return {}
+        engine = self.prefix_cache.engine
+        return {
+            Eviction.IDLE_SEQUENCE: self.prefix_cache.drop_idle,
+            Eviction.PREFILL_SCRATCH: engine.release_prefill,
+            Eviction.BATCH_SCRATCH: partial(engine.release_batch, rows),
+            Eviction.UNCONSUMED_TASKS: self._swap_out_unconsumed,
+        }
 
-    def _make_room(self, rows: int) -> bool:
-        """Frees one thing that no step of that many rows needs, if there is any. Tasks that nobody is reading count."""
-        pool = self.pool
-        if not pool or pool.drop_idle() or pool.engine.release(rows):
-            return bool(pool)
+    def _swap_out(self, entry: Entry) -> None:
+        assert entry.cached
+        entry.swapped = entry.cached.swap_out()
+        entry.cached = None
+        self.running.remove(entry)
+        self.waiting.appendleft(entry)
+
+    def _swap_out_unconsumed(self) -> bool:
         active = self._active()
-        self._swap_out(paused := [own for own in self.running if own.cached and own not in active])
+        paused = [entry for entry in self.running if entry.cached and entry not in active]
+        for entry in paused:
+            self._swap_out(entry)
         return bool(paused)
 
-    def _swap_out(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            assert entry.cached
-            entry.swapped = entry.cached.swap_out()
-            entry.cached = None
-            self.running.remove(entry)
-            self.waiting.appendleft(entry)
+    def _swap_out_youngest(self) -> bool:
+        holding = [entry for entry in self.running if entry.cached]
+        self._swap_out(holding[-1])
+        self._max_active = len(self._active())
+        return True
+
+    # Growing
+
+    def _next_to_grow(self) -> Entry | None:
+        full = (entry for entry in self.running if entry.needs_growth and self.is_awaited(entry))
+        return next(full, None)
+
+    def grow(self) -> None:
+        """Gives each awaited task's sequence room for another step."""
+        while entry := self._next_to_grow():
+            try:
+                entry.task.sequence.resize(entry.grown_context)
+            except OutOfMemoryError:
+                if self._pending:  # No sequence can be evicted while its rows are queued.
+                    self._pending.collect()
+                    self.retire()
+                else:
+                    evictions = self._evictions(len(self._active()))
+                    evict_one(evictions | {Eviction.YOUNGEST_TASK: self._swap_out_youngest})
+
+    # Starting
+
+    def _has_row_for_another(self, active: list[Entry]) -> bool:
+        if not active or not self.prefix_cache:
+            return True
+        max_active = self._max_active or self.prefix_cache.engine.reserve_batch(len(active) + 1)
+        return len(active) < max_active
 
     def admit(self) -> None:
-        """Starts all that fit, in order."""
+        """Starts waiting tasks, in order, until one does not fit."""
         if not self.waiting:
             return
         active = self._active()
-        of_readers = Counter(entry.reader for entry in active)
+        active_by_consumer = Counter(entry.consumer for entry in active)
         for entry in self.waiting.copy():
-            if not self.is_wanted(entry) or of_readers[entry.reader] == entry.reader.parallel:
+            is_at_limit = active_by_consumer[entry.consumer] == entry.consumer.parallel
+            if is_at_limit or not self.is_awaited(entry):
                 continue
-            if active and self.pool and len(active) >= (self._most_active or self.pool.engine.widen(len(active) + 1)):
+            if not self._has_row_for_another(active):
                 return
-            if any(own.cached and own.cached.will_serve(entry.task.resumable) for own in active):
+            # Waiting for another task's snapshot is quicker than prefilling the same tokens.
+            prompt = entry.task.reusable_prompt
+            if any(other.cached and other.cached.will_serve(prompt) for other in active):
                 return
             try:
-                self._start_or_make_room(entry, len(active) + 1)
+                self._start_with_evictions(entry, rows=len(active) + 1)
             except BonsaiError as error:
                 if isinstance(error, OutOfMemoryError) and self.running:
-                    self._most_active = len(active)
+                    self._max_active = len(active)
                     return
                 entry.task.fail(error)
             else:
                 active.append(entry)
-                of_readers[entry.reader] += 1
+                active_by_consumer[entry.consumer] += 1
 
-    def _start_or_make_room(self, entry: Entry, rows: int) -> None:
+    def _start_with_evictions(self, entry: Entry, rows: int) -> None:
         while True:
             try:
                 self._start(entry)
                 break
             except OutOfMemoryError:
-                if not self._make_room(rows):
+                if not evict_one(self._evictions(rows)):
                     raise
-        self._most_active = 0
+        self._max_active = 0
         self.waiting.remove(entry)
         self.running.append(entry)
 
-    def _start(self, entry: Entry) -> None:
-        task, swapped = entry.task, entry.swapped
-        least, wanted = (entry.context,) * 2 if swapped else (task.least_context, task.wanted_context)
-        if task.sequence and not swapped:
-            engine = self.load(least, wanted, task.progress).engine
-            return task.attach(task.sequence, [] if engine.width > 1 else None)
-        if self.pool and not self._context and self.pool.engine.could_fit_more(least, wanted):
+    def _unload_if_too_large(self, need: ContextNeed) -> None:
+        """Unloads the weights if loading them again, smaller, would make room for this need."""
+        if self._context or not self.prefix_cache:
+            return
+        if self.prefix_cache.engine.would_reload_smaller(need):
             if self.running:
                 raise OutOfMemoryError("the weights must be stored more compactly first")
             self.unload()
-        pool = self.load(least, wanted, task.progress)
-        entry.context = min(wanted, pool.engine.fit(self._context or least, self._context or wanted))
-        others = (own.task.resumable for own in self.waiting.copy() if own is not entry and self.is_wanted(own))
-        known = list(islice(others, KNOWN_PROMPTS))
-        # An answer that is alone takes all its room at once, so that other programs cannot take it halfway.
-        context = entry.roomy_context if known or self.running or entry.reader.expects_others else entry.context
+
+    def _start(self, entry: Entry) -> None:
+        """Gives a task its sequence and drafters, or raises OutOfMemoryError."""
+        task, swapped = entry.task, entry.swapped
+        if task.has_sequence and not swapped:
+            engine = self.load(task.need, task.progress).engine
+            task.attach(task.sequence, [], can_verify=engine.base_batch_rows > 1)
+            return
+
+        need = ContextNeed.exactly(entry.max_context) if swapped else task.need
+        self._unload_if_too_large(need)
+        prefix_cache = self.load(need, task.progress)
+        engine = prefix_cache.engine
+        entry.max_context = min(need.wanted, engine.fit_context(self._with_users_context(need)))
+
+        others = (other for other in self.waiting.copy() if other is not entry)
+        awaited = islice(filter(self.is_awaited, others), COMPARED_PROMPTS)
+        next_prompts = [other.task.reusable_prompt for other in awaited]
+        # A lone task takes all its memory at once, so that no other program can take it halfway.
+        is_alone = not (next_prompts or self.running or entry.consumer.expects_others)
+        context = entry.max_context if is_alone else entry.grown_context
         if swapped:
-            entry.cached = pool.swap_in(swapped, context)
+            entry.cached = prefix_cache.swap_in(swapped, context)
             entry.swapped = None
         else:
-            entry.cached = pool.take(task.resumable, context, task.marks, known)
+            prompt = task.reusable_prompt
+            entry.cached = prefix_cache.acquire(prompt, context, task.marks, next_prompts)
+
         sequence = entry.cached.sequence
-        drafters = self._drafters.for_sequence(pool.engine, sequence) if self._drafters else []
-        task.attach(sequence, drafters if pool.engine.width > 1 else None)
+        drafters = self._drafters.for_sequence(engine, sequence) if self._drafters else []
+        task.attach(sequence, drafters, can_verify=engine.base_batch_rows > 1)
         if not swapped:
-            task.begin(entry.context)
+            task.begin(entry.max_context)

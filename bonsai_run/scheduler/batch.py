@@ -1,39 +1,81 @@
-"""The steps and passes that the engine has queued, and the tasks that wait for each."""
+"""The record of one queued step, and the queue of those whose results are still to come."""
 
 import time
 from collections import deque
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from bonsai_run.engine import Ticket
+from bonsai_run.engine import Mask, PendingStep
 from bonsai_run.scheduler.task import Task
 
 
-class Queued(NamedTuple):
-    ticket: Ticket
-    shares: list[tuple[Task, int]]  # each task's count of results
-    prompt_tokens: int
-    since: float
+class BatchMember(NamedTuple):
+    """A task that gets a token from a step, with the drafts that the step verifies for it."""
+
+    task: Task
+    drafts: list[int]
 
 
-class Tickets(deque[Queued]):
-    prompt_rate = 0.0  # tokens a second, in the last pass
-    _collected_at = 0.0
+@dataclass
+class Batch:
+    """A prefill pass or decode step that the engine has queued, and the tasks that wait for it."""
+
+    step: PendingStep
+    members: list[BatchMember]
+    prefill_tokens: int = 0  # It is 0 for a decode step.
+    queued_at: float = 0.0
+
+    @property
+    def is_masked(self) -> bool:
+        return any(member.task.params.is_masked for member in self.members)
+
+    def masks(self) -> list[Mask | None]:
+        return [mask for task, drafts in self.members for mask in task.masks(drafts)]
+
+
+class PendingBatches:
+    """The batches that have been queued and not collected, with the oldest first."""
+
+    prefill_rate = 0.0  # Tokens a second, in the last prefill pass that was collected.
+
+    def __init__(self) -> None:
+        self._batches: deque[Batch] = deque()
+        self._last_collected_at = 0.0
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def add(self, batch: Batch) -> None:
+        """Queues the batch's sampling, and keeps the batch until it is collected."""
+        for member in batch.members:
+            member.task.pending_steps += 1
+        # A mask depends on the tokens before it. The device computes logits in the meantime.
+        if batch.is_masked:
+            self.collect()
+        batch.step.sample(batch.masks())
+        self._batches.append(batch)
 
     def collect(self, keep: int = 0) -> None:
-        """Hands the oldest results to their tasks, until only that many tickets are out."""
-        while len(self) > keep:
-            ticket, shares, prompt_tokens, since = self.popleft()
-            results = iter(ticket())
-            since = max(since, self._collected_at)
-            self._collected_at = time.perf_counter()
-            if prompt_tokens:
-                self.prompt_rate = prompt_tokens / (self._collected_at - since)
-            for task, count in shares:
-                own = list(islice(results, count))
-                task.in_flight -= 1
-                try:
-                    if not task.is_done:
-                        task.accept(own)
-                except Exception as error:  # one task's trouble must not end its neighbours
-                    task.fail(error)
+        """Hands the oldest batches' results to their tasks, until only `keep` batches are left."""
+        while len(self._batches) > keep:
+            self._collect(self._batches.popleft())
+
+    def _collect(self, batch: Batch) -> None:
+        results = iter(batch.step.collect())
+        started_at = max(batch.queued_at, self._last_collected_at)
+        self._last_collected_at = time.perf_counter()
+        if batch.prefill_tokens:
+            self.prefill_rate = batch.prefill_tokens / (self._last_collected_at - started_at)
+        for task, drafts in batch.members:
+            task_results = list(islice(results, 1 + len(drafts)))
+            task.pending_steps -= 1
+            try:
+                if not task.is_done:
+                    task.accept(task_results)
+            except Exception as error:  # One task's trouble must not end the others.
+                task.fail(error)
+
+    def clear(self) -> None:
+        """Forgets all batches without waiting for them."""
+        self._batches.clear()

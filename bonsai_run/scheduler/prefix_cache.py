@@ -1,12 +1,14 @@
-"""The sequences that a model keeps, so that a beginning which prompts share is read once.
+"""The sequences that a model keeps, so that a prefix which prompts share is prefilled once.
 
-Recurrent state cannot rewind, so a sequence keeps snapshots where the next prompt is likely to differ.
+Recurrent state cannot rewind, so a sequence keeps snapshots where the next prompt is likely to
+differ.
 """
 
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,86 +16,142 @@ from bonsai_run.engine import Engine, Sequence, Snapshot
 from bonsai_run.errors import OutOfMemoryError
 from bonsai_run.files.packs import Bytes
 
-if TYPE_CHECKING:
-    from bonsai_run.scheduler.prompt_cache import PromptCache
+MIN_SNAPSHOT_GAIN = (
+    16  # A snapshot costs a pass over the weights, so it must save this many tokens.
+)
+COMPARED_PROMPTS = 8  # A new prompt is compared with this many earlier ones, and as many that wait.
+_MAX_SNAPSHOTS = 4  # for each sequence
+_DROP_ORDER = (2, 1, 3, 0)  # Which of four snapshots gives way first. The ends serve most prompts.
+_VALUABLE_TOKENS = 256  # An idle sequence is not overwritten if that would lose this many tokens,
+_MAX_VALUABLE_IDLE = 3  # unless there are this many idle sequences already.
+# A long text with no mark in it is probably a document that ends in a question. The next prompt
+# may have another question, so such a text also gets a snapshot a little before its end.
+_LONG_UNMARKED_TOKENS = 1024
+_QUESTION_TOKENS = 256
 
-LEAST_GAIN = 16  # tokens that a snapshot must save: it costs a pass over the weights
-KNOWN_PROMPTS = 8  # earlier ones, and as many that wait, are compared with a new one to find where they part
-_MOST_SNAPSHOTS = 4  # of a sequence
-_WORTH_KEEPING = 256  # tokens for which an idle sequence is not overwritten
-_LEAST_KEPT = 3  # such sequences
-_NEAR_END, _LONG_GAP = 256, 1024  # tokens: an unmarked long text is likely to be followed by another question
 
-
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
-    at = int((first[:length] != second[:length]).argmax()) if length else 0
-    return at if at < length and first[at] != second[at] else length
+    if not length:
+        return 0
+    differs = first[:length] != second[:length]
+    index = int(differs.argmax())
+    return index if differs[index] else length
 
 
-class Marks(NamedTuple):
-    """Lengths at which a later prompt is likely to part from this one."""
+def covered_length(snapshots: list[Snapshot]) -> int:
+    """Returns how many tokens the last of these snapshots covers."""
+    return snapshots[-1].length if snapshots else 0
+
+
+class SnapshotPolicy(Enum):
+    """Which of a prompt's marks get a snapshot. Each snapshot costs a pass and memory."""
+
+    ALL = auto()
+    SHARED_ONLY = auto()  # Only the ends of the system prompt, the documents and the like.
+    NONE = auto()
+
+
+class SnapshotMarks(NamedTuple):
+    """The lengths at which a later prompt is likely to differ from this one."""
 
     shared_ends: tuple[int, ...]
     last_turn_end: int
     is_conversation: bool
 
+    def under(self, policy: SnapshotPolicy) -> "SnapshotMarks | None":
+        """Returns the marks that the policy keeps."""
+        if policy is SnapshotPolicy.NONE:
+            return None
+        return self._replace(last_turn_end=0) if policy is SnapshotPolicy.SHARED_ONLY else self
 
-class Swapped(NamedTuple):
+
+class SwappedSequence(NamedTuple):
     """A sequence in the host's memory. Prefilling its tokens again would change their bits."""
 
     tokens: list[int]
     pieces: list[Bytes]
 
+    def read_piece(self, index: int, destination: Bytes) -> None:
+        np.copyto(destination, self.pieces[index])
+
 
 class CachedSequence:
-    """A sequence, and its snapshots along the prompt that it read last."""
+    """A sequence, with its snapshots along the last prompt that it prefilled."""
 
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence
         self.prompt = np.zeros(0, np.int32)
         self.is_busy = False
         self.snapshots: list[Snapshot] = []
-        self.cuts: list[int] = []  # lengths at which it is still to take snapshots
-        self.shared_ends: tuple[int, ...] = ()  # of its prompt's marks
-        self.is_conversation = False  # whose next prompt is likely to continue this one
+        self.planned_snapshots: list[int] = []  # The lengths at which snapshots are still due.
+        self.shared_ends: tuple[int, ...] = ()  # These two come from the prompt's marks.
+        self.is_conversation = False
 
-    def keep(self) -> None:
-        self.cuts = [cut for cut in self.cuts if cut > len(self.sequence.tokens)]
-        if len(self.snapshots) == _MOST_SNAPSHOTS:
-            lengths = [own.length for own in self.snapshots]
-            needed = {bisect_right(lengths, end) - 1 for end in self.shared_ends}
-            del self.snapshots[next(index for index in (2, 1, 3, 0) if index not in needed)]
+    @property
+    def is_snapshot_due(self) -> bool:
+        return self.planned_snapshots[:1] == [len(self.sequence.tokens)]
+
+    def take_snapshot(self) -> None:
+        """Adds a snapshot at the present length, if memory allows."""
+        length = len(self.sequence.tokens)
+        self.planned_snapshots = [later for later in self.planned_snapshots if later > length]
+        if len(self.snapshots) == _MAX_SNAPSHOTS:
+            lengths = [snapshot.length for snapshot in self.snapshots]
+            at_shared_ends = {bisect_right(lengths, end) - 1 for end in self.shared_ends}
+            dropped = next(index for index in _DROP_ORDER if index not in at_shared_ends)
+            del self.snapshots[dropped]
         with suppress(OutOfMemoryError):
             self.snapshots.append(self.sequence.snapshot())
 
-    def usable(self, prompt: np.ndarray) -> list[Snapshot]:
-        """A prompt's last token is always read, for its logits."""
-        length = shared_length(self.prompt, prompt[:-1])
+    def _reusable_length(self, prompt: np.ndarray) -> int:
+        # A prompt's last token is always run, because its logits are needed.
+        return common_prefix_length(self.prompt, prompt[:-1])
+
+    def snapshots_for(self, prompt: np.ndarray) -> list[Snapshot]:
+        """Returns the snapshots that the prompt could continue from."""
+        length = self._reusable_length(prompt)
         return [snapshot for snapshot in self.snapshots if snapshot.length <= length]
 
     def will_serve(self, prompt: np.ndarray) -> bool:
-        """Whether a snapshot that it has yet to take will be of use to that prompt."""
-        return bool(self.cuts) and self.cuts[0] <= shared_length(self.prompt, prompt[:-1])
+        """Returns whether the prompt could continue from a snapshot that is still to be taken."""
+        if not self.planned_snapshots:
+            return False
+        return self.planned_snapshots[0] <= self._reusable_length(prompt)
 
-    def swap_out(self) -> Swapped:
-        """It is idle afterwards."""
+    def swap_out(self) -> SwappedSequence:
+        """Copies the sequence to the host's memory, and marks it as idle."""
         sequence = self.sequence
-        pieces = [piece.copy() for piece in sequence.save(sequence.snapshot())] if sequence.tokens else []
+        pieces = []
+        if sequence.tokens:
+            pieces = [piece.copy() for piece in sequence.save(sequence.snapshot())]
         self.is_busy = False
-        return Swapped(list(sequence.tokens), pieces)
+        return SwappedSequence(list(sequence.tokens), pieces)
 
 
-def reach(snapshots: list[Snapshot]) -> int:
-    return snapshots[-1].length if snapshots else 0
+class PrefixStore(Protocol):
+    """Keeps a prompt's snapshots between runs. `prompt_cache.PromptCache` is the one kind."""
+
+    def prefixes(self) -> list[np.ndarray]:
+        """Returns the prefixes that have snapshots in the store."""
+
+    def load(self, cached: CachedSequence) -> None:
+        """Takes the sequence further along its prompt, if the store can."""
+
+    def store(self, cached: CachedSequence) -> None:
+        """Stores the sequence's snapshots."""
 
 
-class SequencePool:
-    def __init__(self, engine: Engine[Any], open_file: "Callable[[], PromptCache] | None" = None) -> None:
+class PrefixCache:
+    """Owns an engine's sequences, and gives each task the one that holds most of its prompt."""
+
+    def __init__(
+        self, engine: Engine[Any], open_store: Callable[[], PrefixStore] | None = None
+    ) -> None:
         self.engine = engine
-        self._open_file = open_file
-        self._file: PromptCache | None = None  # from the first prompt until it is saved
-        self.sequences: list[CachedSequence] = []  # the one that was taken last comes last
+        self.sequences: list[CachedSequence] = []  # The most recently acquired comes last.
+        self._open_store = open_store
+        self._store: PrefixStore | None = None  # It is open from the first prompt until `save`.
 
     def _drop(self, cached: CachedSequence) -> None:
         self.sequences.remove(cached)
@@ -104,97 +162,148 @@ class SequencePool:
         while self.sequences:
             self._drop(self.sequences[0])
 
+    def _idle(self) -> list[CachedSequence]:
+        return [cached for cached in self.sequences if not cached.is_busy]
+
     def drop_idle(self) -> bool:
-        """Frees the idle sequence that was taken longest ago, if there is one."""
-        if cached := next((own for own in self.sequences if not own.is_busy), None):
-            self._drop(cached)
-        return bool(cached)
+        """Frees the least recently used idle sequence, and returns whether there was one."""
+        idle = self._idle()
+        if idle:
+            self._drop(idle[0])
+        return bool(idle)
 
-    def _source(self, prompt: np.ndarray) -> CachedSequence | None:
-        """The sequence that has read the most of this prompt; an idle one needs no copy."""
-        # Sequences share the snapshots that they began from, so one stands for all that have the same.
-        unlike = {tuple(own.snapshots): own for own in sorted(self.sequences[::-1], key=lambda own: not own.is_busy)}
-        ranks = {own: (reach(own.usable(prompt)), not own.is_busy) for own in unlike.values()}
-        return max((own for own in ranks if ranks[own][0]), key=ranks.__getitem__, default=None)
+    def _best_source(self, prompt: np.ndarray) -> CachedSequence | None:
+        """Returns the sequence whose snapshots cover most of the prompt, if any covers some.
 
-    def _room_in(self, chosen: CachedSequence | None, source: CachedSequence | None, context: int) -> CachedSequence:
-        if chosen and (chosen is source or chosen.sequence.context >= context):
-            chosen.sequence.resize(max(context, chosen.sequence.context))
-            return chosen
-        if chosen:  # with no tokens to copy
-            chosen.snapshots = []
-            chosen.sequence.clear()
-            chosen.sequence.resize(context)
-            return chosen
-        self.sequences.append(CachedSequence(self.engine.open(context)))
-        return self.sequences[-1]
+        An idle one wins a tie, because it can be continued without a copy.
+        """
+        # Sequences share the snapshots that they began from, so one stands for all with the same.
+        idle_last = sorted(reversed(self.sequences), key=lambda cached: not cached.is_busy)
+        distinct = {tuple(cached.snapshots): cached for cached in idle_last}.values()
+        covered = {cached: covered_length(cached.snapshots_for(prompt)) for cached in distinct}
+        useful = (cached for cached in distinct if covered[cached])
+        return max(useful, key=lambda cached: (covered[cached], not cached.is_busy), default=None)
 
-    def _choose(self, prompt: np.ndarray, context: int) -> CachedSequence:
-        """If memory is short, idle sequences are overwritten or dropped, the one with this prompt's beginning last."""
-        source = self._source(prompt)
-        idle = [cached for cached in self.sequences if not cached.is_busy]
-        resumed = reach(source.usable(prompt)) if source else 0
-        cheap = [cached for cached in idle if reach(cached.snapshots) < resumed + _WORTH_KEEPING]
-        oldest = idle[0] if len(idle) >= _LEAST_KEPT else None
-        preferred = source if source in cheap else next(iter(cheap), oldest)
+    def _open_sequence(self, context: int) -> CachedSequence:
+        cached = CachedSequence(self.engine.open_sequence(context))
+        self.sequences.append(cached)
+        return cached
+
+    def _recycle(self, idle: CachedSequence, is_source: bool, context: int) -> CachedSequence:
+        """Gives an idle sequence room for `context` tokens."""
+        if idle.sequence.context < context and not is_source:
+            # Emptying it first spares copying tokens that are about to be overwritten.
+            idle.snapshots = []
+            idle.sequence.clear()
+        idle.sequence.resize(max(context, idle.sequence.context))
+        return idle
+
+    def _cheapest_to_overwrite(
+        self, prompt: np.ndarray, source: CachedSequence | None
+    ) -> CachedSequence | None:
+        """Returns the idle sequence to reuse, or None if all are worth keeping."""
+        idle = self._idle()
+        reused = covered_length(source.snapshots_for(prompt)) if source else 0
+        cheap = [
+            cached
+            for cached in idle
+            if covered_length(cached.snapshots) < reused + _VALUABLE_TOKENS
+        ]
+        if source in cheap:
+            return source
+        if cheap:
+            return cheap[0]
+        return idle[0] if len(idle) >= _MAX_VALUABLE_IDLE else None
+
+    def _sequence_for(self, prompt: np.ndarray, context: int) -> CachedSequence:
+        """Returns an idle or new sequence with room for `context` tokens."""
+        source = self._best_source(prompt)
+        cheapest = self._cheapest_to_overwrite(prompt, source)
         with suppress(OutOfMemoryError):
-            return self._room_in(preferred, source, context)
-        idle = [own for own in idle if own in self.sequences]
-        for cached in sorted(idle, key=lambda own: own is source):
+            if cheapest:
+                return self._recycle(cheapest, cheapest is source, context)
+            return self._open_sequence(context)
+        # Any idle sequence will do now. The one that holds this prompt's prefix is tried last.
+        for cached in sorted(self._idle(), key=lambda cached: cached is source):
             with suppress(OutOfMemoryError):
-                return self._room_in(cached, source, context)
-        return self._room_in(None, None, context)
+                return self._recycle(cached, cached is source, context)
+        return self._open_sequence(context)
 
-    def _plan_cuts(self, cached: CachedSequence, marks: Marks, known: list[np.ndarray], is_alone: bool) -> None:
-        """Snapshots go where the prompt is marked and where it parts from known ones, if each saves enough."""
-        ends = [*marks.shared_ends, *(shared_length(cached.prompt[:-1], other) for other in known)]
-        if is_alone:  # otherwise the next prompts are known
-            is_unmarked = marks.last_turn_end - max(ends, default=0) > _LONG_GAP
-            ends += [marks.last_turn_end, marks.last_turn_end - _NEAR_END * is_unmarked]
-        last = len(cached.sequence.tokens)
-        for end in sorted(end - end % self.engine.grain for end in ends):
-            if last + LEAST_GAIN <= end < len(cached.prompt):
-                cached.cuts.append(last := end)
-        cached.shared_ends, cached.is_conversation = marks.shared_ends, marks.is_conversation
+    def _plan_snapshots(
+        self,
+        cached: CachedSequence,
+        marks: SnapshotMarks,
+        other_prompts: list[np.ndarray],
+        is_next_unknown: bool,
+    ) -> None:
+        """Plans snapshots at the prompt's marks, and where it differs from other prompts."""
+        lengths = list(marks.shared_ends)
+        lengths += [common_prefix_length(cached.prompt[:-1], other) for other in other_prompts]
+        if is_next_unknown:
+            if marks.last_turn_end - max(lengths, default=0) > _LONG_UNMARKED_TOKENS:
+                lengths.append(marks.last_turn_end - _QUESTION_TOKENS)
+            lengths.append(marks.last_turn_end)
+        previous = len(cached.sequence.tokens)
+        for length in sorted(length - length % self.engine.alignment for length in lengths):
+            if previous + MIN_SNAPSHOT_GAIN <= length < len(cached.prompt):
+                cached.planned_snapshots.append(length)
+                previous = length
+        cached.shared_ends = marks.shared_ends
+        cached.is_conversation = marks.is_conversation
 
-    def take(self, prompt: np.ndarray, context: int, marks: Marks | None, waiting: list[np.ndarray]) -> CachedSequence:
-        """A busy sequence that has read as much of the prompt as is known. It may raise OutOfMemoryError."""
-        self._file = self._file or (self._open_file() if self._open_file else None)
-        known = (
-            waiting
-            + [own.prompt for own in self.sequences[-KNOWN_PROMPTS:]]
-            + (self._file.prefixes() if self._file else [])
-        )
-        cached, source = self._choose(prompt, context), self._source(prompt)
-        cached.snapshots = source.usable(prompt) if source else []
-        cached.prompt, cached.cuts = prompt, []
+    def acquire(
+        self,
+        prompt: np.ndarray,
+        context: int,
+        marks: SnapshotMarks | None,
+        next_prompts: list[np.ndarray],
+    ) -> CachedSequence:
+        """Returns a busy sequence that holds as much of the prompt as is cached.
+
+        `next_prompts` are those of the tasks that are waiting. This may raise OutOfMemoryError.
+        """
+        if self._open_store and not self._store:
+            self._store = self._open_store()
+        other_prompts = next_prompts + [used.prompt for used in self.sequences[-COMPARED_PROMPTS:]]
+        if self._store:
+            other_prompts += self._store.prefixes()
+
+        cached = self._sequence_for(prompt, context)
+        source = self._best_source(prompt)
+        cached.snapshots = source.snapshots_for(prompt) if source else []
+        cached.prompt = prompt
+        cached.planned_snapshots = []
         if source:
             cached.sequence.restore(cached.snapshots[-1], source.sequence)
         else:
             cached.sequence.clear()
-        if cached.sequence.context > 2 * context + _WORTH_KEEPING:  # or each would end up as large as the largest
+        # Without shrinking, each sequence would end up as large as the largest task's.
+        if cached.sequence.context > 2 * context + _VALUABLE_TOKENS:
             with suppress(OutOfMemoryError):
                 cached.sequence.resize(context)
-        if self._file:
-            self._file.load(cached)
+        if self._store:
+            self._store.load(cached)
         if marks:
-            self._plan_cuts(cached, marks, known, not waiting)
+            self._plan_snapshots(cached, marks, other_prompts, is_next_unknown=not next_prompts)
+
         self.sequences.remove(cached)
         self.sequences.append(cached)
         cached.is_busy = True
         return cached
 
-    def swap_in(self, swapped: Swapped, context: int) -> CachedSequence:
-        cached = self.take(np.zeros(0, np.int32), context, None, [])
+    def swap_in(self, swapped: SwappedSequence, context: int) -> CachedSequence:
+        """Returns a busy sequence that holds what `CachedSequence.swap_out` copied."""
+        cached = self.acquire(np.zeros(0, np.int32), context, None, [])
         if swapped.tokens:
-            cached.sequence.load(swapped.tokens, lambda index, array: np.copyto(array, swapped.pieces[index]))
+            cached.sequence.load(swapped.tokens, swapped.read_piece)
         return cached
 
     def save(self) -> None:
-        """The last prompt's snapshots go to the prompt cache."""
-        file, self._file = self._file, None
-        if file and self.sequences:
-            file.store(self.sequences[-1])
+        """Writes the last prompt's snapshots to the prompt cache, if there is one."""
+        store = self._store
+        self._store = None
+        if store and self.sequences:
+            store.store(self.sequences[-1])
 
     def close(self, saves: bool) -> None:
         try:

@@ -1,213 +1,283 @@
-"""The one loop. `Scheduler.step` alone drives the engine, and whichever thread waits for a task calls it."""
+"""The one loop. Only `Scheduler.step` drives the engine, in whichever thread waits for a task."""
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from bonsai_run.engine import PASSAGE_TOKENS, STEP_ROWS, Engine, Passage, Progress, Row, Sampler, ignore
+from bonsai_run.engine import (
+    STEP_ROWS,
+    TOKENS_PER_PREFILL_CHUNK,
+    ContextNeed,
+    DecodeRow,
+    Engine,
+    PrefillChunk,
+    Progress,
+    ignore,
+)
 from bonsai_run.errors import BonsaiError
-from bonsai_run.scheduler.admission import CLOSED, Admission, Entry, OpenPool
-from bonsai_run.scheduler.batch import Queued, Tickets
-from bonsai_run.scheduler.prefix_cache import SequencePool
-from bonsai_run.scheduler.task import Reader, Task
+from bonsai_run.scheduler.admission import CLOSED, Admission, Entry, LoadWeights
+from bonsai_run.scheduler.batch import Batch, BatchMember, PendingBatches
+from bonsai_run.scheduler.prefix_cache import PrefixCache
+from bonsai_run.scheduler.task import Consumer, Task
 from bonsai_run.speculate.drafters import SharedDrafters
 
-_UNREAD_STEPS = 16  # that a task may share after its reader last asked, so that threads stay in step
-_STALL_SECONDS = 0.2  # of reading prompts, before the tasks that decode get a step
-_PASS_SECONDS = 1.0  # of one pass if no task decodes, because Ctrl-C waits for two
+INTERRUPTED = "the run was interrupted"
+# A task stays in the batch for this many steps after its consumer last asked. Otherwise threads
+# that take turns at stepping would never share a step.
+_GRACE_STEPS = 16
+_MAX_STALL_SECONDS = 0.2  # After this much prefill, the tasks that are decoding get a step.
+_MAX_PASS_SECONDS = 1.0  # Ctrl-C waits for two prefill passes, so none should take longer.
+_LONE_PENDING_STEPS = 4  # A lone task keeps this many steps queued, to hide the host's work.
+_SHARED_PENDING_STEPS = 2  # Fewer for several, since a task that ends wastes its queued rows.
 
 
 class Scheduler:
-    """`context` is the user's, or 0."""
+    """Batches all active tasks into prefill passes and decode steps.
 
-    def __init__(self, open_pool: OpenPool, drafters: SharedDrafters | None = None, context: int = 0) -> None:
+    `context` is the user's `-c`. If it is 0, each task's context is sized for that task.
+    """
+
+    def __init__(
+        self, load_weights: LoadWeights, drafters: SharedDrafters | None = None, context: int = 0
+    ) -> None:
         self._drafters = drafters
-        self._tickets = Tickets()
-        self._tasks = Admission(open_pool, drafters, context, self._tickets)
-        self._prefilled = 0  # tokens since the last step that decoded
-        self._turn = threading.Lock()
-        self._turn_ended = threading.Condition()
+        self._pending = PendingBatches()
+        self._admission = Admission(load_weights, drafters, context, self._pending)
+        self._prefilled_since_decode = 0
+        self._step_lock = threading.Lock()
+        self._step_ended = threading.Condition()
+
+    @classmethod
+    def for_engine(cls, engine: Engine[Any]) -> "Scheduler":
+        """Returns a scheduler for an engine that is loaded already."""
+        return cls(lambda *_: PrefixCache(engine))
+
+    # Any thread may use the next properties and methods at any time.
 
     @property
-    def pool(self) -> SequencePool | None:
-        return self._tasks.pool
+    def prefix_cache(self) -> PrefixCache | None:
+        """The cache of the engine's sequences, or None while no weights are loaded."""
+        return self._admission.prefix_cache
 
-    # Any thread may call these at any time.
+    @property
+    def engine(self) -> Engine[Any] | None:
+        prefix_cache = self.prefix_cache
+        return prefix_cache.engine if prefix_cache else None
 
-    def add(self, task: Task, reader: Reader) -> None:
-        if self._tasks.is_closed:
+    def add(self, task: Task, consumer: Consumer) -> None:
+        """Puts a task in line. It runs while `consumer` calls `advance`."""
+        if self._admission.is_closed:
             raise BonsaiError(CLOSED)
-        self._tasks.waiting.append(Entry(task, reader))
+        self._admission.waiting.append(Entry(task, consumer))
 
-    @staticmethod
-    def cancel(task: Task) -> None:
-        """The next step starts by freeing its sequence. This takes no lock, so finalisers may call it."""
-        task.is_cancelled = True
-
-    def advance(self, reader: Reader) -> None:
-        """Makes a step, or waits for the one that another thread is making."""
-        with self._turn_ended:
-            reader.until, reader.thread = self._tasks.steps + _UNREAD_STEPS, threading.get_ident()
-            if self._turn.locked():
-                self._turn_ended.wait()
+    def advance(self, consumer: Consumer) -> None:
+        """Makes a step, or waits for the step that another thread is making."""
+        with self._step_ended:
+            consumer.pause_at_step = self._admission.step_count + _GRACE_STEPS
+            consumer.thread = threading.get_ident()
+            if self._step_lock.locked():
+                self._step_ended.wait()
                 return
-        with self._taking_turn():
-            self.step(reader)
+        with self._stepping():
+            self.step(consumer)
 
     def run(self, *tasks: Task) -> list[list[int]]:
-        """Takes tasks to their end, and returns each one's tokens."""
-        reader = Reader()
+        """Runs tasks to their end, and returns the tokens that each one generated."""
+        consumer = Consumer()
         for task in tasks:
-            self.add(task, reader)
+            self.add(task, consumer)
         while not all(task.is_done for task in tasks):
-            self.advance(reader)
+            self.advance(consumer)
         for task in tasks:
             if task.failure:
                 raise task.failure
-        return [task.tokens for task in tasks]
+        return [task.steering.tokens for task in tasks]
 
-    def load(self, least: int, wanted: int, progress: Progress = ignore, lines: int = 1) -> Engine[Any]:
-        """Uploads the weights now, unless they are up."""
-        if pool := self.pool:
-            return pool.engine
-        with self._taking_turn():
-            return self._tasks.load(least, wanted, progress, lines).engine
+    def load(
+        self, need: ContextNeed, progress: Progress = ignore, overlap: Callable[[], object] = ignore
+    ) -> Engine[Any]:
+        """Loads the weights unless they are loaded, and returns the engine.
 
-    def save(self) -> None:
+        `overlap` is work for this thread to do during the upload, if there is one.
+        """
+        engine = self.engine
+        if engine:
+            return engine
+        with self._stepping():
+            return self._admission.load(need, progress, overlap).engine
+
+    def save_caches(self) -> None:
         """Writes the prompt cache and the lookup cache."""
-        with self._taking_turn():
-            self._tasks.retire()
-            if self.pool:
-                self.pool.save()
+        with self._stepping():
+            self._admission.retire()
+            if self.prefix_cache:
+                self.prefix_cache.save()
             if self._drafters:
                 self._drafters.save()
 
     def close(self, saves: bool = True) -> None:
-        """Ends all tasks, writes the prompt cache and frees the engine."""
-        self._tasks.is_closed = True
-        with self._taking_turn():
-            self._tasks.retire()
-            self._tasks.unload(saves)
-
-    # All that follows runs in one thread at a time.
+        """Ends all tasks, writes the prompt cache if `saves` is set, and frees the engine."""
+        self._admission.is_closed = True
+        with self._stepping():
+            self._admission.retire()
+            self._admission.unload(saves)
 
     @contextmanager
-    def _taking_turn(self) -> Iterator[None]:
+    def _stepping(self) -> Iterator[None]:
+        """Holds the step lock, and then wakes the threads that waited in `advance`."""
         try:
-            with self._turn:
+            with self._step_lock:
                 yield
         finally:
-            with self._turn_ended:
-                self._turn_ended.notify_all()
+            with self._step_ended:
+                self._step_ended.notify_all()
 
-    def step(self, reader: Reader) -> None:
-        """Queues a pass over prompts or a step of decoding, then takes in older ones while the device works."""
-        tasks = self._tasks
-        tasks.reader = reader
+    # All that follows runs under the step lock.
+
+    def step(self, consumer: Consumer) -> None:
+        """Queues a prefill pass or a decode step, and meanwhile collects older ones."""
+        admission = self._admission
+        admission.stepping_consumer = consumer
         try:
-            tasks.retire()
-            tasks.grow()
-            tasks.admit()
-            entries = [entry for entry in tasks.running if tasks.is_wanted(entry)]
-            if (has_read := self._prefill(entries)) or self._decode([entry.task for entry in entries]):
-                # A row that falls free is wasted in every step that is already queued.
-                self._tickets.collect(min(self._engine.depth, 2 if has_read or len(entries) > 1 else 4) - 1)
-            else:
-                self._tickets.collect(max(0, len(self._tickets) - 1))
+            admission.retire()
+            admission.grow()
+            admission.admit()
+            entries = [entry for entry in admission.running if admission.is_awaited(entry)]
+            if self._prefill(entries):
+                self._collect_down_to(_SHARED_PENDING_STEPS)
+            elif self._decode([entry.task for entry in entries]):
+                is_alone = len(entries) == 1
+                self._collect_down_to(_LONE_PENDING_STEPS if is_alone else _SHARED_PENDING_STEPS)
+            else:  # Nothing can be queued before the oldest step's tokens are known.
+                self._pending.collect(keep=max(0, len(self._pending) - 1))
         except BaseException as error:
             self._abort(error)
             raise
         finally:
-            tasks.steps += 1
+            admission.step_count += 1
 
     @property
     def _engine(self) -> Engine[Any]:
-        assert self.pool
-        return self.pool.engine
+        engine = self.engine
+        assert engine
+        return engine
+
+    def _collect_down_to(self, max_pending: int) -> None:
+        """Collects steps until one more may be queued without having over `max_pending` out."""
+        self._pending.collect(keep=min(self._engine.max_pending_steps, max_pending) - 1)
 
     def _abort(self, error: BaseException) -> None:
-        """After Ctrl-C or a fault in the middle of a step, no running sequence can be trusted."""
-        self._tickets.clear()
-        for entry in self._tasks.running:
-            entry.task.in_flight = 0
-            entry.task.fail(error if isinstance(error, BonsaiError) else BonsaiError("the run was interrupted"))
+        """Fails all running tasks. After a fault or Ctrl-C inside a step, none can be trusted."""
+        self._pending.clear()
+        for entry in self._admission.running:
+            entry.task.pending_steps = 0
+            entry.task.fail(error if isinstance(error, BonsaiError) else BonsaiError(INTERRUPTED))
             if entry.cached:
                 entry.cached.snapshots = []
 
-    def _pass_tokens(self, unread: int, others_wait: bool) -> int:
-        """Prompts come first, but leave the tasks that decode a step at short intervals."""
-        engine, rate = self._engine, self._tickets.prompt_rate
-        if not others_wait:
-            return min(engine.lengthen(unread), max(engine.prefill_tokens, int(rate * _PASS_SECONDS)))
-        left = max(min(PASSAGE_TOKENS, engine.prefill_tokens), int(rate * _STALL_SECONDS)) - self._prefilled
-        if self._prefilled and left < min(unread, engine.prefill_tokens):
-            return 0
-        return min(left, engine.lengthen(min(unread, left)))
+    def _reserve_pass(self, waiting_tokens: int, others_decode: bool) -> int:
+        """Returns how many tokens the next prefill pass may take, and reserves memory for them.
 
-    def _pack(self, entries: list[Entry], room: int) -> list[tuple[Entry, Passage[Any]]]:
-        """The shortest prompts go first, so that none waits for a long one. One that wants its logits goes alone."""
-        engine, packed = self._engine, list[tuple[Entry, Passage[Any]]]()
-        for entry in sorted(entries, key=lambda own: own.task.unread)[: max(1, engine.lengthen(0) // PASSAGE_TOKENS)]:
-            task, cuts = entry.task, entry.cached.cuts if entry.cached else []
-            count = cuts[0] - len(task.sequence.tokens) if cuts else task.unread
+        Prefill comes first. But if other tasks are decoding, the result is 0 once they are due
+        for a step.
+        """
+        engine = self._engine
+        rate = self._pending.prefill_rate
+        if others_decode:
+            fewest = min(TOKENS_PER_PREFILL_CHUNK, engine.base_prefill_tokens)
+            budget = max(fewest, int(rate * _MAX_STALL_SECONDS)) - self._prefilled_since_decode
+            is_short = budget < min(waiting_tokens, engine.base_prefill_tokens)
+            if is_short and self._prefilled_since_decode:
+                return 0
+            engine.reserve_prefill(min(waiting_tokens, budget))
+        else:
+            budget = max(engine.base_prefill_tokens, int(rate * _MAX_PASS_SECONDS))
+            engine.reserve_prefill(waiting_tokens)
+        return min(budget, engine.max_prefill_tokens)
+
+    def _fill_pass(self, entries: list[Entry], room: int) -> dict[Entry, PrefillChunk[Any]]:
+        """Chooses a chunk of each prompt, for a pass of up to `room` tokens.
+
+        The shortest prompts go first, so that none waits for a long one. A prompt whose logits
+        are wanted has the pass to itself.
+        """
+        engine = self._engine
+        max_chunks = max(1, engine.max_prefill_tokens // TOKENS_PER_PREFILL_CHUNK)
+        shortest_first = sorted(entries, key=lambda entry: entry.task.tokens_to_prefill)
+        chunks: dict[Entry, PrefillChunk[Any]] = {}
+        for entry in shortest_first[:max_chunks]:
+            wants_logits = entry.task.params.with_logits
+            count = entry.tokens_before_snapshot
             if count > room:
-                count = room - room % engine.grain
-            if count and not (packed and task.params.with_logits):
-                packed.append((entry, passage := task.passage(count)))
-                room = 0 if task.params.with_logits else room - len(passage.tokens)
-        return sorted(packed, key=lambda pair: pair[1].params is None)
+                count = room - room % engine.alignment
+            if not count or (wants_logits and chunks):
+                continue
+            chunks[entry] = entry.task.next_chunk(count)
+            room = 0 if wants_logits else room - len(chunks[entry].tokens)
+        return chunks
 
     def _prefill(self, entries: list[Entry]) -> bool:
-        if not (reading := [entry for entry in entries if entry.task.needs_prefill and not entry.task.in_flight]):
+        """Queues a prefill pass if one is due, and returns whether it was."""
+        prefilling = [
+            entry for entry in entries if entry.task.needs_prefill and not entry.task.pending_steps
+        ]
+        if not prefilling:
             return False
-        unread, others_wait = sum(own.task.unread for own in reading), any(own.task.wants_row for own in entries)
-        if not (packed := self._pack(reading, self._pass_tokens(unread, others_wait))):
+        waiting_tokens = sum(entry.task.tokens_to_prefill for entry in prefilling)
+        others_decode = any(entry.task.wants_row for entry in entries)
+        chunks = self._fill_pass(prefilling, self._reserve_pass(waiting_tokens, others_decode))
+        if not chunks:
             return False
-        since, tokens = time.perf_counter(), sum(len(passage.tokens) for _, passage in packed)
+
+        # A prompt that ends is sampled even if no token is wanted: that tells when it is done.
+        ending = [entry for entry in chunks if chunks[entry].params]
+        continuing = [entry for entry in chunks if not chunks[entry].params]
+        queued_at = time.perf_counter()
         try:
-            sampler = self._engine.prefill([passage for _, passage in packed])
+            step = self._engine.prefill([chunks[entry] for entry in ending + continuing])
         except Exception as error:
-            for entry, _ in packed:
+            for entry in chunks:
                 entry.task.fail(error)
             return True
-        self._prefilled += tokens
-        # A prompt is sampled even if no token is wanted, because the ticket tells when it has been read.
-        self._sample(sampler, [(entry.task, []) for entry, passage in packed if passage.params], tokens, since)
-        for entry, passage in packed:
-            if entry.cached and entry.cached.cuts[:1] == [len(passage.sequence.tokens)]:
-                entry.cached.keep()
+        token_count = sum(len(chunk.tokens) for chunk in chunks.values())
+        self._prefilled_since_decode += token_count
+        members = [BatchMember(entry.task, []) for entry in ending]
+        self._pending.add(Batch(step, members, token_count, queued_at))
+        for entry in chunks:
+            if entry.cached and entry.cached.is_snapshot_due:
+                entry.cached.take_snapshot()
         return True
 
     def _decode(self, tasks: list[Task]) -> bool:
-        """A step costs much the same however full it is, so all tasks wait for one that needs its last token."""
-        if not (tasks := [task for task in tasks if task.wants_row]):
+        """Queues a decode step if the tasks are ready for one, and returns whether they were."""
+        tasks = [task for task in tasks if task.wants_row]
+        if not tasks:
             return False
         engine = self._engine
-        tasks = sorted(tasks, key=lambda task: (task.in_flight, -task.room))[: (width := engine.widen(len(tasks)))]
-        free = width - len(tasks)  # rows that cost next to nothing
-        if not all(task.can_be_queued(free) for task in tasks):
+        batch_rows = engine.reserve_batch(len(tasks))
+        tasks.sort(key=lambda task: (task.pending_steps, -task.steering.room))
+        tasks = tasks[:batch_rows]
+        free_rows = batch_rows - len(tasks)  # These cost next to nothing.
+        # A step costs much the same however full it is, so all tasks wait for one that must.
+        if not all(task.can_queue_row(free_rows) for task in tasks):
             return False
-        spare = engine.widen(len(tasks) + sum(task.earned_drafts for task in tasks)) - len(tasks)
-        shares = []
-        for index, task in enumerate(tasks):
-            fair = min(STEP_ROWS - 1, -(-max(0, free) // (len(tasks) - index)))
-            shares.append((task, rows := task.rows(min(spare, max(fair, task.earned_drafts)), len(tasks))))
-            free -= len(rows) - 1
-            spare -= len(rows) - 1
-        self._prefilled = 0
-        self._sample(engine.forward([row for _, rows in shares for row in rows]), shares)
-        return True
 
-    def _sample(
-        self, sampler: Sampler, shares: list[tuple[Task, list[Row[Any]]]], prompt_tokens: int = 0, since: float = 0
-    ) -> None:
-        """Masks follow from the tokens before them, and are worked out while the device runs the rows."""
-        for task, _ in shares:
-            task.in_flight += 1
-        if any(task.params.is_masked for task, _ in shares):
-            self._tickets.collect()
-        masks = [mask for task, rows in shares for mask in task.masks([row.token or 0 for row in rows[1:]])]
-        counts = [(task, len(rows) or 1) for task, rows in shares]
-        self._tickets.append(Queued(sampler(masks), counts, prompt_tokens, since))
+        earned_drafts = sum(task.earned_drafts for task in tasks)
+        rows_for_drafts = engine.reserve_batch(len(tasks) + earned_drafts) - len(tasks)
+        rows: list[DecodeRow[Any]] = []
+        members = []
+        for index, task in enumerate(tasks):
+            tasks_left = len(tasks) - index
+            fair_part = min(STEP_ROWS - 1, -(-max(0, free_rows) // tasks_left))
+            max_drafts = min(rows_for_drafts, max(fair_part, task.earned_drafts))
+            task_rows = task.next_rows(max_drafts, len(tasks))
+            drafts = [row.token or 0 for row in task_rows[1:]]
+            free_rows -= len(drafts)
+            rows_for_drafts -= len(drafts)
+            rows += task_rows
+            members.append(BatchMember(task, drafts))
+        self._prefilled_since_decode = 0
+        self._pending.add(Batch(engine.decode(rows), members))
+        return True

@@ -1,215 +1,238 @@
-"""Speculative decoding: drafts are only ever checked against what the model itself would choose."""
+"""The drafters, which guess a sequence's next tokens.
 
+A step checks each guess against what the model itself samples, so drafts never change the text.
+Costs are given in plain decode steps.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from bonsai_run.engine import STEP_ROWS, WIDE_ROWS, Engine, Sequence
+from bonsai_run.engine import STEP_ROWS, Engine, Sequence
 from bonsai_run.files.checkpoint import Checkpoint
 from bonsai_run.files.drafter import DraftModel
 from bonsai_run.options.settings import MTP, Speculation
 from bonsai_run.speculate.ngram import NgramTable
 
-MAX_PAUSE = 256  # tokens
-VERIFY_COST = 0.5  # what drafts add to a lone sequence's step, in plain steps, for each STEP_ROWS
-_PASS_COST, _BLOCK_COST = 0.2, 0.6  # of a draft model, likewise
-_MEMORY = 0.95  # how much of its record of acceptance a draft model keeps in each round
-_DEEP = 65536  # the depth at which attention has doubled those costs
-_PROVEN = 8  # tokens of a draft that came true, after which the next may be shorter than the n-min
-_LAG = 32  # tokens that gather before they go into the n-gram table
+VERIFY_COST = 0.5  # What each STEP_ROWS rows of drafts add to a lone sequence's step.
+_MTP_PASS_COST = 0.2  # An MTP block drafts one token a pass.
+_BLOCK_COST = 0.6  # DFlash2 and DSpark draft a whole block in one pass.
+_ACCEPTANCE_DECAY = 0.95  # How much of its record of acceptance an MTP drafter keeps each round.
+_PROVEN_TOKENS = 8  # Once this much of an n-gram draft came true, the next may be below the n-min.
+_INSERTION_LAG = 32  # This many new tokens gather before they go into the n-gram table.
+_POOR_FRACTION = 0.25  # An n-gram draft is poor if less than this much of it came true,
+_MAX_POOR_DRAFTS = 5  # and this many poor drafts in a row clear the table.
 
 
 @dataclass(frozen=True)
 class Guess:
-    """A draft of the tokens from `start` on. A long one is verified over several steps."""
+    """A draft of the tokens from position `start` on. A long one is verified over several steps."""
 
     tokens: list[int]
     start: int = 0
 
-    def agreed(self, history: list[int]) -> int:
-        pairs = list(zip(self.tokens, history[self.start : self.start + len(self.tokens)], strict=False))
-        return next((index for index, (guess, token) in enumerate(pairs) if guess != token), len(pairs))
+    def agreed_length(self, history: list[int]) -> int:
+        """Returns how many of the guessed tokens the history has confirmed."""
+        actual = history[self.start : self.start + len(self.tokens)]
+        for index, token in enumerate(actual):
+            if token != self.tokens[index]:
+                return index
+        return len(actual)
 
-    def rest(self, history: list[int]) -> list[int]:
-        agreed = self.agreed(history)
+    def unverified(self, history: list[int]) -> list[int]:
+        """Returns the rest of the guess, or nothing if the history has left it."""
+        agreed = self.agreed_length(history)
         return self.tokens[agreed:] if self.start + agreed == len(history) else []
 
 
 class Drafter(Protocol):
-    """Serves one sequence. The last token of `history`, the anchor, has not been run yet."""
+    """Drafts for one sequence. The last token of `history`, the anchor, has not been run yet."""
 
-    cost: float = 0.0  # of its last call of `draft`, in plain steps
+    cost: float = 0.0  # What the last call of `draft` cost.
 
     def is_ready(self, history: list[int]) -> bool:
-        """Whether plain decoding should stop running ahead for it."""
+        """Returns whether a draft is likely, so that plain decoding should stop running ahead."""
         return True
 
     def draft(self, history: list[int], limit: int, room: int) -> list[int]:
-        """Up to `limit` tokens for the next step. The sequence has `room` for drafts in all."""
+        """Returns up to `limit` tokens for the next step. No guess may go over `room` tokens."""
 
-    def finish(self, history: list[int]) -> None:
+    def learn(self, history: list[int]) -> None:
+        """Takes in a history for later drafts. It is called when the sequence's task ends."""
         return None
 
 
+@dataclass
+class ForcedDrafter(Drafter):
+    """Drafts the tokens that a constraint leaves no choice about."""
+
+    forced_tokens: Callable[[], list[int]]
+
+    def is_ready(self, history: list[int]) -> bool:
+        return len(self.forced_tokens()) > 1  # A queued step is sampling the first already.
+
+    def draft(self, history: list[int], limit: int, room: int) -> list[int]:
+        return self.forced_tokens()[:limit]
+
+
 class NgramDrafter(Drafter):
-    def __init__(self, table: NgramTable, least: int, most: int) -> None:
-        self._table, self._least, self._most = table, least, most
-        self._guess, self._inserted, self._poor_drafts = Guess([]), 0, 0
-        self._proven_at = -most  # the history's length when a draft had last come true
+    """Drafts what followed the last few tokens when they were seen before."""
+
+    def __init__(self, table: NgramTable, min_length: int, max_length: int) -> None:
+        self._table = table
+        self._min_length = min_length
+        self._max_length = max_length
+        self._guess = Guess([])
+        self._inserted = 0  # How many of the history's n-grams are in the table.
+        self._poor_drafts = 0
+        self._proven_at = -max_length  # The history's length when a draft had last come true.
         table.clear_if_full()
 
-    def finish(self, history: list[int]) -> None:
+    def learn(self, history: list[int]) -> None:
         self._inserted += self._table.insert(history[self._inserted :])
 
     def _look_up(self, history: list[int]) -> list[int]:
-        if len(history) - self._table.match - self._inserted > _LAG or not self._inserted:
-            self.finish(history)
-        tokens = self._table.follow(history, self._most)
+        uninserted = len(history) - self._table.match_length - self._inserted
+        if uninserted > _INSERTION_LAG or not self._inserted:
+            self.learn(history)
+        tokens = self._table.continuation(history, self._max_length)
         # A lookup cache keeps no overwritten buckets, and each of those ends a good draft early.
-        is_proven = len(history) < self._proven_at + self._most
-        return tokens if len(tokens) >= self._least or is_proven else []
+        is_proven = len(history) < self._proven_at + self._max_length
+        return tokens if len(tokens) >= self._min_length or is_proven else []
 
     def is_ready(self, history: list[int]) -> bool:
         return bool(self._look_up(history))
 
-    def _judge(self, history: list[int]) -> None:
-        if self._guess.tokens:
-            is_poor = self._guess.agreed(history) < 0.25 * len(self._guess.tokens)
+    def _rate_last_guess(self, history: list[int]) -> None:
+        guess = self._guess
+        if guess.tokens:
+            is_poor = guess.agreed_length(history) < _POOR_FRACTION * len(guess.tokens)
             self._poor_drafts = self._poor_drafts + 1 if is_poor else 0
-        if self._poor_drafts == 5:
+        if self._poor_drafts == _MAX_POOR_DRAFTS:
             self._table.clear()
-            self._inserted = self._poor_drafts = 0
+            self._inserted = 0
+            self._poor_drafts = 0
 
     def draft(self, history: list[int], limit: int, room: int) -> list[int]:
-        if (agreed := self._guess.agreed(history)) >= _PROVEN:
+        agreed = self._guess.agreed_length(history)
+        if agreed >= _PROVEN_TOKENS:
             self._proven_at = self._guess.start + agreed
-        if len(rest := self._guess.rest(history)) < limit:
-            self._judge(history)
-            self._guess = Guess(rest := self._look_up(history) or rest, len(history))
-        return rest[:limit]
+        tokens = self._guess.unverified(history)
+        if len(tokens) < limit:
+            self._rate_last_guess(history)
+            tokens = self._look_up(history) or tokens
+            self._guess = Guess(tokens, len(history))
+        return tokens[:limit]
 
 
-@dataclass
-class ModelDrafter(Drafter):
-    """A block of tokens costs the same however long it is. An MTP block takes a pass for each token, so it drafts as
-    many as pay at the rate that its drafts have lately been accepted."""
+class BlockDrafter(Drafter):
+    """Drafts with the engine's draft model, always `max_length` tokens at once.
 
-    _engine: Engine[Any]
-    _sequence: Sequence
-    _most: int
-    _is_serial: bool = False
-    _least: int = 0
-    _least_probability: float = 0.0
-    _guess = Guess([])
-    _hits, _tries = 2.0, 3.0  # which fade
+    That suits DFlash2 and DSpark, whose block costs the same however much of it is used.
+    """
 
-    def _length(self, history: list[int]) -> int:
-        if not self._is_serial:
-            return self._most
-        agreed, self._guess, guess = self._guess.agreed(history), Guess([]), self._guess
-        self._hits = _MEMORY * self._hits + agreed
-        self._tries = _MEMORY * self._tries + min(agreed + 1, len(guess.tokens))
-        rate = self._hits / self._tries
+    def __init__(
+        self,
+        engine: Engine[Any],
+        sequence: Sequence,
+        max_length: int,
+        min_length: int = 0,
+        min_probability: float = 0.0,
+    ) -> None:
+        self._engine = engine
+        self._sequence = sequence
+        self._max_length = max_length
+        self._min_length = min_length
+        self._min_probability = min_probability
+        self._guess = Guess([])
 
-        def tokens_per_cost(length: int) -> float:
-            return sum(rate**ahead for ahead in range(length + 1)) / (1 + VERIFY_COST + _PASS_COST * length)
+    def _choose_length(self, history: list[int]) -> int:
+        return self._max_length
 
-        return max(range(min(max(1, self._least), self._most), self._most + 1), key=tokens_per_cost)
+    def _cost_of(self, length: int) -> float:
+        return _BLOCK_COST
 
     def draft(self, history: list[int], limit: int, room: int) -> list[int]:
         self.cost = 0.0
-        if not (rest := self._guess.rest(history)):
-            count = min(self._length(history), room)
-            rest = self._engine.draft(self._sequence, history[-1], count, self._least_probability)
-            self.cost = _PASS_COST * count if self._is_serial else _BLOCK_COST
-            self._guess = Guess(rest := rest if len(rest) >= self._least else [], len(history))
-        return rest[:limit]
+        tokens = self._guess.unverified(history)
+        if not tokens:
+            length = min(self._choose_length(history), room)
+            tokens = self._engine.draft(self._sequence, history[-1], length, self._min_probability)
+            if len(tokens) < self._min_length:
+                tokens = []
+            self.cost = self._cost_of(length)
+            self._guess = Guess(tokens, len(history))
+        return tokens[:limit]
 
 
-@dataclass
-class Pace:
-    """Pauses a drafter whose rounds give fewer tokens than plain steps would, and for longer each time."""
+class MtpDrafter(BlockDrafter):
+    """Drafts with an MTP block, which takes a pass for each token.
 
-    credit: float = 4.0  # tokens gained, within bounds
-    pause: int = 16
-    resume_at: int = 0
+    It drafts as many tokens as pay at the rate at which its drafts have lately been accepted.
+    """
 
-    def record(self, gain: float, length: int) -> None:
-        self.credit = min(self.credit + gain, 8)
-        if self.credit == 8:
-            self.pause = 16
-        elif self.credit < 0:
-            self.credit = 1.0
-            self.resume_at = length + self.pause
-            self.pause = min(2 * self.pause, MAX_PAUSE)
+    # Accepted and attempted draft tokens, as moving sums. They start from a guess.
+    _accepted = 2.0
+    _attempted = 3.0
 
+    def _cost_of(self, length: int) -> float:
+        return _MTP_PASS_COST * length
 
-class Speculator:
-    """One sequence's drafters. The first that is not paused and has a draft wins."""
+    def _choose_length(self, history: list[int]) -> int:
+        agreed = self._guess.agreed_length(history)
+        attempted = min(agreed + 1, len(self._guess.tokens))
+        self._accepted = _ACCEPTANCE_DECAY * self._accepted + agreed
+        self._attempted = _ACCEPTANCE_DECAY * self._attempted + attempted
+        acceptance = self._accepted / self._attempted
 
-    def __init__(self, drafters: list[Drafter]) -> None:
-        self._paced = [(drafter, Pace()) for drafter in drafters]
-        self.earned = 0  # drafts that are worth a wider step: each that comes true in full doubles the next
+        def tokens_per_cost(length: int) -> float:
+            expected_tokens = sum(acceptance**ahead for ahead in range(length + 1))
+            return expected_tokens / (1 + VERIFY_COST + self._cost_of(length))
 
-    def _active(self, history: list[int]) -> list[tuple[Drafter, Pace]]:
-        return [(drafter, pace) for drafter, pace in self._paced if pace.resume_at <= len(history)]
-
-    def is_ready(self, history: list[int]) -> bool:
-        return any(drafter.is_ready(history) for drafter, _ in self._active(history))
-
-    def draft(self, history: list[int], limit: int, room: int, tasks: int) -> list[int]:
-        """All `tasks` of a step wait for the drafting. Verifying costs extra only if it is alone in the step."""
-        self.earned = 0
-        for drafter, pace in self._active(history):
-            draft = drafter.draft(history, limit, room)
-            verifying = VERIFY_COST * (1 + len(draft) // STEP_ROWS) if draft and tasks == 1 else 0
-            cost = (tasks * drafter.cost + verifying) * (1 + min(len(history) / _DEEP, 1))
-            if draft:
-                self._round = pace, cost
-                return draft
-            if drafter.cost > 0:
-                pace.record(-cost, len(history))
-        return []
-
-    def record(self, accepted: int, drafted: int, length: int) -> None:
-        self.earned = min(2 * drafted + 1, WIDE_ROWS - 1) if accepted == drafted >= STEP_ROWS - 1 else 0
-        pace, cost = self._round
-        pace.record(accepted - cost, length)
-
-    def finish(self, history: list[int]) -> None:
-        for drafter, _ in self._paced:
-            drafter.finish(history)
+        shortest = min(max(1, self._min_length), self._max_length)
+        return max(range(shortest, self._max_length + 1), key=tokens_per_cost)
 
 
 class SharedDrafters:
-    """What all of a model's sequences draft with."""
+    """Makes each sequence's drafters, and holds the n-gram table that they all share."""
 
     def __init__(self, options: Speculation, target: Checkpoint, model: DraftModel | None) -> None:
         self._options = options
-        self._is_serial = bool(model and model.kind == MTP)
-        self._file = None
-        self.table = NgramTable(options.ngram_n_match) if options.asks_for_ngram or options.is_auto else None
+        self._model_drafter = MtpDrafter if model and model.kind == MTP else BlockDrafter
+        self._lookup_cache = None
+        uses_ngram = options.asks_for_ngram or options.is_auto
+        self.table = NgramTable(options.ngram_n_match) if uses_ngram else None
         if self.table and options.lookup_cache is not None:
             from bonsai_run.speculate.lookup_cache import LookupCache
 
+            path = Path(options.lookup_cache).expanduser()
             vocabulary = target.metadata.need("tokenizer.ggml.tokens", list)
-            self._file = LookupCache(Path(options.lookup_cache).expanduser(), self.table, vocabulary)
+            self._lookup_cache = LookupCache(path, self.table, vocabulary)
 
-    def ngram(self) -> list[Drafter]:
-        return [NgramDrafter(self.table, self._options.ngram_n_min, self._options.ngram_n_max)] if self.table else []
+    def ngram_drafters(self) -> list[Drafter]:
+        """Returns a new n-gram drafter in a list, or an empty list if that drafter is off."""
+        if not self.table:
+            return []
+        return [NgramDrafter(self.table, self._options.ngram_n_min, self._options.ngram_n_max)]
 
-    def most(self, engine: Engine[Any]) -> int:
-        """Of tokens that the draft model gives at once."""
+    def max_model_drafts(self, engine: Engine[Any]) -> int:
+        """Returns the most tokens that the draft model gives at once, or 0 if none is loaded."""
         return min(self._options.draft_n_max or STEP_ROWS - 1, engine.max_drafts)
 
     def for_sequence(self, engine: Engine[Any], sequence: Sequence) -> list[Drafter]:
+        """Returns new drafters for a sequence, in the order in which they are asked."""
         options = self._options
         if not (options.asks_for_drafts or engine.gains_from_drafts):
             return []
-        most = self.most(engine)
-        model = ModelDrafter(engine, sequence, most, self._is_serial, options.draft_n_min, options.draft_p_min)
-        return [*self.ngram(), model] if most else self.ngram()
+        drafters = self.ngram_drafters()
+        max_length = self.max_model_drafts(engine)
+        if max_length:
+            limits = (max_length, options.draft_n_min, options.draft_p_min)
+            drafters.append(self._model_drafter(engine, sequence, *limits))
+        return drafters
 
     def save(self) -> None:
-        if self._file:
-            self._file.save()
+        """Writes the lookup cache, if there is one."""
+        if self._lookup_cache:
+            self._lookup_cache.save()

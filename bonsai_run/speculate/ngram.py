@@ -1,28 +1,32 @@
-"""`ngram-mod`: drafts what followed the last n tokens the last time that they were seen."""
+"""The table of `ngram-mod`, which maps each run of n tokens to the token that followed it last."""
 
 import numpy as np
 
 BUCKET_BITS = 22
-EMPTY = 0  # a bucket holds its token plus one, so a new table costs nothing until it is used
-MAX_FILL = 0.25  # fuller than this, collisions make up drafts
-_FACTOR, _MASK = 6364136223846793005, (1 << BUCKET_BITS) - 1  # a bucket depends only on the hash's low bits
-_LOW_FACTOR = _FACTOR & _MASK
-_ROOM = int(MAX_FILL * (1 << BUCKET_BITS))
+EMPTY = 0  # A bucket holds its token plus one, so a new table costs no memory until it is used.
+MAX_FILL = 0.25  # In a fuller table, collisions would make up drafts.
+_BUCKETS = 1 << BUCKET_BITS
+_BUCKET_MASK = _BUCKETS - 1
+# This is llama.cpp's multiplier. A bucket depends only on the hash's low bits, so those are enough.
+_MULTIPLIER = 6364136223846793005 & _BUCKET_MASK
+_CAPACITY = int(MAX_FILL * _BUCKETS)
 
 
 class NgramTable:
-    """Shared by all of a model's sequences. It keeps no keys: the last write to a bucket wins.
+    """A hash table that all of a model's sequences share. It keeps no keys: the last write wins.
 
-    A long text overwrites one bucket in a hundred, each of which would end a good draft, so the loser is kept too.
+    A long text overwrites one bucket in a hundred, and each of those would end a good draft. So the
+    table also keeps the token that each bucket held before.
     """
 
-    def __init__(self, match: int) -> None:
-        self.match = match
-        self.buckets, self._losers = np.zeros((2, 1 << BUCKET_BITS), np.int32)
-        self._cells = self.buckets.data
-        self._powers = np.array([pow(_FACTOR, power, 1 << BUCKET_BITS) for power in range(match)], np.int64)
-        self._oldest = pow(_FACTOR, match, 1 << BUCKET_BITS)
-        self._room = _ROOM  # insertions that cannot make it too full
+    def __init__(self, match_length: int) -> None:
+        self.match_length = match_length
+        self.buckets, self._overwritten = np.zeros((2, _BUCKETS), np.int32)
+        self._bucket_view = self.buckets.data  # It is quicker to index than the array.
+        powers = [pow(_MULTIPLIER, power, _BUCKETS) for power in range(match_length)]
+        self._powers = np.array(powers, np.int64)
+        self._oldest_power = pow(_MULTIPLIER, match_length, _BUCKETS)
+        self._room = _CAPACITY  # This many more insertions cannot make the table too full.
 
     def fill(self, buckets: np.ndarray) -> None:
         self.buckets[:] = buckets
@@ -30,35 +34,49 @@ class NgramTable:
 
     def clear(self) -> None:
         self.buckets.fill(EMPTY)
-        self._losers.fill(EMPTY)
+        self._overwritten.fill(EMPTY)
 
     def clear_if_full(self) -> None:
         if self._room <= 0:
-            self._room = _ROOM - int(np.count_nonzero(self.buckets))
+            self._room = _CAPACITY - int(np.count_nonzero(self.buckets))
             if self._room < 0:
                 self.clear()
 
     def insert(self, text: list[int]) -> int:
-        """Returns how many n-grams that was."""
-        if (count := len(text) - self.match) <= 0:
+        """Inserts each n-gram of the text that a token follows, and returns how many there were."""
+        count = len(text) - self.match_length
+        if count <= 0:
             return 0
         tokens = np.array(text, np.int64)
-        buckets, cells = np.convolve(tokens[:-1], self._powers, "valid") & _MASK, tokens[self.match :] + 1
-        before, self.buckets[buckets] = self.buckets[buckets], cells
-        for written in (before, cells):
-            lost = (written != EMPTY) & (written != self.buckets[buckets])
-            self._losers[buckets[lost]] = written[lost]
+        indices = np.convolve(tokens[:-1], self._powers, "valid") & _BUCKET_MASK
+        new_values = tokens[self.match_length :] + 1
+        old_values = self.buckets[indices]
+        self.buckets[indices] = new_values
+        # The text may overwrite its own n-grams too.
+        for values in (old_values, new_values):
+            is_lost = (values != EMPTY) & (values != self.buckets[indices])
+            self._overwritten[indices[is_lost]] = values[is_lost]
         self._room -= count
         return count
 
-    def follow(self, history: list[int], most: int) -> list[int]:
-        window, bucket = history[-self.match :], 0
+    def continuation(self, history: list[int], max_length: int) -> list[int]:
+        """Returns up to `max_length` tokens that followed the history's last n tokens before."""
+        match_length, buckets = self.match_length, self._bucket_view
+        if len(history) < match_length:
+            return []
+        window = history[-match_length:]
+        index = 0
         for token in window:
-            bucket = (bucket * _LOW_FACTOR + token) & _MASK
-        while len(window) - self.match in range(most) and (token := self._cells[bucket] - 1) >= 0:
-            rest = bucket * _LOW_FACTOR - window[-self.match] * self._oldest
-            if self._cells[(rest + token) & _MASK] == EMPTY and (loser := int(self._losers[bucket]) - 1) >= 0:
-                token = token if self._cells[(rest + loser) & _MASK] == EMPTY else loser
-            bucket = (rest + token) & _MASK
+            index = (index * _MULTIPLIER + token) & _BUCKET_MASK
+        while len(window) < match_length + max_length and buckets[index] != EMPTY:
+            token = buckets[index] - 1
+            # This is the next n-gram's hash, before its newest token is added.
+            rolled = index * _MULTIPLIER - window[-match_length] * self._oldest_power
+            if buckets[(rolled + token) & _BUCKET_MASK] == EMPTY:
+                # The token leads nowhere, so a collision may have replaced the right one.
+                earlier = int(self._overwritten[index]) - 1
+                if earlier >= 0 and buckets[(rolled + earlier) & _BUCKET_MASK] != EMPTY:
+                    token = earlier
+            index = (rolled + token) & _BUCKET_MASK
             window.append(token)
-        return window[self.match :]
+        return window[match_length:]

@@ -1,1 +1,1 @@
-"""Between text and tokens: templates, replies, tool calls and constraints. It knows no engine."""
+"""All between text and tokens: the tokenizer, templates, replies, tool calls and constraints."""

@@ -1,101 +1,133 @@
-"""The grammar of an answer that must be tool calls, in the form that the template teaches."""
+"""Builds the Lark grammar of an answer that must be tool calls, in the template's form."""
 
 import json
 from typing import Any
 
 from bonsai_run.errors import BonsaiError, Json
 from bonsai_run.text.calls import CLOSE, OPEN
-from bonsai_run.text.grammar import as_lark, enforced, problem_of
+from bonsai_run.text.grammar import as_lark, enforceable, problem_of
 from bonsai_run.text.schema import resolved
 from bonsai_run.text.tokenizer import Tokenizer
 from bonsai_run.text.tools import Toolbox
 
-_END = json.dumps("\n</parameter>\n")
-_FREE = r"/(?s:.*)/ & ~/(?s:.*)<\/parameter>(?s:.*)/ & ~/(?s:.*\n)?<parameter=(?s:.*)/"
-_MOST_OPTIONS = 256  # that a value's references and unions are followed to
+_END_OF_VALUE = json.dumps("\n</parameter>\n")
+_TEXT_WITHOUT_TAGS = r"/(?s:.*)/ & ~/(?s:.*)<\/parameter>(?s:.*)/ & ~/(?s:.*\n)?<parameter=(?s:.*)/"
+_MAX_ALTERNATIVES = 256  # A value's references and unions are followed only this far.
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False, "$defs": {}}
 
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _options(part: Any, root: Json) -> list[Json]:
-    """The parts of which a value fits one."""
-    options, left = list[Json](), [part]
-    for _ in range(_MOST_OPTIONS):
-        if not left:
-            return options
-        own = resolved(left.pop(), root)
-        if isinstance(own, dict) and (union := own.get("anyOf") or own.get("oneOf")) and "type" not in own:
-            left += union
-        elif own is not False:
-            options.append({} if own is True else own)
+def _alternatives(schema: Any, root: Json) -> list[Json]:
+    """Returns the schemas of which a value must fit one, with references and unions resolved."""
+    alternatives: list[Json] = []
+    unvisited = [schema]
+    for _ in range(_MAX_ALTERNATIVES):
+        if not unvisited:
+            return alternatives
+        part = resolved(unvisited.pop(), root)
+        is_untyped = isinstance(part, dict) and "type" not in part
+        union = is_untyped and (part.get("anyOf") or part.get("oneOf"))
+        if union:
+            unvisited += union
+        elif part is not False:
+            alternatives.append({} if part is True else part)
     return [{}]
 
 
-def _text(part: Json) -> str:
-    """A terminal for a string, which tags leave unquoted."""
-    text = f"{_FREE} & /(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})/"
-    if (pattern := part.get("pattern", "")).startswith("^") and pattern.endswith("$"):
-        narrower = text + " & /" + pattern[1:-1].replace("\\/", "/").replace("/", "\\/") + "/"
-        return text if problem_of(f"start: TEXT\nTEXT: {narrower}") else narrower
-    return text
+def _string_terminal(schema: Json) -> str:
+    """Returns the terminal for a string, which tags leave unquoted."""
+    lengths = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
+    terminal = f"{_TEXT_WITHOUT_TAGS} & /(?s:.{{{lengths}}})/"
+    pattern = schema.get("pattern", "")
+    if not (pattern.startswith("^") and pattern.endswith("$")):
+        return terminal
+    escaped = pattern[1:-1].replace("\\/", "/").replace("/", "\\/")
+    with_pattern = f"{terminal} & /{escaped}/"
+    return terminal if problem_of(f"start: TEXT\nTEXT: {with_pattern}") else with_pattern
 
 
-class _Grammar:
+def _can_be_enforced(schema: Any, root: Json) -> bool:
+    alone = {"allOf": [schema], "$defs": root["$defs"]}
+    return bool(_alternatives(schema, root)) and not problem_of(f"start: {as_lark(alone)}")
+
+
+class _CallRules:
+    """Builds the Lark for each tool's call, and collects the named rules that those refer to."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
 
-    def _named(self, prefix: str, body: str) -> str:
-        self.lines.append(f"{prefix}{len(self.lines)}: {body}")
-        return f"{prefix}{len(self.lines) - 1}"
+    def _define(self, prefix: str, body: str) -> str:
+        name = f"{prefix}{len(self.lines)}"
+        self.lines.append(f"{name}: {body}")
+        return name
 
-    def _value(self, part: Any, root: Json) -> str:
-        texts, others = [], []
-        for own in _options(part, root):
-            if values := [own["const"]] if "const" in own else own.get("enum"):
-                texts += [_literal(value if isinstance(value, str) else json.dumps(value)) for value in values]
-            elif "string" in own.get("type", "string"):
-                texts.append(f"({_text(own)})")
-                others += [{"type": kind} for kind in own["type"]] if isinstance(own.get("type"), list) else []
+    def _value(self, schema: Any, root: Json) -> str:
+        """Returns the Lark for a parameter's value and its closing tag."""
+        texts: list[str] = []
+        non_texts = []
+        for alternative in _alternatives(schema, root):
+            values = [alternative["const"]] if "const" in alternative else alternative.get("enum")
+            types = alternative.get("type", "string")
+            if values:
+                spelled = (item if isinstance(item, str) else json.dumps(item) for item in values)
+                texts += map(_literal, spelled)
+            elif "string" in types:
+                texts.append(f"({_string_terminal(alternative)})")
+                if isinstance(types, list):
+                    non_texts += [{"type": name} for name in types if name != "string"]
             else:
-                others.append(own)
+                non_texts.append(alternative)
         if not texts:
-            return f"{self._named('json_', as_lark({'anyOf': others, '$defs': root['$defs']}))} {_END}"
-        # One terminal, because the lexer would not go back from a text to JSON.
-        texts += ['"null"' if own.get("type") == "null" else _FREE for own in others if own.get("type") != "string"]
-        return self._named("TEXT_", f"({' | '.join(f'({text})' for text in texts)}) {_END}")
+            rule = self._define("json_", as_lark({"anyOf": non_texts, "$defs": root["$defs"]}))
+            return f"{rule} {_END_OF_VALUE}"
+        # All must be one terminal, because the lexer would not go back from a text to JSON.
+        for alternative in non_texts:
+            texts.append('"null"' if alternative.get("type") == "null" else _TEXT_WITHOUT_TAGS)
+        union = " | ".join(f"({text})" for text in texts)
+        return self._define("TEXT_", f"({union}) {_END_OF_VALUE}")
 
-    def in_tags(self, name: str, root: Json) -> str:
-        schema, parameters = resolved(root, root), []
-        for key, part in schema.get("properties", {}).items():
-            if (
-                _options(part, root)
-                and problem_of(f"start: {as_lark({'allOf': [part], '$defs': root['$defs']})}") == ""
-            ):
+    def call_in_tags(self, name: str, root: Json) -> str:
+        schema = resolved(root, root)
+        parts = [_literal(f"\n<function={name}>\n")]
+        for key, parameter in schema.get("properties", {}).items():
+            if _can_be_enforced(parameter, root):
+                opening = _literal(f"<parameter={key}>\n")
                 optional = "" if key in schema.get("required", ()) else "?"
-                parameters.append(f"({_literal(f'<parameter={key}>' + chr(10))} {self._value(part, root)}){optional}")
+                parts.append(f"({opening} {self._value(parameter, root)}){optional}")
         if "properties" not in schema:
-            parameters.append(f"(/<parameter=[^<>\\n]+>\\n/ {self._value(True, root)})*")
-        return " ".join([_literal(f"\n<function={name}>\n"), *parameters, _literal("</function>\n")])
+            parts.append(f"(/<parameter=[^<>\\n]+>\\n/ {self._value(True, root)})*")
+        return " ".join([*parts, _literal("</function>\n")])
 
-    def in_json(self, name: str, root: Json) -> str:
-        start = _literal(f'\n{{"name": {_literal(name)}, "arguments": ')
-        return " ".join([start, self._named("json_", as_lark({"type": "object"} | root)), _literal("}\n")])
+    def call_in_json(self, name: str, root: Json) -> str:
+        opening = _literal(f'\n{{"name": {_literal(name)}, "arguments": ')
+        arguments = self._define("json_", as_lark({"type": "object"} | root))
+        return " ".join([opening, arguments, _literal("}\n")])
 
 
 def from_tools(toolbox: Toolbox, in_tags: bool, tokenizer: Tokenizer) -> str:
-    grammar, nothing = _Grammar(), {"properties": {}, "additionalProperties": False, "$defs": {}}
-    form = grammar.in_tags if in_tags else grammar.in_json
-    calls = [form(name, enforced(schema) if schema else nothing) for name, schema in toolbox.schemas.items()]
-    start, end = (
-        f"<[{tokenizer.special[tag]}]>" if tag in tokenizer.special else _literal(tag) for tag in (OPEN, CLOSE)
-    )
-    lines = [
-        '%llguidance {"no_forcing": true}',  # so that the model spells the markup in the tokens that it learned
-        'start: call ("\\n" call)*' if toolbox.takes_several else "start: call",
-        f"call: {start} ({' | '.join(calls)}) {end}",
+    """Returns the grammar of one or more calls of the tools that may be called."""
+
+    def tag(text: str) -> str:
+        return f"<[{tokenizer.special[text]}]>" if text in tokenizer.special else _literal(text)
+
+    rules = _CallRules()
+    call_rule = rules.call_in_tags if in_tags else rules.call_in_json
+    calls = [
+        call_rule(name, enforceable(schema) if schema else _NO_PARAMETERS)
+        for name, schema in toolbox.schemas.items()
     ]
-    if problem := problem_of(lark := "\n".join(lines + grammar.lines)):
+    lines = [
+        # Without forcing, the model spells the markup in the tokens that it has learned.
+        '%llguidance {"no_forcing": true}',
+        'start: call ("\\n" call)*' if toolbox.allows_several_calls else "start: call",
+        f"call: {tag(OPEN)} ({' | '.join(calls)}) {tag(CLOSE)}",
+    ]
+    lark = "\n".join(lines + rules.lines)
+    problem = problem_of(lark)
+    if problem:
         raise BonsaiError(f"the tools' parameters cannot be enforced: {problem}")
     return lark

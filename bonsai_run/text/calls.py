@@ -1,4 +1,4 @@
-"""Finds the tool calls in an answer: Qwen3's JSON, or the later tags. `tools.py` judges them."""
+"""Finds the tool calls in an answer, in Qwen3's JSON or in tags. `tools.py` checks them."""
 
 import json
 import re
@@ -6,14 +6,16 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from bonsai_run.errors import BonsaiError, Json, check, parse_json
+from bonsai_run.errors import BonsaiError, Json, parse_json
 from bonsai_run.text.tokenizer import TOOL_CALL
 
-OPEN, CLOSE = TOOL_CALL, "</tool_call>"
-MAX_CALLS = 1024  # in an answer, quoted ones included
-_STARTS = (OPEN, "<function=", '{"name"')
-_START = re.compile("|".join(map(re.escape, _STARTS)))
-_MARK = re.compile(
+OPEN = TOOL_CALL
+CLOSE = "</tool_call>"
+MAX_CALLS = 1024  # in one answer, quoted ones included
+
+_CALL_STARTS = (OPEN, "<function=", '{"name"')
+_CALL_START = re.compile("|".join(map(re.escape, _CALL_STARTS)))
+_MARKUP = re.compile(
     r"""(?P<fence>^[ \t]*+(?:`{3,}+(?=[^`\n]*+$)|~{3,}+))
     |(?P<code>(?<!`)``?(?!`)[^`\n]*+`++)
     |(?P<call><tool_call>(?=\s*+(?:[{<]|\Z))|<tool_call>(?=[ \t]*+\n)|<function=[^<>\n]++>
@@ -23,145 +25,206 @@ _MARK = re.compile(
 )
 _FUNCTION = re.compile(r"<function=([^<>\n]++)>")
 _PARAMETER = re.compile(r"\s*+<parameter=([^<>\n]++)>\n?")
-_ENDS = re.compile(r"\s*+(</function>)?\s*+(</tool_call>)?")
+_CLOSING_TAGS = re.compile(r"\s*+(</function>)?\s*+(</tool_call>)?")
 _SPACE = re.compile(r"\s*+")
-_LINE_ENDS = re.compile(r"[ \t\r]*+(?:\n|\Z|<tool_call>|<function=)")
-_BREAKS_LINE = re.compile(r"[^>\n]*+>?[ \t]*+\n")
+_LINE_END = re.compile(r"[ \t\r]*+(?:\n|\Z|<tool_call>|<function=)")
+_TAG_THEN_NEWLINE = re.compile(r"[^>\n]*+>?[ \t]*+\n")
 _OPENS_A_QUOTE = re.compile(r"""^>|(?:^|[\s(:])["'\u201c]\Z""")
-_DECODER = json.JSONDecoder(strict=False)  # models leave line breaks in strings
+_SENTENCE_ENDS = (".", "!", "?", "\u3002")
+_DECODER = json.JSONDecoder(strict=False)  # Models leave line breaks in strings.
+
+HasParameter = Callable[[str, str], bool]  # Says whether a tool has a parameter of that name.
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: Json
-    is_typed: bool  # tags give every value as text
+    is_typed: bool  # It is False for tags, which give every value as text.
 
 
-class _Reader:
-    """`declares` says whether a tool has a parameter of that name."""
+class FoundCall(NamedTuple):
+    """A call, with where it starts and ends in the text."""
 
-    def __init__(self, text: str, declares: Callable[[str, str], bool]) -> None:
-        def places(pattern: str) -> list[int]:
-            return [found.start() for found in re.finditer(pattern, text, re.MULTILINE)] + [len(text)]
+    call: ToolCall
+    start: int
+    end: int
+
+
+class _CallParser:
+    """Parses the call at any position of one text. Each method also returns where its part ends."""
+
+    def __init__(self, text: str, has_parameter: HasParameter) -> None:
+        def positions(pattern: str) -> list[int]:
+            matches = re.finditer(pattern, text, re.MULTILINE)
+            return [match.start() for match in matches] + [len(text)]
 
         self._text = text
-        self._declares = declares
-        self._opens = places(r"^<parameter=")
-        self._closes = places("</parameter>")
-        self._value_ends = places(r"</parameter>(?=\s*+(?:<parameter=|</function>|</tool_call>|\Z))")
-        self._breaks = places(r"^(?:<parameter=|</function>|</tool_call>)")
+        self._has_parameter = has_parameter
+        # Indexing the tags once keeps a text with many unclosed ones from taking quadratic time.
+        self._opening_tags = positions(r"^<parameter=")
+        self._closing_tags = positions("</parameter>")
+        self._value_ends = positions(
+            r"</parameter>(?=\s*+(?:<parameter=|</function>|</tool_call>|\Z))"
+        )
+        self._next_parts = positions(r"^(?:<parameter=|</function>|</tool_call>)")
 
-    def _value(self, start: int, tool: str) -> tuple[str, int]:
-        """It may hold tags, if it closes those that it opens. Otherwise its own closing tag is missing."""
+    def _parse_value(self, start: int, tool: str) -> tuple[str, int]:
+        """Parses a parameter's value, which may hold tags if it closes those that it opens."""
 
-        def count(places: list[int]) -> int:
-            return bisect_left(places, end) - bisect_left(places, start)
+        def count_before(end: int, positions: list[int]) -> int:
+            return bisect_left(positions, end) - bisect_left(positions, start)
 
-        text, end = self._text, self._value_ends[bisect_left(self._value_ends, start)]
-        if end < len(text) and count(self._opens) <= count(self._closes):
+        text = self._text
+        end = self._value_ends[bisect_left(self._value_ends, start)]
+        is_balanced = count_before(end, self._opening_tags) <= count_before(end, self._closing_tags)
+        if end < len(text) and is_balanced:
             return text[start:end].removesuffix("\n"), end + len("</parameter>")
-        end = self._breaks[bisect_left(self._breaks, start)]
+
+        # The value's own closing tag is missing, so it ends where the call's next part begins.
+        end = self._next_parts[bisect_left(self._next_parts, start)]
         following = _PARAMETER.match(text, end)
-        is_clear = not count(self._closes) and (not following or self._declares(tool, following[1].strip()))
-        check((end < len(text) and is_clear, "a parameter is not closed"))
+        is_unknown = following and not self._has_parameter(tool, following[1].strip())
+        if end == len(text) or count_before(end, self._closing_tags) or is_unknown:
+            raise BonsaiError("a parameter is not closed")
         return text[start:end].removesuffix("\n"), end
 
-    def _tags(self, name: str, at: int) -> tuple[Call, int]:
+    def _parse_tags(self, name: str, position: int) -> tuple[ToolCall, int]:
         arguments: Json = {}
-        while parameter := _PARAMETER.match(self._text, at):
-            check(((key := parameter[1].strip()) not in arguments, f"it gives {key[:40]} twice"))
-            arguments[key], at = self._value(parameter.end(), name)
-        ends = _ENDS.match(self._text, at)
-        assert ends
-        check((ends.lastindex, "it is not closed"))
-        return Call(name, arguments, is_typed=False), ends.end(ends.lastindex or 0)
+        while parameter := _PARAMETER.match(self._text, position):
+            key = parameter[1].strip()
+            if key in arguments:
+                raise BonsaiError(f"it gives {key[:40]} twice")
+            arguments[key], position = self._parse_value(parameter.end(), name)
+        closing = _CLOSING_TAGS.match(self._text, position)
+        if not closing or not closing.lastindex:
+            raise BonsaiError("it is not closed")
+        return ToolCall(name, arguments, is_typed=False), closing.end(closing.lastindex)
 
-    def _json(self, start: int) -> tuple[Call, int]:
+    def _parse_json(self, start: int) -> tuple[ToolCall, int]:
         try:
-            end = _DECODER.raw_decode(self._text, start)[1]
+            _, end = _DECODER.raw_decode(self._text, start)
         except (ValueError, RecursionError) as error:
             raise BonsaiError(f"it is not JSON ({getattr(error, 'msg', 'too large')})") from error
         call: Any = parse_json(self._text[start:end], "it", strict=False)
-        check((isinstance(call, dict) and isinstance(call.get("name"), str), "it has no name"))
-        name, arguments = call.pop("name"), call.pop("arguments" if "arguments" in call else "parameters", None) or {}
-        arguments = parse_json(arguments, "it", strict=False) if isinstance(arguments, str) else arguments
-        check((isinstance(arguments, dict) and not call, "it is not a name with an object of arguments"))
-        closes = self._text.startswith(CLOSE, after := self._past_space(end))
-        return Call(name, arguments, is_typed=True), after + len(CLOSE) if closes else end
+        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+            raise BonsaiError("it has no name")
+        name = call.pop("name")
+        arguments = call.pop("arguments" if "arguments" in call else "parameters", None) or {}
+        if isinstance(arguments, str):
+            arguments = parse_json(arguments, "it", strict=False)
+        if not isinstance(arguments, dict) or call:
+            raise BonsaiError("it is not a name with an object of arguments")
+        after_space = self._skip_space(end)
+        if self._text.startswith(CLOSE, after_space):
+            end = after_space + len(CLOSE)
+        return ToolCall(name, arguments, is_typed=True), end
 
-    def _past_space(self, at: int) -> int:
-        return space.end() if (space := _SPACE.match(self._text, at)) else at
+    def _skip_space(self, position: int) -> int:
+        space = _SPACE.match(self._text, position)
+        return space.end() if space else position
 
-    def call_at(self, start: int) -> tuple[Call, int]:
-        """With its end."""
-        at = self._past_space(start + len(OPEN)) if self._text.startswith(OPEN, start) else start
-        function = _FUNCTION.match(self._text, at)
-        return self._tags(function[1].strip(), function.end()) if function else self._json(at)
-
-
-def _is_in_a_sentence(text: str, start: int, resumed: int) -> bool:
-    """Whether words on its line lead up to it. `resumed` is where the last call ended."""
-    before = text[max(resumed, start - 200) : start].rpartition("\n")[2].strip()
-    if _OPENS_A_QUOTE.search(before) or not text.startswith(OPEN, start):
-        return bool(before)
-    return bool(before) and not before.endswith((".", "!", "?", "\u3002")) and not _BREAKS_LINE.match(text, start)
+    def parse_call(self, start: int) -> tuple[ToolCall, int]:
+        has_open_tag = self._text.startswith(OPEN, start)
+        position = self._skip_space(start + len(OPEN)) if has_open_tag else start
+        function = _FUNCTION.match(self._text, position)
+        if function:
+            return self._parse_tags(function[1].strip(), function.end())
+        return self._parse_json(position)
 
 
-def find_calls(text: str, declares: Callable[[str, str], bool]) -> list[tuple[int, int, Call]]:
-    """Each with its start and end. It raises if any markup that is not quoted fails to parse."""
-    reader, found, fence, is_fenced_call = _Reader(text, declares), list[tuple[int, int, Call]](), "", False
-    at = tried = 0
-    has_close = CLOSE in text
-    while mark := _MARK.search(text, at):
-        start, at = mark.span()
-        if sign := (mark["fence"] or "").strip():
-            fence, is_fenced_call = ("" if sign.startswith(fence) else fence) if fence else sign, False
-        elif fence or mark["code"]:
-            is_fenced_call |= bool(fence) and mark[0] == OPEN
-        elif mark["stray"]:
-            raise BonsaiError(f"{mark[0].strip()} closes nothing")
-        elif has_close or mark[0][0] != "{":
-            check(((tried := tried + 1) <= MAX_CALLS, f"there are over {MAX_CALLS:,} calls"))
-            is_quoted = _is_in_a_sentence(text, start, found[-1][1] if found else 0)
-            is_bare = mark[0][0] == "{"
+def _is_in_a_sentence(text: str, start: int, last_call_end: int) -> bool:
+    """Returns whether words on the same line lead up to the markup at `start`."""
+    line = text[max(last_call_end, start - 200) : start].rpartition("\n")[2].strip()
+    if not line:
+        return False
+    if _OPENS_A_QUOTE.search(line) or not text.startswith(OPEN, start):
+        return True
+    return not line.endswith(_SENTENCE_ENDS) and not _TAG_THEN_NEWLINE.match(text, start)
+
+
+def _stands_alone(text: str, start: int, end: int) -> bool:
+    """Returns whether the call between these positions is closed and has its lines to itself."""
+    is_bare_json = text[start] == "{"
+    if is_bare_json and not text.endswith(CLOSE, 0, end):
+        return False
+    is_block = text.startswith(OPEN, start) and _TAG_THEN_NEWLINE.match(text, start)
+    return bool(_LINE_END.match(text, end) or is_block)
+
+
+def find_calls(text: str, has_parameter: HasParameter) -> list[FoundCall]:
+    """Returns the calls that are meant, and not quoted. It raises if such a one does not parse."""
+    parser = _CallParser(text, has_parameter)
+    found: list[FoundCall] = []
+    open_fence = ""
+    is_call_in_open_fence = False
+    has_close_tag = CLOSE in text
+    attempts = 0
+    position = 0
+    while markup := _MARKUP.search(text, position):
+        start, position = markup.span()
+        is_bare_json = markup[0].startswith("{")
+        if markup["fence"]:
+            fence = markup["fence"].strip()
+            if not open_fence:
+                open_fence = fence
+            elif fence.startswith(open_fence):
+                open_fence = ""
+            is_call_in_open_fence = False
+        elif open_fence:
+            is_call_in_open_fence |= markup[0] == OPEN
+        elif markup["stray"]:
+            raise BonsaiError(f"{markup[0].strip()} closes nothing")
+        elif markup["call"] and (has_close_tag or not is_bare_json):
+            attempts += 1
+            if attempts > MAX_CALLS:
+                raise BonsaiError(f"there are over {MAX_CALLS:,} calls")
+            is_quoted = _is_in_a_sentence(text, start, found[-1].end if found else 0)
             try:
-                call, end = reader.call_at(start)
+                call, position = parser.parse_call(start)
             except BonsaiError:
-                if is_quoted or is_bare:
+                if is_quoted or is_bare_json:
                     continue
                 raise
-            ends_line = _LINE_ENDS.match(text, end) or (mark[0] == OPEN and _BREAKS_LINE.match(text, start))
-            if ends_line and not is_quoted and not (is_bare and not text.endswith(CLOSE, 0, end)):
-                found.append((start, end, call))
-            at = end
-    check((not is_fenced_call, "it stands in a code fence that is never closed"))
+            if not is_quoted and _stands_alone(text, start, position):
+                found.append(FoundCall(call, start, position))
+    if is_call_in_open_fence:
+        raise BonsaiError("it stands in a code fence that is never closed")
     return found
 
 
+def _start_of_possible_call(text: str) -> int:
+    """Returns where the text's end could begin a call, or its length if it could not."""
+    for start in range(max(0, len(text) - len(OPEN)), len(text)):
+        if any(opening.startswith(text[start:]) for opening in _CALL_STARTS):
+            return start
+    return len(text)
+
+
 class CallFilter:
-    """Passes text on until a call may have begun. What follows waits for the answer's end."""
+    """Passes text on until a call may have begun. All after that waits for the answer's end."""
 
     def __init__(self) -> None:
-        self.pieces: list[str] = []
-        self.passed = 0  # characters
-        self._tail = ""  # that may begin a call
-        self._blanks: list[str] = []  # the white space before it, which go if a call follows
+        self.pieces: list[str] = []  # All text that was fed in.
+        self.passed_length = 0
+        self._tail = ""  # This may turn out to begin a call.
+        self._held_spaces: list[str] = []  # The white space before it, which a call would drop.
         self._is_holding = False
 
     def feed(self, piece: str) -> str:
+        """Takes more text, and returns what may be shown now."""
         self.pieces.append(piece)
         if self._is_holding:
             return ""
         text = self._tail + piece
-        if begun := _START.search(text):
-            self._is_holding, end = True, begun.start()
-        else:
-            near = range(max(0, len(text) - len(OPEN)), len(text))
-            end = next((at for at in near if any(own.startswith(text[at:]) for own in _STARTS)), len(text))
-        self._tail, words = text[end:], text[:end].rstrip()
-        shown = "".join(self._blanks) + words if words else ""
+        call_start = _CALL_START.search(text)
+        self._is_holding = call_start is not None
+        end = call_start.start() if call_start else _start_of_possible_call(text)
+        self._tail = text[end:]
+        words = text[:end].rstrip()
+        passed = ""
         if words:
-            self._blanks.clear()
-        self._blanks.append(text[len(words) : end])
-        self.passed += len(shown)
-        return shown
+            passed = "".join(self._held_spaces) + words
+            self._held_spaces.clear()
+        self._held_spaces.append(text[len(words) : end])
+        self.passed_length += len(passed)
+        return passed

@@ -1,214 +1,295 @@
-"""Keeps an answer within a shape: which tokens may come next, once the model has finished thinking."""
+"""Keeps an answer within a shape, by saying which tokens may come next once thinking has ended."""
 
-from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError, about, check, parse_json
+from bonsai_run.engine import Mask
+from bonsai_run.errors import BonsaiError, about, parse_json
 from bonsai_run.options.request import Request
-from bonsai_run.options.sampling import Mask
-from bonsai_run.speculate.drafters import Drafter
 from bonsai_run.text.prompt import Prompt
-from bonsai_run.text.reply import TOKENS_BEFORE, is_quoted
+from bonsai_run.text.reply import QUOTE_CONTEXT_TOKENS, is_quoted
 from bonsai_run.text.tokenizer import BLANK_LINE, END_THINK, THINK, TOOL_CALL, Tokenizer
 
 if TYPE_CHECKING:
-    from bonsai_run.text.grammar import GrammarMatcher
     from bonsai_run.text.schema import Schema
     from bonsai_run.text.tools import Toolbox
 
-_CALLING = -3  # a tool, in place of the answer: that is judged at the end
-_UNDECIDED, _THINKING = -2, -1  # stages of a reply; from 0 they count the tokens of the blank line after the thinking
+# The stages of a reply. From 0 on, a stage counts the tokens of the blank line after the thinking.
+_CALLING = -3  # The model calls a tool in place of the answer. The call is judged at the end.
+_UNDECIDED = -2  # The model may still open its thinking.
+_THINKING = -1
 
 
-def only(tokens: list[int], tokenizer: Tokenizer) -> Mask:
+def mask_of(tokens: list[int], tokenizer: Tokenizer) -> Mask:
+    """Returns the mask that allows only these tokens."""
     mask = np.zeros(-(-tokenizer.vocabulary // 32), np.uint32)
     for token in tokens:
         mask[token // 32] |= 1 << token % 32
     return mask
 
 
-class Choices:
-    """Follows an answer that must be one of some texts, each in the tokens that the model would read it as."""
+class Matcher(Protocol):
+    """Follows an answer's tokens through a constraint."""
+
+    @property
+    def failure(self) -> str:
+        """Why the constraint can no longer be met, or "" while it can."""
+
+    @property
+    def can_end(self) -> bool:
+        """True if the tokens so far are a whole answer."""
+
+    def take(self, token: int) -> bool:
+        """Appends the token if it is allowed, and returns whether it was."""
+
+    def undo(self) -> None:
+        """Takes back the last token."""
+
+    def mask(self) -> Mask:
+        """Returns the tokens that are allowed next."""
+
+    def forced_tokens(self) -> list[int]:
+        """Returns the next tokens, as far as there is no choice about them."""
+
+
+class ChoiceMatcher:
+    """A `Matcher` for an answer that must be one of some texts, as the tokenizer splits them."""
 
     failure = ""
 
     def __init__(self, choices: list[str], tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._left = [[[*tokenizer.encode(tokenizer.shield(text, tags=True)), tokenizer.end] for text in choices]]
+        escaped = (tokenizer.escape(text, tags=True) for text in choices)
+        whole_choices = [[*tokenizer.encode(text), tokenizer.end_of_turn] for text in escaped]
+        # After each token so far: what is left of each choice that is still possible.
+        self._stack = [whole_choices]
 
-    def take(self, token: int) -> bool:
-        if rests := [tokens[1:] for tokens in self._left[-1] if tokens[0] == token]:
-            self._left.append(rests)
-        return bool(rests)
-
-    def undo(self) -> None:
-        self._left.pop()
-
-    def mask(self) -> Mask:
-        return only([tokens[0] for tokens in self._left[-1]], self._tokenizer)
+    @property
+    def _remainders(self) -> list[list[int]]:
+        return self._stack[-1]
 
     @property
     def can_end(self) -> bool:
-        return [self._tokenizer.end] in self._left[-1]
+        return [self._tokenizer.end_of_turn] in self._remainders
 
-    def rest(self) -> list[int]:
-        """To the end of the turn, if only one choice is left."""
-        return first if (first := min(self._left[-1])) == max(self._left[-1]) else []
+    def take(self, token: int) -> bool:
+        remainders = [tokens[1:] for tokens in self._remainders if tokens[0] == token]
+        if remainders:
+            self._stack.append(remainders)
+        return bool(remainders)
 
-    def forced(self) -> list[int]:
-        """The next tokens, as far as there is no choice."""
-        first, last = min(self._left[-1]), max(self._left[-1])
-        return first[: next((i for i, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), -1)]
+    def undo(self) -> None:
+        self._stack.pop()
+
+    def mask(self) -> Mask:
+        return mask_of([tokens[0] for tokens in self._remainders], self._tokenizer)
+
+    def only_remainder(self) -> list[int]:
+        """Returns the tokens up to the end of the turn, if only one choice is left."""
+        first = min(self._remainders)
+        return first if first == max(self._remainders) else []
+
+    def forced_tokens(self) -> list[int]:
+        # In sorted order, all remainders share what the first and the last share.
+        first, last = min(self._remainders), max(self._remainders)
+        for index, (one, other) in enumerate(zip(first, last, strict=False)):
+            if one != other:
+                return first[:index]
+        return first[:-1]  # The stop token is sampled, not drafted.
 
 
-class Guide(Drafter):
-    """For one sequence. It is also a drafter, of the tokens that it forces. The token `call` may replace the answer."""
+class Guide:
+    """Follows one reply through its thinking, and then through the matcher.
+
+    The methods take the reply's tokens so far. `call_token`, if given, may open a tool call in
+    place of the answer.
+    """
 
     def __init__(
-        self, matcher: "Choices | GrammarMatcher", prompt: Prompt, tokenizer: Tokenizer, call: int | None
+        self, matcher: Matcher, prompt: Prompt, tokenizer: Tokenizer, call_token: int | None
     ) -> None:
         self.matcher = matcher
-        self._call = call
+        self._call_token = call_token
         self._tokenizer = tokenizer
-        self._start = len(prompt.tokens)
-        self._gap = tokenizer.encode(BLANK_LINE)
-        self._think = tokenizer.special.get(THINK)
-        self._end_think = tokenizer.special.get(END_THINK)
-        self._answering = len(self._gap)
+        self._blank_line = tokenizer.encode(BLANK_LINE)
+        self._think_token = tokenizer.special.get(THINK)
+        self._end_think_token = tokenizer.special.get(END_THINK)
+        self._answer_start = len(
+            self._blank_line
+        )  # The stage just before the answer's first token.
+        self._inside_answer = self._answer_start + 1
         if prompt.starts_thinking:
             self._stage = _THINKING
         else:
-            self._stage = _UNDECIDED if prompt.may_think else self._answering
-        self._taken: list[tuple[int, int]] = []  # each token, and the stage before it
-        self._sure = 0  # of those, the ones that are no drafts
+            self._stage = _UNDECIDED if prompt.may_think else self._answer_start
+        self._taken: list[tuple[int, int]] = []  # Each token, with the stage before it.
+        self._confirmed = 0  # How many of those were no drafts.
+
+    def _closes_thinking(self, token: int) -> bool:
+        if token != self._end_think_token:
+            return False
+        before = [earlier for earlier, _ in self._taken[-QUOTE_CONTEXT_TOKENS:]]
+        return not is_quoted(before, self._tokenizer)
 
     def _take(self, token: int) -> bool:
         stage = self._stage
-        if token in self._tokenizer.stops:
+        if token in self._tokenizer.stop_tokens:
             return False
+        opens_call = token == self._call_token and stage in (_UNDECIDED, self._answer_start)
         if stage == _THINKING:
-            before = [own for own, _ in self._taken[-TOKENS_BEFORE:]]
-            stage = 0 if token == self._end_think and not is_quoted(before, self._tokenizer) else stage
-        elif stage == _CALLING or (token == self._call and stage in (_UNDECIDED, self._answering)):
-            stage = _CALLING
-        elif stage == _UNDECIDED and token == self._think:
-            stage = _THINKING
-        elif 0 <= stage < self._answering:
-            stage += 1
+            next_stage = 0 if self._closes_thinking(token) else _THINKING
+        elif stage == _CALLING or opens_call:
+            next_stage = _CALLING
+        elif stage == _UNDECIDED and token == self._think_token:
+            next_stage = _THINKING
+        elif 0 <= stage < self._answer_start:
+            next_stage = stage + 1
         elif self.matcher.take(token):
-            stage = self._answering + 1
+            next_stage = self._inside_answer
         else:
             return False
-        self._taken.append((token, self._stage))
-        self._stage = stage
+        self._taken.append((token, stage))
+        self._stage = next_stage
         return True
 
-    def _seek(self, history: list[int], drafts: list[int]) -> bool:
-        """Moves to the end of these tokens, and says whether it could."""
-        wanted, taken = history[self._start + self._sure :] + drafts, self._taken[self._sure :]
-        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1][0], zip(wanted, taken, strict=False)))
-        while len(self._taken) > self._sure + same:
-            if self._stage > self._answering:
-                self.matcher.undo()
-            _, self._stage = self._taken.pop()
-        arrived = all(map(self._take, wanted[same:]))
-        self._sure = min(len(history) - self._start, len(self._taken))
-        return arrived
+    def _undo(self) -> None:
+        if self._stage == self._inside_answer:
+            self.matcher.undo()
+        _, self._stage = self._taken.pop()
 
-    def mask(self, history: list[int], drafts: list[int]) -> Mask:
-        if not self._seek(history, drafts):  # so the row is void
-            return only([self._tokenizer.end], self._tokenizer)
+    def _seek(self, tokens: list[int], drafts: list[int]) -> bool:
+        """Moves to the end of the tokens and drafts, and returns whether all were allowed."""
+        wanted = tokens[self._confirmed :] + drafts
+        agreed = 0
+        for token, (taken, _) in zip(wanted, self._taken[self._confirmed :], strict=False):
+            if token != taken:
+                break
+            agreed += 1
+        while len(self._taken) > self._confirmed + agreed:
+            self._undo()
+        has_arrived = all(self._take(token) for token in wanted[agreed:])
+        self._confirmed = min(len(tokens), len(self._taken))
+        return has_arrived
+
+    def _end_mask(self) -> Mask:
+        return mask_of([self._tokenizer.end_of_turn], self._tokenizer)
+
+    def mask(self, tokens: list[int], drafts: list[int]) -> Mask:
+        """Returns the tokens that may follow these tokens and drafts."""
+        if not self._seek(tokens, drafts):  # A draft is not allowed, so this row will be void.
+            return self._end_mask()
         if self._stage in (_THINKING, _CALLING):
-            return ~only([], self._tokenizer)
-        if 0 <= self._stage < self._answering:
-            return only([self._gap[self._stage]], self._tokenizer)
-        others = {_UNDECIDED: [self._think, self._call], self._answering: [self._call]}.get(self._stage, [])
+            return ~mask_of([], self._tokenizer)
+        if 0 <= self._stage < self._answer_start:
+            return mask_of([self._blank_line[self._stage]], self._tokenizer)
+        openers = []
+        if self._stage == _UNDECIDED and self._think_token is not None:
+            openers.append(self._think_token)
+        if self._stage != self._inside_answer and self._call_token is not None:
+            openers.append(self._call_token)
         mask = self.matcher.mask()
-        return mask | only(tokens, self._tokenizer) if (tokens := [own for own in others if own is not None]) else mask
+        return mask | mask_of(openers, self._tokenizer) if openers else mask
 
-    def is_complete(self, history: list[int], has_ended: bool) -> bool:
-        """Unless the model has ended its turn, nothing but the stop token may be able to follow."""
-        if not self._seek(history[: len(history) - has_ended], []) or _UNDECIDED < self._stage < self._answering:
+    def is_complete(self, tokens: list[int], has_ended_turn: bool) -> bool:
+        """Returns whether the answer is whole.
+
+        An answer that was cut counts as whole only if nothing but the stop token could follow.
+        """
+        if not self._seek(tokens[:-1] if has_ended_turn else tokens, []):
             return False
-        is_last = has_ended or np.array_equal(self.matcher.mask(), only([self._tokenizer.end], self._tokenizer))
-        return is_last and self.matcher.can_end
+        if _UNDECIDED < self._stage < self._answer_start:
+            return False
+        is_at_end = has_ended_turn or np.array_equal(self.matcher.mask(), self._end_mask())
+        return is_at_end and self.matcher.can_end
 
-    def _is_bound(self, history: list[int]) -> bool:
-        return self._seek(history, []) and self._stage >= self._answering + (self._call is not None)
+    def _is_in_matcher(self, tokens: list[int]) -> bool:
+        """Returns whether the matcher alone decides the next token."""
+        first_stage = self._answer_start if self._call_token is None else self._inside_answer
+        return self._seek(tokens, []) and self._stage >= first_stage
 
-    def _forced(self, history: list[int]) -> list[int]:
-        return self.matcher.forced() if self._is_bound(history) else []
+    def forced_tokens(self, tokens: list[int]) -> list[int]:
+        return self.matcher.forced_tokens() if self._is_in_matcher(tokens) else []
 
-    def is_choosing(self, history: list[int]) -> bool:
-        return isinstance(self.matcher, Choices) and self._is_bound(history)
+    def is_choosing(self, tokens: list[int]) -> bool:
+        """Returns whether the next token is part of one of the request's choices."""
+        return isinstance(self.matcher, ChoiceMatcher) and self._is_in_matcher(tokens)
 
-    def settled(self, history: list[int]) -> list[int]:
-        """The rest of the turn, if nothing in it is left to choose."""
-        return self.matcher.rest() if isinstance(self.matcher, Choices) and self._is_bound(history) else []
-
-    def is_ready(self, history: list[int]) -> bool:
-        return len(self._forced(history)) > 1  # a queued step is sampling the first
-
-    def draft(self, history: list[int], limit: int, room: int) -> list[int]:
-        return self._forced(history)[:limit]
+    def rest_of_choice(self, tokens: list[int]) -> list[int]:
+        """Returns the rest of the turn, if only one of the request's choices is left."""
+        if isinstance(self.matcher, ChoiceMatcher) and self._is_in_matcher(tokens):
+            return self.matcher.only_remainder()
+        return []
 
 
 class Constraint:
-    """All that binds a request's answer. Making one refuses what cannot be enforced, and needs no model."""
+    """The schema, grammar, choices or forced tool call of a request.
+
+    Making one refuses what cannot be enforced, and needs no model.
+    """
 
     def __init__(self, request: Request) -> None:
+        self.instruction = ""  # What the prompt should tell the model.
         self._request = request
         self._schema: Schema | None = None
-        self.instruction = ""
+        self._schema_lark = ""
         if request.json_schema is not None:
             from bonsai_run.text import grammar, schema
 
             self._schema = schema.read_schema(request.json_schema)
-            check(
-                (self._schema.is_meant, 'the schema has no keyword such as "type"; give a JSON schema, not an example')
-            )
-            self._lark = grammar.from_schema(self._schema)
-            self.instruction = f"Give your answer as JSON that fits this schema: {self._schema.text}"
+            if self._schema.looks_like_an_example:
+                raise BonsaiError(
+                    'the schema has no keyword such as "type"; give a JSON schema, not an example'
+                )
+            self._schema_lark = grammar.from_schema(self._schema)
+            if not request.must_call:
+                text = self._schema.text
+                self.instruction = f"Give your answer as JSON that fits this schema: {text}"
         elif request.grammar is not None:
             from bonsai_run.text import grammar
 
             grammar.from_gbnf(request.grammar, None)
 
-    def _matcher(self, prompt: Prompt, tokenizer: Tokenizer, toolbox: "Toolbox | None") -> "Choices | GrammarMatcher":
+    def _matcher(self, prompt: Prompt, tokenizer: Tokenizer, toolbox: "Toolbox | None") -> Matcher:
         request = self._request
         if request.choices and not request.must_call:
-            return Choices(list(request.choices), tokenizer)
+            return ChoiceMatcher(list(request.choices), tokenizer)
         from bonsai_run.text.grammar import GrammarMatcher, from_gbnf
 
         if toolbox and request.must_call:
             from bonsai_run.text.call_grammar import from_tools
 
-            return GrammarMatcher(from_tools(toolbox, prompt.calls_in_tags, tokenizer), tokenizer)
-        return GrammarMatcher(self._lark if self._schema else from_gbnf(request.grammar, tokenizer), tokenizer)
+            lark = from_tools(toolbox, prompt.calls_in_tags, tokenizer)
+        elif self._schema:
+            lark = self._schema_lark
+        else:
+            lark = from_gbnf(request.grammar, tokenizer)
+        return GrammarMatcher(lark, tokenizer)
 
     def guide(self, prompt: Prompt, tokenizer: Tokenizer, toolbox: "Toolbox | None") -> Guide:
-        may_call = bool(toolbox and toolbox.schemas) and not self._request.must_call
-        call = tokenizer.special.get(TOOL_CALL) if may_call else None
-        check(
-            (tokenizer.stops, "this model has no stop token, so a constrained answer could not end"),
-            (
-                call is not None or not may_call,
-                "this model has no <tool_call> token to choose between a tool and a shape",
-            ),
-        )
-        return Guide(self._matcher(prompt, tokenizer, toolbox), prompt, tokenizer, call)
+        """Returns a new guide for one answer to this prompt."""
+        if not tokenizer.stop_tokens:
+            raise BonsaiError("this model has no stop token, so a constrained answer could not end")
+        call_token = None
+        if toolbox and toolbox.schemas and not self._request.must_call:
+            call_token = tokenizer.special.get(TOOL_CALL)
+            if call_token is None:
+                raise BonsaiError(
+                    "this model has no <tool_call> token to choose between a tool and a shape"
+                )
+        return Guide(self._matcher(prompt, tokenizer, toolbox), prompt, tokenizer, call_token)
 
     def parse(self, text: str) -> Any:
-        """The value of a whole answer, if there is a schema. It raises unless that fits."""
+        """Returns a whole answer's value if there is a schema, or raises if it does not fit."""
         if not self._schema:
             return None
         with about("the answer does not fit the schema"):
-            self._schema.validator.check(value := parse_json(text, "it"))
-            if not hasattr(model := self._request.json_schema, "model_validate_json"):
+            value = parse_json(text, "it")
+            self._schema.validator.validate(value)
+            pydantic_class = self._request.json_schema
+            if not hasattr(pydantic_class, "model_validate_json"):
                 return value
             try:
-                return model.model_validate_json(text)
+                return pydantic_class.model_validate_json(text)
             except ValueError as error:
                 raise BonsaiError(" ".join(str(error).split())[:300]) from error

@@ -1,18 +1,20 @@
 """Translates llama.cpp's GBNF into llguidance's Lark.
 
-llguidance's lexer is greedy and gives no character back. So a grammar without recursion becomes a single terminal,
-and any other gets a terminal for each character.
+llguidance's lexer is greedy, and gives no character back. So a grammar without recursion becomes a
+single terminal, and any other grammar gets a terminal for each character.
 """
 
 import re
 from collections.abc import Callable, Iterator
 from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
 
 from bonsai_run.errors import BonsaiError, check_text
 
-MAX_CHARACTERS = 1 << 18
-MAX_RULES = 1000  # with groups; a longer chain could overflow llguidance's stack
-_WORD = re.compile(
+MAX_GRAMMAR_CHARACTERS = 1 << 18
+MAX_RULES = 1000  # Groups count too. A longer chain could overflow llguidance's stack.
+_ROOT = 0  # The number of the rule `root`.
+_LEXEME = re.compile(
     r"""(?P<space>\s+|\#[^\r\n]*)
     |(?P<name>[\w-]++)(?P<defines>[ \t]*::=)?
     |"(?P<literal>(?:[^"\\]|\\.)*+)"
@@ -24,160 +26,220 @@ _WORD = re.compile(
 )
 _CHARACTER = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)|.", re.DOTALL)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {sign: sign for sign in '\\"[]-'}
-_SCALARS = ((0, 0xD7FF), (0xE000, 0x10FFFF))  # the code points that UTF-8 can hold
-_NOTHING = "/[^\\s\\S]/"
-Atom = str | int  # Lark for one character or token, or a rule's number
-Item = tuple[Atom, str]  # with its repeat
-Rule = list[list[Item]]  # the alternatives
+_UTF8_RANGES = ((0, 0xD7FF), (0xE000, 0x10FFFF))  # All code points but the surrogates.
+_NO_CHARACTER = "/[^\\s\\S]/"
+_EMPTY_TEXT = '""'
+
+Atom = str | int  # The Lark for one character or token, or the number of a rule.
 
 
-def _code(character: str) -> int:
+class _Term(NamedTuple):
+    atom: Atom
+    repeat: str = ""
+
+    @property
+    def is_optional(self) -> bool:
+        return self.repeat.startswith(("*", "?", "{0,"))
+
+
+_Rule = list[list[_Term]]  # A rule's alternatives.
+
+
+def _code_point(character: str) -> int:
+    """Returns the code point of a character or an escape."""
+    if len(character) == 1:
+        return ord(character)
     if len(character) > 2:
         return int(character[2:], 16)
-    if character[1:] and character[1] not in _ESCAPES:
+    if character[1] not in _ESCAPES:
         raise ValueError(f"the escape {character} is unknown or cut short")
-    return ord(_ESCAPES[character[1]] if character[1:] else character)
+    return ord(_ESCAPES[character[1]])
 
 
-def _one_of(ranges: list[tuple[int, int]], is_negated: bool = False) -> str:
-    clipped = ((max(low, first), min(high, last)) for low, high in ranges for first, last in _SCALARS)
-    if members := "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in clipped if low <= high):
-        return f"/[^{members}]/" if is_negated else f"/[{members}]/"
-    return "/(?s:.)/" if is_negated else _NOTHING
+def _character_class(ranges: list[tuple[int, int]], is_negated: bool = False) -> str:
+    clipped = (
+        (max(low, first), min(high, last)) for low, high in ranges for first, last in _UTF8_RANGES
+    )
+    members = "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in clipped if low <= high)
+    if not members:
+        return "/(?s:.)/" if is_negated else _NO_CHARACTER
+    return f"/[^{members}]/" if is_negated else f"/[{members}]/"
 
 
-def _set(text: str) -> str:
-    characters, ranges = _CHARACTER.findall(text.removeprefix("^"))[::-1], []
-    while characters:
-        low = high = _code(characters.pop())
-        if len(characters) > 1 and characters[-1] == "-":
-            characters.pop()
-            high = _code(characters.pop())
+def _translate_set(text: str) -> str:
+    unread = _CHARACTER.findall(text.removeprefix("^"))[::-1]
+    ranges = []
+    while unread:
+        low = high = _code_point(unread.pop())
+        if len(unread) > 1 and unread[-1] == "-":
+            unread.pop()
+            high = _code_point(unread.pop())
         ranges.append((low, high))
-    return _one_of(ranges, text.startswith("^")) if ranges else '""'
+    return _character_class(ranges, text.startswith("^")) if ranges else _EMPTY_TEXT
 
 
-class _Parser:
-    """Groups become rules of their own, so nothing here recurses."""
+def _translate_literal(text: str) -> list[str]:
+    code_points = map(_code_point, _CHARACTER.findall(text))
+    return [_character_class([(point, point)]) for point in code_points] or [_EMPTY_TEXT]
+
+
+def _translate_repeat(lexeme: re.Match[str]) -> str:
+    least = lexeme["least"]
+    if not least:
+        return lexeme[0]
+    most = lexeme["most"] if lexeme["comma"] else least
+    if most and int(most) < int(least):
+        raise ValueError(f"{lexeme[0]} counts downwards")
+    return f"{{{int(least)},{int(most) if most else ''}}}"
+
+
+class _GbnfParser:
+    """Builds numbered rules from lexemes. Groups become rules too, so nothing here recurses."""
 
     def __init__(self, token_of: Callable[[str], int]) -> None:
-        self.numbers: dict[object, int] = {"root": 0}
-        self.rules: dict[int, Rule] = {}
-        self.open: list[Rule] = []  # the rule that is being read, and the groups in it
+        self.rule_numbers: dict[object, int] = {"root": _ROOT}
+        self.rules: dict[int, _Rule] = {}
+        self.open_rules: list[_Rule] = []  # The rule that is being read, then its open groups.
         self._token_of = token_of
-        self._last = 0  # items that a repeat would apply to
+        self._repeatable = 0  # A repeat would apply to this many of the last terms.
 
-    def _number(self, name: object) -> int:
-        if self.numbers.setdefault(name, len(self.numbers)) >= MAX_RULES:
+    @property
+    def _terms(self) -> list[_Term]:
+        return self.open_rules[-1][-1]
+
+    def _number_of(self, name: object) -> int:
+        number = self.rule_numbers.setdefault(name, len(self.rule_numbers))
+        if number >= MAX_RULES:
             raise BonsaiError(f"the grammar is over the limit of {MAX_RULES:,} rules and groups")
-        return self.numbers[name]
-
-    def _group(self, rule: Rule) -> int:
-        self.rules[number := self._number(object())] = rule
         return number
 
-    def _add(self, *atoms: Atom) -> None:
-        self.open[-1][-1] += [(atom, "") for atom in atoms]
-        self._last = len(atoms)
+    def _add_group(self, rule: _Rule) -> int:
+        number = self._number_of(object())
+        self.rules[number] = rule
+        return number
 
-    def _repeat(self, word: re.Match[str]) -> None:
-        items, repeat = self.open[-1][-1], word[0]
-        if not self._last:
-            raise ValueError(f"{repeat} has nothing to repeat")
-        if least := word["least"]:
-            most = word["most"] if word["comma"] else least
-            if most and int(most) < int(least):
-                raise ValueError(f"{repeat} counts downwards")
-            repeat = f"{{{int(least)},{most and int(most)}}}"
-        repeated = [items.pop() for _ in range(self._last)][::-1]
-        if any(isinstance(atom, int) or inner for atom, inner in repeated):
-            atom = self._group([repeated]) if repeated[0][1] else repeated[0][0]
+    def _add_atoms(self, *atoms: Atom) -> None:
+        self._terms.extend(_Term(atom) for atom in atoms)
+        self._repeatable = len(atoms)
+
+    def _add_repeat(self, lexeme: re.Match[str]) -> None:
+        if not self._repeatable:
+            raise ValueError(f"{lexeme[0]} has nothing to repeat")
+        repeat = _translate_repeat(lexeme)
+        repeated = self._terms[-self._repeatable :]
+        del self._terms[-self._repeatable :]
+        first = repeated[0]  # Only a literal's characters come several at a time.
+        atom: Atom
+        if first.repeat:
+            atom = self._add_group([repeated])
+        elif isinstance(first.atom, int):
+            atom = first.atom
         else:
-            atom = f"({' '.join(str(atom) for atom, _ in repeated)})"
-        items.append(('""', "") if repeat == "{0,0}" else (atom, repeat))
-        self._last = 1
+            atom = f"({' '.join(str(term.atom) for term in repeated)})"
+        self._terms.append(_Term(_EMPTY_TEXT) if repeat == "{0,0}" else _Term(atom, repeat))
+        self._repeatable = 1
 
-    def take(self, word: re.Match[str]) -> None:
-        sign = word["sign"]
-        if word["defines"] and len(self.open) < 2:
-            self.open, self._last = [[[]]], 0
-            self.rules[self._number(word["name"])] = self.open[0]
-        elif word["defines"] or not self.open:
-            raise ValueError("a ( before it is not closed" if self.open else "a rule must start with `name ::=`")
-        elif word["name"]:
-            self._add(self._number(word["name"]))
-        elif word["literal"] is not None:
-            self._add(*[_one_of([(_code(own),) * 2]) for own in _CHARACTER.findall(word["literal"])] or ['""'])
-        elif word["set"] is not None:
-            self._add(_set(word["set"]))
-        elif token := word["token"]:
-            number = self._token_of(token.removeprefix("!"))
-            self._add(f"<[^{number}]>" if token.startswith("!") else f"<[{number}]>")
-        elif word["repeat"]:
-            self._repeat(word)
-        elif sign == ".":
-            self._add(_one_of([], is_negated=True))
+    def _start_rule(self, name: str) -> None:
+        if len(self.open_rules) > 1:
+            raise ValueError("a ( before it is not closed")
+        rule: _Rule = [[]]
+        self.rules[self._number_of(name)] = rule
+        self.open_rules = [rule]
+        self._repeatable = 0
+
+    def _take_sign(self, sign: str) -> None:
+        if sign == ".":
+            self._add_atoms(_character_class([], is_negated=True))
         elif sign == "|":
-            self.open[-1].append([])
-            self._last = 0
+            self.open_rules[-1].append([])
+            self._repeatable = 0
         elif sign == "(":
-            group: Rule = [[]]
-            self._add(self._group(group))
-            self.open.append(group)
-            self._last = 0
-        elif sign == ")" and self.open[1:]:
-            self.open.pop()
-            self._last = 1
+            group: _Rule = [[]]
+            self._add_atoms(self._add_group(group))
+            self.open_rules.append(group)
+            self._repeatable = 0
+        elif sign == ")" and len(self.open_rules) > 1:
+            self.open_rules.pop()
+            self._repeatable = 1
         else:
             raise ValueError(f"{sign} is out of place, or not closed")
 
+    def take(self, lexeme: re.Match[str]) -> None:
+        if lexeme["defines"]:
+            self._start_rule(lexeme["name"])
+        elif not self.open_rules:
+            raise ValueError("a rule must start with `name ::=`")
+        elif lexeme["name"]:
+            self._add_atoms(self._number_of(lexeme["name"]))
+        elif lexeme["literal"] is not None:
+            self._add_atoms(*_translate_literal(lexeme["literal"]))
+        elif lexeme["set"] is not None:
+            self._add_atoms(_translate_set(lexeme["set"]))
+        elif lexeme["token"]:
+            token = self._token_of(lexeme["token"].removeprefix("!"))
+            is_negated = lexeme["token"].startswith("!")
+            self._add_atoms(f"<[^{token}]>" if is_negated else f"<[{token}]>")
+        elif lexeme["repeat"]:
+            self._add_repeat(lexeme)
+        else:
+            self._take_sign(lexeme["sign"])
 
-def _parse(text: str, token_of: Callable[[str], int]) -> dict[int, Rule]:
-    parser, line = _Parser(token_of), 1
+
+def _parse(text: str, token_of: Callable[[str], int]) -> dict[int, _Rule]:
+    parser = _GbnfParser(token_of)
+    line = 1
     try:
-        for word in _WORD.finditer(text):
-            if not word["space"]:
-                parser.take(word)
-            line += word[0].count("\n")
-        if parser.open[1:]:
+        for lexeme in _LEXEME.finditer(text):
+            if not lexeme["space"]:
+                parser.take(lexeme)
+            line += lexeme[0].count("\n")
+        if len(parser.open_rules) > 1:
             raise ValueError("a ( is not closed")
     except ValueError as error:
         raise BonsaiError(f"the grammar is not valid GBNF: in line {line}, {error}") from error
-    if absent := [name for name, number in parser.numbers.items() if number not in parser.rules]:
-        raise BonsaiError(f"the grammar is not valid GBNF: it has no rule {str(absent[0])[:40]!r}")
+    for name, number in parser.rule_numbers.items():
+        if number not in parser.rules:
+            raise BonsaiError(f"the grammar is not valid GBNF: it has no rule {str(name)[:40]!r}")
     return parser.rules
 
 
-def _without_dead_ends(rules: dict[int, Rule]) -> dict[int, Rule]:
-    """The model must not enter an alternative that no text can finish."""
+def _without_dead_ends(rules: dict[int, _Rule]) -> dict[int, _Rule]:
+    """Drops each alternative that no text can finish, so that the model cannot enter it."""
+    finishable: set[int] = set()
 
-    def is_optional(repeat: str) -> bool:
-        return repeat.startswith(("*", "?", "{0,"))
+    def can_finish(atom: Atom) -> bool:
+        return atom in finishable if isinstance(atom, int) else _NO_CHARACTER not in atom
 
-    def is_live(atom: Atom) -> bool:
-        return atom in live if isinstance(atom, int) else _NOTHING not in atom
+    def blockers(terms: list[_Term]) -> set[Atom]:
+        return {term.atom for term in terms if not term.is_optional and not can_finish(term.atom)}
 
-    def can_end(items: list[Item]) -> bool:
-        return all(is_live(atom) or is_optional(repeat) for atom, repeat in items)
+    needs = {number: [blockers(terms) for terms in rule] for number, rule in rules.items()}
+    while True:
+        others = needs.keys() - finishable
+        found = {number for number in others if any(need <= finishable for need in needs[number])}
+        if not found:
+            break
+        finishable |= found
+    if _ROOT not in finishable:
+        raise BonsaiError("the grammar cannot be met: no text finishes its root")
 
-    live: set[int] = set()
-    needs = {
-        number: [{atom for atom, repeat in items if not (is_live(atom) or is_optional(repeat))} for items in rule]
+    def pruned(rule: _Rule) -> _Rule:
+        live = (terms for terms in rule if not blockers(terms))
+        return [[term for term in terms if can_finish(term.atom)] for terms in live]
+
+    return {number: pruned(rules[number]) for number in sorted(finishable)}
+
+
+def _atoms(rule: _Rule) -> Iterator[Atom]:
+    return (term.atom for terms in rule for term in terms)
+
+
+def _is_regular(rules: dict[int, _Rule]) -> bool:
+    """Returns whether the grammar has neither recursion nor tokens."""
+    uses = {
+        number: [atom for atom in _atoms(rule) if isinstance(atom, int)]
         for number, rule in rules.items()
     }
-    while found := {number for number in needs.keys() - live if any(own <= live for own in needs[number])}:
-        live |= found
-    if 0 not in live:
-        raise BonsaiError("the grammar cannot be met: no text finishes its root")
-    return {n: [[item for item in own if is_live(item[0])] for own in rules[n] if can_end(own)] for n in sorted(live)}
-
-
-def _atoms(rule: Rule) -> Iterator[Atom]:
-    return (atom for items in rule for atom, _ in items)
-
-
-def _is_regular(rules: dict[int, Rule]) -> bool:
-    uses = {number: [atom for atom in _atoms(rule) if isinstance(atom, int)] for number, rule in rules.items()}
     try:
         TopologicalSorter(uses).prepare()
     except CycleError:
@@ -186,15 +248,19 @@ def _is_regular(rules: dict[int, Rule]) -> bool:
 
 
 def to_lark(text: str, token_of: Callable[[str], int]) -> str:
-    """`token_of` gives the id of a token that is written as `<think>` or `<[7]>`."""
-    if len(check_text(text, "the grammar")) > MAX_CHARACTERS:
-        raise BonsaiError(f"the grammar is over the limit of {MAX_CHARACTERS:,} characters")
+    """Translates a grammar. `token_of` gives the id of a token written as `<think>` or `<[7]>`."""
+    check_text(text, "the grammar")
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise BonsaiError(f"the grammar is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
     rules = _without_dead_ends(_parse(text, token_of))
     prefix = "TERMINAL_" if _is_regular(rules) else "rule_"
 
-    def spelled(items: list[Item]) -> str:
-        words = (f"{prefix}{atom}{repeat}" if isinstance(atom, int) else atom + repeat for atom, repeat in items)
-        return " ".join(words) or '""'
+    def spell_term(term: _Term) -> str:
+        atom = f"{prefix}{term.atom}" if isinstance(term.atom, int) else term.atom
+        return atom + term.repeat
 
-    lines = [f"{prefix}{number}: {' | '.join(map(spelled, rule))}" for number, rule in rules.items()]
-    return "\n".join([f"start: {prefix}0", *lines])
+    lines = [f"start: {prefix}{_ROOT}"]
+    for number, rule in rules.items():
+        alternatives = (" ".join(map(spell_term, terms)) or _EMPTY_TEXT for terms in rule)
+        lines.append(f"{prefix}{number}: {' | '.join(alternatives)}")
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Schemas and GBNF grammars, through llguidance."""
+"""Enforces schemas and GBNF grammars through llguidance, whose own grammar format is Lark."""
 
 import json
 import math
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bonsai_run.engine import Mask
 from bonsai_run.errors import BonsaiError, Json, missing_extra
-from bonsai_run.options.sampling import Mask
 from bonsai_run.text.gbnf import to_lark
 from bonsai_run.text.tokenizer import Tokenizer
 
@@ -22,7 +22,7 @@ except ImportError as error:
 if TYPE_CHECKING:
     from bonsai_run.text.schema import Schema
 
-# High enough that what passes our own limits does not fail in the middle of an answer.
+# These are so high that a grammar within our own limits does not fail in the middle of an answer.
 _LIMITS = LLParserLimits(
     max_items_in_row=1 << 18,
     initial_lexer_fuel=1 << 24,
@@ -31,43 +31,53 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,
     precompute_large_lexemes=False,
 )
-_HIDDEN_SECONDS = 3e-4  # of a mask, that even a small model's step hides
-_HIDDEN_PAUSES = 3  # a mask is taken as hidden too if it lasts at most that many times the pause before it
-# With no choice of white space, more of the tokens are forced.
-_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_STYLE |= {"lenient": True, "coerce_one_of": True}
+# With no choice of white space, more of an answer's tokens are forced.
+_JSON_STYLE: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": True,
+    "coerce_one_of": True,
+}
+_ALWAYS_HIDDEN_SECONDS = 3e-4  # Even a small model's step hides a mask that is this quick.
+_HIDDEN_PAUSES = (
+    3  # A mask also counts as hidden if it is within this multiple of the pause before.
+)
 
 
-def _in_one_line(message: str) -> str:
-    """Without the listing of our Lark, which the user never wrote."""
-    cause = re.sub(r"^at \S+ (failed to compile JSON schema:)?|\n *\d+ \|.*", "", message, flags=re.DOTALL)
+def _cause_in_one_line(message: str) -> str:
+    """Shortens an error of llguidance's, which lists Lark that the user never wrote."""
+    noise = r"^at \S+ (failed to compile JSON schema:)?|\n *\d+ \|.*"
+    cause = re.sub(noise, "", message, flags=re.DOTALL)
     return " ".join(cause.split())[:300]
 
 
 def problem_of(lark: str) -> str:
-    """Why llguidance refuses a grammar, if it does."""
+    """Returns why llguidance refuses a grammar, or "" if it accepts it."""
     is_error, messages = LLMatcher.validate_grammar_with_warnings(lark, limits=_LIMITS)
-    return _in_one_line(messages[0]) if is_error else ""
+    return _cause_in_one_line(messages[0]) if is_error else ""
 
 
 def as_lark(schema: Json) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _STYLE})}"
+    """Returns the Lark expression for JSON that fits a schema."""
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
 
 
 @lru_cache(128)
-def enforced(schema: "Schema") -> Json:
+def enforceable(schema: "Schema") -> Json:
+    """Returns as much of a schema as llguidance can enforce."""
     from bonsai_run.text.loosen import loosened
 
-    return loosened(schema.whole, lambda own: problem_of(f"start: {as_lark(own)}"))
+    return loosened(schema.root, lambda attempt: problem_of(f"start: {as_lark(attempt)}"))
 
 
 def from_schema(schema: "Schema") -> str:
-    return f"start: {as_lark(enforced(schema))}"
+    return f"start: {as_lark(enforceable(schema))}"
 
 
 @lru_cache(16)
 def from_gbnf(text: str, tokenizer: Tokenizer | None) -> str:
-    """Without a tokenizer, the result only shows that the grammar is valid."""
+    """Returns a GBNF grammar as Lark. Without a tokenizer, this only checks that it is valid."""
 
     def token_of(name: str) -> int:
         if not tokenizer:
@@ -77,91 +87,102 @@ def from_gbnf(text: str, tokenizer: Tokenizer | None) -> str:
             raise ValueError(f"{name[:40]} is not one of this model's tokens")
         return ids[0]
 
-    if problem := problem_of(lark := to_lark(text, token_of)):
+    lark = to_lark(text, token_of)
+    problem = problem_of(lark)
+    if problem:
         raise BonsaiError(f"the grammar cannot be enforced: {problem}")
     return lark
 
 
-class _Vocabulary:
-    """What llguidance asks of a tokenizer. Special tokens match no text, so a tag in a string is spelled out."""
+class _TokenizerAdapter:
+    """The interface that llguidance asks of a tokenizer.
+
+    Special tokens match no text here, so the model spells out a tag that stands in a string.
+    """
 
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.eos_token_id = tokenizer.end
+        self.eos_token_id = tokenizer.end_of_turn
         self.tokens = tokenizer.plain_pieces()
         self.special_token_ids = [token for token, piece in enumerate(self.tokens) if not piece]
         for token in self.special_token_ids:
             self.tokens[token] = b"<[%d]>" % token
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._tokenizer.encode(self._tokenizer.shield(text.decode(), tags=True))
+        return self._tokenizer.encode(self._tokenizer.escape(text.decode(), tags=True))
 
 
 @lru_cache(1)
-class _Tries:
-    """llguidance's view of a vocabulary. Its slices make masks inside strings many times quicker, but take longer to
-    build than most answers would gain. So they are built once slow masks have cost as much."""
+class _VocabularyTrie:
+    """llguidance's index of a vocabulary.
+
+    Its slices make masks inside strings many times quicker, but take longer to build than most
+    answers would gain. So they are built once slow masks have cost about as much.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         start = time.perf_counter()
-        self.current = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)), slices=[])
-        self._last_end = time.perf_counter()
-        self._patience = self._last_end - start
+        self.current = LLTokenizer(TokenizerWrapper(_TokenizerAdapter(tokenizer)), slices=[])
+        self._last_mask_end = time.perf_counter()
+        self._seconds_until_slices = self._last_mask_end - start
 
     def note_mask(self, start: float, end: float) -> None:
-        """Masks that hold up the steps follow each other closely."""
-        hidden = max(_HIDDEN_SECONDS, _HIDDEN_PAUSES * (start - self._last_end))
-        self._patience -= max(0, end - start - hidden)
-        self._last_end = end
-        if self._patience < 0:
-            self._patience = math.inf
+        """Counts the part of a mask's time that held up a step, and builds the slices when due."""
+        pause = start - self._last_mask_end  # It is short if masks are what the steps wait for.
+        hidden = max(_ALWAYS_HIDDEN_SECONDS, _HIDDEN_PAUSES * pause)
+        self._seconds_until_slices -= max(0, end - start - hidden)
+        self._last_mask_end = end
+        if self._seconds_until_slices < 0:
+            self._seconds_until_slices = math.inf
             self.current = self.current.with_slices(LLTokenizer.general_slices())
 
 
 class GrammarMatcher:
-    def __init__(self, grammar: str, tokenizer: Tokenizer) -> None:
-        self._grammar = grammar
-        self._tries = _Tries(tokenizer)
+    """A `constraint.Matcher` for a Lark grammar. After a failure, it allows only the stop token."""
+
+    def __init__(self, lark: str, tokenizer: Tokenizer) -> None:
+        self._lark = lark
+        self._shared_trie = _VocabularyTrie(tokenizer)
         self._tokens: list[int] = []
-        self._words = -(-tokenizer.vocabulary // 32)  # llguidance may give one more
-        self._start()
-        self.mask()
+        self._mask_words = -(-tokenizer.vocabulary // 32)  # llguidance may give one more.
+        self._restart()
+        self.mask()  # Some grammars fail only at their first mask.
         if self.failure:
             raise BonsaiError(self.failure)
 
-    def _start(self) -> None:
-        self._trie = self._tries.current
-        self._matcher = LLMatcher(self._trie, self._grammar, log_level=0, limits=_LIMITS)
+    def _restart(self) -> None:
+        self._trie = self._shared_trie.current
+        self._matcher = LLMatcher(self._trie, self._lark, log_level=0, limits=_LIMITS)
         self._matcher.try_consume_tokens(self._tokens)
 
+    @property
+    def failure(self) -> str:
+        problem = self._matcher.get_error()
+        return problem and f"the constraint cannot be met: {_cause_in_one_line(problem)}"
+
+    @property
+    def can_end(self) -> bool:
+        return self._matcher.is_accepting()
+
     def take(self, token: int) -> bool:
-        if is_taken := bool(self._matcher.try_consume_tokens([token])):
+        is_allowed = bool(self._matcher.try_consume_tokens([token]))
+        if is_allowed:
             self._tokens.append(token)
-        return is_taken
+        return is_allowed
 
     def undo(self) -> None:
         self._tokens.pop()
         self._matcher.rollback(1)
 
     def mask(self) -> Mask:
-        """After a failure it allows only the stop token."""
-        if self._trie is not self._tries.current and not self.failure:
-            self._start()
+        if self._trie is not self._shared_trie.current and not self.failure:
+            self._restart()
         start = time.perf_counter()
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, self._words)
-        self._tries.note_mask(start, time.perf_counter())
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, self._mask_words)
+        self._shared_trie.note_mask(start, time.perf_counter())
         return mask
 
-    @property
-    def can_end(self) -> bool:
-        return self._matcher.is_accepting()
-
-    def forced(self) -> list[int]:
+    def forced_tokens(self) -> list[int]:
         return self._matcher.compute_ff_tokens()
-
-    @property
-    def failure(self) -> str:
-        problem = self._matcher.get_error()
-        return problem and f"the constraint cannot be met: {_in_one_line(problem)}"

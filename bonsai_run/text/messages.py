@@ -1,4 +1,4 @@
-"""Messages and tools as OpenAI's clients write them, brought into the one form that templates read, and shielded."""
+"""Normalises and escapes messages and tools, from the forms that OpenAI's clients write."""
 
 import json
 from collections import defaultdict, deque
@@ -7,23 +7,38 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from bonsai_run.errors import BonsaiError, Json, UsageError, check_json, check_text, parse_json, warn
+from bonsai_run.errors import (
+    BonsaiError,
+    Json,
+    UsageError,
+    check_json,
+    check_text,
+    parse_json,
+    warn,
+)
 from bonsai_run.text.tokenizer import Tokenizer
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_KEYS = ("role", "content", "name", "tool_call_id")
-_ASSISTANT_KEYS = ("reasoning_content", "reasoning", "thinking", "tool_calls")
-_UNSUPPORTED = ("images", "audio", "function_call", "refusal")
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+_COMMON_KEYS = ("role", "content", "name", "tool_call_id")
+_THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_ASSISTANT_KEYS = (*_THINKING_KEYS, "tool_calls")
+_UNSUPPORTED_KEYS = ("images", "audio", "function_call", "refusal")
 
 
-def _content(content: Any, what: str) -> str:
+def _content_text(content: Any, what: str) -> str:
     if isinstance(content, str | None):
         return content or ""
     texts = []
     for part in content if isinstance(content, list) else [content]:
-        kind = part.get("type", "text") if isinstance(part, dict) else "text"
-        if kind not in ("text", "input_text", "output_text"):
-            raise BonsaiError(f"{what} has a part of type {kind!r}; only text is supported")
+        part_type = part.get("type", "text") if isinstance(part, dict) else "text"
+        if part_type not in ("text", "input_text", "output_text"):
+            raise BonsaiError(f"{what} has a part of type {part_type!r}; only text is supported")
         texts.append(part.get("text") if isinstance(part, dict) else part)
     if not all(isinstance(text, str) for text in texts):
         raise BonsaiError(f'{what}\'s "content" must be text, null or a list of text parts')
@@ -31,97 +46,143 @@ def _content(content: Any, what: str) -> str:
 
 
 def function_of(item: Any, what: str) -> Json:
-    """Of a tool or a call, with or without OpenAI's wrapper."""
-    function = item.get("function", item) if isinstance(item, dict) and item.get("type") in ("function", None) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise BonsaiError(f'{what} must be like {{"type": "function", "function": {{"name": ...}}}}')
-    return function
+    """Returns the function of a tool or a call, which may or may not have OpenAI's wrapper."""
+    if isinstance(item, dict) and item.get("type") in ("function", None):
+        function = item.get("function", item)
+        if (
+            isinstance(function, dict)
+            and isinstance(function.get("name"), str)
+            and function["name"]
+        ):
+            return function
+    raise BonsaiError(f'{what} must be like {{"type": "function", "function": {{"name": ...}}}}')
 
 
-def _call(call: Any, what: str) -> Json:
+def _normalise_call(call: Any, what: str) -> Json:
     function = function_of(call, what)
+    what = f'{what}\'s "arguments"'
     arguments = function.get("arguments") or {}
-    arguments = parse_json(arguments, f'{what}\'s "arguments"') if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments, what)
     if not isinstance(arguments, dict):
-        raise BonsaiError(f'{what}\'s "arguments" must be an object, or one as JSON in a string')
-    check_json(arguments, f'{what}\'s "arguments"')
-    known = {"id": call["id"]} if "id" in call else {}
-    return known | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        raise BonsaiError(f"{what} must be an object, or one as JSON in a string")
+    check_json(arguments, what)
+    result = {"id": call["id"]} if "id" in call else {}
+    result["type"] = "function"
+    result["function"] = {"name": function["name"], "arguments": arguments}
+    return result
 
 
-def tidy_message(message: Any, what: str) -> Json:
-    if not isinstance(message, dict) or not (role := _ROLES.get(str(message.get("role")))):
-        raise BonsaiError(f'{what} must be an object whose "role" is one of {", ".join(_ROLES)}')
-    known = _KEYS + _ASSISTANT_KEYS if role == "assistant" else _KEYS
+def _check_keys(message: Json, role: str, what: str) -> None:
+    known = _COMMON_KEYS + _ASSISTANT_KEYS if role == "assistant" else _COMMON_KEYS
     for key, value in message.items():
-        if value and key not in known and key in _UNSUPPORTED + _ASSISTANT_KEYS:
-            raise BonsaiError(f'{what} has "{key}", which a {role} message cannot pass to the model')
-        if value and key not in known:
-            warn(f"{json.dumps(key[:40])} in a {role} message is ignored")
+        if not value or key in known:
+            continue
+        if key in _UNSUPPORTED_KEYS + _ASSISTANT_KEYS:
+            raise BonsaiError(
+                f'{what} has "{key}", which a {role} message cannot pass to the model'
+            )
+        warn(f"{json.dumps(key[:40])} in a {role} message is ignored")
     if "content" not in message and not message.get("tool_calls"):
         raise BonsaiError(f'{what} has no "content"')
-    result: Json = {key: message[key] for key in _KEYS if message.get(key) is not None}
-    result |= {"role": role, "content": _content(message.get("content"), what)}
-    if role == "assistant":
-        if thinking := message.get("reasoning_content") or message.get("reasoning") or message.get("thinking"):
-            result["reasoning_content"] = _content(thinking, what)
-        if not isinstance(calls := message.get("tool_calls") or [], list):
-            raise BonsaiError(f'{what}\'s "tool_calls" must be a list')
-        if calls:
-            result["tool_calls"] = [_call(call, f"a tool call of {what}") for call in calls]
+
+
+def normalise_message(message: Any, what: str) -> Json:
+    """Returns a message in the one form that templates read."""
+    role = _ROLES.get(str(message.get("role"))) if isinstance(message, dict) else None
+    if not role:
+        raise BonsaiError(f'{what} must be an object whose "role" is one of {", ".join(_ROLES)}')
+    _check_keys(message, role, what)
+    result: Json = {key: message[key] for key in _COMMON_KEYS if message.get(key) is not None}
+    result["role"] = role
+    result["content"] = _content_text(message.get("content"), what)
+    if role != "assistant":
+        return result
+    thinking = next((message[key] for key in _THINKING_KEYS if message.get(key)), None)
+    if thinking:
+        result["reasoning_content"] = _content_text(thinking, what)
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list):
+        raise BonsaiError(f'{what}\'s "tool_calls" must be a list')
+    if calls:
+        result["tool_calls"] = [_normalise_call(call, f"a tool call of {what}") for call in calls]
     return result
 
 
 def _in_order_of_calls(calls: list[Json], results: list[Json]) -> list[Json]:
-    """Templates show no ids, so a result's place is all that ties it to its call."""
-    places, placed = defaultdict[str, deque[int]](deque), {}
+    """Sorts tool results. Templates show no ids, so only its place ties a result to its call."""
+    free_places: defaultdict[str, deque[int]] = defaultdict(deque)
     for place, call in enumerate(calls):
-        places[str(call.get("id"))].append(place)
-    has_ids = any(call.get("id") for call in calls)
-    for result in (own for own in results if has_ids and own.get("tool_call_id")):
-        if not places[name := str(result["tool_call_id"])]:
-            raise BonsaiError(f"the tool result for {name[:40]!r} answers no call of the turn before, or does so twice")
-        placed[places[name].popleft()] = result
-    others = (own for own in results if not (has_ids and own.get("tool_call_id")))
-    ordered = [placed.get(place) or next(others, None) for place in range(len(results))]
-    if None in ordered:
-        raise BonsaiError(f"the tool call {str(calls[ordered.index(None)].get('id'))[:40]!r} has no result")
-    return [own for own in ordered if own]
+        free_places[str(call.get("id"))].append(place)
+    calls_have_ids = any(call.get("id") for call in calls)
+
+    placed: dict[int, Json] = {}
+    without_id: deque[Json] = deque()
+    for result in results:
+        if not (calls_have_ids and result.get("tool_call_id")):
+            without_id.append(result)
+            continue
+        call_id = str(result["tool_call_id"])
+        if not free_places[call_id]:
+            raise BonsaiError(
+                f"the tool result for {call_id[:40]!r} answers no call of the turn before, "
+                "or does so twice"
+            )
+        placed[free_places[call_id].popleft()] = result
+
+    ordered = []
+    for place in range(len(results)):
+        if place not in placed and not without_id:
+            raise BonsaiError(f"the tool call {str(calls[place].get('id'))[:40]!r} has no result")
+        ordered.append(placed[place] if place in placed else without_id.popleft())
+    return ordered
 
 
-def _match_results(messages: list[Json]) -> None:
-    starts = [index for index, own in enumerate(messages) if own["role"] == "assistant"]
-    for start, end in pairwise([*starts, len(messages)]):
-        places = [index for index in range(start, end) if messages[index]["role"] == "tool"]
-        results = _in_order_of_calls(messages[start].get("tool_calls", []), [messages[index] for index in places])
-        for index, result in zip(places, results, strict=True):
+def _sort_tool_results(messages: list[Json]) -> None:
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    for reply, end in pairwise([*replies, len(messages)]):
+        indices = [index for index in range(reply, end) if messages[index]["role"] == "tool"]
+        calls = messages[reply].get("tool_calls", [])
+        results = _in_order_of_calls(calls, [messages[index] for index in indices])
+        for index, result in zip(indices, results, strict=True):
             messages[index] = result
 
 
-def _shielded(value: Any, what: str, tokenizer: Tokenizer, tags: bool) -> Any:
-    inner = partial(_shielded, what=what, tokenizer=tokenizer, tags=tags)
+def _escape_json(value: Any, what: str, tokenizer: Tokenizer, tags: bool) -> Any:
+    """Checks and escapes every string in a JSON value, keys included."""
+    escape = partial(_escape_json, what=what, tokenizer=tokenizer, tags=tags)
     if isinstance(value, dict):
-        return {inner(key): inner(item) for key, item in value.items()}
+        return {escape(key): escape(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(inner, value))
-    return tokenizer.shield(check_text(value, what), tags) if isinstance(value, str) else value
+        return [escape(item) for item in value]
+    return tokenizer.escape(check_text(value, what), tags) if isinstance(value, str) else value
 
 
-def tidy_messages(messages: Sequence[Any], tokenizer: Tokenizer) -> list[Json]:
+def escaped_messages(messages: Sequence[Any], tokenizer: Tokenizer) -> list[Json]:
+    """Returns messages as a template should get them: normalised, in order and escaped."""
     check_json(messages, "the list of messages")
-    tidied = [tidy_message(message, f"message {number}") for number, message in enumerate(messages, 1)]
-    _match_results(tidied)
-    return [_shielded(own, "a message", tokenizer, tags=own["role"] in ("user", "tool")) for own in tidied]
+    normalised = [
+        normalise_message(message, f"message {number}")
+        for number, message in enumerate(messages, 1)
+    ]
+    _sort_tool_results(normalised)
+    return [
+        _escape_json(message, "a message", tokenizer, tags=message["role"] in ("user", "tool"))
+        for message in normalised
+    ]
 
 
-def tidy_tools(tools: Sequence[Any], tokenizer: Tokenizer) -> list[Json]:
-    return [_shielded(tool, "a tool", tokenizer, tags=True) for tool in tools]
+def escaped_tools(tools: Sequence[Any], tokenizer: Tokenizer) -> list[Json]:
+    return [_escape_json(tool, "a tool", tokenizer, tags=True) for tool in tools]
 
 
-def tidy_variables(variables: Mapping[str, Any], tokenizer: Tokenizer) -> Json:
-    check_json(dict(variables), what := "`template_kwargs`")
-    if taken := variables.keys() & {"messages", "tools", "add_generation_prompt"}:
-        raise UsageError(f"{what} cannot set {min(taken)}")
+def escaped_variables(variables: Mapping[str, Any], tokenizer: Tokenizer) -> Json:
+    """Checks and escapes the user's variables for the template."""
+    what = "`template_kwargs`"
+    check_json(dict(variables), what)
+    reserved = variables.keys() & {"messages", "tools", "add_generation_prompt"}
+    if reserved:
+        raise UsageError(f"{what} cannot set {min(reserved)}")
     if not isinstance(variables.get("enable_thinking"), bool | None):
         raise UsageError("enable_thinking must be true or false, without quotes")
-    return dict(_shielded(dict(variables), what, tokenizer, tags=False))
+    return dict(_escape_json(dict(variables), what, tokenizer, tags=False))

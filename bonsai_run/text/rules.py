@@ -1,6 +1,6 @@
-"""Loads what judges an answer only for the requests that need it, so that a plain run imports none of that."""
+"""Builds a request's constraint and tools, and imports their code only if the request has any."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from bonsai_run.options.request import Request
 
@@ -9,9 +9,25 @@ if TYPE_CHECKING:
     from bonsai_run.text.tools import Toolbox
 
 
-def rules_of(request: Request) -> "tuple[Constraint | None, Toolbox | None]":
-    """It refuses a broken schema, grammar or tool, and needs no model."""
-    constraint = toolbox = None
+class Rules(NamedTuple):
+    """What an answer must keep to."""
+
+    constraint: "Constraint | None" = None
+    toolbox: "Toolbox | None" = None
+
+    @property
+    def instruction(self) -> str:
+        """What the prompt should tell the model about the constraint."""
+        return self.constraint.instruction if self.constraint else ""
+
+
+NO_RULES = Rules()
+
+
+def rules_of(request: Request) -> Rules:
+    """Returns a request's rules, or refuses a broken schema, grammar or tool. It needs no model."""
+    constraint = None
+    toolbox = None
     if request.is_constrained:
         from bonsai_run.text.constraint import Constraint
 
@@ -20,4 +36,4 @@ def rules_of(request: Request) -> "tuple[Constraint | None, Toolbox | None]":
         from bonsai_run.text.tools import Toolbox
 
         toolbox = Toolbox(request)
-    return constraint, toolbox
+    return Rules(constraint, toolbox)

@@ -1,4 +1,4 @@
-"""Renders a chat template as its authors' tools would, in a sandbox that also bounds its time and size."""
+"""Renders a chat template as its authors' tools would, in a sandbox that bounds time and size."""
 
 import json
 import time
@@ -19,95 +19,108 @@ from jinja2.visitor import NodeTransformer
 
 from bonsai_run.errors import MAX_CHARACTERS, BonsaiError
 
-MAX_SOURCE = 1 << 18  # characters; published templates reach 17,000
+MAX_SOURCE_CHARACTERS = 1 << 18  # Published templates reach 17,000.
 MAX_SECONDS = 3  # of processor time
-MAX_RENDERED = 4 * MAX_CHARACTERS
+MAX_RENDERED_CHARACTERS = 4 * MAX_CHARACTERS
 
 
 @dataclass
-class _Spent:
+class _Budget:
+    """What one rendering may still use."""
+
     deadline: float
-    output: int = 0  # characters, counted again in each macro or block that they pass through
+    written: int = 0  # Characters count again in each macro or block that they pass through.
 
 
-_spent: ContextVar[_Spent] = ContextVar("spent")
+_budget: ContextVar[_Budget] = ContextVar("budget")
 
 
-def _check(size: float = 0) -> None:
-    if size > MAX_RENDERED:
-        raise BonsaiError(f"the chat template swells past the limit of {MAX_RENDERED:,} characters; check it")
-    if time.thread_time() > _spent.get().deadline:
-        raise BonsaiError(f"the chat template runs past the limit of {MAX_SECONDS} seconds; check it for endless loops")
+def _enforce_limits(size: float = 0) -> None:
+    """Raises if a value of that size is too large, or if the time is up."""
+    if size > MAX_RENDERED_CHARACTERS:
+        raise BonsaiError(
+            f"the chat template swells past the limit of {MAX_RENDERED_CHARACTERS:,} characters; "
+            "check it"
+        )
+    if time.thread_time() > _budget.get().deadline:
+        raise BonsaiError(
+            f"the chat template runs past the limit of {MAX_SECONDS} seconds; "
+            "check it for endless loops"
+        )
 
 
-@pass_context  # so that Jinja does not evaluate it while compiling
+@pass_context  # This keeps Jinja from evaluating the filter while it compiles.
 def _bounded(_: Context, value: Any) -> Any:
     if isinstance(value, Sized):
-        _check(len(value))
+        _enforce_limits(len(value))
     else:
-        _check(value.bit_length() << 12 if isinstance(value, int) else 0)
+        _enforce_limits(value.bit_length() << 12 if isinstance(value, int) else 0)
     return value
 
 
 @pass_context
 def _bounded_argument(_: Context, value: Any) -> Any:
-    _check(value if isinstance(value, int) else 0)  # it may be a width to pad to
+    _enforce_limits(value if isinstance(value, int) else 0)  # It may be a width to pad to.
     return value
 
 
 @pass_context
 def _bounded_output(_: Context, value: Any) -> str:
-    spent, text = _spent.get(), str(value)
-    spent.output += len(text)
-    _check(max(len(text), spent.output / 4))
+    text = str(value)
+    budget = _budget.get()
+    budget.written += len(text)
+    _enforce_limits(max(len(text), budget.written / 4))
     return text
 
 
 @pass_context
 def _bounded_items(_: Context, items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
-        _check()
+        _enforce_limits()
         yield item
 
 
-def _through(name: str, node: nodes.Node) -> Any:
+def _filtered(name: str, node: nodes.Node) -> Any:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
-class _Bounds(NodeTransformer):
-    """Puts a check on each loop, and on each expression that can make something larger."""
+class _LimitInserter(NodeTransformer):
+    """Puts a filter on each loop, and on each expression that can make something larger."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(node, nodes.CallBlock | nodes.FilterBlock | nodes.AssignBlock):  # only their bodies may change
+        if isinstance(node, nodes.CallBlock | nodes.FilterBlock | nodes.AssignBlock):
+            # Jinja expects these blocks' own call or filter as it is, so only the body changes.
             node.body = [self.visit(child) for child in node.body]
             return node
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
-            node.iter = _through("bounded_items", node.iter)
+            node.iter = _filtered("bounded_items", node.iter)
         elif isinstance(node, nodes.Output):
-            node.nodes = [_through("bounded_output", part) for part in node.nodes]
+            node.nodes = [_filtered("bounded_output", part) for part in node.nodes]
         elif isinstance(node, nodes.Call | nodes.Filter):
-            node.args = [_through("bounded_argument", argument) for argument in node.args]
+            node.args = [_filtered("bounded_argument", argument) for argument in node.args]
             for keyword in node.kwargs:
-                keyword.value = _through("bounded_argument", keyword.value)
+                keyword.value = _filtered("bounded_argument", keyword.value)
         is_growing = isinstance(node, nodes.Call | nodes.Filter | nodes.Concat | nodes.BinExpr)
-        return _through("bounded", node) if is_growing else node
+        return _filtered("bounded", node) if is_growing else node
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Refuses a repetition or a power that would be too large, before it is computed."""
+
     intercepted_binops = frozenset(("*", "**"))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for one, other in ((left, right), (right, left)):
             if operator == "*" and isinstance(one, Sized) and isinstance(other, int):
-                _check(len(one) * other)
+                _enforce_limits(len(one) * other)
         if operator == "**" and isinstance(right, int):
-            _check(right << 12)
+            _enforce_limits(right << 12)
         return super().call_binop(context, operator, left, right)
 
 
-class _Generation(Extension):
-    """Templates for training mark the assistant's text with this tag."""
+class _GenerationTag(Extension):
+    """Accepts `{% generation %}`, with which templates for training mark the assistant's text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -121,38 +134,53 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's would escape HTML.
 
 
 @contextmanager
-def _reporting() -> Iterator[None]:
-    _spent.set(_Spent(time.thread_time() + MAX_SECONDS))
+def _limited() -> Iterator[None]:
+    """Starts a new budget, and turns whatever a template raises into a BonsaiError."""
+    _budget.set(_Budget(time.thread_time() + MAX_SECONDS))
     try:
         yield
     except BonsaiError:
         raise
     except TemplateSyntaxError as error:
-        raise BonsaiError(f"the chat template failed in line {error.lineno}: {error.message}") from error
-    except Exception as error:  # a template is a program, and can raise anything
+        raise BonsaiError(
+            f"the chat template failed in line {error.lineno}: {error.message}"
+        ) from error
+    except Exception as error:  # A template is a program, and can raise anything.
         raise BonsaiError(f"the chat template failed ({error}); try another `template`") from error
 
 
 @lru_cache(4)
 def compile_template(source: str) -> Template:
-    if len(source) > MAX_SOURCE:
-        raise BonsaiError(f"the chat template is over the limit of {MAX_SOURCE:,} characters; check the file")
-    extensions: Any = ["jinja2.ext.loopcontrols", _Generation]
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        raise BonsaiError(
+            f"the chat template is over the limit of {MAX_SOURCE_CHARACTERS:,} characters; "
+            "check the file"
+        )
+    extensions: Any = ["jinja2.ext.loopcontrols", _GenerationTag]
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
-    for check in (_bounded, _bounded_argument, _bounded_output, _bounded_items):
-        sandbox.filters[check.__name__[1:]] = check
-    sandbox.filters["tojson"] = _to_json
-    helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    with _reporting():
-        return sandbox.from_string(_Bounds().visit(sandbox.parse(source)).set_environment(sandbox), helpers)
+    sandbox.filters.update(
+        bounded=_bounded,
+        bounded_argument=_bounded_argument,
+        bounded_output=_bounded_output,
+        bounded_items=_bounded_items,
+        tojson=_to_json,
+    )
+    functions = {
+        "raise_exception": _refuse,
+        "strftime_now": lambda form: datetime.now().strftime(form),
+    }
+    with _limited():
+        tree = _LimitInserter().visit(sandbox.parse(source))
+        return sandbox.from_string(tree.set_environment(sandbox), functions)
 
 
 def render_template(source: str, variables: dict[str, Any]) -> str:
     template = compile_template(source)
-    with _reporting():
-        _check(len(text := template.render(variables)))
+    with _limited():
+        text = template.render(variables)
+        _enforce_limits(len(text))
     return text

@@ -1,4 +1,4 @@
-"""The tools of a request: which may be called, and whether a call fits its tool."""
+"""A request's tools: which of them may be called, and whether a call fits its tool."""
 
 import ast
 import json
@@ -6,58 +6,80 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from bonsai_run.errors import BonsaiError, Json, UsageError, about, check, check_json, check_text, parse_json
+from bonsai_run.errors import (
+    BonsaiError,
+    Json,
+    UsageError,
+    about,
+    check_json,
+    check_text,
+    parse_json,
+)
 from bonsai_run.options.request import Request
-from bonsai_run.text.calls import Call, find_calls
+from bonsai_run.text.calls import ToolCall, find_calls
 from bonsai_run.text.messages import function_of
 
 if TYPE_CHECKING:
     from bonsai_run.text.schema import Schema
 
-_MAX_PYTHON = 1 << 16  # characters of a value that is written as Python prints it
+_MAX_PYTHON_CHARACTERS = 1 << 16
+_PYTHON_STARTS = ("{", "[", "True", "False", "None")
+_PARSE_ERRORS = (BonsaiError, SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's
 
 
-def _as_python_prints(text: str) -> Any:
-    check((len(text) <= _MAX_PYTHON and text.startswith(("{", "[", "True", "False", "None")), "it is not Python"))
+def _parse_lenient_json(text: str) -> Any:
+    return parse_json(text, "it", strict=False)
+
+
+def _parse_python(text: str) -> Any:
+    """Parses a JSON value that is written as Python prints it."""
+    if len(text) > _MAX_PYTHON_CHARACTERS or not text.startswith(_PYTHON_STARTS):
+        raise BonsaiError("it is not Python")
     tree = ast.parse(text, mode="eval")
     for node in ast.walk(tree):
-        if isinstance(node, ast.Dict):
-            check((len(ast.literal_eval(node)) == len(node.keys), "it repeats a key"))
-    check_json(value := ast.literal_eval(tree), "it")
+        if isinstance(node, ast.Dict) and len(ast.literal_eval(node)) != len(node.keys):
+            raise BonsaiError("it repeats a key")
+    value = ast.literal_eval(tree)
+    check_json(value, "it")
     return parse_json(json.dumps(value), "it")
 
 
 def _with_integers(value: Any) -> Any:
+    """Returns the value with each whole float, such as 3.0, as an integer."""
     if isinstance(value, dict):
         return {key: _with_integers(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_with_integers, value))
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53 else value
+        return [_with_integers(item) for item in value]
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53
+    return int(value) if is_whole else value
 
 
-def _parsed(text: str) -> list[Any]:
-    for parse in (lambda own: parse_json(own, "it", strict=False), _as_python_prints):
-        with suppress(BonsaiError, SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-            check_json(value := parse(text.strip()), "it")
+def _parsed_values(text: str) -> list[Any]:
+    """Returns a list of the value that the text spells in JSON or Python, or an empty list."""
+    for parse in (_parse_lenient_json, _parse_python):
+        with suppress(*_PARSE_ERRORS):
+            value = parse(text.strip())
+            check_json(value, "it")
             return [value]
     return []
 
 
-def _readings(value: Any, is_typed: bool) -> Iterator[Any]:
-    """What an argument may mean, the likeliest first."""
-    parsed = _parsed(value) if isinstance(value, str) else []
-    first = [] if is_typed else [own for own in parsed if not isinstance(own, str)]
-    for reading in (*first, value, *parsed):
-        yield reading
-        yield _with_integers(reading)
+def _interpretations(value: Any, is_typed: bool) -> Iterator[Any]:
+    """Yields what an argument may mean, with the likeliest meaning first."""
+    parsed = _parsed_values(value) if isinstance(value, str) else []
+    # In tags every value is text, so there 3 more likely means the number than the string.
+    preferred = [] if is_typed else [item for item in parsed if not isinstance(item, str)]
+    for interpretation in (*preferred, value, *parsed):
+        yield interpretation
+        yield _with_integers(interpretation)
     if not is_typed:
         yield value.strip()
 
 
 def _schema_of(function: Json) -> "Schema | None":
-    """Anthropic's and MCP's names for it are as good as OpenAI's."""
-    given = (function[key] for key in ("parameters", "input_schema", "inputSchema") if function.get(key))
-    if (parameters := next(given, None)) is None:
+    parameters = next((function[key] for key in _SCHEMA_KEYS if function.get(key)), None)
+    if parameters is None:
         return None
     from bonsai_run.text.schema import read_schema
 
@@ -66,56 +88,85 @@ def _schema_of(function: Json) -> "Schema | None":
 
 
 class Toolbox:
-    """`schemas` has the tools that may be called."""
+    """Checks a request's tools, and later finds and checks the calls in its answer."""
 
     def __init__(self, request: Request) -> None:
         check_json(request.tools, "the list of tools")
-        functions = [function_of(tool, f"tool {number}") for number, tool in enumerate(request.tools, 1)]
-        schemas = {check_text(own["name"], "a tool's name"): _schema_of(own) for own in functions}
-        check((len(schemas) == len(functions), "two tools have the same name"))
-        if (name := request.chosen_tool) is not None and name not in schemas:
-            raise UsageError(f"`tool_choice` must be auto, none, required or a tool's name, not {name[:40]!r}")
-        self.schemas = {} if request.tool_choice == "none" else {name: schemas[name]} if name else schemas
-        self.takes_several = request.parallel_tool_calls is not False and name is None
+        numbered = enumerate(request.tools, 1)
+        functions = [function_of(tool, f"tool {number}") for number, tool in numbered]
+        schemas = {
+            check_text(function["name"], "a tool's name"): _schema_of(function)
+            for function in functions
+        }
+        if len(schemas) < len(functions):
+            raise BonsaiError("two tools have the same name")
+        chosen = request.chosen_tool
+        if chosen is not None and chosen not in schemas:
+            raise UsageError(
+                f"`tool_choice` must be auto, none, required or a tool's name, not {chosen[:40]!r}"
+            )
+        if request.tool_choice == "none":
+            schemas = {}
+        elif chosen:
+            schemas = {chosen: schemas[chosen]}
+        self.schemas = schemas  # The tools that may be called, each with its parameters' schema.
+        self.allows_several_calls = request.parallel_tool_calls is not False and chosen is None
         self._turn = len(request.messages)
 
-    def _declares(self, tool: str, key: str) -> bool:
-        if not (schema := self.schemas.get(tool)):
+    def _has_parameter(self, tool: str, name: str) -> bool:
+        schema = self.schemas.get(tool)
+        if not schema:
             return False
-        from bonsai_run.text.schema import parts
+        from bonsai_run.text.schema import subschemas
 
-        return any(key in part.get("properties", ()) for part in parts(schema.whole))
+        return any(name in part.get("properties", ()) for part in subschemas(schema.root))
 
-    def _arguments(self, call: Call) -> Json:
-        check((call.name in self.schemas, f"there is no tool {call.name[:40]!r} that may be called"))
+    def _checked_arguments(self, call: ToolCall) -> Json:
+        """Returns the call's arguments, each in the first meaning that its schema allows."""
+        if call.name not in self.schemas:
+            raise BonsaiError(f"there is no tool {call.name[:40]!r} that may be called")
         check_json(call.arguments, "it")
-        schema, arguments = self.schemas[call.name], {}
+        schema = self.schemas[call.name]
+        arguments = {}
         for key, value in call.arguments.items():
-            readings = list(_readings(value, call.is_typed))
-            fitting = (own for own in readings if not schema or schema.validator.allows_member(key, own))
-            arguments[key] = next(fitting, readings[0])
+            meanings = list(_interpretations(value, call.is_typed))
+            allowed = (
+                meaning
+                for meaning in meanings
+                if not schema or schema.validator.allows_member(key, meaning)
+            )
+            arguments[key] = next(allowed, meanings[0])
         if schema:
             with about(f"the arguments of {call.name[:40]} do not fit"):
-                schema.validator.check(arguments)
+                schema.validator.validate(arguments)
         return arguments
 
     def split(self, text: str) -> tuple[str, list[Json]]:
-        """The text without its calls, and those in OpenAI's form."""
-        words, calls, at = [], list[Json](), 0
-        for start, end, call in find_calls(text, self._declares):
-            function = {"name": call.name, "arguments": json.dumps(self._arguments(call), ensure_ascii=False)}
-            calls.append({"id": f"call_{self._turn}_{len(calls)}", "type": "function", "function": function})
-            words.append(text[at:start].rstrip())
-            at = end
-        rest = "".join(words) + text[at:]
-        return (rest.rstrip(), calls if self.takes_several else calls[:1]) if calls else (text, [])
+        """Returns the text without its calls, and the calls in OpenAI's form."""
+        calls: list[Json] = []
+        plain_text = ""
+        position = 0
+        for found in find_calls(text, self._has_parameter):
+            arguments = json.dumps(self._checked_arguments(found.call), ensure_ascii=False)
+            function = {"name": found.call.name, "arguments": arguments}
+            call_id = f"call_{self._turn}_{len(calls)}"
+            calls.append({"id": call_id, "type": "function", "function": function})
+            plain_text += text[position : found.start].rstrip()
+            position = found.end
+        if not calls:
+            return text, []
+        plain_text += text[position:]
+        return plain_text.rstrip(), calls if self.allows_several_calls else calls[:1]
 
     def ends_in_calls(self, text: str) -> bool:
-        """And has none before those, which would be drafts."""
-        with suppress(BonsaiError):
-            found = find_calls(text, self._declares)
-            starts = [start for start, _, _ in found[1:]] + [len(text)]
-            return bool(found) and not any(
-                text[own[1] : start].strip() for own, start in zip(found, starts, strict=True)
-            )
-        return False
+        """Returns whether the text has calls, and only calls from the first one on.
+
+        A call that more thinking follows was only being considered.
+        """
+        try:
+            calls = find_calls(text, self._has_parameter)
+        except BonsaiError:
+            return False
+        next_starts = [found.start for found in calls[1:]] + [len(text)]
+        gaps = (text[found.end : start] for found, start in zip(calls, next_starts, strict=False))
+        return bool(calls) and not any(gap.strip() for gap in gaps)

@@ -1,61 +1,79 @@
-"""Whether a script could use an answer that has ended, and what to tell the user if not."""
+"""Judges whether a script could use a finished answer, and tells the user why if it could not."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
-from bonsai_run.errors import BonsaiError, check
-from bonsai_run.options.request import Request
-
-if TYPE_CHECKING:
-    from bonsai_run.text.answer import Answer
-
-_TRY_SAMPLING = "`temperature=auto`, because greedy thinking can loop or end empty"
+from bonsai_run.errors import BonsaiError, warn
+from bonsai_run.text.answer import TRY_SAMPLING, Answer, remedy_for_long_thinking
 
 
 class EmptyAnswerError(BonsaiError):
-    """Of an answer with no constraint. Python's `read` gives the empty text in its place."""
+    """An answer with no constraint is empty. Python's `read` returns the empty text instead."""
 
 
-def remedy_for_thinking(request: Request, limit: str) -> str:
-    remedy = f"raise {limit}, or use `reasoning=off` or `reasoning_budget`"
-    return remedy if request.sampling.temperature else f"{remedy}, or try {_TRY_SAMPLING}"
-
-
-def _limit(answer: "Answer") -> str:
+def _limit_name(answer: Answer) -> str:
     return "`context`" if answer.fills_context else "`max_tokens`"
 
 
-def _why_empty(answer: "Answer", reason: str) -> str | None:
-    reply, prompt = answer.reply, answer.prompt
+def _what_cut(answer: Answer) -> str:
+    """Says what ended the answer early, or returns "" if the model ended its turn."""
+    if answer.stop_reason == "eos":
+        return ""
+    cause = "`stop`" if answer.stop_reason == "stop" else _limit_name(answer)
+    return f"{cause} cut the answer short"
+
+
+def _check_blank(answer: Answer) -> None:
+    """Raises for an answer without text or calls, unless the request makes that plausible."""
+    reply, prompt, reason = answer.reply, answer.prompt, answer.stop_reason
+    error_class = BonsaiError if answer.guide else EmptyAnswerError
     if reason == "length" and answer.tokens and (reply.is_thinking or reply.reasoning):
-        return f"thinking used every token and left no answer; {remedy_for_thinking(answer.request, _limit(answer))}"
-    if not answer.guide and (not prompt.is_chat or not answer.tokens or prompt.begun.get("content")):
-        return None
+        remedy = remedy_for_long_thinking(answer.request, _limit_name(answer))
+        raise error_class(f"thinking used every token and left no answer; {remedy}")
+    expects_text = prompt.is_chat and answer.tokens and not prompt.begun_message.get("content")
+    if not answer.guide and not expects_text:
+        return
     if reason == "stop":
-        answer.warn("the answer is empty, because it begins with a `stop` text")
-        return None
-    advice = "" if answer.request.sampling.temperature else f"; try {_TRY_SAMPLING}"
-    ended = f"the model ended its turn without an answer{advice}"
-    return ended if reason == "eos" else f"{_limit(answer)} left no room for an answer"
+        warn("the answer is empty, because it begins with a `stop` text")
+    elif reason == "eos":
+        advice = "" if answer.request.sampling.temperature else f"; try {TRY_SAMPLING}"
+        raise error_class(f"the model ended its turn without an answer{advice}")
+    else:
+        raise error_class(f"{_limit_name(answer)} left no room for an answer")
 
 
-def judge(answer: "Answer", reason: str) -> bool:
-    """Raises if it is of no use. Otherwise says whether a constraint shaped its text."""
-    reply, guide, request = answer.reply, answer.guide, answer.request
-    cut = "" if reason == "eos" else f"{'`stop`' if reason == 'stop' else _limit(answer)} cut the answer short"
-    if reply.failure:
-        raise BonsaiError(f"{cut}, and {reply.failure}" if cut else reply.failure)
-    is_shaped = bool(guide) and not reply.tool_calls and not reply.is_thinking
-    is_blank = not (reply.answer.strip() or reply.tool_calls)
-    may_be_blank = is_shaped and not (reason == "length" and reply.reasoning)
-    if is_blank and not may_be_blank and (why := _why_empty(answer, reason)):
-        raise (BonsaiError if guide else EmptyAnswerError)(why)
-    if guide and is_shaped:
-        is_whole = reason != "stop" and not reply.is_call and guide.is_complete(answer.history, reason == "eos")
-        check(
-            (not guide.matcher.failure, guide.matcher.failure),
-            (is_whole or not cut, f"{cut}, so it does not fit"),
-            (is_whole and not request.must_call, "the answer is neither a whole tool call nor of the shape asked for"),
-        )
-    elif reason == "length" and (answer.fills_context or request.max_tokens in (None, -1)):
+def _check_shape(answer: Answer) -> None:
+    """Raises unless the answer's text is the whole of what its constraint asks for."""
+    guide, reason = answer.guide, answer.stop_reason
+    assert guide
+    is_whole = False
+    if reason != "stop" and not answer.reply.began_with_call:
+        is_whole = guide.is_complete(answer.tokens, has_ended_turn=reason == "eos")
+    if guide.matcher.failure:
+        raise BonsaiError(guide.matcher.failure)
+    if not is_whole and reason != "eos":
+        raise BonsaiError(f"{_what_cut(answer)}, so it does not fit")
+    if not is_whole or answer.request.must_call:
+        raise BonsaiError("the answer is neither a whole tool call nor of the shape asked for")
+
+
+def judge(answer: Answer) -> Any:
+    """Raises BonsaiError if a finished answer is of no use. Under a schema, returns its value."""
+    reply, constraint = answer.reply, answer.rules.constraint
+    cut = _what_cut(answer)
+    if reply.call_failure:
+        raise BonsaiError(f"{cut}, and {reply.call_failure}" if cut else reply.call_failure)
+
+    is_shaped = constraint is not None and not reply.tool_calls and not reply.is_thinking
+    is_blank = not reply.answer.strip() and not reply.tool_calls
+    is_cut_after_thinking = answer.stop_reason == "length" and bool(reply.reasoning)
+    # A grammar may allow a blank answer.
+    if is_blank and (not is_shaped or is_cut_after_thinking):
+        _check_blank(answer)
+    if constraint and is_shaped:
+        _check_shape(answer)
+        return constraint.parse(reply.answer)
+
+    is_users_limit = not answer.fills_context and answer.request.max_tokens not in (None, -1)
+    if answer.stop_reason == "length" and not is_users_limit:
         raise BonsaiError(f"{cut}, at {len(answer.tokens)} tokens; raise it")
-    return is_shaped
+    return None

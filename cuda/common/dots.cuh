@@ -10,7 +10,7 @@ using GroupValues = uint4[8][GROUP / 16];
 struct RowOperand {
     uint4 words;
 
-    static DEVICE RowOperand of(uint4 own) { return {own}; }
+    static DEVICE RowOperand of(uint4 words) { return {words}; }
 };
 
 template <bool SIGNED>
@@ -25,11 +25,12 @@ DEVICE void add_dots(int (&c)[4], const RowOperand& upper, const RowOperand& low
 struct RowOperand {
     uint4 quarters[4];
 
-    static DEVICE RowOperand of(uint4 own) {
+    static DEVICE RowOperand of(uint4 words) {
         auto from = [&](int i) {
-            return uint4{swap_lanes(own.x, i), swap_lanes(own.y, i), swap_lanes(own.z, i), swap_lanes(own.w, i)};
+            return uint4{swap_lanes(words.x, i), swap_lanes(words.y, i), swap_lanes(words.z, i),
+                         swap_lanes(words.w, i)};
         };
-        return {{own, from(1), from(2), from(3)}};
+        return {{words, from(1), from(2), from(3)}};
     }
 };
 

@@ -3,22 +3,22 @@
 #include "common/warp.cuh"
 
 // A warp's 256 outputs, for each of N packets a thread, of an unnormalised Hadamard transform of `block`
-// bf16 values. Two products with the 16 x 16 matrix transform 256 values and leave each in its lane;
+// bf16 values. Two multiplications by the 16 x 16 matrix transform 256 values and leave each in its lane;
 // the rest is a signed sum of siblings. Packets from `count` on are not read, and their outputs mean nothing.
 template <int N> DEVICE void hadamard(const uint4* packets, int count, int warp, int block, float (&x)[N][8]) {
     constexpr u32 NEGATE = 0x80008000;
     const int row = lane_id() / 4;
     const int siblings = block / 256;
-    const int own = warp & (siblings - 1);
+    const int place = warp & (siblings - 1);
     const u32 ones = (row & 1 ? 0xbf803f80 : 0x3f803f80) ^ (__popc(row & lane_id() % 4 * 2) & 1 ? NEGATE : 0);
     float half_way[N][2][4] = {};
 #pragma unroll 1
     for (int sibling = 0; sibling < siblings; ++sibling) {
-        const u32 h = ones ^ (__popc(sibling & own) & 1 ? NEGATE : 0);
+        const u32 h = ones ^ (__popc(sibling & place) & 1 ? NEGATE : 0);
 #pragma unroll
         for (int n = 0; n < N; ++n) {
             if (n == N - 1 && n * THREADS >= count) break;
-            const uint4 packet = packets[(n * THREADS < count ? n * THREADS : 0) + (sibling - own) * 32];
+            const uint4 packet = packets[(n * THREADS < count ? n * THREADS : 0) + (sibling - place) * 32];
             mma_bf16(half_way[n][0], {h, h, h, h ^ NEGATE}, packet.x, packet.y);
             mma_bf16(half_way[n][1], {h, h, h, h ^ NEGATE}, packet.z, packet.w);
         }

@@ -1,4 +1,4 @@
-// The KV cache, and the work on one head that leads into it. A layer's keys (or values) are a plane of
+// The KV cache, and the work on one head before it is stored there. A layer's keys (or values) are a plane of
 // codes [KV head][position][channel], then for q8_0 and q4_0 a plane of fp16 scales, one per 32 channels.
 // Kernels move pieces of 8 channels. Quantised heads are stored after a Hadamard rotation.
 #pragma once
@@ -23,7 +23,7 @@ struct KvCache {
     // Starts loading N pieces: `first + offset(i)` if `wanted(i)`, else zeros. A quantised piece has its scale in z.
     template <int N, class Offset, class Wanted>
     DEVICE void request(uint4 (&pieces)[N], u32 first, Offset offset, Wanted wanted) const {
-        const u16* scale = scales + first / 4;  // offsets are multiples of 4
+        const u16* scale = scales + first / 4;  // The offsets are multiples of 4.
 #pragma unroll
         for (int i = 0; i < N; ++i)
             pieces[i] = {};
@@ -47,8 +47,8 @@ struct KvCache {
         }
     }
 
-    // Turns them into 8 halves each. Codes are unsigned, and land in the mantissa of 1024.
-    template <int N> DEVICE void widen(uint4 (&pieces)[N]) const {
+    // Turns pieces into 8 halves each. Codes are unsigned, and land in the mantissa of 1024.
+    template <int N> DEVICE void dequantise(uint4 (&pieces)[N]) const {
         constexpr u32 BASE = 0x64006400;
         if (type == Q8_0) {
 #pragma unroll
@@ -72,7 +72,7 @@ struct KvCache {
 
     // One warp stores a head, N channels to a lane, and gets back what readers will see.
     template <int N> DEVICE void store(int position, float (&x)[N]) const {
-        const u32 first = (position * 32 + lane_id()) * N;  // channel
+        const u32 first = (position * 32 + lane_id()) * N;  // The lane's first channel.
         if (type == F16) {
 #pragma unroll
             for (int i = 0; i < N; i += 2) {
@@ -91,9 +91,10 @@ struct KvCache {
         }
         high = lane_max<32 / N>(high);
         low = lane_max<32 / N>(low);
-        const float step = type == Q8_0 ? max_or_nan(high, low) * (1.f / 127) : (high > low ? -high : low) * .125f;
-        const float inverse = step ? __fdividef(1, step) : 0;
-        const u16 scale = to_half(step);
+        const float exact_scale =
+            type == Q8_0 ? max_or_nan(high, low) * (1.f / 127) : (high > low ? -high : low) * .125f;
+        const float inverse = exact_scale ? __fdividef(1, exact_scale) : 0;
+        const u16 scale = to_half(exact_scale);
         if (first % 32 == 0) scales[first / 32] = scale;
         u32 bytes[N / 4] = {};
         u32 nibbles = 0;
@@ -148,8 +149,8 @@ constexpr float TURN_UNIT = 1.4629180793e-9f;  // 2 pi / 2^32
 // Norm, RoPE and the cache's rotation for a query or key, N channels to a lane. It is set up before the input has
 // arrived.
 template <int N> struct HeadTransform {
-    float own[N];  // what a channel takes from itself and from its RoPE partner, norm weights included
-    float other[N];
+    float from_self[N];  // These factors of a channel and of its RoPE partner include the norm's weights.
+    float from_partner[N];
     int partner;
 
     DEVICE HeadTransform(const Shape& shape, const float* norm, int position) {
@@ -163,8 +164,8 @@ template <int N> struct HeadTransform {
             const u64 turn = turns ? shape.rope_turns[first + i - (is_low ? 0 : half)] : 0;
             const float angle = int(turn * position >> 32) * TURN_UNIT;
             const float gain = turns ? shape.rope_gain : 1;
-            own[i] = __cosf(angle) * gain * norm[first + i];
-            other[i] = __sinf(angle) * (is_low ? -gain : gain) * norm[partner * N + i];
+            from_self[i] = __cosf(angle) * gain * norm[first + i];
+            from_partner[i] = __sinf(angle) * (is_low ? -gain : gain) * norm[partner * N + i];
         }
     }
     DEVICE void apply(const Shape& shape, float (&x)[N]) const {
@@ -175,7 +176,7 @@ template <int N> struct HeadTransform {
         const float scale = rsqrtf(lane_sum(squares) * (1.f / (32 * N)) + shape.eps);
 #pragma unroll
         for (int i = 0; i < N; ++i)
-            x[i] = (x[i] * own[i] + from_lane(x[i], partner) * other[i]) * scale;
+            x[i] = (x[i] * from_self[i] + from_lane(x[i], partner) * from_partner[i]) * scale;
         if (shape.key_type != F16) rotate_lanes<32 * N>(x);
     }
 };

@@ -16,9 +16,9 @@
 #define IN_TWINS
 #endif
 
-constexpr u32 MAX_TRIES = 1 << 24;  // turns a wait that can never end into a launch error after some seconds
+constexpr u32 MAX_TRIES = 1 << 24;  // This turns an endless wait into a launch error after some seconds.
 
-constexpr int COPY_LANES = BULK_COPIES ? 1 : 32;  // one lane drives bulk copies, and a whole warp cp.async
+constexpr int COPY_LANES = BULK_COPIES ? 1 : 32;  // One lane drives bulk copies, but a whole warp drives cp.async.
 
 // Hopper derives the start of shared memory from a special register at every use; a constant spares that, but is
 // wrong for a second twin.
@@ -134,7 +134,7 @@ DEVICE uint2 fetch(const uint2* p) {
     asm volatile("ld.global.v2.u32 {%0,%1},[%2];" : "=r"(v.x), "=r"(v.y) : "l"(p));
     return v;
 }
-DEVICE uint4 fetch(const uint4* p) {  // read once a step, so kept out of L1
+DEVICE uint4 fetch(const uint4* p) {  // This data is read once in a step, so it stays out of L1.
     uint4 v;
     asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3},[%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
@@ -233,7 +233,7 @@ template <bool READ_ONCE> DEVICE void start_copy(u8* destination, const u8* sour
         : "memory");
 #else
     // No cache hint: some assemblers turn that into an illegal instruction.
-    constexpr int AT_ONCE = 6;  // whose addresses differ by constants, or a lone warp falls behind
+    constexpr int AT_ONCE = 6;  // These copies share their address arithmetic, or a lone warp would fall behind.
     const int first = threadIdx.x % 32 * 16;
     source += first;
 #pragma unroll 1
@@ -272,7 +272,7 @@ DEVICE void finish_stores() {
     asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 #endif
-DEVICE void copy_word(u32* destination, const u32* source) {  // done after `finish_copies`
+DEVICE void copy_word(u32* destination, const u32* source) {  // The word is there after `finish_copies`.
     asm volatile("cp.async.ca.shared.global [%0],[%1],4;" ::"r"(shared_address(destination)), "l"(source) : "memory");
 }
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

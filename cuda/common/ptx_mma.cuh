@@ -82,7 +82,7 @@ template <bool B_BY_ROWS> DEVICE void mma_quad_pairs(float (&c)[2][4], uint2 a, 
 DEVICE u32 described(const u8* operand) { return shared_address(operand) / 16; }
 DEVICE u64 descriptor(u32 described) {
     constexpr u32 SWIZZLED = 1 << 30;
-    constexpr u32 EIGHT_ROWS = 1024 / 16;  // both strides
+    constexpr u32 EIGHT_ROWS = 1024 / 16;  // Both of the descriptor's strides are this.
     return u64(SWIZZLED | EIGHT_ROWS) << 32 | (described + (EIGHT_ROWS << 16));
 }
 DEVICE void warpgroup_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -5,13 +5,13 @@
 constexpr u32 ALL_LANES = ~0u;
 constexpr float LOG2_E = 1.4426950409f;
 
-enum NamedBarrier { CONSUMERS = 1, INPUT_READY, PRODUCTS_DONE, SUMS_READ, ROWS_POSTED };
+enum NamedBarrier { CONSUMERS = 1, INPUT_READY, MATMUL_DONE, SUMS_READ, ROWS_POSTED };
 DEVICE void sync_consumers() { sync_threads(CONSUMERS, THREADS); }
 DEVICE void sync_with_helper(NamedBarrier id) { sync_threads(id, THREADS + 32); }
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
-// The compiler can tell that this one is the same in all lanes, and so uses the warp's shared registers.
+// Like `warp_id`, but the compiler can tell that all lanes agree, and so uses the warp's uniform registers.
 DEVICE int uniform_warp() { return __shfl_sync(ALL_LANES, warp_id(), 0); }
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE u32 word_of(uint4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
@@ -38,12 +38,12 @@ DEVICE void store_eight(float* to, const float (&x)[8]) {
     ((float4*)to)[0] = {x[0], x[1], x[2], x[3]};
     ((float4*)to)[1] = {x[4], x[5], x[6], x[7]};
 }
-// For counts of heads and the like, in a quarter of the instructions of an exact division.
+// Divides small numbers, such as counts of heads, in a quarter of the instructions of an exact division.
 DEVICE int small_quotient(int a, int b) { return __fdividef(a + .5f, b); }
 DEVICE int small_remainder(int a, int b) { return a - small_quotient(a, b) * b; }
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
-// An overflow must not pass as a factor of zero.
+// The last term turns an overflow into NaN. Otherwise it would pass as a factor of zero.
 DEVICE float inverse_rms(float squares, int count, float eps) {
     return rsqrtf(__fdividef(squares, count) + eps) + 0 * squares;
 }
@@ -59,7 +59,7 @@ template <class T> DEVICE T trade(T first, T second, int bit) {
     return (lane_id() & bit ? second : first) + swap_lanes(lane_id() & bit ? first : second, bit);
 }
 
-// Over each aligned run of N lanes; every lane gets the result.
+// Sums over each aligned group of N lanes. Every lane gets the result.
 template <int N = 32, class T> DEVICE T lane_sum(T v) {
 #pragma unroll
     for (int mask = N / 2; mask; mask /= 2)
@@ -121,7 +121,7 @@ template <int N = 32> DEVICE float lane_max(float v) {
     return v;
 }
 
-// Each run of LANES lanes asks for a range in L2.
+// Each group of LANES lanes asks for a range in L2.
 template <int LANES> DEVICE void prefetch_lines(const u8* start, int bytes) {
     constexpr int LINE = 128;
     for (int at = lane_id() % LANES * LINE; at < bytes + LINE / 2; at += LANES * LINE)
@@ -136,7 +136,7 @@ template <bool READ_ONCE> DEVICE void copy_async(u8* destination, const u8* sour
 // Asks for a range in L2, and waits for the middle of it: many at once would hold up the hand-offs.
 template <bool READ_ONCE = true> DEVICE void prefetch_paced(const u8* start, int bytes) {
     prefetch<READ_ONCE>(start, bytes);
-    if (peek((const u32*)start + bytes / 8) == 1) prefetch_line(start);  // any use makes it wait
+    if (peek((const u32*)start + bytes / 8) == 1) prefetch_line(start);  // Any use of the value makes the thread wait.
 }
 #endif
 
@@ -151,29 +151,36 @@ DEVICE void prefetch_range(const void* start, int bytes) {
 
 // 16-byte pieces on their way to shared memory, in a thread's registers while it computes.
 template <int PIECES, int BLOCK> struct Staged {
-    uint4 own[(PIECES + BLOCK - 1) / BLOCK];
+    uint4 pieces[(PIECES + BLOCK - 1) / BLOCK];
 
     // `source(first)` is where the block's pieces from `first` on lie.
     template <class Source> DEVICE void request(Source source) {
 #pragma unroll
         for (int first = 0; first < PIECES; first += BLOCK)
             if (first + BLOCK <= PIECES || first + threadIdx.x < PIECES)
-                own[first / BLOCK] = fetch((const uint4*)source(first) + threadIdx.x);
+                pieces[first / BLOCK] = fetch((const uint4*)source(first) + threadIdx.x);
     }
     DEVICE void store(void* destination) const {
 #pragma unroll
         for (int first = 0; first < PIECES; first += BLOCK)
             if (first + BLOCK <= PIECES || first + threadIdx.x < PIECES)
-                ((uint4*)destination)[first + threadIdx.x] = own[first / BLOCK];
+                ((uint4*)destination)[first + threadIdx.x] = pieces[first / BLOCK];
     }
 };
 
+// Traps if a polling loop never ends.
 struct SpinLimit {
     u32 tries = 0;
     DEVICE void count() {
         if (++tries == MAX_TRIES) __trap();
     }
 };
+
+// A short kernel starts with this. The next kernel may then start at once, and wait in this one's place.
+DEVICE void overlap_with_neighbours() {
+    release_next_kernel();
+    await_last_kernel();
+}
 
 // A place in a ring of slots, with the parity that its barriers are waited on by.
 struct Cursor {
@@ -188,10 +195,11 @@ struct Cursor {
     }
 };
 
+// The largest value so far, with its index.
 struct Best {
     float value;
     int index;
-    DEVICE bool beats(Best other) const {  // the lowest index wins a tie; `||` would branch
+    DEVICE bool beats(Best other) const {  // The lowest index wins a tie. `||` would branch.
         return (value > other.value) | ((value == other.value) & (index < other.index));
     }
     DEVICE void take(Best other) {

@@ -2,9 +2,9 @@
 #pragma once
 #include "common/kv.cuh"
 #include "prompt/halves.cuh"
-#include "prompt/passage.cuh"
+#include "prompt/prefill_chunk.cuh"
 
-// A warp to each head of each token: queries are prepared, keys and values go into the cache.
+// Each warp takes one head of one token. It prepares a query, or puts a key or a value into the cache.
 template <int D> DEVICE void append_heads(const AttentionArgs& args) {
     constexpr int N = D / 32;
     const Shape& shape = args.shape;
@@ -12,15 +12,15 @@ template <int D> DEVICE void append_heads(const AttentionArgs& args) {
     const int index = blockIdx.x * SMALL_WARPS + warp_id();
     const int token = index / heads;
     const int head = index % heads;
-    const Passage passage = passage_of_token(args.passages, token);
-    if (!passage.row) return;
-    const Row& own = *passage.row;
-    const int position = own.position + args.offset + passage.item;
+    const PrefillChunk chunk = prefill_chunk_of_token(args.chunks, token);
+    if (!chunk.row) return;
+    const Row& sequence = *chunk.row;
+    const int position = sequence.position + args.offset + chunk.item;
     const int past_queries = head - shape.heads;
     const bool is_query = past_queries < 0;
     const bool is_value = past_queries >= shape.kv_heads;
-    const float* source =
-        args.wide + u64(token) * args.stride + (is_query ? head * query_stride(shape) : key_start(shape, past_queries));
+    const float* source = args.activations + u64(token) * args.stride +
+                          (is_query ? head * query_stride(shape) : key_start(shape, past_queries));
     float x[N];
 #pragma unroll
     for (int i = 0; i < N; ++i)
@@ -33,7 +33,7 @@ template <int D> DEVICE void append_heads(const AttentionArgs& args) {
     if (is_query)
         store_halves(args.queries + (token * shape.heads + head) * D, x);
     else
-        KvCache(shape, args.layer, own, !is_value, past_queries % shape.kv_heads).store(position, x);
+        KvCache(shape, args.layer, sequence, !is_value, past_queries % shape.kv_heads).store(position, x);
 }
 
 constexpr int KEY_TILES = FLASH_KEYS / TILE_SIZE;
@@ -52,7 +52,7 @@ template <int D> struct CacheTile {
             [&](int i) { return i * KEYS_AT_ONCE < left; });
     }
     DEVICE void store(const KvCache& cache, Halves destination) {
-        cache.widen(pieces);
+        cache.dequantise(pieces);
 #pragma unroll
         for (int i = 0; i < FLASH_KEYS / KEYS_AT_ONCE; ++i)
             *(uint4*)destination.piece(i * KEYS_AT_ONCE | threadIdx.x / ROW % KEYS_AT_ONCE, threadIdx.x % ROW) =
@@ -66,11 +66,11 @@ template <int D> struct Softmax {
     float top[2] = {-infinity(), -infinity()};
     float total[2] = {};
 
-    // Turns scores into weights, and fades the earlier sums to match.
+    // Turns scores into weights, and rescales the earlier sums to match.
     DEVICE void weigh(Tile (&scores)[KEY_TILES], Left (&weights)[KEY_TILES], Tile (&sums)[D / TILE_SIZE]) {
         const float scale = LOG2_E * rsqrtf(D);
         float highest[2] = {-infinity(), -infinity()};
-        float fade[2];
+        float rescale[2];
 #pragma unroll
         for (Tile& tile : scores)
             for_each_value(tile, [&](float score, int half, int) { highest[half] = fmaxf(highest[half], score); });
@@ -78,8 +78,8 @@ template <int D> struct Softmax {
         for (int half = 0; half < 2; ++half) {
             const float old = top[half];
             top[half] = fmaxf(old, max_of_row(highest[half]) * scale);
-            fade[half] = fast_exp2(old - top[half]);
-            total[half] *= fade[half];
+            rescale[half] = fast_exp2(old - top[half]);
+            total[half] *= rescale[half];
         }
 #pragma unroll
         for (int n = 0; n < KEY_TILES; ++n) {
@@ -89,10 +89,11 @@ template <int D> struct Softmax {
             });
             weights[n] = Left::of(scores[n]);
         }
-        if (!__ballot_sync(ALL_LANES, fade[0] != 1 || fade[1] != 1)) return;  // usual once the maxima have settled
+        if (!__ballot_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1))
+            return;  // This is usual once the maxima have settled.
 #pragma unroll
         for (Tile& tile : sums)
-            for_each_value(tile, [&](float& sum, int half, int) { sum *= fade[half]; });
+            for_each_value(tile, [&](float& sum, int half, int) { sum *= rescale[half]; });
     }
 };
 
@@ -106,25 +107,25 @@ template <int D> DEVICE void flash(const AttentionArgs& args) {
     const Shape& shape = args.shape;
     const int group = shape.query_group;
     const int kv_head = blockIdx.x % shape.kv_heads;
-    const Passage passage =
-        passage_of(args.passages, (gridDim.x - 1 - blockIdx.x) / shape.kv_heads,  // longest first
-                   [&](int tokens) { return (tokens * group + args.block_queries - 1) / args.block_queries; });
-    if (!passage.row) return;
-    const Row& own = *passage.row;
-    const int block_row = passage.item * args.block_queries;
-    const int end_row = min(block_row + args.block_queries, passage.tokens * group);
-    const int start = own.position + args.offset;
+    const PrefillChunk chunk =
+        prefill_chunk_of(args.chunks, (gridDim.x - 1 - blockIdx.x) / shape.kv_heads,  // The longest come first.
+                         [&](int tokens) { return (tokens * group + args.block_queries - 1) / args.block_queries; });
+    if (!chunk.row) return;
+    const Row& sequence = *chunk.row;
+    const int block_row = chunk.item * args.block_queries;
+    const int end_row = min(block_row + args.block_queries, chunk.tokens * group);
+    const int start = sequence.position + args.offset;
     // With a window, the tokens are a drafter's block, and all see each other.
-    const int length = start + (args.window ? passage.tokens : (end_row - 1) / group + 1);
+    const int length = start + (args.window ? chunk.tokens : (end_row - 1) / group + 1);
     const int first_key = args.window ? max(0, start - args.window) : 0;
-    const bool has_rows = TIER >= 90 || block_row + warp_id() * TILE_SIZE < end_row;  // the other warps only stage
+    const bool has_rows = TIER >= 90 || block_row + warp_id() * TILE_SIZE < end_row;  // Other warps only copy tiles.
     auto row_of = [&](int half) { return block_row + warp_id() * TILE_SIZE + 8 * half + tile_row(); };
     auto head_of = [&](int row) {
-        return ((passage.first + row / group) * shape.heads + kv_head * group + row % group) * D;
+        return ((chunk.first + row / group) * shape.heads + kv_head * group + row % group) * D;
     };
 
-    const KvCache key_cache(shape, args.layer, own, true, kv_head);
-    const KvCache value_cache(shape, args.layer, own, false, kv_head);
+    const KvCache key_cache(shape, args.layer, sequence, true, kv_head);
+    const KvCache value_cache(shape, args.layer, sequence, false, kv_head);
     CacheTile<D> staged;
     staged.request(key_cache, first_key, length);
 #pragma unroll 8

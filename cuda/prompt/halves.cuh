@@ -1,4 +1,4 @@
-// A warp's products of 16 x 16 tiles in fp16, for attention and the delta rule over a prompt. Volta deals a tile
+// A warp's matmuls of 16 x 16 tiles in fp16, for attention and the delta rule over a prompt. Volta deals a tile
 // out to other lanes than later cards do, and nothing outside this file can tell.
 #pragma once
 #include "common/warp.cuh"
@@ -6,7 +6,7 @@
 // A lane's [n][2h + j] is row 8h + tile_row(), column 8n + tile_column() + j.
 using Tile = float[2][4];
 constexpr int TILE_SIZE = 16;
-constexpr int ROW_BIT = TIER >= 75 ? 1 : 2;  // the lanes of a row differ in this bit and the next
+constexpr int ROW_BIT = TIER >= 75 ? 1 : 2;  // The lanes of a row differ in this bit and the next.
 
 DEVICE int tile_row() {
     const u32 lane = lane_id();
@@ -38,10 +38,12 @@ struct Halves {
     DEVICE u32 index_of(u32 row, u32 piece) const { return (piece / 8 * rows + row) * 8 + (piece % 8 ^ row % 8); }
     DEVICE u8* piece(u32 row, u32 index) const { return start + 16 * index_of(row, index); }
     DEVICE u16& at(u32 row, u32 column) const { return ((u16*)piece(row, column / 8))[column % 8]; }
-    DEVICE Halves from_row(int first) const { return {start + first * ROW_BYTES, rows}; }  // a multiple of 8
+    DEVICE Halves from_row(int first) const {
+        return {start + first * ROW_BYTES, rows};
+    }  // `first` is a multiple of 8.
 };
 
-// A product's left side. `add_dots` takes each of b's 16 rows as a column of the right side, and `add_mix` takes b
+// A matmul's left side. `add_dots` takes each of b's 16 rows as a column of the right side, and `add_mix` takes b
 // as it is. `tile` counts 16 of a matrix's columns.
 #if TIER >= 75
 struct Left {
@@ -111,12 +113,12 @@ struct Left {
 // The same over whole matrices, with 16 rows to each warp of a block. The sums are there after `await_sums`.
 #if TIER >= 90
 template <int COLUMNS> DEVICE void start_dots(Tile (&c)[4], Halves a, Halves b) {
-    const u32 own = described(a.start) + uniform_warp() / 4 * a.index_of(4 * TILE_SIZE, 0);
+    const u32 left = described(a.start) + uniform_warp() / 4 * a.index_of(4 * TILE_SIZE, 0);
     pin(c);
     warpgroup_begin();
 #pragma unroll
     for (int tile = 0; tile < COLUMNS / TILE_SIZE; ++tile)
-        warpgroup_dots(c, own + a.index_of(0, 2 * tile), described(b.start) + b.index_of(0, 2 * tile));
+        warpgroup_dots(c, left + a.index_of(0, 2 * tile), described(b.start) + b.index_of(0, 2 * tile));
     warpgroup_commit();
 }
 template <int N, int K> DEVICE void start_mix(Tile (&c)[N], const Left (&a)[K], Halves b) {

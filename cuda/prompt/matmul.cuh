@@ -1,6 +1,6 @@
 // Y = W X for a prompt's tokens, from the same packed weights as decoding: how the work is cut up, and where results
 // go. A warp unpacks its tiles in registers, in pairs (a gate and an up tile, where they alternate).
-// `product_warpgroup.cuh` and `product_grouped.cuh` do the arithmetic, and choose the form of the inputs.
+// `matmul_warpgroup.cuh` and `matmul_grouped.cuh` do the arithmetic, and choose the form of the inputs.
 #pragma once
 #include "step/handoff.cuh"
 #include "weights/layouts.cuh"
@@ -13,7 +13,7 @@ constexpr int PREPARE_WARPS = PREPARE_THREADS / 32;
 struct PrepareScratch {
     float sums[FEW_PREPARE_THREADS / 32];
     float tops[PREPARE_WARPS];
-    uint4 packets[MAX_PROMPT_WIDTH / 8];  // of bf16, as far as the product is wide
+    uint4 packets[MAX_PROMPT_WIDTH / 8];  // In bf16. Only as many exist as the matrix is wide.
 };
 static_assert(sizeof(PrepareScratch) == PREPARE_HEADER_BYTES + 2 * MAX_PROMPT_WIDTH, "gpu/abi.py disagrees");
 
@@ -23,7 +23,7 @@ DEVICE u8* stage_of(u8* inputs, u32 tokens, int stage, int token) {
            (stage * ((tokens + MATMUL_TOKENS - 1) / MATMUL_TOKENS * MATMUL_TOKENS) + token) * STAGE_TOKEN_BYTES;
 }
 
-// A block's piece of the work: all segments of the inputs for the first `whole_tokens`, and a share of them for the
+// A block's piece of the work: all segments of the inputs for the first `whole_tokens`, and one split-K slice for the
 // others, which then fill the card's last wave. Blocks that run together share their weights.
 // A matrix's segments do not depend on the count of tokens, so neither do the bits of its results.
 // Units 2i and 2i + 1 take the same inputs, except in the last blocks of rows. On Hopper they may run as twins, so an
@@ -31,9 +31,9 @@ DEVICE u8* stage_of(u8* inputs, u32 tokens, int stage, int token) {
 template <int N> struct Unit {
     static constexpr bool IS_PAIRED = TIER >= 90 && N == MATMUL_TOKENS;
     int token;
-    int tile;  // this warp's first
-    int share;
-    int first;  // these two count chunks
+    int tile;  // This warp's first tile.
+    int slice;
+    int first;  // This and `last` count chunks of weights.
     int last;
     bool shares_inputs;
 
@@ -42,7 +42,7 @@ template <int N> struct Unit {
         return (tokens + N - 1) / N * row_blocks(args) + IS_PAIRED & ~int(IS_PAIRED);
     }
     static DEVICE int count(const MatmulArgs& args) {
-        return count(args, args.whole_tokens) + count(args, args.tokens - args.whole_tokens) * args.shares;
+        return count(args, args.whole_tokens) + count(args, args.tokens - args.whole_tokens) * args.k_slices;
     }
     static DEVICE int start_of(const MatmulArgs& args, int segment) {
         return args.matrix.columns * segment / args.segments;
@@ -52,15 +52,15 @@ template <int N> struct Unit {
         const int tokens = is_whole ? args.whole_tokens : args.tokens - args.whole_tokens;
         const int token_blocks = (tokens + N - 1) / N;
         index -= is_whole ? 0 : count(args, args.whole_tokens);
-        share = index / count(args, tokens);
-        index -= share * count(args, tokens);
+        slice = index / count(args, tokens);
+        index -= slice * count(args, tokens);
         const int paired_rows = args.matrix.tiles / BLOCK_TILES & ~1;
         shares_inputs = index < paired_rows * token_blocks;
         const int row_block = shares_inputs ? index / (2 * token_blocks) * 2 + index % 2 : index / token_blocks;
         token = (is_whole ? 0 : args.whole_tokens) + (index >> shares_inputs) % token_blocks * N;
         tile = row_block * BLOCK_TILES + warp * WARP_TILES;
-        first = start_of(args, share);
-        last = args.shares > 1 && !is_whole ? start_of(args, share + 1) : args.matrix.columns;
+        first = start_of(args, slice);
+        last = args.k_slices > 1 && !is_whole ? start_of(args, slice + 1) : args.matrix.columns;
     }
     // A last wave that is not full goes to the last blocks, which have had the few rows at the matrix's end.
     static DEVICE int index_from(const MatmulArgs& args, int start) {
@@ -116,25 +116,25 @@ template <int N> DEVICE void apply_token_scales(const MatmulArgs& args, int firs
 }
 
 template <int N>
-DEVICE void store_results(const MatmulArgs& args, int first_token, int share, int tile, const PairSums<N>& c) {
+DEVICE void store_results(const MatmulArgs& args, int first_token, int slice, int tile, const PairSums<N>& c) {
     const int tiles = args.matrix.tiles;
     const int token = first_token + lane_id() % 4 * 2;
-    const int stride = kept(args.stride);  // or all of its multiples are hoisted out of the loop, and spilled
+    const int stride = kept(args.stride);  // Otherwise its multiples are hoisted out of the loop, and spilled.
     const int left = tile < tiles ? args.tokens - token : 0;
-    const u64 first = u64(share * (args.tokens - args.whole_tokens) + token) * stride +
+    const u64 first = u64(slice * (args.tokens - args.whole_tokens) + token) * stride +
                       (args.is_swiglu ? tile / 2 : tile) * TILE_ROWS + lane_id() / 4;
     auto for_each_token = [&](auto* out, auto take) {
 #pragma unroll
         for (int i = 0; i < N / 4; out += i++ % 2 ? 7 * stride : stride)
             take(out, i / 2 * 8 + i % 2, c[i / 2][i % 2], c[i / 2][2 + i % 2]);
     };
-    if (args.is_swiglu)  // the next product's input is bf16 anyway, and its gain only signs
+    if (args.is_swiglu)  // The next matmul's input is bf16 anyway, and its gain is only signs.
         return for_each_token((u16*)args.output + first, [&](u16* out, int ahead, float gate, float up) {
             const u16 value = to_bf16_pair(silu(gate) * up, 0);
             if (ahead < left) *out = value;
         });
     const int second_left = tile + 1 < tiles ? left : 0;
-    if (args.residuals && (args.shares == 1 || first_token < args.whole_tokens))  // each has one writer
+    if (args.residuals && (args.k_slices == 1 || first_token < args.whole_tokens))  // Each has one writer.
         return for_each_token(args.residuals + first, [&](float* out, int ahead, float upper, float lower) {
             if (ahead < left) add_later(out, upper);
             if (ahead < second_left) add_later(out + TILE_ROWS, lower);
@@ -149,17 +149,17 @@ DEVICE void store_results(const MatmulArgs& args, int first_token, int share, in
 template <int N, bool TWINS> struct Totals {
     static constexpr int STRIDE = MATMUL_WARPS * 32;
     static constexpr int PAIR = N / 8 * STRIDE;
-    float4* own;
+    float4* totals;
 
     DEVICE Totals(const MatmulArgs& args, int pair) {
         float4* shared =
             (float4*)(shared_memory<TWINS>() + MATMUL_HEADER_BYTES + MATMUL_STAGES * N * STAGE_TOKEN_BYTES);
-        own = (args.totals ? args.totals + blockIdx.x * WARP_PAIRS * PAIR : shared) + pair * PAIR + threadIdx.x;
+        totals = (args.totals ? args.totals + blockIdx.x * WARP_PAIRS * PAIR : shared) + pair * PAIR + threadIdx.x;
     }
     DEVICE void add_to(PairSums<N>& c) const {
 #pragma unroll
         for (int n = 0; n < N / 8; ++n) {
-            const float4 total = own[n * STRIDE];
+            const float4 total = totals[n * STRIDE];
             c[n][0] += total.x;
             c[n][1] += total.y;
             c[n][2] += total.z;
@@ -169,30 +169,30 @@ template <int N, bool TWINS> struct Totals {
     DEVICE void keep(const PairSums<N>& c) const {
 #pragma unroll
         for (int n = 0; n < N / 8; ++n)
-            own[n * STRIDE] = {c[n][0], c[n][1], c[n][2], c[n][3]};
+            totals[n * STRIDE] = {c[n][0], c[n][1], c[n][2], c[n][3]};
     }
 };
 
-// A product `skips` a unit or can `start` it, and `multiply` its segments in order.
-template <int N, bool TWINS = false, class Product>
-DEVICE void multiply_units(const MatmulArgs& args, Product& product) {
+// Runs this block's units. A tier's `Matmul` either `skips` a unit, or will `start` it and `multiply` each segment.
+template <int N, bool TWINS = false, class Matmul>
+DEVICE void multiply_units(const MatmulArgs& args, Matmul& tier_matmul) {
     for (int start = 0, index; (index = Unit<N>::index_from(args, start)) < Unit<N>::count(args); start += gridDim.x) {
         const Unit<N> unit(args, index, uniform_warp());
-        if (product.skips(args, unit)) continue;
-        product.start(args, unit);
-        for (int segment = unit.share, first = unit.first; first < unit.last; ++segment) {
+        if (tier_matmul.skips(args, unit)) continue;
+        tier_matmul.start(args, unit);
+        for (int segment = unit.slice, first = unit.first; first < unit.last; ++segment) {
             const int last = Unit<N>::start_of(args, segment + 1);
             PairSums<N> c[WARP_PAIRS] = {};
-            product.multiply(args, unit, first, last, c);
+            tier_matmul.multiply(args, unit, first, last, c);
             first = last;
 #pragma unroll
             for (int pair = 0; pair < WARP_PAIRS; ++pair) {
                 apply_token_scales<N>(args, unit.token, c[pair]);
-                if (segment > unit.share) Totals<N, TWINS>(args, pair).add_to(c[pair]);
+                if (segment > unit.slice) Totals<N, TWINS>(args, pair).add_to(c[pair]);
                 if (last < unit.last)
                     Totals<N, TWINS>(args, pair).keep(c[pair]);
                 else
-                    store_results<N>(args, unit.token, unit.share, unit.tile + 2 * pair, c[pair]);
+                    store_results<N>(args, unit.token, unit.slice, unit.tile + 2 * pair, c[pair]);
             }
         }
     }

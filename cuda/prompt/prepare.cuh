@@ -1,14 +1,14 @@
-// Everything between one product and the next, with a block to a token: the residual sum or a mixer's gate, then
-// gain and rotation, then the form that the product reads. A norm's 1 / rms is left for after the product.
+// Does all the work between one matmul and the next, with a block for each token: the residual's sum or a mixer's gate,
+// then gain and rotation, and then the form that the matmul reads. A norm's 1 / rms is applied after the matmul.
 #pragma once
 #include "common/hadamard.cuh"
 #include "common/kv.cuh"
-#include "prompt/passage.cuh"
+#include "prompt/prefill_chunk.cuh"
 #include "step/deltanet.cuh"
 #if TIER >= 90
-#include "prompt/product_warpgroup.cuh"
+#include "prompt/matmul_warpgroup.cuh"
 #else
-#include "prompt/product_grouped.cuh"
+#include "prompt/matmul_grouped.cuh"
 #endif
 
 DEVICE float sum_of_squares(const float (&x)[8]) {
@@ -19,18 +19,18 @@ DEVICE float sum_of_squares(const float (&x)[8]) {
     return sum;
 }
 
-// Adds the last product's shares to channels at..at+7 of the token's residual.
-DEVICE void update_residual(const PrepareArgs& args, int token, int at, float* tap, float (&x)[8]) {
+// Adds the last matmul's split-K slices to channels at..at+7 of the token's residual.
+DEVICE void update_residual(const PrepareArgs& args, int token, int at, float* saved, float (&x)[8]) {
     constexpr int AT_ONCE = 3;
     const int width = args.shape.hidden;
     float old[8];
     load_eight(args.residuals + token * width + at, old);
-    const int shares = token < args.whole_tokens ? 0 : args.shares;
-    for (int first = 0; first < shares; first += AT_ONCE) {
+    const int slices = token < args.whole_tokens ? 0 : args.k_slices;
+    for (int first = 0; first < slices; first += AT_ONCE) {
         float parts[AT_ONCE][8] = {};
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            if (first + i < shares)
+            if (first + i < slices)
                 load_eight(args.parts + ((first + i) * (args.tokens - args.whole_tokens) + token) * width + at,
                            parts[i]);
 #pragma unroll
@@ -40,27 +40,28 @@ DEVICE void update_residual(const PrepareArgs& args, int token, int at, float* t
 #pragma unroll
     for (int i = 0; i < 8; ++i)
         x[i] += old[i];
-    if (shares) store_eight(args.residuals + token * width + at, x);
+    if (slices) store_eight(args.residuals + token * width + at, x);
     if (args.chosen) store_eight(args.chosen + blockIdx.x * width + at, x);
-    if (tap) store_eight(tap + at, x);
+    if (saved) store_eight(saved + at, x);
 }
 
-DEVICE float* tap_of_token(const PrepareArgs& args, int token) {
-    if (args.tap == NO_TAP) return nullptr;
-    const Passage own = passage_of_token(args.passages, token);
-    return own.row ? tap_of(args.shape, args.tap, *own.row, own.row->position + own.item) : nullptr;
+DEVICE float* hidden_state_of_token(const PrepareArgs& args, int token) {
+    if (args.hidden_state == NOT_SAVED) return nullptr;
+    const PrefillChunk chunk = prefill_chunk_of_token(args.chunks, token);
+    return chunk.row ? saved_hidden_state(args.shape, args.hidden_state, *chunk.row, chunk.row->position + chunk.item)
+                     : nullptr;
 }
 
-// Channels at..at+7 of a mixer's output, after its gate. Whole warps call it; `at` is within the width.
+// Loads channels at..at+7 of a mixer's output, after its gate. Whole warps call it; `at` is within the width.
 DEVICE void load_mixed(const PrepareArgs& args, int token, int at, float (&x)[8]) {
     const Shape& shape = args.shape;
-    const float* wide = args.wide + u64(token) * args.stride;
+    const float* activations = args.activations + u64(token) * args.stride;
     if (args.source == FROM_ATTENTION) {
         load_eight(args.parts + token * args.matrix.width + at, x);
         if (shape.value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
         if (!shape.gated_queries) return;
         float gates[8];
-        load_eight(wide + gate_of(shape, at), gates);
+        load_eight(activations + gate_of(shape, at), gates);
 #pragma unroll
         for (int i = 0; i < 8; ++i)
             x[i] *= sigmoid(gates[i]);
@@ -72,7 +73,7 @@ DEVICE void load_mixed(const PrepareArgs& args, int token, int at, float (&x)[8]
     const int head = args.regroup ? place % repeats * shape.key_heads + place / repeats : place;
     float z[8];
     load_eight(args.parts + token * args.matrix.width + head * DELTA_SIZE + channel, x);
-    load_eight(wide + delta_source(shape, head, 3) + channel, z);
+    load_eight(activations + delta_source(shape, head, 3) + channel, z);
     const float scale = inverse_rms(lane_sum<16>(sum_of_squares(x)), DELTA_SIZE, shape.eps);
 #pragma unroll
     for (int i = 0; i < 8; ++i)
@@ -107,22 +108,23 @@ DEVICE void stage_inputs(const PrepareArgs& args, uint4* packets, Load load) {
     }
 }
 
-// Returns the norm's 1 / rms.
+// Fills the packets with a token's input, and returns the norm's 1 / rms.
 template <int BLOCK> DEVICE float stage_source(const PrepareArgs& args, int token, PrepareScratch& shared) {
     const int width = args.matrix.width;
     float squares = 0;
     if (args.source == FROM_RESIDUAL)
-        stage_inputs<BLOCK, 1>(args, shared.packets, [&, tap = tap_of_token(args, token)](int at, float (&x)[8]) {
-            if (at < width) update_residual(args, token, at, tap, x);
-            squares += sum_of_squares(x);
-        });
-    else if (args.source == FROM_WIDE)
+        stage_inputs<BLOCK, 1>(args, shared.packets,
+                               [&, saved = hidden_state_of_token(args, token)](int at, float (&x)[8]) {
+                                   if (at < width) update_residual(args, token, at, saved, x);
+                                   squares += sum_of_squares(x);
+                               });
+    else if (args.source == FROM_ACTIVATIONS)
         stage_inputs<BLOCK, 3>(args, shared.packets, [&](int at, float (&x)[8]) {
-            if (at < width) load_eight(args.wide + u64(token) * args.stride + at, x);
+            if (at < width) load_eight(args.activations + u64(token) * args.stride + at, x);
         });
     else if (args.source == FROM_GATED)
         stage_inputs<BLOCK, 3>(args, shared.packets, [&](int at, float (&x)[8]) {
-            if (at < width) unpack(*(const uint4*)((const u16*)args.wide + u64(token) * args.stride + at), x);
+            if (at < width) unpack(*(const uint4*)((const u16*)args.activations + u64(token) * args.stride + at), x);
         });
     else
         stage_inputs<BLOCK, 1>(args, shared.packets,
@@ -143,20 +145,20 @@ template <int BLOCK> DEVICE void keep_normed(const PrepareArgs& args, int token,
     }
 }
 
-// In place, and unnormalised. A slice holds the widest block.
+// Rotates the packets in place, without normalising them. SLICE_WIDTH inputs hold the widest Hadamard block.
 template <int BLOCK> DEVICE void rotate_packets(const PrepareArgs& args, uint4* packets) {
     constexpr int AT_ONCE = (SLICE_WIDTH / 8 + BLOCK - 1) / BLOCK;
     const int count = args.matrix.width / 8;
     for (int first = 0; first < count; first += AT_ONCE * BLOCK) {
         float x[AT_ONCE][1][8];
-        auto own = [&](int i) { return first + i * BLOCK + int(threadIdx.x); };
+        auto packet = [&](int i) { return first + i * BLOCK + int(threadIdx.x); };
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            if (own(i) < count) hadamard(packets + own(i), 1, own(i) / 32, args.matrix.rotation, x[i]);
+            if (packet(i) < count) hadamard(packets + packet(i), 1, packet(i) / 32, args.matrix.rotation, x[i]);
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            if (own(i) < count) packets[own(i)] = to_packet(x[i][0]);
+            if (packet(i) < count) packets[packet(i)] = to_packet(x[i][0]);
     }
     __syncthreads();
 }
@@ -164,7 +166,7 @@ template <int BLOCK> DEVICE void rotate_packets(const PrepareArgs& args, uint4* 
 // `store` gives the inputs their form, as `store_inputs` does.
 template <int BLOCK, class Store> DEVICE void prepare_token(const PrepareArgs& args, Store store) {
     PrepareScratch& shared = *(PrepareScratch*)shared_memory();
-    const int token = args.first == LAST_TOKENS ? last_token(args.passages, blockIdx.x) : args.first + blockIdx.x;
+    const int token = args.first == LAST_TOKENS ? last_token(args.chunks, blockIdx.x) : args.first + blockIdx.x;
     float scale = stage_source<BLOCK>(args, token, shared);
     if (args.normed) keep_normed<BLOCK>(args, token, shared.packets, scale);
     if (args.matrix.rotation) {

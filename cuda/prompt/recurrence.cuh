@@ -7,7 +7,7 @@
 // T and M do not depend on S, so all spans get them at once. Operands are fp16; sums and the state are fp32.
 #pragma once
 #include "prompt/halves.cuh"
-#include "prompt/passage.cuh"
+#include "prompt/prefill_chunk.cuh"
 #include "step/deltanet.cuh"
 
 static_assert(DELTA_SPAN == TILE_SIZE, "a span's tokens are one tile");
@@ -37,24 +37,24 @@ struct Span {
 
 DEVICE int spans_in(int tokens) { return (tokens + DELTA_SPAN - 1) / DELTA_SPAN; }
 
-// The arguments, as if the pass had this passage alone. Its spans begin where it does.
-struct PassageArgs : DeltaArgs {
+// The arguments as they would be if the pass had only this prefill chunk. Spans are counted from the chunk's start.
+struct ChunkDeltaArgs : DeltaArgs {
     u8* state;
     int position;
 
-    DEVICE PassageArgs(const DeltaArgs& args, const Passage& own)
-        : DeltaArgs(args), state(own.row->state), position(own.row->position) {
-        tokens = own.tokens;
-        wide += u64(own.first) * stride;
-        output += own.first * shape.value_heads * DELTA_SIZE;
-        spans = Span(args, own.before).heads;
+    DEVICE ChunkDeltaArgs(const DeltaArgs& args, const PrefillChunk& chunk)
+        : DeltaArgs(args), state(chunk.row->state), position(chunk.row->position) {
+        tokens = chunk.tokens;
+        activations += u64(chunk.first) * stride;
+        output += chunk.first * shape.value_heads * DELTA_SIZE;
+        spans = Span(args, chunk.before).heads;
     }
 };
 
-DEVICE float* in_state(const PassageArgs& args, int offset) { return (float*)(args.state + offset); }
+DEVICE float* in_state(const ChunkDeltaArgs& args, int offset) { return (float*)(args.state + offset); }
 
 // A warp takes a span of one head of q, k or v, four channels to a lane. `take` gets each token's as halves.
-template <class Take> DEVICE void convolve(const PassageArgs& args, int first, int head, int part, Take take) {
+template <class Take> DEVICE void convolve(const ChunkDeltaArgs& args, int first, int head, int part, Take take) {
     constexpr int PAST = CONV_KERNEL - 1;
     const Shape& shape = args.shape;
     const int channel = delta_source(shape, head, part) + 4 * lane_id();
@@ -65,8 +65,8 @@ template <class Take> DEVICE void convolve(const PassageArgs& args, int first, i
         if (first == 0 && i < PAST)
             *(float4*)raw[i] = *(const float4*)history.at(args.position + i - PAST);
         else
-            *(float4*)raw[i] =
-                *(const float4*)(args.wide + u64(min(first + i - PAST, args.tokens - 1)) * args.stride + channel);
+            *(float4*)raw[i] = *(const float4*)(args.activations +
+                                                u64(min(first + i - PAST, args.tokens - 1)) * args.stride + channel);
     }
     float4 kernel[4];
 #pragma unroll
@@ -86,31 +86,31 @@ template <class Take> DEVICE void convolve(const PassageArgs& args, int first, i
 
 struct SpanScratch {
     u8 heads[2][HEAD_BYTES];
-    float overlaps[2][DELTA_SPAN][DELTA_SPAN];  // of q, and of k, with k
+    float overlaps[2][DELTA_SPAN][DELTA_SPAN];  // The dot products of q with k, and of k with k.
 };
 static_assert(sizeof(SpanScratch) == SPAN_SHARED_BYTES, "gpu/abi.py disagrees");
 
 // Lane s works out column s of T and M. Decays are only ever multiplied, so those near 0 do no harm.
-DEVICE void find_factors(const PassageArgs& args, int first, int head, const SpanScratch& shared, Factors factors) {
+DEVICE void find_factors(const ChunkDeltaArgs& args, int first, int head, const SpanScratch& shared, Factors factors) {
     const Shape& shape = args.shape;
     const int s = lane_id() % DELTA_SPAN;
-    const float* wide = args.wide + u64(min(first + s, args.tokens - 1)) * args.stride;
+    const float* activations = args.activations + u64(min(first + s, args.tokens - 1)) * args.stride;
     const float* rates = args.layer.constants + CONV_KERNEL * conv_width(shape);
-    const float alpha = wide[gate_index(shape, head, 0)] + rates[shape.value_heads + head];
-    const bool is_padding = first + s >= args.tokens;  // which must change nothing
-    const float own_decay = is_padding ? 1 : decay_of(alpha, rates[head]);
-    const float own_beta = is_padding ? 0 : sigmoid(wide[gate_index(shape, head, 1)]);
-    float solved[DELTA_SPAN];  // as if nothing decayed
+    const float alpha = activations[gate_index(shape, head, 0)] + rates[shape.value_heads + head];
+    const bool is_padding = first + s >= args.tokens;  // Padding must change nothing.
+    const float lane_decay = is_padding ? 1 : decay_of(alpha, rates[head]);
+    const float lane_beta = is_padding ? 0 : sigmoid(activations[gate_index(shape, head, 1)]);
+    float solved[DELTA_SPAN];  // These are as if nothing decayed.
     float until = 1;
     float since = 1;
 #pragma unroll
     for (int t = 0; t < DELTA_SPAN; ++t) {
-        (t <= s ? until : since) *= from_lane(own_decay, t);
+        (t <= s ? until : since) *= from_lane(lane_decay, t);
         float rest = t == s;
 #pragma unroll
         for (int r = 0; r < t; ++r)
             rest = fmaf(-shared.overlaps[1][t][r], solved[r], rest);
-        solved[t] = from_lane(own_beta, t) * rest;
+        solved[t] = from_lane(lane_beta, t) * rest;
         const float value = lane_id() / DELTA_SPAN == Factors::SOLVER ? solved[t] : shared.overlaps[0][t][s];
         factors.at(t, lane_id()) = to_half(t < s ? 0 : value * since);
     }
@@ -121,11 +121,11 @@ DEVICE void find_factors(const PassageArgs& args, int first, int head, const Spa
 DEVICE void prepare_span(const DeltaArgs& pass) {
     SpanScratch& shared = *(SpanScratch*)shared_memory();
     const Shape& shape = pass.shape;
-    const Passage passage = passage_of(pass.passages, blockIdx.x / shape.key_heads, spans_in);
-    if (!passage.row) return;
-    const PassageArgs args(pass, passage);
+    const PrefillChunk chunk = prefill_chunk_of(pass.chunks, blockIdx.x / shape.key_heads, spans_in);
+    if (!chunk.row) return;
+    const ChunkDeltaArgs args(pass, chunk);
     const int key_head = blockIdx.x % shape.key_heads;
-    const int first = passage.item * DELTA_SPAN;
+    const int first = chunk.item * DELTA_SPAN;
     const int repeats = shape.value_heads / shape.key_heads;
     const int warps = blockDim.x / 32;
     const Span span(args, first / DELTA_SPAN);
@@ -194,13 +194,13 @@ DEVICE void advance_span(Tile (&state)[HEAD_TILES], RecurStage& stage, Tile& out
     }
 }
 
-// The conv has read the old history by now.
-DEVICE void keep_history(const PassageArgs& args, int head, int first_channel) {
+// Writes the conv's new history. The `spans` kernel has read the old one by now.
+DEVICE void keep_history(const ChunkDeltaArgs& args, int head, int first_channel) {
     for (int i = threadIdx.x; i < 3 * RECUR_ROWS; i += RECUR_THREADS) {
         const int part = i / RECUR_ROWS;
         const int channel = first_channel + i % RECUR_ROWS;
         const History history(args.state, args.layer, head, part * DELTA_SIZE + channel);
-        const float* inputs = args.wide + delta_source(args.shape, head, part) + channel;
+        const float* inputs = args.activations + delta_source(args.shape, head, part) + channel;
         float last[CONV_KERNEL];
 #pragma unroll
         for (int back = 0; back < CONV_KERNEL; ++back)
@@ -216,9 +216,9 @@ DEVICE void prefill_recur(const DeltaArgs& pass) {
     RecurStage* stages = (RecurStage*)shared_memory();
     const Shape& shape = pass.shape;
     const int heads_before = blockIdx.x / (DELTA_SIZE / RECUR_ROWS);
-    const Passage passage = passage_at(pass.passages, heads_before / shape.value_heads, spans_in);
-    if (!passage.tokens) return;
-    const PassageArgs args(pass, passage);
+    const PrefillChunk chunk = prefill_chunk_at(pass.chunks, heads_before / shape.value_heads, spans_in);
+    if (!chunk.tokens) return;
+    const ChunkDeltaArgs args(pass, chunk);
     const int head = heads_before % shape.value_heads;
     const int slab = blockIdx.x % (DELTA_SIZE / RECUR_ROWS);
     const int row = head * DELTA_SIZE + slab * RECUR_ROWS + warp_id() * TILE_SIZE + tile_row();
@@ -238,9 +238,9 @@ DEVICE void prefill_recur(const DeltaArgs& pass) {
         for (int i = 0; i < 4 * HEAD_TILES; ++i)
             take(state[i / 4][i / 2 % 2] + i % 2 * 2, *(float2*)(stored + i % 2 * 8 * DELTA_SIZE + i / 2 * 8));
     };
-    for_each_pair([](float* own, float2 stored) {
-        own[0] = stored.x;
-        own[1] = stored.y;
+    for_each_pair([](float* pair, float2 stored) {
+        pair[0] = stored.x;
+        pair[1] = stored.y;
     });
     keep_history(args, head, slab * RECUR_ROWS);
 #pragma unroll 1
@@ -256,11 +256,11 @@ DEVICE void prefill_recur(const DeltaArgs& pass) {
                 args.output[(first + t) * shape.value_heads * DELTA_SIZE + row + 8 * half] = value * rsqrtf(DELTA_SIZE);
         });
     }
-    for_each_pair([](const float* own, float2& stored) { stored = {own[0], own[1]}; });
+    for_each_pair([](const float* pair, float2& stored) { stored = {pair[0], pair[1]}; });
 }
 
-// Alpha and beta from dense rows, for inputs that `mixer` holds in fp16. A block takes 16 rows and GATE_TOKENS
-// tokens, and its warps share out the inputs.
+// Computes alpha and beta from dense rows, for inputs that `mixer` holds in fp16. A block takes 16 rows and GATE_TOKENS
+// tokens, and its warps divide up the inputs.
 DEVICE void prefill_gates(const GatesArgs& args) {
     static_assert(GATE_TOKENS * TILE_SIZE == THREADS, "a thread to a result");
     const Shape& shape = args.shape;
@@ -302,5 +302,5 @@ DEVICE void prefill_gates(const GatesArgs& args) {
     const int token = first_token + threadIdx.x / TILE_SIZE;
     const int row = first_row + threadIdx.x % TILE_SIZE;
     if (token < args.tokens && row < rows)
-        args.wide[u64(token) * args.stride + gate_index(shape, row / 2, row % 2)] = sum;
+        args.activations[u64(token) * args.stride + gate_index(shape, row / 2, row % 2)] = sum;
 }

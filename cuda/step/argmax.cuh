@@ -1,4 +1,4 @@
-// The end of a step: argmax over the blocks' best logits.
+// Ends a step. Each block posts its best logit as a candidate, and the first block finds the best of those.
 // A logit that is not finite travels as +infinity.
 #pragma once
 #include "step/ring.cuh"
@@ -13,13 +13,13 @@ DEVICE Best best_of_block(Best best) {
     return best;
 }
 
-// The best of every STRIDE-th logit that this block has written.
+// Returns the best of every STRIDE-th logit that this block has written.
 template <int STRIDE, int AT_ONCE, class Op> DEVICE Best best_written(const Op& op) {
-    const Share share(op.phase());
-    const int last = min(share.last * TILE_ROWS, op.phase().outputs);
-    const float* logits = op.own((const float*)op.phase().output);
+    const BlockTiles block(op.phase());
+    const int last = min(block.last * TILE_ROWS, op.phase().outputs);
+    const float* logits = op.token_copy((const float*)op.phase().output);
     Best best = {-infinity(), 0};
-    for (int first = share.first * TILE_ROWS + threadIdx.x % STRIDE; first < last; first += AT_ONCE * STRIDE) {
+    for (int first = block.first * TILE_ROWS + threadIdx.x % STRIDE; first < last; first += AT_ONCE * STRIDE) {
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) {
             const int row = min(first + i * STRIDE, last - 1);
@@ -29,14 +29,14 @@ template <int STRIDE, int AT_ONCE, class Op> DEVICE Best best_written(const Op& 
     return best;
 }
 
-// What `sample.cuh` reads too: a block's best logit, its token, and the block's first token.
+// Posts a block's best logit, that logit's token, and the block's first token. `sample.cuh` reads these too.
 template <class Op> DEVICE void post_best(const Op& op, Best best) {
-    const u32 first = Share(op.phase()).first * TILE_ROWS;
+    const u32 first = BlockTiles(op.phase()).first * TILE_ROWS;
     post(op.step().candidates + op.token * gridDim.x + blockIdx.x,
          {__float_as_uint(best.value), u32(best.index), first, op.serial()});
 }
 
-// A warp to a row.
+// Each warp posts the candidate of one row.
 OP void post_candidates(MultiRowOp step_op) {
     sync_consumers();
     if (warp_id() >= step_op.step().tokens) return;

@@ -4,7 +4,7 @@
 #include "common/kv.cuh"
 #include "step/ring.cuh"
 
-constexpr int KEY_WARP = MAX_QUERY_GROUP;  // the warps before them take a query each
+constexpr int KEY_WARP = MAX_QUERY_GROUP;  // Each warp before this one takes a query.
 constexpr int VALUE_WARP = KEY_WARP + 1;
 
 // Queries that one item scores: the heads that share a KV head, for one token or for a run of them.
@@ -14,7 +14,7 @@ template <class Op> constexpr int QUERIES_OF = Op::HAS_RUNS ? 2 * MAX_QUERY_GROU
 struct __align__(16) KvSource {
     KvCache cache;
     int length;
-    int stride;  // from one of its tiles to the next
+    int stride;  // The keys from one of the item's tiles to its next.
 };
 
 template <int D, class Op> struct AttentionScratch {
@@ -22,15 +22,15 @@ template <int D, class Op> struct AttentionScratch {
     static constexpr int TILE = TILE_VALUES / D;
     static constexpr int KEY_SUBSETS = TILE / 32;
     union {
-        struct {  // rows are padded to spread over the banks
+        struct {  // Rows are padded, to spread them over the banks.
             u16 queries[QUERIES][D + 32];
-            u16 weights[QUERIES][TILE + 16];  // softmax numerators
+            u16 weights[QUERIES][TILE + 16];  // The softmax's numerators.
             float key[D];
             float value[D];
         };
         float2 sums[KEY_SUBSETS][MAX_QUERY_GROUP][D / 2 + 2];
     };
-    KvSource sources[2];  // of values, then keys: the loops have no registers for them
+    KvSource sources[2];  // For values, then keys. The loops have no registers for them.
     float2 maxima[QUERIES][4];
     float tops[MAX_QUERY_GROUP];
     float totals[KEY_SUBSETS][MAX_QUERY_GROUP];
@@ -43,12 +43,12 @@ DEVICE int active_splits(const Step& step, int position) {
     return 1 + min(step.max_splits, int(u32(position * step.head_size + TILE_VALUES - 1) / TILE_VALUES));
 }
 
-// A split's result for channels 2i and 2i + 1 in thread i, with the log2 of its softmax denominator.
+// Posts a split's result for one pair of channels, with the log2 of its softmax denominator.
 template <class Op> DEVICE void post_split(const Op& op, int split, int head, int pair, float2 result, float weight) {
     float x[2] = {result.x, result.y};
     if (op.step().value_type != F16) rotate_lanes<VALUE_ROTATION>(x);
     const int at = (split * op.step().heads + head) * (op.step().head_size / 2) + pair;
-    post(op.own(op.step().splits) + at,
+    post(op.token_copy(op.step().splits) + at,
          {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(weight), op.serial()});
 }
 
@@ -58,8 +58,8 @@ template <int N, class Op> DEVICE void await_head(const Op& op, int start, float
     __syncwarp();
 }
 
-// A query or key, ready to use. Its words are on their way while the transform's constants are.
-template <int N, class Op> DEVICE void await_turned(const Op& op, int start, const float* norm, float (&x)[N]) {
+// Waits for a query or key, and applies its norm and RoPE. Its loads overlap with those of the transform's constants.
+template <int N, class Op> DEVICE void await_with_rope(const Op& op, int start, const float* norm, float (&x)[N]) {
     u32 words[N];
 #pragma unroll
     for (int i = 0; i < N; ++i)
@@ -86,7 +86,7 @@ template <int D, class Op> OP void attend_token(Op op, int kv_head) {
     float x[N] = {};
     if (warp < group || warp == KEY_WARP) {
         const int start = warp == KEY_WARP ? key_start(step, kv_head) : head * query_stride(step);
-        await_turned(op, start, op.phase().attention.norms + (warp == KEY_WARP) * D, x);
+        await_with_rope(op, start, op.phase().attention.norms + (warp == KEY_WARP) * D, x);
         if (warp == KEY_WARP) centre_key(op.phase().attention, kv_head, x);
     } else if (warp == VALUE_WARP) {
         await_head(op, value_start(step, kv_head), x);
@@ -101,7 +101,8 @@ template <int D, class Op> OP void attend_token(Op op, int kv_head) {
     sync_consumers();
     op.mark(PREPARED);
     if (warp >= group) return;
-    if (Op::IS_WIDE) store_halves(op.own((u16*)op.phase().output) + head * D, x);  // for all of its splits
+    if (Op::IS_WIDE)
+        store_halves(op.token_copy((u16*)op.phase().output) + head * D, x);  // All its splits read the query here.
     float score = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i)
@@ -120,7 +121,7 @@ template <class Op> struct Query {
 
     DEVICE Query(const Op& run, int kv_head, int index) : op(run) {
         const int group = run.step().query_group;
-        exists = index < group * run.run();
+        exists = index < group * run.run_length();
         if constexpr (Op::HAS_RUNS) {
             op = run.at(run.token + (exists ? small_quotient(index, group) : 0));
             index = small_remainder(index, group);
@@ -129,7 +130,7 @@ template <class Op> struct Query {
     }
 };
 
-struct SplitItem {  // in one register
+struct SplitItem {  // It fits one register.
     int kv_head : 10;
     int split : 12;
     int first_query : 10;
@@ -142,8 +143,8 @@ template <int D, class Op> struct Split {
     using Scratch = AttentionScratch<D, Op>;
     static constexpr int TILE = Scratch::TILE;
     static constexpr int QUERIES = QUERIES_OF<Op>;
-    static constexpr int QUERY_HALVES = QUERIES / 8;  // of an mma's 16 rows
-    static constexpr int RUNS = TILE / 64;
+    static constexpr int QUERY_HALVES = QUERIES / 8;  // The halves of an mma's 16 rows that hold queries.
+    static constexpr int KEY_GROUPS = TILE / 64;
     static constexpr int ROW = D / 8;
     static constexpr int SLABS = D / 64;
 
@@ -152,12 +153,12 @@ template <int D, class Op> struct Split {
     bool scores_keys;
     Scratch& shared = *(Scratch*)scratch();
     const Step& step = op.step();
-    int g = lane_id() / 4;
+    int g = lane_id() / 4;  // A lane's group and its place in that, as PTX numbers them for mma.
     int q = lane_id() % 4;
     int warp = warp_id() % 8;
     uint4 data[8];
-    float top[QUERY_HALVES];  // of query g in each half
-    float sums[QUERY_HALVES][4][4];  // for queries 2q and 2q + 1
+    float top[QUERY_HALVES];  // The highest score so far, of query g in each half.
+    float sums[QUERY_HALVES][4][4];  // For queries 2q and 2q + 1.
     float totals[QUERY_HALVES][2];
 
     DEVICE Query<Op> query_at(int query_index) const {
@@ -188,28 +189,31 @@ template <int D, class Op> struct Split {
             prefetch_line((u8*)(cache.scales + next * (D / 32)) + line);
     }
 
-    // Whether it reads keys that other blocks store in this phase.
+    // Returns whether this item reads keys that other blocks store in this phase.
     DEVICE bool reads_drafts() const {
         auto owns = [&](int key) { return u32(key) / TILE % step.max_splits == item.split - 1; };
-        return !Op::IS_WIDE && op.run() > 1 && (owns(op.position()) || owns(op.position() + op.run() - 2));
+        return !Op::IS_WIDE && op.run_length() > 1 &&
+               (owns(op.position()) || owns(op.position() + op.run_length() - 2));
     }
 
-    // Unless it does, the first tile is on its way before the queries exist.
+    // Prepares the queries. Unless the item reads drafts, its first tile is on its way before they arrive.
     DEVICE void start() {
         const KvSource source = {{step, op.phase().attention, op.row(), scores_keys, item.kv_head},
-                                 op.position() + op.run() - 1,
+                                 op.position() + op.run_length() - 1,
                                  step.max_splits * TILE};
         if (!reads_drafts()) request((item.split - 1) * TILE, scores_keys, source);
         if (threadIdx.x % (THREADS / 2) == 0) shared.sources[scores_keys] = source;
         if (!scores_keys || QUERY_HALVES > 1) {
             const Query<Op> query = query_at(warp_id());
             if constexpr (Op::IS_WIDE) {
-                const uint4* turned = query.op.own((const uint4*)op.phase().output) + query.head * ROW + lane_id();
-                if (lane_id() < ROW) ((uint4*)shared.queries[warp_id()])[lane_id()] = query.exists ? *turned : uint4{};
+                const uint4* prepared =
+                    query.op.token_copy((const uint4*)op.phase().output) + query.head * ROW + lane_id();
+                if (lane_id() < ROW)
+                    ((uint4*)shared.queries[warp_id()])[lane_id()] = query.exists ? *prepared : uint4{};
             } else {
                 float x[D / 32] = {};
                 if (query.exists)
-                    await_turned(query.op, query.head * query_stride(step), op.phase().attention.norms, x);
+                    await_with_rope(query.op, query.head * query_stride(step), op.phase().attention.norms, x);
                 store_halves(shared.queries[warp_id()], x);
             }
         }
@@ -225,7 +229,7 @@ template <int D, class Op> struct Split {
         op.mark(PREPARED);
     }
 
-    // Takes in the tile's maxima, and returns the factor that earlier sums owe.
+    // Takes in the tile's maxima, and returns the factor that rescales the earlier sums.
     DEVICE float raise_top(int half) {
         const float2 maxima = shared.maxima[8 * half + g][q];
         const float old = top[half];
@@ -245,8 +249,8 @@ template <int D, class Op> struct Split {
         for (int half = 0; half < QUERY_HALVES; ++half)
             ends[half] = query_at(8 * half + g).op.position();
         for (int first = (item.split - 1) * TILE, length = shared.sources[true].length; first < length;) {
-            float scores[RUNS][4] = {};
-            shared.sources[true].cache.widen(data);
+            float scores[KEY_GROUPS][4] = {};
+            shared.sources[true].cache.dequantise(data);
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 const int piece = i % (D / 32) * 4 + q;
@@ -259,7 +263,7 @@ template <int D, class Op> struct Split {
             for (int half = 0; half < QUERY_HALVES; ++half) {
                 float warp_top = -infinity();
 #pragma unroll
-                for (int i = 0; i < 2 * RUNS; ++i) {
+                for (int i = 0; i < 2 * KEY_GROUPS; ++i) {
                     float& score = scores[i / 2][2 * half + i % 2];
                     const int key = first + i / 2 * 64 + warp * 8 + 2 * q + i % 2;
                     score = key < ends[half] ? score * (LOG2_E * rsqrtf(D)) : -infinity();
@@ -272,15 +276,16 @@ template <int D, class Op> struct Split {
             for (int half = 0; half < QUERY_HALVES; ++half) {
                 raise_top(half);
 #pragma unroll
-                for (int run = 0; run < RUNS; ++run)
-                    *(u32*)&shared.weights[8 * half + g][run * 64 + warp * 8 + 2 * q] = to_half_pair(
-                        fast_exp2(scores[run][2 * half] - top[half]), fast_exp2(scores[run][2 * half + 1] - top[half]));
+                for (int group = 0; group < KEY_GROUPS; ++group)
+                    *(u32*)&shared.weights[8 * half + g][group * 64 + warp * 8 + 2 * q] =
+                        to_half_pair(fast_exp2(scores[group][2 * half] - top[half]),
+                                     fast_exp2(scores[group][2 * half + 1] - top[half]));
             }
             sync_consumers();
             const KvSource source = shared.sources[true];
             request(first += source.stride, true, source);
         }
-        clear_sums();  // so that the sums need no registers in the loop above
+        clear_sums();  // Clearing them only now frees their registers for the loop above.
     }
 
     DEVICE void sum_values() {
@@ -289,19 +294,19 @@ template <int D, class Op> struct Split {
             sync_consumers();
 #pragma unroll
             for (int half = 0; half < QUERY_HALVES; ++half) {
-                const float own = raise_top(half);
+                const float row_rescale = raise_top(half);
 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    const float fade = from_lane(own, (2 * q + i) * 4);
-                    totals[half][i] *= fade;
+                    const float rescale = from_lane(row_rescale, (2 * q + i) * 4);
+                    totals[half][i] *= rescale;
 #pragma unroll
                     for (float (&sum)[4] : sums[half]) {
-                        sum[i] *= fade;
-                        sum[2 + i] *= fade;
+                        sum[i] *= rescale;
+                        sum[2 + i] *= rescale;
                     }
                 }
             }
-            shared.sources[false].cache.widen(data);
+            shared.sources[false].cache.dequantise(data);
             sync_consumers();
 #pragma unroll
             for (int i = 0; i < 8; i += 4) {
@@ -346,7 +351,7 @@ template <int D, class Op> struct Split {
 #pragma unroll
         for (int half = 0; half < QUERY_HALVES; ++half) {
             if (half && !query_at(8 * half).exists) return;
-            sync_consumers();  // the sums take the place of the weights
+            sync_consumers();  // The sums take the place of the weights.
             if (!scores_keys) store_sums(half);
             sync_consumers();
             const int pair = threadIdx.x % (D / 2);
@@ -373,13 +378,13 @@ template <int D, class Op> struct Split {
 enum class Role { SCORES, SUMS, EITHER };
 
 template <int D, Role ROLE, class Op> OP void attend_as(Op op, SplitItem item) {
-    Split<D, Op> own = {op, item, ROLE == Role::EITHER ? warp_id() >= 8 : ROLE == Role::SCORES};
-    own.start();
-    own.scores_keys ? own.score_keys() : own.sum_values();
-    own.finish();
+    Split<D, Op> split = {op, item, ROLE == Role::EITHER ? warp_id() >= 8 : ROLE == Role::SCORES};
+    split.start();
+    split.scores_keys ? split.score_keys() : split.sum_values();
+    split.finish();
 }
 
-// One function for both roles is less code to fetch, but several rows need the registers that two leave.
+// One function for both roles is less code to fetch. Runs of rows need more registers, so they get one for each role.
 template <int D, class Op> DEVICE void attend_cache(const Op& op, SplitItem item) {
     if constexpr (!Op::HAS_RUNS)
         attend_as<D, Role::EITHER>(op, item);
@@ -389,14 +394,15 @@ template <int D, class Op> DEVICE void attend_cache(const Op& op, SplitItem item
         attend_as<D, Role::SUMS>(op, item);
 }
 
-// Of a run of rows. The items that share a split's tiles come side by side, so VRAM is read once for them all.
+// Numbers the items of a run of rows. The items that share a split's tiles come side by side, so VRAM is read once for
+// them all.
 template <class Op> struct RunItems {
     int parts;
     int count;
 
     DEVICE explicit RunItems(const Op& run)
-        : parts((run.run() * run.step().query_group + QUERIES_OF<Op> - 1) / QUERIES_OF<Op>),
-          count(parts * run.step().kv_heads * (active_splits(run.step(), run.position() + run.run() - 1) - 1)) {}
+        : parts((run.run_length() * run.step().query_group + QUERIES_OF<Op> - 1) / QUERIES_OF<Op>),
+          count(parts * run.step().kv_heads * (active_splits(run.step(), run.position() + run.run_length() - 1) - 1)) {}
     DEVICE SplitItem at(const Step& step, int item) const {
         const int index = small_quotient(item, parts);
         return {small_remainder(index, step.kv_heads), 1 + small_quotient(index, step.kv_heads),
@@ -416,10 +422,10 @@ template <int D> OP void attend(OneRowOp op) {
     }
 }
 
-constexpr int MERGE_WIDTH = 16;  // outputs that a warp joins
+constexpr int MERGE_WIDTH = 16;  // A warp joins this many outputs.
 constexpr int MERGE_LANES = 4;
 
-// Four lanes share out the splits of a pair of outputs, so that one round of loads is enough.
+// Four lanes divide up the splits of a pair of outputs, so that one round of loads is enough.
 template <int AT_ONCE, class Op> DEVICE void merge_by(const Op& op, int first_output, int count) {
     constexpr int LANES = MERGE_LANES;
     const Step& step = op.step();
@@ -427,7 +433,7 @@ template <int AT_ONCE, class Op> DEVICE void merge_by(const Op& op, int first_ou
     const int pairs = step.heads * step.head_size / 2;
     const int output = first_output + lane_id() % MERGE_WIDTH;
     const u32 serial = op.serial();
-    const uint4* own = op.own(step.splits) + first_output / 2 + lane_id() / LANES;
+    const uint4* results = op.token_copy(step.splits) + first_output / 2 + lane_id() / LANES;
     const int first = lane_id() % LANES;
     float gain = phase.gain ? fetch(phase.gain + output) : 1;
     const u32* gate = op.input() + gate_of(step, output);
@@ -441,7 +447,7 @@ template <int AT_ONCE, class Op> DEVICE void merge_by(const Op& op, int first_ou
         u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            if (packets[i].w != serial) packets[i] = peek(own + (first + i * LANES) * pairs);
+            if (packets[i].w != serial) packets[i] = peek(results + (first + i * LANES) * pairs);
 #pragma unroll
         for (const uint4& packet : packets)
             wrong |= packet.w ^ serial;
@@ -465,7 +471,8 @@ template <int AT_ONCE, class Op> DEVICE void merge_by(const Op& op, int first_ou
     const float half = trade(sums.x, sums.y, 1);
     const float result = __fdividef(half + swap_lanes(half, 2), lane_sum<LANES>(total));
     const float value = from_lane(result, lane_id() % MERGE_WIDTH / 2 * LANES + lane_id() % 2);
-    post_packet(op.own((uint4*)phase.output), output, value * gain, op.tag(phase.output_tag), lane_id() < MERGE_WIDTH);
+    post_packet(op.token_copy((uint4*)phase.output), output, value * gain, op.tag(phase.output_tag),
+                lane_id() < MERGE_WIDTH);
 }
 
 template <class Op> DEVICE void merge_outputs(const Op& op, int first_output) {
@@ -474,10 +481,11 @@ template <class Op> DEVICE void merge_outputs(const Op& op, int first_output) {
                          : merge_by<MERGED_AT_ONCE / MERGE_LANES>(op, first_output, count);
 }
 
-// Merging starts at the first blocks, which are the least likely to have had a split. Returns the count of posters.
+// Merging starts at the first blocks, which are the least likely to have had a split. Returns the number of warps that
+// post.
 OP int merge(OneRowOp op) {
     constexpr int TOGETHER = 8;
-    end_phase();  // it needs no scratch area
+    end_phase();  // Merging needs no scratch area.
     if (warp_id() < TOGETHER) signal_threads(SUMS_READ, THREADS);
     const int first = ((blockIdx.x + warp_id() / TOGETHER * gridDim.x) * TOGETHER + warp_id() % TOGETHER) * MERGE_WIDTH;
     for (int output = first; output < op.step().heads * op.step().head_size; output += WARPS * MERGE_WIDTH * gridDim.x)

@@ -11,16 +11,17 @@
 
 static_assert(STEP_ROWS == 8 && WARPS - COLUMN_WARPS == 4, "the tokens are an mma's columns");
 constexpr int ROUND_PAIRS = 4;
-constexpr int ROUND_TILES = 2 * ROUND_PAIRS;  // whose sums stay in registers from window to window
+constexpr int ROUND_TILES = 2 * ROUND_PAIRS;  // The sums of these tiles stay in registers from window to window.
 
-static_assert(COLUMN_WARPS % SPLIT_RUNS == 0, "a warp's columns belong to one run");
+static_assert(COLUMN_WARPS % K_SLICES == 0, "a warp's columns belong to one split-K slice");
 DEVICE int window_width(int columns) { return min(columns, COLUMN_WARPS); }
 
 // Whether a layout's weights come through the ring. If not, its slots carry only the sums.
 DEVICE constexpr bool is_in_ring(int chunk_bytes) { return TIER >= 80 && chunk_bytes <= MAX_WINDOW_CHUNK_BYTES; }
 DEVICE constexpr int column_stride(int chunk_bytes) { return is_in_ring(chunk_bytes) ? chunk_bytes : COLUMN_SUM_BYTES; }
 
-// The order of a share's pieces: by round, then window, then pair of tiles. Each tile has half of the slot.
+// The order in which the ring brings a block's weights: by round, then window, then pair of tiles. Each tile has half
+// of the slot.
 struct Windows {
     using Op = MultiRowOp;
     static constexpr int COPIES = 2;
@@ -34,7 +35,7 @@ struct Windows {
         return window_width(max(phase.matrix.columns, 1)) * (is_in_ring(phase.matrix.chunk_bytes) ? 1 : -1);
     }
     template <class Copy> static DEVICE void cut(int bytes, int tile, int piece, Copy copy) {
-        constexpr int LEAST = 16;  // bytes of a copy that only counts as an arrival
+        constexpr int LEAST = 16;  // A copy of this many bytes only serves to count as an arrival.
         const int window = max(piece, -piece);
         for (int round = 0; round < bytes; round += ROUND_TILES * tile) {
             for (int start = 0; start < tile; start += window)
@@ -48,13 +49,13 @@ struct Windows {
     }
 };
 
-// A product's input for all tokens, in packets of three words and a tag. Lane q of a token gets 36 words for each
+// A matmul's input for all tokens, in packets of three words and a tag. Lane q of a token gets 36 words for each
 // column: its 16 inputs of each group, then the GroupScales of groups 2q and 2q + 1.
 struct QuantisedInput {
     uint4 inverse_rms[STEP_ROWS];
     uint4 packets[MAX_WIDTH / CHUNK_WIDTH][COLUMN_PACKETS][STEP_ROWS][4];
 
-    // Products take turns at two of these, so that a slow block can still read the last.
+    // Matmuls take turns at two of these, so that a slow block can still read the last.
     static DEVICE QuantisedInput& of(const MultiRowOp& op) {
         return ((QuantisedInput*)op.step().quantised)[op.phase().kind == RESIDUAL];
     }
@@ -64,16 +65,16 @@ struct QuantisedInput {
     DEVICE void post_part(const MultiRowOp& op, int column, int place, const u32* activations) {
         const int q = place % 4;
         auto word = [&](int i) {
-            const int own = place / 4 * 3 + i;
-            return activations[own / 4 * 16 + 4 * q + own % 4];
+            const int index = place / 4 * 3 + i;
+            return activations[index / 4 * 16 + 4 * q + index % 4];
         };
         post(&packets[column][place / 4][op.token][q], {word(0), word(1), word(2), tag(op)});
     }
 
     DEVICE void await_column(const MultiRowOp& op, int column, bool is_early, uint4 (&words)[CHUNK_GROUPS + 1]) const {
-        const uint4* own = &packets[column][0][min(lane_id() / 4, op.step().tokens - 1)][lane_id() % 4];
+        const uint4* source = &packets[column][0][min(lane_id() / 4, op.step().tokens - 1)][lane_id() % 4];
         // Polls slow the stores that they wait for, so they go to one packet.
-        for (SpinLimit spins; is_early && peek(&own->w) != tag(op);)
+        for (SpinLimit spins; is_early && peek(&source->w) != tag(op);)
             spins.count();
         __syncwarp();
         uint4 loaded[COLUMN_PACKETS];
@@ -81,7 +82,7 @@ struct QuantisedInput {
             u32 wrong = 0;
 #pragma unroll
             for (int i = 0; i < COLUMN_PACKETS; ++i)
-                loaded[i] = peek(own + i * STEP_ROWS * 4);
+                loaded[i] = peek(source + i * STEP_ROWS * 4);
 #pragma unroll
             for (const uint4& packet : loaded)
                 wrong |= packet.w ^ tag(op);
@@ -108,13 +109,13 @@ struct ColumnScratch {
 };
 static_assert(sizeof(ColumnScratch) <= MIXER_BYTES, "the ring would overlap");
 
-// Where a column keeps the float4 that `multiply_many` returns for a row and two tokens. It spares the banks.
+// Returns where a column keeps the float4 of `multiply_many` for a row and two tokens, free of bank conflicts.
 DEVICE int sum_offset(int row, int tokens) { return sizeof(float4) * (tokens * TILE_ROWS + (row ^ 2 * tokens)); }
 static_assert(32 * sizeof(float4) == COLUMN_SUM_BYTES, "gpu/abi.py disagrees");
 
 DEVICE Cursor& saved_cursor() { return *(Cursor*)(header().readers + warp_id()); }
 
-// Those without a token stay out.
+// Each summing warp takes two tokens, and a warp that has none stays out.
 DEVICE int summing_warps(const Step& step) { return (step.tokens + 1) / 2; }
 
 DEVICE void open_columns(const Step& step) {
@@ -126,25 +127,25 @@ DEVICE void open_columns(const Step& step) {
     if (warp_id() < WARPS) saved_cursor() = {};
 }
 
-// A window of 10 columns then leaves the scheduler that also feeds the ring with two, not three.
-DEVICE int own_column() { return warp_id() ^ 2; }
+// The order is swizzled so that, in a window of 10 columns, the scheduler that also feeds the ring gets only two.
+DEVICE int warp_column() { return warp_id() ^ 2; }
 
 // Takes this warp's column of `count` tiles. A warp without one has a negative column, and only passes things on.
 template <class Layout> OP void multiply_window(MultiRowOp op, int tile, int count, int column) {
     constexpr int CHUNK = Layout::CHUNK_BYTES;
     // All that needs no input comes before the wait for it.
-    const int first_slot = kept(op.step().ring_offset + own_column() * column_stride(CHUNK));
+    const int first_slot = kept(op.step().ring_offset + warp_column() * column_stride(CHUNK));
     const u32 lane = kept(lane_id());
-    const int groups_at = kept((u8*)ColumnScratch::shared().groups[own_column()] - shared_memory());
-    const int own_groups = kept(groups_at + lane % 4 * 2 * STEP_ROWS * sizeof(uint2) + lane / 4 * sizeof(uint2));
+    const int groups_at = kept((u8*)ColumnScratch::shared().groups[warp_column()] - shared_memory());
+    const int written_groups = kept(groups_at + lane % 4 * 2 * STEP_ROWS * sizeof(uint2) + lane / 4 * sizeof(uint2));
     const int read_groups = kept(groups_at + lane % 4 * sizeof(uint4));
-    const int supplied = kept(threadIdx.x ? -1 : op.index);  // one thread tells the feeder
+    const int supplied = kept(threadIdx.x ? -1 : op.index);  // One thread tells the feeder.
     Cursor next = saved_cursor();
     uint4 words[CHUNK_GROUPS + 1] = {};
     if (column >= 0) {
         QuantisedInput::of(op).await_column(op, column, column < COLUMN_WARPS, words);
         const uint4 pair = words[CHUNK_GROUPS];
-        uint2* groups = (uint2*)(shared_memory() + own_groups);
+        uint2* groups = (uint2*)(shared_memory() + written_groups);
         groups[0] = {pair.x, Layout::many_offset(pair.y)};
         groups[STEP_ROWS] = {pair.z, Layout::many_offset(pair.w)};
     }
@@ -156,8 +157,8 @@ template <class Layout> OP void multiply_window(MultiRowOp op, int tile, int cou
         const Cursor at = next;
         next.advance(1, op.step().slots);
         const int slot_bytes = op.step().slot_bytes;
-        u8* own = shared_memory() + first_slot + at.slot * slot_bytes;
-        const u8* chunks[2] = {own, own + slot_bytes / 2};  // a last odd tile has stale bytes for a partner
+        u8* slot = shared_memory() + first_slot + at.slot * slot_bytes;
+        const u8* chunks[2] = {slot, slot + slot_bytes / 2};  // A last, odd tile has stale bytes for a partner.
         if constexpr (!is_in_ring(CHUNK)) {
             const int tile_bytes = op.phase().matrix.columns * CHUNK;
             for (int i = 0; i < 2; ++i) {
@@ -168,7 +169,7 @@ template <class Layout> OP void multiply_window(MultiRowOp op, int tile, int cou
         TIER >= 80 ? barrier_wait(header().full + at.slot, at.lap) : barrier_wait(header().empty + at.slot, at.lap ^ 1);
         __syncwarp();
         if (column >= 0)
-            *(float4*)(own + sum_offset(lane / 4, lane % 4)) =
+            *(float4*)(slot + sum_offset(lane / 4, lane % 4)) =
                 Layout::multiply_many(chunks, lane, x, (const uint4*)(shared_memory() + read_groups));
         __syncwarp();
         if (!lane) barrier_arrive(header().summed + at.slot);
@@ -177,26 +178,26 @@ template <class Layout> OP void multiply_window(MultiRowOp op, int tile, int cou
     __syncwarp();
 }
 
-// Of a block's tiles: a round, or all if one window is enough, by some of their columns.
+// Some columns of a round of the block's tiles. If one window has all the columns, it has all the tiles too.
 struct Window {
     int tile;
-    int tiles;  // none past the last window
-    int column;  // this warp's
+    int tiles;  // There are none past the last window.
+    int column;  // This warp's column.
 };
 
 OP Window window_at(MultiRowOp op, int index) {
-    const Share share(op.phase());
+    const BlockTiles block(op.phase());
     const int columns = op.phase().matrix.columns;
     const int width = window_width(columns);
     const int windows = (columns + COLUMN_WARPS - 1) / COLUMN_WARPS;
-    const int round = windows == 1 ? share.last - share.first : ROUND_TILES;
-    const int tile = share.first + small_quotient(index, windows) * round;
+    const int round = windows == 1 ? block.last - block.first : ROUND_TILES;
+    const int tile = block.first + small_quotient(index, windows) * round;
     const int start = small_remainder(index, windows) * width;
-    return {tile, min(round, share.last - tile),
-            own_column() < min(width, columns - start) ? start + own_column() : -1};
+    return {tile, min(round, block.last - tile),
+            warp_column() < min(width, columns - start) ? start + warp_column() : -1};
 }
 
-// Only the index lives across calls: the products leave no registers.
+// Only the index lives across calls: multiplying leaves no registers.
 DEVICE void multiply_columns(const MultiRowOp& op) {
     for (int index = 0;; ++index) {
         const Window window = window_at(op, index);
@@ -214,21 +215,21 @@ DEVICE void rotate(float (&values)[ROUND_PAIRS]) {
     for (int i = 0; i < ROUND_PAIRS; ++i)
         values[i] = i + 1 < ROUND_PAIRS ? values[i + 1] : first;
 }
-template <int RUNS> DEVICE void rotate(float (&runs)[RUNS][ROUND_PAIRS]) {
+template <int SLICES> DEVICE void rotate(float (&slices)[SLICES][ROUND_PAIRS]) {
 #pragma unroll
-    for (auto& run : runs)
-        rotate(run);
+    for (auto& slice : slices)
+        rotate(slice);
 }
 
 // Lane 16h + r finishes row r of each pair of tiles, for one of its warp's two tokens.
-template <int RUNS> OP void sum_columns(MultiRowOp step_op) {
+template <int SLICES> OP void sum_columns(MultiRowOp step_op) {
     const int token = 2 * (warp_id() - COLUMN_WARPS) + lane_id() / 16;
     const MultiRowOp op = step_op.at(token);
     const Phase& phase = op.phase();
-    const Share share(phase);
+    const BlockTiles block(phase);
     const int columns = phase.matrix.columns;
     const int width = window_width(columns);
-    const Kind kind = RUNS > 1 ? RESIDUAL : phase.kind;
+    const OpKind kind = SLICES > 1 ? RESIDUAL : phase.kind;
     const u32 tag = op.tag(phase.output_tag);
     const bool is_used = token < op.step().tokens;
     const int stride = column_stride(phase.matrix.chunk_bytes);
@@ -236,35 +237,35 @@ template <int RUNS> OP void sum_columns(MultiRowOp step_op) {
     const int slot_bytes = op.step().slot_bytes;
     const int first_slot = op.step().ring_offset + sum_offset(lane_id() % TILE_ROWS, token / 2) +
                            sizeof(float) * (lane_id() / TILE_ROWS % 2 * 2 + token % 2);
-    const float scale = RUNS > 1 || !is_used ? 1 : QuantisedInput::of(op).await_inverse_rms(op, token);
+    const float scale = SLICES > 1 || !is_used ? 1 : QuantisedInput::of(op).await_inverse_rms(op, token);
     Cursor at = saved_cursor();
-    for (int tile = share.first; tile < share.last; tile += ROUND_TILES) {
+    for (int tile = block.first; tile < block.last; tile += ROUND_TILES) {
         auto row_of = [&](int pair) { return (tile + 2 * pair) * TILE_ROWS + lane_id() % 16; };
-        auto is_live = [&](int pair) { return is_used && row_of(pair) < share.last * TILE_ROWS; };
-        float sums[RUNS][ROUND_PAIRS] = {};
+        auto is_live = [&](int pair) { return is_used && row_of(pair) < block.last * TILE_ROWS; };
+        float sums[SLICES][ROUND_PAIRS] = {};
         float gains[ROUND_PAIRS];
         float residuals[ROUND_PAIRS];
 #pragma unroll
         for (int pair = 0; pair < ROUND_PAIRS; ++pair) {
             gains[pair] = is_live(pair) && phase.gain ? fetch(phase.gain + output_of(kind, row_of(pair))) : 1;
-            residuals[pair] = is_live(pair) && RUNS > 1 ? fetch(op.own(op.step().residual) + row_of(pair)) : 0;
+            residuals[pair] = is_live(pair) && SLICES > 1 ? fetch(op.token_copy(op.step().residual) + row_of(pair)) : 0;
         }
         for (int start = 0; start < columns; start += width)
 #pragma unroll 1
             for (int pair = 0; pair < ROUND_PAIRS; ++pair, rotate(sums), rotate(gains), rotate(residuals)) {
-                if (tile + 2 * pair >= share.last) continue;
+                if (tile + 2 * pair >= block.last) continue;
                 const u8* parts = shared_memory() + first_slot + at.slot * slot_bytes;
                 barrier_wait(header().summed + at.slot, at.lap);
 #pragma unroll
                 for (int column = 0; column < COLUMN_WARPS; ++column)
-                    sums[column % RUNS][0] +=
+                    sums[column % SLICES][0] +=
                         column < min(width, columns - start) ? *(const float*)(parts + column * stride) : 0;
                 __syncwarp();
                 if (!lane_id()) barrier_arrive(header().empty + at.slot);
                 at.advance(1, slots);
                 if (start + width < columns) continue;
                 float y = sums[0][0] * scale;
-                if constexpr (RUNS > 1) y = sum_quarters({sums[0][0], sums[1][0], sums[2][0], sums[3][0]});
+                if constexpr (SLICES > 1) y = sum_quarters({sums[0][0], sums[1][0], sums[2][0], sums[3][0]});
                 finish_row(op, kind, row_of(pair), y, gains[0], residuals[0], tag, is_live(pair));
             }
     }
@@ -275,5 +276,5 @@ template <int RUNS> OP void sum_columns(MultiRowOp step_op) {
 DEVICE void multiply_tokens(const MultiRowOp& op) {
     if (warp_id() < COLUMN_WARPS) return multiply_columns(op);
     if (warp_id() - COLUMN_WARPS >= summing_warps(op.step())) return;
-    op.phase().kind == RESIDUAL ? sum_columns<SPLIT_RUNS>(op) : sum_columns<1>(op);
+    op.phase().kind == RESIDUAL ? sum_columns<K_SLICES>(op) : sum_columns<1>(op);
 }

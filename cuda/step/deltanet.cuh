@@ -1,4 +1,4 @@
-// One gated delta-net step: conv, recurrence, norm and gate, a block to a value head.
+// One gated delta-net step: conv, recurrence, norm and gate, with a block for each value head.
 // The input holds q, k, v, z, then alpha and beta. Thread t first takes
 // channel t % 128 of q, k, v or z, and then, with 7 others, two rows of the state.
 #pragma once
@@ -16,17 +16,17 @@ struct DeltaUpdate {
 
 // What verifying a token leaves for a head, so that the tokens which are kept can be replayed.
 struct DeltaLog {
-    float inputs[3 * DELTA_SIZE];  // of the conv
+    float inputs[3 * DELTA_SIZE];  // The conv's inputs.
     DeltaUpdate update;
 };
 static_assert(sizeof(DeltaUpdate) == DELTA_UPDATE_BYTES && sizeof(DeltaLog) == DELTA_LOG_BYTES, "gpu/abi.py disagrees");
 
-using HeadVectors = float4[4][DELTA_SIZE / 4];  // q, k, v and then the output, and what multiplies that
+using HeadVectors = float4[4][DELTA_SIZE / 4];  // q, k, v (later the output), and the output's gate.
 
 template <int TOKENS> struct DeltaScratch {
     HeadVectors vectors[TOKENS];
     float4 norms[TOKENS];
-    float gates[TOKENS][2];  // decay, beta
+    float gates[TOKENS][2];  // Decay and beta.
 };
 static_assert(sizeof(DeltaScratch<STEP_ROWS>) <= MIXER_BYTES, "the ring would overlap");
 
@@ -36,7 +36,7 @@ DEVICE int gate_index(const Shape& shape, int head, int is_beta) {
 
 DEVICE int conv_width(const Shape& shape) { return (2 * shape.key_heads + shape.value_heads) * DELTA_SIZE; }
 
-// The input channel of a head's q, k, v or z (parts 0 to 3), and where the head's output goes.
+// These return the first input channel of a head's q, k, v or z (parts 0 to 3), and where the head's output goes.
 DEVICE int delta_source(const Shape& shape, int head, int part) {
     return DELTA_SIZE * (part < 2 ? part * shape.key_heads + small_remainder(head, shape.key_heads)
                                   : 2 * shape.key_heads + (part - 2) * shape.value_heads + head);
@@ -71,7 +71,7 @@ DEVICE float4* state_of(const Row& row, const Phase& phase, int head, int pair) 
 }
 
 // The conv's last inputs for one channel of a head's q, k and v. They lie in a ring by position, so a token writes
-// only its own. Heads that share q and k each keep their own history of them, so none reads what another writes.
+// only one. Heads that share q and k each keep their own history of them, so none reads what another writes.
 struct History {
     float* first;
 
@@ -108,12 +108,12 @@ struct StateRows {
                 rows[i / 4][i % 4] = fetch(state_of(op.row(), op.phase(), head, pair) + 8 * i);
             return;
         }
-        constexpr int PAIRS = DELTA_SIZE / 2 / STATE_PIECES;  // in a piece
-        Reader reader = Reader::saved();
-        Reader past = reader;
+        constexpr int PAIRS = DELTA_SIZE / 2 / STATE_PIECES;  // The pairs of rows in a piece.
+        RingReader reader = RingReader::saved();
+        RingReader past = reader;
         past.at.advance(2 * TEAMS, reader.slots);
         __syncwarp();
-        Reader::saved() = past;
+        RingReader::saved() = past;
         if (reader.piece == 0 && threadIdx.x % (32 * TEAM_WARPS) == 0) {
             header().unstored_state = op.row().state + op.phase().delta.state + head * HEAD_STATE_BYTES;
             header().unstored_slot = reader.at.slot;
@@ -134,7 +134,7 @@ struct StateRows {
                 in_ring[8 * i] = updated(i);
             return;
         }
-        sync_consumers();  // the packets must not queue behind the state
+        sync_consumers();  // The packets must not queue behind the state.
 #pragma unroll
         for (int i = 0; i < 8; ++i)
             __stcs(state_of(op.row(), op.phase(), head, pair) + 8 * i, updated(i));
@@ -149,7 +149,7 @@ DEVICE float convolve_next(float4 kernel, float4& past, float input) {
     return output;
 }
 
-// The scales of q and k, and their dot product. A whole warp calls it.
+// Returns the scales of q and k, and their dot product. A whole warp calls it.
 DEVICE float4 norms_of(const HeadVectors& vectors, float eps) {
     const float4 q = vectors[0][lane_id()];
     const float4 k = vectors[1][lane_id()];
@@ -163,7 +163,7 @@ struct RowUpdate {
     float change[2];
     float decay;
 
-    // It leaves the rows' outputs in place of their v.
+    // Computes the update, and leaves the rows' outputs in place of their v.
     template <class Norms>
     DEVICE void find(const float4 (&rows)[2][4], int pair, HeadVectors& vectors, const float (&gates)[2], Norms norms) {
         float sk[2] = {};
@@ -196,7 +196,7 @@ struct RowUpdate {
     }
 };
 
-// A channel of the head's result, after its norm and gate. A whole warp calls it.
+// Returns a channel of the head's result, after its norm and gate. A whole warp calls it.
 DEVICE float gated_output(const HeadVectors& vectors, int channel, float eps) {
     const float4 four = vectors[2][lane_id()];
     const float scale = rsqrtf(lane_sum(dot(four, four)) * (1.f / DELTA_SIZE) + eps);
@@ -205,12 +205,12 @@ DEVICE float gated_output(const HeadVectors& vectors, int channel, float eps) {
 
 // A thread's part in taking a head past its row's run, TOKENS at a time.
 template <int TOKENS, class Op> struct DeltaHead {
-    Op op;  // of the first of those tokens
+    Op op;  // For the first of those tokens.
     int head;
     const Step& step = op.step();
     const Phase& phase = op.phase();
     DeltaScratch<TOKENS>& shared = *(DeltaScratch<TOKENS>*)scratch();
-    int left = TOKENS == 1 ? 1 : op.row().run;
+    int left = TOKENS == 1 ? 1 : op.row().run_length;
     int part = threadIdx.x / DELTA_SIZE;
     int channel = threadIdx.x % DELTA_SIZE;
     int source = delta_source(step, head, part) + channel;
@@ -225,14 +225,15 @@ template <int TOKENS, class Op> struct DeltaHead {
     float rate = fetch(rates);
     float bias = fetch(rates + step.value_heads);
 
-    RowUpdate update;  // of the last token
+    RowUpdate update;  // The last token's.
 
     DEVICE History history() const { return {op.row().state, phase.delta, head, int(threadIdx.x) - is_z * DELTA_SIZE}; }
     DEVICE int count() const { return min(left, TOKENS); }
     DEVICE bool stores() const { return TOKENS == 1 && op.row().token != NO_TOKEN; }
     DEVICE DeltaLog* log() const { return (DeltaLog*)phase.delta.log + head * step.tokens + op.token; }
 
-    // Of token t's channel. For t = TOKENS, the first z threads take a token's alpha or beta.
+    // Returns the address of this thread's input for token t. For t = TOKENS, the first z threads take a token's alpha
+    // or beta.
     DEVICE const u32* input_of(int t) const {
         auto start = [&](int token) { return TOKENS == 1 ? 0 : min(token, count() - 1) * (step.stride / 4); };
         const int gate = gate_index(step, head, channel % 2) + start(channel / 2);
@@ -258,7 +259,7 @@ template <int TOKENS, class Op> struct DeltaHead {
         sync_consumers();
         op.mark(PREPARED);
         if (const int t = warp_id(); TOKENS > 1 && t < count()) {
-            shared.norms[t] = norms_of(shared.vectors[t], step.eps);  // once for each token, not once in each warp
+            shared.norms[t] = norms_of(shared.vectors[t], step.eps);  // One warp computes them for all the others.
             log()[t].update.key[lane_id()] = shared.vectors[t][1][lane_id()];
             log()[t].update.decay = shared.gates[t][0];
         }
@@ -287,7 +288,7 @@ template <int TOKENS, class Op> struct DeltaHead {
             const int t = first + 3 - part;
             if (t >= TOKENS) break;
             const float value = gated_output(shared.vectors[t], channel, step.eps);
-            post_packet(op.own((uint4*)phase.output) + t * (step.stride / 16), destination, value,
+            post_packet(op.token_copy((uint4*)phase.output) + t * (step.stride / 16), destination, value,
                         op.tag(phase.output_tag), t < count());
         }
     }
@@ -295,23 +296,23 @@ template <int TOKENS, class Op> struct DeltaHead {
 
 // With TOKENS above 1, it takes the row's whole run, and leaves a log in place of a new state.
 template <int TOKENS, class Op> OP void delta_head(Op op, int head) {
-    DeltaHead<TOKENS, Op> own = {op, head};
-    auto input_of = [&](int t) { return own.input_of(t); };
-    Poll<TOKENS + 1> early(input_of);  // in flight while the state is read
+    DeltaHead<TOKENS, Op> delta = {op, head};
+    auto input_of = [&](int t) { return delta.input_of(t); };
+    Poll<TOKENS + 1> early(input_of);  // These loads are in flight while the state is read.
     StateRows state(op, head);
     for (;;) {
         const u32 tag = op.tag(op.phase().input_tag);
         float raw[TOKENS + 1];
         if (!early.fill(raw, tag)) await_floats(raw, input_of, tag);
         op.mark(ARRIVED);
-        own.convolve(raw);
-        own.recur(state);
-        own.post_outputs();
-        if (own.stores()) return state.store(op, head, [&](int i) { return own.update.applied(state.rows, i); });
-        sync_consumers();  // before the next tokens or head take the scratch area
-        if (!Op::IS_WIDE || own.left <= TOKENS) return;
-        if constexpr (Op::IS_WIDE) own.op = own.op.at(own.op.token + TOKENS);
-        own.left -= TOKENS;
+        delta.convolve(raw);
+        delta.recur(state);
+        delta.post_outputs();
+        if (delta.stores()) return state.store(op, head, [&](int i) { return delta.update.applied(state.rows, i); });
+        sync_consumers();  // The next tokens, or the next head, will overwrite the scratch area.
+        if (!Op::IS_WIDE || delta.left <= TOKENS) return;
+        if constexpr (Op::IS_WIDE) delta.op = delta.op.at(delta.op.token + TOKENS);
+        delta.left -= TOKENS;
         early = Poll<TOKENS + 1>(input_of);
     }
 }

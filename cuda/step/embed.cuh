@@ -1,4 +1,4 @@
-// The start of a step: a row's token becomes its residual.
+// Starts a step, by looking up each row's token as its residual.
 #pragma once
 #include "step/ring.cuh"
 #include "weights/embedding.cuh"
@@ -15,6 +15,6 @@ template <class Op> DEVICE void embed_rows(const Op& op, int first, int last) {
 
 // Each block posts the part of the residual that it owns.
 OP void embed(OneRowOp op) {
-    const Share share(op.phase());
-    embed_rows(op, share.first * TILE_ROWS, share.last * TILE_ROWS);
+    const BlockTiles block(op.phase());
+    embed_rows(op, block.first * TILE_ROWS, block.last * TILE_ROWS);
 }

@@ -1,5 +1,5 @@
-// Alpha and beta where they are not rows of the packed product: they read its input unrotated, a block to a row.
-// The product's `gates` are [head][alpha, beta][input].
+// Computes the delta net's alpha and beta if they are not rows of the packed matrix. These dense gates read the
+// matmul's input before its rotation, and each block takes one row. A phase's `gates` are [head][alpha, beta][input].
 #pragma once
 #include "step/deltanet.cuh"
 #include "step/gather.cuh"
@@ -14,11 +14,11 @@ struct GateRow {
     float4 weights[GATE_PACKETS][2] = {};
 
     template <class Op> DEVICE GateRow(const Op& op, int row) {
-        const float4* own = (const float4*)(op.phase().gates + row * op.step().hidden) + 2 * gatherer();
+        const float4* source = (const float4*)(op.phase().gates + row * op.step().hidden) + 2 * gatherer();
 #pragma unroll
         for (int i = 0; i < 2 * GATE_PACKETS; ++i)
             if (row < gate_rows(op) && gatherer() + i / 2 * THREADS < op.step().hidden / 8)
-                weights[i / 2][i % 2] = __ldcs(own + i / 2 * 2 * THREADS + i % 2);
+                weights[i / 2][i % 2] = __ldcs(source + i / 2 * 2 * THREADS + i % 2);
     }
     DEVICE void multiply(const uint4 (&packets)[GATE_PACKETS], GateSums& sums) const {
         float sum = 0;
@@ -32,19 +32,19 @@ struct GateRow {
     }
 };
 
-// One warp calls it.
+// Adds up the warps' sums for one gate, and posts it. One warp calls this.
 template <class Op> DEVICE void post_gate(const Op& op, int row, const GateSums& sums, float inverse_rms) {
     const float sum = lane_sum<WARPS>(sums[lane_id() % WARPS]);
-    u32* output = op.own((u32*)op.phase().output) + gate_index(op.step(), row / 2, row % 2);
+    u32* output = op.token_copy((u32*)op.phase().output) + gate_index(op.step(), row / 2, row % 2);
     if (!lane_id()) post_float(output, sum * inverse_rms, op.tag(op.phase().output_tag));
 }
 
-// One row for up to STEP_ROWS tokens, from `first`'s on. A warp calls `inverse_rms` with the op of its token.
+// Posts one gate for up to STEP_ROWS tokens, from `first` on. A warp calls `inverse_rms` with the op of its token.
 template <class Op, class InverseRms> DEVICE void post_gate_row(const Op& first, int row, InverseRms inverse_rms) {
     const Step& step = first.step();
     GateSums* sums = (GateSums*)scratch();
     const GateRow weights(first, row);
-    sync_consumers();  // by now this block has seen all of the input arrive
+    sync_consumers();  // After this, the block has seen all of the input arrive.
 #pragma unroll 4
     for (int token = 0; token < STEP_ROWS; ++token) {
         const uint4* input = (const uint4*)first.at(min(first.token + token, step.tokens - 1)).input() + gatherer();

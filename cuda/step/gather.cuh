@@ -1,4 +1,4 @@
-// The start of every product: wait for the input, rotate it if the model asks, and quantise it to int8
+// Starts a matmul in a decode step: waits for the input, rotates it if the model asks, and quantises it to int8
 // in shared memory. A thread takes packets of 8 values, so 8 lanes make a group and a warp 256 inputs.
 #pragma once
 #include "common/hadamard.cuh"
@@ -10,7 +10,7 @@ DEVICE u8* activations() { return scratch(); }
 // The warps count from the end, so that those with an extra packet are not those that own rows.
 DEVICE u32 gatherer() { return threadIdx.x ^ (THREADS - 32); }
 
-// Part of a product's input.
+// Part of a matmul's input.
 struct Slice {
     const uint4* packets;
     int width;
@@ -46,15 +46,16 @@ DEVICE void await_packets(const Op& op, const Slice& slice, uint4 (&packets)[N])
     op.mark(ARRIVED);
 }
 
-// Rotating stages them in scratch. `store` takes a column, and this thread's packet of it.
+// Quantises packets, after rotating them in the scratch area if need be. `store` takes a column, and this thread's
+// packet of it.
 template <int N, bool ROTATED, int GATHERERS = THREADS, class Op, class Store>
 DEVICE void quantise_packets(const Op& op, const Slice& slice, const uint4 (&packets)[N], Store store) {
     static_assert(GATHERERS % 64 == 0 && (!ROTATED || GATHERERS == THREADS), "they take whole columns, or blocks");
     const Phase& phase = op.phase();
     const int rotation = phase.matrix.rotation;
     const int warp_count =
-        slice.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // the last chunk is padded with zeros
-    const bool is_all_highest = Op::IS_ONE_ROW && TIER >= 80 && phase.matrix.layout == Binary::ID;  // see `group_dots`
+        slice.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // The last chunk is padded with zeros.
+    const bool is_all_highest = Op::IS_ONE_ROW && TIER >= 80 && phase.matrix.layout == Binary::ID;  // See `group_dots`.
     const int shift = (is_all_highest ? ~0 : gatherer() / 8 % 8) & phase.matrix.shift_mask;
     float gain = unshifting_gain(shift);
     float x[N][8];
@@ -66,7 +67,7 @@ DEVICE void quantise_packets(const Op& op, const Slice& slice, const uint4 (&pac
         sync_consumers();
         hadamard(staged, warp_count, gatherer() / 32, rotation, x);
         gain *= rsqrtf(rotation);
-        sync_consumers();  // the results overwrite the staged packets
+        sync_consumers();  // The results overwrite the staged packets.
     } else {
 #pragma unroll
         for (int i = 0; i < N; ++i)
@@ -87,7 +88,7 @@ DEVICE void quantise_packets(const Op& op, const Slice& slice, const uint4 (&pac
     (N - 1) * GATHERERS < warp_count ? convert(N) : convert(N - 1);
 }
 
-// For at most N packets in each of the first GATHERERS. `take` sees them first.
+// Each of the first GATHERERS threads gathers at most N packets. `take` sees them before they are quantised.
 template <int N, bool ROTATED, int GATHERERS = THREADS, class Op, class Take = Ignore>
 DEVICE void gather_packets(const Op& op, const Slice& slice, Take take = {}) {
     uint4 packets[N];

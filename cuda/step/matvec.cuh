@@ -6,10 +6,11 @@
 #include "step/result.cuh"
 #include "step/ring.cuh"
 
-// As [chunk][row], behind the input. A block has few tiles of a wide matrix, so the two share their room well.
+// Returns the partial sums, as [chunk][row]. They lie behind the input: a wide matrix has a large input, but a block
+// has few of its tiles, so the two fit together.
 DEVICE float* partials(int columns) { return (float*)(activations() + (columns + 1) * ACTIVATION_BYTES); }
 
-DEVICE GateSums* gate_sums(const OneRowOp& op) {  // for each of this block's rows
+DEVICE GateSums* gate_sums(const OneRowOp& op) {  // One for each of this block's gate rows.
     return (GateSums*)((u8*)partials(op.phase().matrix.columns) + PARTIAL_BYTES);
 }
 
@@ -43,8 +44,8 @@ template <bool ROTATED> DEVICE void gather(const OneRowOp& op) {
         gather_input<2, ROTATED, GATHERERS>(op);
 }
 
-// A warp's part in multiplying some tiles. It is set up before the input has arrived.
-template <class Layout> struct Products {
+// Multiplies a warp's chunks of some tiles. It is set up before the input has arrived.
+template <class Layout> struct WarpMatvec {
     static constexpr int SLOT = Layout::SLOT_CHUNKS;
     static constexpr int CHUNK = Layout::CHUNK_BYTES;
     // One warp takes all of a small slot, on a different scheduler in each team. In a large slot, the team's warps
@@ -57,15 +58,15 @@ template <class Layout> struct Products {
     int chunks;
     u32 reciprocal;
     int slot_bytes;
-    int own = (warp_id() + IS_SMALL * warp_id() / TEAM_WARPS) % TEAM_WARPS * 2;
+    int first_chunk = (warp_id() + IS_SMALL * warp_id() / TEAM_WARPS) % TEAM_WARPS * 2;
     const u8* source;
-    Reader reader = Reader::saved();
+    RingReader reader = RingReader::saved();
 
-    DEVICE Products(const OneRowOp& op, int first_tile, int tiles)
-        : columns(op.phase().matrix.columns), chunks(tiles * columns), reciprocal(op.phase().sharing.reciprocal),
+    DEVICE WarpMatvec(const OneRowOp& op, int first_tile, int tiles)
+        : columns(op.phase().matrix.columns), chunks(tiles * columns), reciprocal(op.phase().tile_split.reciprocal),
           slot_bytes(TIER >= 80 ? op.step().slot_bytes : SLOT * CHUNK),
-          source(Reader::source(op.step(), op.phase().matrix.weights + u64(first_tile) * columns * CHUNK) +
-                 own * CHUNK) {}
+          source(RingReader::source(op.step(), op.phase().matrix.weights + u64(first_tile) * columns * CHUNK) +
+                 first_chunk * CHUNK) {}
 
     // A chunk past the end is computed from stale bytes and never read.
     DEVICE void multiply_pair(const u8* weights, int first) const {
@@ -80,39 +81,39 @@ template <class Layout> struct Products {
     DEVICE void run() {
         const int pieces = (chunks + SLOT - 1) / u32(SLOT);
         while (reader.piece < pieces) {
-            const int first = reader.piece * SLOT + own;
+            const int first = reader.piece * SLOT + first_chunk;
             const u8* weights = source + reader.acquire() * slot_bytes;
 #pragma unroll
             for (int at = 0; at < SLOT; at += STRIDE)
-                if (first + at < chunks && (!IS_SMALL || !own)) multiply_pair(weights + at * CHUNK, first + at);
+                if (first + at < chunks && (!IS_SMALL || !first_chunk)) multiply_pair(weights + at * CHUNK, first + at);
             reader.release(TEAMS);
         }
         reader.piece -= pieces;
         __syncwarp();
-        Reader::saved() = reader;
+        RingReader::saved() = reader;
     }
 };
 
-template <int N, int RUNS> DEVICE void add_in_order(float (&runs)[RUNS], const float*& parts, int first = 0) {
+template <int N, int SLICES> DEVICE void add_in_order(float (&slices)[SLICES], const float*& parts, int first = 0) {
 #pragma unroll
     for (int i = first; i < first + N; ++i, parts += TILE_ROWS)
-        runs[i % RUNS] += *parts;
+        slices[i % SLICES] += *parts;
 }
 
-template <int RUNS> DEVICE float row_sum(int columns) {
+template <int SLICES> DEVICE float row_sum(int columns) {
     const float* parts = partials(columns) + threadIdx.x / TILE_ROWS * columns * TILE_ROWS + threadIdx.x % TILE_ROWS;
-    float runs[RUNS] = {};
+    float slices[SLICES] = {};
 #pragma unroll 1
     for (int left = columns / 8; left > 0; --left)
-        add_in_order<8>(runs, parts);
-    if (columns & 4) add_in_order<4>(runs, parts);
-    if (columns & 2) add_in_order<2>(runs, parts);
-    if (columns & 1) RUNS > 1 && columns & 2 ? add_in_order<1>(runs, parts, 2) : add_in_order<1>(runs, parts);
-    if constexpr (RUNS > 1) return sum_quarters(runs);
-    return runs[0];
+        add_in_order<8>(slices, parts);
+    if (columns & 4) add_in_order<4>(slices, parts);
+    if (columns & 2) add_in_order<2>(slices, parts);
+    if (columns & 1) SLICES > 1 && columns & 2 ? add_in_order<1>(slices, parts, 2) : add_in_order<1>(slices, parts);
+    if constexpr (SLICES > 1) return sum_quarters(slices);
+    return slices[0];
 }
 
-// While the others multiply, the helper warp finds the 1 / rms of the norm before the product,
+// While the others multiply, the helper warp finds the 1 / rms of the norm before the matmul,
 // and finishes any dense gates.
 OP void help_with_norms() {
     for (;;) {
@@ -126,12 +127,13 @@ OP void help_with_norms() {
         const GateSums* sums = gate_sums(op);
         for (int row = blockIdx.x; op.phase().gates && row < gate_rows(op); row += gridDim.x)
             post_gate(op, row, *sums++, scale);
-        signal_threads(PRODUCTS_DONE, THREADS + 32);
-        if (is_residual) store_state();  // takes longer than the product after a delta rule
+        signal_threads(MATMUL_DONE, THREADS + 32);
+        if (is_residual) store_state();  // This takes longer than the matmul after a delta rule.
     }
 }
 
-// As many of the block's tiles as its partial sums hold, after `done` of them, and a thread's row in those.
+// A round takes as many of the block's tiles as its partial sums have room for, after the first `done` tiles.
+// Each thread finishes one row of the round.
 struct Round {
     int tile;
     int tiles;
@@ -140,58 +142,63 @@ struct Round {
     bool is_last;
 
     DEVICE Round(const Phase& phase, int done) {
-        const Share share(phase);
-        tile = share.first + done;
-        tiles = min(phase.sharing.round_tiles, share.last - tile);
-        is_last = tile + tiles == share.last;
+        const BlockTiles block(phase);
+        tile = block.first + done;
+        tiles = min(phase.tile_split.round_tiles, block.last - tile);
+        is_last = tile + tiles == block.last;
         row = tile * TILE_ROWS + threadIdx.x;
         live = threadIdx.x < tiles * TILE_ROWS;
     }
 };
 
-// Returns the new count of tiles done, or after the last round minus the count of posters.
-template <class Layout> OP int multiply(OneRowOp op, int done) {
+struct RoundResult {
+    int done : 24;  // The block's tiles that are done, or 0 after the last round. Both fields share a register.
+    int posting_warps : 8;  // See `end_phase`. It is 0 until the last round, and for the head.
+};
+
+template <class Layout> OP RoundResult multiply_round(OneRowOp op, int done) {
     const Phase& phase = op.phase();
     float gain = 1;
     float residual = 0;
-    {  // The products leave no registers to keep a round in.
+    {  // Multiplying leaves no registers to keep a round in.
         const Round round(phase, done);
-        const float* own_gain = round.live && phase.gain ? phase.gain + output_of(phase.kind, round.row) : nullptr;
-        const float* own_residual = round.live && phase.kind == RESIDUAL ? op.step().residual + round.row : nullptr;
-        Products<Layout> products(op, round.tile, round.tiles);
-        if (!done) phase.matrix.rotation ? gather<true>(op) : gather<false>(op);  // its wait hides the above
+        const float* gain_address = round.live && phase.gain ? phase.gain + output_of(phase.kind, round.row) : nullptr;
+        const float* residual_address = round.live && phase.kind == RESIDUAL ? op.step().residual + round.row : nullptr;
+        WarpMatvec<Layout> warp_matvec(op, round.tile, round.tiles);
+        if (!done) phase.matrix.rotation ? gather<true>(op) : gather<false>(op);  // Its wait hides the work above.
         // A call waits for all loads, so these come after it.
-        if (own_gain) gain = fetch(own_gain);
-        if (own_residual) residual = fetch(own_residual);
+        if (gain_address) gain = fetch(gain_address);
+        if (residual_address) residual = fetch(residual_address);
         sync_with_helper(INPUT_READY);
         if (!done) op.mark(PREPARED);
-        products.run();
+        warp_matvec.run();
     }
     const Round round(phase, done);
-    const Kind kind = phase.kind;
+    const OpKind kind = phase.kind;
     const int columns = round.live ? phase.matrix.columns : 0;
     const u32 tag = op.tag(phase.output_tag);
-    const int posters = (round.tiles * TILE_ROWS + 31) / 32u;
+    const int posting_warps = (round.tiles * TILE_ROWS + 31) / 32u;
     const bool signals = round.is_last && kind != LOGITS;
     finish_copies();
-    sync_with_helper(PRODUCTS_DONE);
+    sync_with_helper(MATMUL_DONE);
     op.mark(COMPUTED);
 
-    if (warp_id() < posters) {
-        const float y = kind == RESIDUAL ? row_sum<SPLIT_RUNS>(columns) : row_sum<1>(columns) * header().inverse_rms;
+    if (warp_id() < posting_warps) {
+        const float y = kind == RESIDUAL ? row_sum<K_SLICES>(columns) : row_sum<1>(columns) * header().inverse_rms;
         if (signals) signal_threads(SUMS_READ, THREADS);
         finish_row(op, kind, round.row, y, gain, residual, tag, round.live);
     }
-    return signals ? -posters : round.is_last ? 0 : done + round.tiles;
+    return {round.is_last ? 0 : done + round.tiles, signals ? posting_warps : 0};
 }
 
-// Returns the count of posters.
+// Runs a matmul phase, and returns the number of warps that are still posting its results.
 DEVICE int matvec(const OneRowOp& op) {
     if (!threadIdx.x) header().helper_phase = op.index;
-    int done = 0;
+    RoundResult result = {};
     do {
-        with_layout(op.phase().matrix.layout, [&](auto layout) { done = multiply<decltype(layout)>(op, done); });
-    } while (done > 0);
-    if (!done) post_candidate(op);
-    return -done;
+        with_layout(op.phase().matrix.layout,
+                    [&](auto layout) { result = multiply_round<decltype(layout)>(op, result.done); });
+    } while (result.done);
+    if (!result.posting_warps) post_candidate(op);
+    return result.posting_warps;
 }

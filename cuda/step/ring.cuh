@@ -1,4 +1,4 @@
-// Weights depend on no activation, so one warp of each block copies its share of every matrix into a
+// Weights depend on no activation, so one warp of each block copies its part of every matrix into a
 // ring in shared memory, running ahead through the hand-offs. Tier 70 has no ring and reads VRAM directly.
 #pragma once
 #include "common/kv.cuh"
@@ -8,13 +8,13 @@
 constexpr int TEAM_WARPS = WARPS / TEAMS;
 
 // The tiles of a phase that this block owns.
-struct Share {
+struct BlockTiles {
     int first;
     int last;
-    DEVICE explicit Share(const Phase& phase) {
+    DEVICE explicit BlockTiles(const Phase& phase) {
         auto start = [&](int block) {
-            return (block * phase.sharing.block_units + min(block, phase.sharing.extra_units)) *
-                   phase.sharing.unit_tiles;
+            return (block * phase.tile_split.block_units + min(block, phase.tile_split.extra_units)) *
+                   phase.tile_split.unit_tiles;
         };
         first = start(blockIdx.x);
         last = start(blockIdx.x + 1);
@@ -36,7 +36,7 @@ template <class Op> DEVICE bool is_state_in_ring(const Step& step) {
 }
 DEVICE int state_offset(int piece) { return (piece % TEAMS * 2 + piece / TEAMS) * STATE_PIECE_BYTES; }
 
-// The helper's work, once the hand-off after the delta rule is over.
+// Writes a head's state from the ring back to VRAM. The helper does so after the delta rule's hand-off is over.
 DEVICE void store_state() {
 #if BULK_COPIES
     u8* state = header().unstored_state;
@@ -48,7 +48,7 @@ DEVICE void store_state() {
         return at.slot;
     };
     if (is_copying_lane()) {
-        fence_copies();  // here, because in the writers it would wait for what they have just posted
+        fence_copies();  // In the writing warps, this would wait for what they have just posted.
 #pragma unroll 1
         for (int piece = 0; piece < STATE_PIECES; ++piece)
             store_async(state + state_offset(piece),
@@ -62,7 +62,7 @@ DEVICE void store_state() {
 #endif
 }
 
-// This block's share of the delta net's heads, in all of a step's sequences. `take` also gets the first row.
+// Calls `take(first row, head)` for this block's part of the delta net's heads, in all of a step's sequences.
 template <class Op, class Take> DEVICE void for_each_head(Take take) {
     const int heads = header().step.value_heads;
     if constexpr (!Op::IS_ONE_ROW) {
@@ -75,12 +75,12 @@ template <class Op, class Take> DEVICE void for_each_head(Take take) {
 }
 
 // A warp's place in the ring. Its team takes every TEAMS-th slot.
-struct __align__(16) Reader {
+struct __align__(16) RingReader {
     Cursor at;
-    int piece;  // its next one, counted from the start of the round
+    int piece;  // The warp's next piece, counted from the start of the round.
     int slots;
 
-    static DEVICE Reader& saved() { return *(Reader*)(header().readers + warp_id()); }
+    static DEVICE RingReader& saved() { return *(RingReader*)(header().readers + warp_id()); }
     static DEVICE void start(const Step& step) {
         saved() = {{warp_id() / TEAM_WARPS, 0}, warp_id() / TEAM_WARPS, step.slots};
     }
@@ -106,21 +106,21 @@ struct __align__(16) Reader {
 };
 
 struct Piece {
-    int offset;  // in the share
+    int offset;  // Within the block's weights.
     int size;
 };
 
-// The order of a share's pieces when decoding: as they lie, with each round starting a slot.
-// `cut` gets a phase's `key` and `piece_chunks` in bytes.
+// The order in which the ring brings a block's weights in a step of one row: as they lie, with each round starting a
+// slot. `cut` gets a phase's `key` and `piece_chunks` in bytes.
 struct TileOrder {
     using Op = OneRowOp;
-    static constexpr int COPIES = 1;  // to a slot
-    static constexpr int FEEDERS = BULK_COPIES ? 1 : 2;  // that may take turns: cp.async is slow to issue
+    static constexpr int COPIES = 1;  // The copies that fill one slot.
+    static constexpr int FEEDERS = BULK_COPIES ? 1 : 2;  // cp.async is slow to issue, so two warps may take turns.
     static constexpr bool WRITES_SLOTS = false;
     static constexpr bool PREFETCHES_CACHE = true;
-    static constexpr int LOOK_AHEAD = 0;  // bytes that go into L2 while the ring is full
+    static constexpr int LOOK_AHEAD = 0;  // This many bytes go into L2 while the ring is full.
 
-    static DEVICE int key(const Phase& phase) { return phase.sharing.round_tiles * phase.matrix.columns; }
+    static DEVICE int key(const Phase& phase) { return phase.tile_split.round_tiles * phase.matrix.columns; }
     static DEVICE int piece_chunks(const Phase& phase) { return phase.matrix.slot_chunks; }
     template <class Copy> static DEVICE void cut(int bytes, int round, int piece, Copy copy) {
         for (int start = 0; start < bytes; start += round)
@@ -156,18 +156,18 @@ OP void prefetch_cache(const Phase& phase) {
 }
 
 // In a graph, this keeps VRAM busy until the next kernel's ring takes over.
-OP void prefetch_share(const Phase& phase, int most) {
-    const Share share(phase);
+OP void prefetch_block_tiles(const Phase& phase, int most) {
+    const BlockTiles block(phase);
     const int tile_bytes = phase.matrix.columns * phase.matrix.chunk_bytes;
-    prefetch_paced(phase.matrix.weights + u64(share.first) * tile_bytes,
-                   min(most, (share.last - share.first) * tile_bytes));
+    prefetch_paced(phase.matrix.weights + u64(block.first) * tile_bytes,
+                   min(most, (block.last - block.first) * tile_bytes));
 }
 
-// Few copies are in flight while a product's input is still on its way, because hand-offs queue behind them; more
+// Few copies are in flight while a matmul's input is still on its way, because hand-offs queue behind them; more
 // once the block is waiting for weights. The inner loop must stay short: it has 370 ns for a slot on an H100, and
 // shares its scheduler with four busy warps.
 template <class Order> OP void feed_ring(int feeder = 0) {
-    constexpr int STATES = -1;  // for a key
+    constexpr int STATES = -1;  // This and the next stand in place of a matmul's key.
     constexpr int PREFETCH_CACHE = -2;
     constexpr int PACED_BYTES = 24 << 10;
     const Step& step = header().step;
@@ -184,34 +184,34 @@ template <class Order> OP void feed_ring(int feeder = 0) {
     const int in_flight_ahead = step.in_flight_ahead + (step.in_flight_ahead & turn_mask);
     if (feeder > turn_mask) return;
     for (int base = step.first; base < step.last; base += 32) {
-        // A lane to a phase, so that the copies stop for descriptors once in 32 phases.
-        const Phase& mine = step.phases[min(base + lane_id(), step.last - 1)];
-        const Share share(mine);
-        const int tile_bytes = mine.matrix.columns * mine.matrix.chunk_bytes;
-        const int my_piece = Order::piece_chunks(mine) * mine.matrix.chunk_bytes;
-        const float* my_gates = mine.kind == PROJECT && blockIdx.x < 2 * step.value_heads ? mine.gates : nullptr;
-        const u8* my_start = mine.matrix.weights + u64(share.first) * tile_bytes;
-        int my_bytes = 0;
-        int my_key = 0;
-        if (is_product(mine.kind)) {
-            my_bytes = (share.last - share.first) * tile_bytes;
-            my_key = Order::key(mine) * mine.matrix.chunk_bytes;
-        } else if (mine.kind == DELTA) {
-            my_bytes = HEAD_STATE_BYTES;
-            my_start = (const u8*)u64(mine.delta.state);
-            my_key = STATES;
-        } else if (mine.kind == ATTEND) {
-            my_bytes = 2 * sizeof(float) * step.head_size;
-            my_start = (const u8*)mine.attention.norms;
-            my_key = PREFETCH_CACHE;
+        // Each lane reads one phase, so that the copies stop for descriptors once in 32 phases.
+        const Phase& phase = step.phases[min(base + lane_id(), step.last - 1)];
+        const BlockTiles block(phase);
+        const int tile_bytes = phase.matrix.columns * phase.matrix.chunk_bytes;
+        const int lane_piece = Order::piece_chunks(phase) * phase.matrix.chunk_bytes;
+        const float* lane_gates = phase.kind == PROJECT && blockIdx.x < 2 * step.value_heads ? phase.gates : nullptr;
+        const u8* lane_start = phase.matrix.weights + u64(block.first) * tile_bytes;
+        int lane_bytes = 0;
+        int lane_key = 0;
+        if (is_matmul(phase.kind)) {
+            lane_bytes = (block.last - block.first) * tile_bytes;
+            lane_key = Order::key(phase) * phase.matrix.chunk_bytes;
+        } else if (phase.kind == DELTA) {
+            lane_bytes = HEAD_STATE_BYTES;
+            lane_start = (const u8*)u64(phase.delta.state);
+            lane_key = STATES;
+        } else if (phase.kind == ATTEND) {
+            lane_bytes = 2 * sizeof(float) * step.head_size;
+            lane_start = (const u8*)phase.attention.norms;
+            lane_key = PREFETCH_CACHE;
         }
 
         for (int i = 0, count = min(32, step.last - base); i < count; ++i) {
-            const int bytes = from_lane(my_bytes, i);
-            const int key = from_lane(my_key, i);
-            const int piece = from_lane(my_piece, i);
-            const u8* source = (const u8*)from_lane(u64(my_start), i);
-            const float* gates = (const float*)from_lane(u64(my_gates), i);
+            const int bytes = from_lane(lane_bytes, i);
+            const int key = from_lane(lane_key, i);
+            const int piece = from_lane(lane_piece, i);
+            const u8* source = (const u8*)from_lane(u64(lane_start), i);
+            const float* gates = (const float*)from_lane(u64(lane_gates), i);
             if (!bytes || (Order::FEEDERS > 1 && feeder && key < 0) || !is_copying_lane()) continue;
             auto copy = [&](const Piece(&pieces)[Order::COPIES], const u8* start) {
                 if (Order::FEEDERS > 1 && (next.slot & turn_mask) != feeder) return next.advance(1, slots);
@@ -255,7 +255,7 @@ template <class Order> OP void feed_ring(int feeder = 0) {
         }
     }
     if (step.prefetched_bytes && !feeder && is_copying_lane())
-        prefetch_share(step.phases[step.last], step.prefetched_bytes);
+        prefetch_block_tiles(step.phases[step.last], step.prefetched_bytes);
     finish_copies();
 }
 #else

@@ -1,28 +1,28 @@
-// Draws the next token from the logits: mask, penalties, top-k, top-p, min-p, temperature, a block to a row.
+// Draws the next token from the logits: mask, penalties, top-k, top-p, min-p, temperature, with a block for each row.
 // Each filter becomes a threshold on the logits, so nothing is sorted, and the draw is the best logit
-// after Gumbel noise keyed by seed, position and token. `sampling.py` states the same in NumPy.
+// after Gumbel noise keyed by seed, position and token. `cpu/sampler.py` does the same in NumPy.
 #pragma once
 #include "common/table.cuh"
 
-constexpr int FEW_KEYS = 64;  // that are quicker to compare each with each than to bisect
+constexpr int FEW_KEYS = 64;  // Up to this many keys are quicker to compare in pairs than to bisect.
 
 struct SampleScratch {
     uint4 keys[FEW_KEYS / 4];
     u32 kth_key;
     u64 sums[32];
     Best bests[32];
-    int2 slices[SAMPLE_THREADS];  // the first token of each, and its end
-    int longest;  // of the slices: the first
+    int2 slices[SAMPLE_THREADS];  // The first token of each slice, and its end.
+    int longest;  // The length of the longest slice, which is the first.
     int slice_count;
     int count;
 };
 
 static_assert(sizeof(SampleScratch) <= SAMPLE_SHARED_BYTES && SAMPLE_THREADS == 32 * 32, "gpu/abi.py disagrees");
 
-constexpr float MASKED = -3e38f;  // below any logit, yet finite
-constexpr int MASS_BITS = 40;  // of the best token's probability, as an integer
+constexpr float MASKED = -3e38f;  // It is below any logit, yet finite.
+constexpr int MASS_BITS = 40;  // Probabilities are integers, in which the best token's is 2^40.
 
-DEVICE u32 order_key(float x) {  // sorts as the floats do
+DEVICE u32 order_key(float x) {  // Keys sort as the floats do.
     const u32 bits = __float_as_uint(x);
     return bits >> 31 ? ~bits : bits | 1u << 31;
 }
@@ -38,7 +38,7 @@ DEVICE float gumbel(u64 seed, int position, int token) {
     return -logf(-logf((u32((x ^ x >> 31) >> 41) + .5f) * (1.f / (1 << 23))));
 }
 
-// The highest key of that many bits that `enough` accepts; it must accept every lower one too.
+// Returns the highest key of that many bits that `enough` accepts. It must accept every lower one too.
 template <int BITS = 32, class Test> DEVICE u32 highest_key(Test enough) {
     u32 key = 0;
 #pragma unroll 1
@@ -47,35 +47,35 @@ template <int BITS = 32, class Test> DEVICE u32 highest_key(Test enough) {
     return key;
 }
 
-// The k-th highest of the threads' values, or a little less.
-template <int BITS> DEVICE u32 kth_key(float own, int k) {
-    return highest_key<BITS>([&](u32 key) { return __syncthreads_count(order_key(own) >= key) >= k; });
+// Returns the k-th highest of the threads' values, or a little less.
+template <int BITS> DEVICE u32 kth_key(float value, int k) {
+    return highest_key<BITS>([&](u32 key) { return __syncthreads_count(order_key(value) >= key) >= k; });
 }
 
 struct Sampler {
     const SampleArgs& args;
     SampleScratch& shared = *(SampleScratch*)shared_memory();
-    int threads = blockDim.x;  // a power of two
+    int threads = blockDim.x;  // It is a power of two.
     TokenWriter writer = {args.table[blockIdx.x / STEP_ROWS], int(blockIdx.x % STEP_ROWS), args.ahead};
-    const SampleParams& s = writer.table.params[writer.index];
-    int position = writer.row.position + args.ahead + 1;  // of the token to draw
+    const RowParams& params = writer.table.params[writer.index];
+    int position = writer.row.position + args.ahead + 1;  // The position of the token to draw.
     float* logits = (float*)((u8*)args.logits + u64(blockIdx.x) * args.stride);
     int* list = args.lists + 2 * blockIdx.x * args.vocabulary;
-    float* unpenalised = s.penalty_window ? (float*)list + args.vocabulary : logits;
+    float* unpenalised = params.penalty_window ? (float*)list + args.vocabulary : logits;
 
-    // The k-th highest of a short list.
+    // Returns the k-th highest of a short list.
     DEVICE u32 kth_of_few(float value, int k) {
-        const u32 own = order_key(value);
-        if (threadIdx.x < FEW_KEYS) ((u32*)shared.keys)[threadIdx.x] = own;
+        const u32 key = order_key(value);
+        if (threadIdx.x < FEW_KEYS) ((u32*)shared.keys)[threadIdx.x] = key;
         if (!threadIdx.x) shared.kth_key = ~0u;
         __syncthreads();
         if (threadIdx.x < shared.count) {
             int higher = 0;
             for (int i = 0; 4 * i < shared.count; ++i) {
                 const uint4 keys = shared.keys[i];
-                higher += (keys.x > own) + (keys.y > own) + (keys.z > own) + (keys.w > own);
+                higher += (keys.x > key) + (keys.y > key) + (keys.z > key) + (keys.w > key);
             }
-            if (higher < k) atomicMin(&shared.kth_key, own);
+            if (higher < k) atomicMin(&shared.kth_key, key);
         }
         __syncthreads();
         return shared.kth_key;
@@ -107,20 +107,20 @@ struct Sampler {
     DEVICE void apply_mask() {
         const int words = (args.vocabulary + 31) / 32;
         for (int first = warp_id() * 32; first < words; first += threads) {
-            const u32 own = writer.table.masks[writer.index * words + min(first + lane_id(), words - 1)];
+            const u32 word = writer.table.masks[writer.index * words + min(first + lane_id(), words - 1)];
 #pragma unroll 8
             for (int i = 0; i < 32; ++i) {
                 const int token = (first + i) * 32 + lane_id();
-                if (!(from_lane(own, i) >> lane_id() & 1) && token < args.vocabulary) logits[token] = MASKED;
+                if (!(from_lane(word, i) >> lane_id() & 1) && token < args.vocabulary) logits[token] = MASKED;
             }
         }
         __syncthreads();
     }
 
-    // `list` counts the tokens meanwhile.
+    // Applies the penalties. It uses `list` to count the recent tokens.
     DEVICE void penalise() {
         auto for_each_recent = [&](auto take) {
-            for (int i = threadIdx.x; i < min(position, s.penalty_window); i += threads)
+            for (int i = threadIdx.x; i < min(position, params.penalty_window); i += threads)
                 take(tokens_of(writer.row)[position - 1 - i]);
             __syncthreads();
         };
@@ -130,8 +130,8 @@ struct Sampler {
             const int count = atomicExch(list + token, 0);
             const float logit = count ? logits[token] : MASKED;
             if (logit != MASKED)
-                logits[token] = (logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty) -
-                                (count * s.frequency_penalty + s.presence_penalty);
+                logits[token] = (logit > 0 ? logit / params.repeat_penalty : logit * params.repeat_penalty) -
+                                (count * params.frequency_penalty + params.presence_penalty);
         });
     }
 
@@ -143,51 +143,51 @@ struct Sampler {
             destination[i] = source[i];
     }
 
-    // Its place in the list, from 1. Counting stops once that is past `most`.
-    DEVICE int rank_of(Best own, int most) {
+    // Returns an entry's rank in the list, from 1. Counting stops once that is past `most`.
+    DEVICE int rank_of(Best entry, int most) {
         int rank = 1;
         for (int i = 0; i < shared.count && rank <= most; ++i)
-            rank += Best{logits[list[i]], list[i]}.beats(own);
+            rank += Best{logits[list[i]], list[i]}.beats(entry);
         return rank;
     }
 
     // Reports the likeliest tokens, and returns the logarithm of the softmax's divisor.
-    DEVICE float report_likeliest(Logprobs& report) {
-        const float top = shortlist(max(s.logprobs, 1), !is_masked());
+    DEVICE float report_likeliest(LogprobReport& report) {
+        const float top = shortlist(max(params.logprobs, 1), !is_masked());
         u64 mass = 0;
 #pragma unroll 16
         for (int i = threadIdx.x; i < args.vocabulary; i += threads)
             mass += mass_of(logits[i], top);
-        if (s.penalty_window) keep_unpenalised();
+        if (params.penalty_window) keep_unpenalised();
         const float divisor = top + logf(float(sum_of_all(mass)) / (1ull << MASS_BITS));
-        for (int i = threadIdx.x; i < max(shared.count, s.logprobs); i += threads) {
-            const Best own = i < shared.count ? Best{logits[list[i]], list[i]} : Best{-infinity(), NO_TOKEN};
-            const int rank = i < shared.count ? rank_of(own, s.logprobs) : i + 1;
-            if (rank > s.logprobs) continue;
-            report.tokens[rank] = own.index;
-            report.values[rank] = own.value - divisor;
+        for (int i = threadIdx.x; i < max(shared.count, params.logprobs); i += threads) {
+            const Best entry = i < shared.count ? Best{logits[list[i]], list[i]} : Best{-infinity(), NO_TOKEN};
+            const int rank = i < shared.count ? rank_of(entry, params.logprobs) : i + 1;
+            if (rank > params.logprobs) continue;
+            report.tokens[rank] = entry.index;
+            report.values[rank] = entry.value - divisor;
         }
-        __syncthreads();  // what follows changes the list
+        __syncthreads();  // What follows changes the list.
         return divisor;
     }
 
-    DEVICE bool is_unchanged() const { return !is_masked() && !s.penalty_window; }
+    DEVICE bool is_unchanged() const { return !is_masked() && !params.penalty_window; }
     DEVICE uint4 candidate(int block) const { return args.candidates[blockIdx.x * args.blocks + block]; }
 
-    // The best of this thread's slice of the logits: a block's share of the head, or its turn at each run of four.
+    // Returns the best logit of this thread's slice. That is one block's part of the head, or else every n-th float4.
     DEVICE Best best_of_slice(bool by_blocks) const {
         Best best = {-infinity(), 0};
         if (by_blocks) {
             if (threadIdx.x >= args.blocks) return best;
-            const uint4 own = candidate(threadIdx.x);
-            return {__uint_as_float(own.x), int(own.y)};
+            const uint4 packet = candidate(threadIdx.x);
+            return {__uint_as_float(packet.x), int(packet.y)};
         }
 #pragma unroll 4
         for (int first = 4 * threadIdx.x; first < args.vocabulary; first += 4 * threads) {
-            const float4 run = *(const float4*)(logits + first);  // the logits are padded
+            const float4 four = *(const float4*)(logits + first);  // The logits are padded.
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                const float logit = fabsf((&run.x)[i]) < infinity() ? (&run.x)[i] : infinity();
+                const float logit = fabsf((&four.x)[i]) < infinity() ? (&four.x)[i] : infinity();
                 if (logit > best.value && first + i < args.vocabulary) best = {logit, first + i};
             }
         }
@@ -196,7 +196,8 @@ struct Sampler {
 
     DEVICE Best greediest() { return best_of_all(best_of_slice(args.blocks && is_unchanged())); }
 
-    // Warps take turns at the slices. Few runs hold anything, so they are only marked while the loads are in flight.
+    // Warps take turns at the slices. Few float4s reach the floor, so they are only marked while the loads are in
+    // flight.
     DEVICE void list_from(u32 floor, int stride) {
         constexpr int AT_ONCE = 10;
         const float least = from_key(floor);
@@ -207,16 +208,16 @@ struct Sampler {
             u32 marked = 0;
 #pragma unroll
             for (int i = 0; i < AT_ONCE; ++i) {
-                const float4 run = *(const float4*)(logits + min(first + 32 * i * stride, (slice.y - 1) & ~3));
-                marked |= u32(fmaxf(fmaxf(run.x, run.y), fmaxf(run.z, run.w)) >= least) << i;
+                const float4 four = *(const float4*)(logits + min(first + 32 * i * stride, (slice.y - 1) & ~3));
+                marked |= u32(fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)) >= least) << i;
             }
             for (; marked; marked &= marked - 1) {
                 const int start = first + 32 * lowest_bit(marked) * stride;
-                const float4 run = *(const float4*)(logits + min(start, (slice.y - 1) & ~3));
+                const float4 four = *(const float4*)(logits + min(start, (slice.y - 1) & ~3));
                 u32 hits = 0;
 #pragma unroll
                 for (int i = 0; i < 4; ++i)
-                    hits |= u32((&run.x)[i] >= least && start + i < slice.y) << i;
+                    hits |= u32((&four.x)[i] >= least && start + i < slice.y) << i;
                 for (; hits; hits &= hits - 1)
                     list[atomicAdd(&shared.count, 1)] = start + lowest_bit(hits);
             }
@@ -247,20 +248,21 @@ struct Sampler {
     // Calls `take(token, logit)` for those that reach the floor. Without top-k there is no list.
     template <class Take> DEVICE void for_each_from(u32 floor, Take take) const {
         constexpr int AT_ONCE = 4;
-        const bool is_listed = s.top_k < args.vocabulary;
+        const bool is_listed = params.top_k < args.vocabulary;
         const int count = is_listed ? shared.count : args.vocabulary;
 #pragma unroll 1
         for (int first = threadIdx.x; first < count; first += AT_ONCE * threads) {
-            Best own[AT_ONCE];
+            Best entries[AT_ONCE];
 #pragma unroll
             for (int i = 0; i < AT_ONCE; ++i) {
                 const int at = min(first + i * threads, count - 1);
-                own[i].index = is_listed ? list[at] : at;
-                own[i].value = logits[own[i].index];
+                entries[i].index = is_listed ? list[at] : at;
+                entries[i].value = logits[entries[i].index];
             }
 #pragma unroll
             for (int i = 0; i < AT_ONCE; ++i)
-                if (first + i * threads < count && order_key(own[i].value) >= floor) take(own[i].index, own[i].value);
+                if (first + i * threads < count && order_key(entries[i].value) >= floor)
+                    take(entries[i].index, entries[i].value);
         }
     }
 
@@ -272,22 +274,22 @@ struct Sampler {
     }
 
     DEVICE u32 top_k_floor() {
-        if (s.top_k >= args.vocabulary || shared.count <= s.top_k) return order_key(MASKED) + 1;
+        if (params.top_k >= args.vocabulary || shared.count <= params.top_k) return order_key(MASKED) + 1;
         if (shared.count > threads)
-            return highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= s.top_k; });
-        const float own = threadIdx.x < shared.count ? logits[list[threadIdx.x]] : -infinity();
-        return shared.count <= FEW_KEYS ? kth_of_few(own, s.top_k) : kth_key<32>(own, s.top_k);
+            return highest_key([&](u32 key) { return total_from(key, [](float) { return 1; }) >= params.top_k; });
+        const float logit = threadIdx.x < shared.count ? logits[list[threadIdx.x]] : -infinity();
+        return shared.count <= FEW_KEYS ? kth_of_few(logit, params.top_k) : kth_key<32>(logit, params.top_k);
     }
 
     // Picks the best of logit + bonus(token) among those that the filters leave. Top-p needs no search: a winner
     // that falls outside it takes all below it along, and the rest compete again.
     template <class Bonus> DEVICE Best filtered_best(Bonus bonus) {
-        const float top = s.top_k < args.vocabulary ? shortlist(s.top_k, is_unchanged()) : greediest().value;
+        const float top = params.top_k < args.vocabulary ? shortlist(params.top_k, is_unchanged()) : greediest().value;
         if (top == infinity()) return {top, 0};
         auto mass = [&](float logit) { return mass_of(logit, top); };
         u32 floor = top_k_floor();
-        const u64 needed = s.top_p < 1 ? u64(float(total_from(floor, mass)) * s.top_p) + 1 : 0;
-        floor = min(max(floor, order_key(top + logf(s.min_p))), order_key(top));
+        const u64 needed = params.top_p < 1 ? u64(float(total_from(floor, mass)) * params.top_p) + 1 : 0;
+        floor = min(max(floor, order_key(top + logf(params.min_p))), order_key(top));
         for (;;) {
             Best best = {-infinity(), 0};
             for_each_from(floor, [&](int token, float logit) { best.take({logit - top + bonus(token), token}); });
@@ -297,7 +299,8 @@ struct Sampler {
         }
     }
 
-    // The softmax of logit + bonus(token) over the top k, which `filtered_best` has listed.
+    // Returns the best token's part in the softmax of logit + bonus(token) over the top k, which `filtered_best` has
+    // listed.
     template <class Bonus> DEVICE float probability_of_best(Bonus bonus) {
         const u32 floor = top_k_floor();
         Best best = {-infinity(), 0};
@@ -314,11 +317,11 @@ struct Sampler {
             return;
         }
         if (is_masked()) apply_mask();
-        Logprobs* report = writer.table.logprobs + writer.index;
-        const float divisor = s.has_logprobs ? report_likeliest(*report) : 0;
-        if (s.penalty_window) penalise();
-        const Best best = s.top_k == 1 ? greediest() : filtered_best(bonus);
-        if (s.has_logprobs && !threadIdx.x) {
+        LogprobReport* report = writer.table.logprobs + writer.index;
+        const float divisor = params.has_logprobs ? report_likeliest(*report) : 0;
+        if (params.penalty_window) penalise();
+        const Best best = params.top_k == 1 ? greediest() : filtered_best(bonus);
+        if (params.has_logprobs && !threadIdx.x) {
             report->tokens[0] = best.index;
             report->values[0] = unpenalised[best.index] - divisor;
         }
@@ -328,5 +331,6 @@ struct Sampler {
 
 DEVICE void sample_token(const SampleArgs& args) {
     Sampler sampler{args};
-    sampler.run([&](int token) { return sampler.s.temperature * gumbel(sampler.s.seed, sampler.position, token); });
+    sampler.run(
+        [&](int token) { return sampler.params.temperature * gumbel(sampler.params.seed, sampler.position, token); });
 }

@@ -12,11 +12,11 @@ template <int SIZE> DEVICE u32 base3_digit(const u8* block, u32 j) {
     constexpr u32 THIRD = SIZE / 16 * 15;
     const int byte = j < SECOND ? j % (SIZE / 8) : j < THIRD ? SIZE / 8 + j % (SIZE / 16) : THIRD / 5 + j % (SIZE / 64);
     const int digit = j < SECOND ? j / (SIZE / 8) : j < THIRD ? (j - SECOND) / (SIZE / 16) : (j - THIRD) / (SIZE / 64);
-    const u32 power = 0x511b090301ull >> 8 * digit & 0xff;  // of 3
+    const u32 power = 0x511b090301ull >> 8 * digit & 0xff;  // 3 to the power of `digit`.
     return (block[byte] * power & 0xff) * 3 >> 8;
 }
 
-// Of a block of one of the packs: the weights j..j+3 plus one, one to a byte.
+// Returns, from a block of one of the packs, the weights j..j+3 plus one, one to a byte.
 DEVICE u32 four_codes(int type_id, const u8* block, int j) {
     auto each = [&](auto code) { return code(j) | code(j + 1) << 8 | code(j + 2) << 16 | code(j + 3) << 24; };
     if (type_id == GGML_PTQ1_0) return each([&](int k) { return base3_digit<128>(block, k); });
@@ -30,7 +30,7 @@ DEVICE u32 four_codes(int type_id, const u8* block, int j) {
 
 DEVICE u16 block_scale(const Blocks& source, const u8* block) { return *(const u16*)(block + source.scale_at); }
 
-// Element j of a block of any type.
+// Returns element j of a block of any type.
 OP float block_element(const Blocks& source, const u8* block, int j) {
     auto two_bits = [&](int start) { return block[start + j / 128 * 32 + j % 32] >> j / 32 % 4 * 2 & 3; };
     auto one_bit = [&](int start) { return block[start + j % 32] >> j / 32 & 1; };
@@ -76,7 +76,8 @@ OP float block_element(const Blocks& source, const u8* block, int j) {
     }
 }
 
-// For turning weights of at most `top` into bytes. A block of whole multiples keeps its scale, and so stays exact.
+// Returns the scale for turning weights of at most `top` into bytes. A block of whole multiples keeps its scale, and so
+// stays exact.
 DEVICE u16 byte_scale(const Blocks& source, const u8* block, float top) {
     if (source.scale_at >= 0) return block_scale(source, block);
     const u16 nearest = to_half(top * (1.f / 127));

@@ -3,11 +3,11 @@
 // A matrix is a list of 8-row tiles, a tile a list of chunks, a chunk 8 rows x 512 inputs. A layout offers
 //   repack        a warp writes a chunk, from a file's blocks
 //   weight_at     one weight, for the embedding
-//   SHIFT_MASK    of a group's number: the power of two that its products come out multiplied by
+//   SHIFT_MASK    of a group's number: the power of two that its dot products come out multiplied by
 //   multiply_one  a chunk times one token
 //   multiply_many two chunks times STEP_ROWS tokens, rounding exactly as `multiply_one` does
-//   WideReader    a chunk for `wide/product.cuh`, likewise. Lane 4r + q gets row r's weights 16q..16q+15 of a group as
-//                 signed `bytes`, for each run under one scale, and `join`s a pair of groups' sums
+//   WideReader    a chunk for `wide/matmul.cuh`, likewise. Lane 4r + q gets row r's weights 16q..16q+15 of a group as
+//                 signed `bytes`, for each part under one scale, and `join`s a pair of groups' sums
 //   PromptReader  a tile for `matmul.cuh`: `request` a chunk, `open` it, and `advance` to each pair of groups. Of
 //                 a group, lane 4r + q gets row r's `scale`, and its weights 16q + 4i..+3 `in_place` or in `bf16`
 #pragma once
@@ -20,7 +20,7 @@ constexpr int ROUNDING_OFFSET = 3 << 22;
 constexpr int ROUNDING_OFFSET_BITS = 0x4b400000;
 static_assert(TILE_ROWS == 8 && CHUNK_GROUPS == 8, "a warp's lanes and an mma's columns are laid out for these");
 
-// What faces a chunk: 512 int8 values, then for each group its scale and the sum that turns codes into
+// A chunk's quantised inputs are 512 int8 values, then for each group its scale and the sum that turns codes into
 // signed weights. Both allow for that power of two.
 struct GroupScale {
     float scale;
@@ -28,13 +28,13 @@ struct GroupScale {
 };
 static_assert(CHUNK_WIDTH + CHUNK_GROUPS * sizeof(GroupScale) == ACTIVATION_BYTES, "gpu/abi.py disagrees");
 
-// Four values times a factor, rounded to int8.
+// Returns four values times a factor, rounded to int8.
 DEVICE u32 to_bytes(const float* x, float factor) {
     auto byte = [&](int i) { return __float_as_uint(fmaf(x[i], factor, float(ROUNDING_OFFSET))); };
     return __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40), 0x5410);
 }
 DEVICE float largest_of(const float (&x)[8]) {
-    float top = 1e-30f;  // so that it can divide
+    float top = 1e-30f;  // It is never zero, so that it can be a divisor.
 #pragma unroll
     for (float value : x)
         top = max_or_nan(top, fabsf(value));
@@ -46,7 +46,7 @@ struct Quantised {
     GroupScale group;
 };
 
-// Eight lanes take a group, whose codes will come out shifted. Its scale is multiplied by `gain`.
+// Eight lanes quantise a group, whose codes will come out shifted. Its scale is multiplied by `gain`.
 DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
     const float top = lane_max<8>(largest_of(x));
     const float inverse = __fdividef(127, top);
@@ -56,5 +56,7 @@ DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
 }
 DEVICE float unshifting_gain(int shift) { return __uint_as_float((127 - shift) << 23) * (1.f / 127); }
 
-DEVICE float sum_quarters(const float (&p)[4]) { return (p[0] + p[1]) + (p[2] + p[3]); }  // as four lanes do
+DEVICE float sum_quarters(const float (&p)[4]) {
+    return (p[0] + p[1]) + (p[2] + p[3]);
+}  // Four lanes add in this order.
 DEVICE uint4 masked(uint4 v, u32 mask) { return {v.x & mask, v.y & mask, v.z & mask, v.w & mask}; }

@@ -1,4 +1,4 @@
-// A token's row of an embedding matrix, with its rotation undone.
+// Looks up a token's row of an embedding matrix, and undoes its rotation.
 #pragma once
 #include "weights/layouts.cuh"
 

@@ -1,6 +1,6 @@
 // Codes of one or two bits, then fp16 scales by row. Lane 4r + q owns inputs 16q..16q+15 of each of the eight
 // groups of row r. The codes in one byte belong to different groups. Masked in place, a code comes out of the
-// product times a power of two, and that factor folds into its group's scale for free.
+// matmul times a power of two, and that factor folds into its group's scale for free.
 #pragma once
 #include "weights/layout_words.cuh"
 
@@ -21,7 +21,7 @@ template <class Storage> struct MaskedCodes : Storage {
         return Storage::expand(Storage::load(chunk, lane, [](auto* p) { return *p; }));
     }
 
-    // The one with a lane's inputs 4i..4i+3 of the even groups, or of the odd ones.
+    // Returns the word with a lane's inputs 4i..4i+3 of the even groups, or of the odd ones.
     static DEVICE u32 word_in(const LaneWords& words, int odd, int i) {
         return ONE_BIT ? word_of(words.first, i) : word_of(i < 2 ? words.first : words.second, i % 2 * 2 + odd);
     }
@@ -32,7 +32,7 @@ template <class Storage> struct MaskedCodes : Storage {
         const int q = lane_id() % 4;
         u32 words[4 * CODE_BITS] = {};
 #pragma unroll 1
-        for (int i = 0; i < 4 * CODE_BITS; ++i) {  // neighbouring words share out the groups
+        for (int i = 0; i < 4 * CODE_BITS; ++i) {  // Neighbouring words take the groups in turn.
             u32 word = 0;
             for (int group = i % CODE_BITS; group < CHUNK_GROUPS; group += CODE_BITS)
                 word |= row.codes(group * GROUP + 16 * q + i / CODE_BITS * 4) >> ONE_BIT << code_shift(group);
@@ -113,7 +113,7 @@ template <class Storage> struct MaskedCodes : Storage {
 #endif
     }
 
-    // Two groups' sums times their activation and weight scales.
+    // Returns two groups' sums times their activation and weight scales.
     static DEVICE float scale_pair(float even, float odd, u32 even_bits, u32 odd_bits, u32 scales) {
         const float first = even * __uint_as_float(even_bits);
         const float odd_scale = __uint_as_float(odd_bits);
@@ -127,14 +127,14 @@ template <class Storage> struct MaskedCodes : Storage {
         int dots[2] = {groups.y, groups.w};
         group_dots(chunk, activations, dots);
         const u8* scales = chunk + CODE_BYTES;
-        const u32 own = SCALE_PER_GROUP ? ((const u32*)scales)[lane_id()] : ((const u16*)scales)[lane_id()];
-        return scale_pair(dots[0], dots[1], groups.x, groups.z, own);
+        const u32 lane_scales = SCALE_PER_GROUP ? ((const u32*)scales)[lane_id()] : ((const u16*)scales)[lane_id()];
+        return scale_pair(dots[0], dots[1], groups.x, groups.z, lane_scales);
     }
 
-    static DEVICE uint4 row_scales(const u8* chunk, u32 lane) {
+    static DEVICE uint4 scales_of_row(const u8* chunk, u32 lane) {
         if (SCALE_PER_GROUP) return ((const uint4*)(chunk + CODE_BYTES))[lane / 4];
-        const uint2 own = ((const uint2*)(chunk + CODE_BYTES))[lane / 4];
-        return {own.x, own.y, 0, 0};
+        const uint2 halves = ((const uint2*)(chunk + CODE_BYTES))[lane / 4];
+        return {halves.x, halves.y, 0, 0};
     }
     static DEVICE u32 scales_of_pair(uint4 row, int pair) {
         return SCALE_PER_GROUP ? word_of(row, pair) : word_of(row, pair / 2) >> pair % 2 * 16;
@@ -157,10 +157,10 @@ template <class Storage> struct MaskedCodes : Storage {
         uint4 scales[2];
 #pragma unroll
         for (int tile = 0; tile < 2; ++tile) {
-            const LaneWords own = words_of(chunks[tile], lane);
-            words[tile][0] = own.first;
-            words[tile][1] = own.second;
-            scales[tile] = row_scales(chunks[tile], lane);
+            const LaneWords lane_words = words_of(chunks[tile], lane);
+            words[tile][0] = lane_words.first;
+            words[tile][1] = lane_words.second;
+            scales[tile] = scales_of_row(chunks[tile], lane);
         }
         float parts[4][4];
 #pragma unroll
@@ -198,10 +198,10 @@ template <class Storage> struct MaskedCodes : Storage {
     struct WideReader {
         LaneWords words;
         uint4 scales;
-        u32 flip;  // hidden from the compiler, which would spend an instruction on each constant
+        u32 flip;  // A constant that is hidden from the compiler, which would spend an instruction on each use.
 
         DEVICE WideReader(const u8* chunk, u32 lane)
-            : words(words_of(chunk, lane)), scales(row_scales(chunk, lane)), flip(0x40 * EACH_BYTE + lane / 32) {}
+            : words(words_of(chunk, lane)), scales(scales_of_row(chunk, lane)), flip(0x40 * EACH_BYTE + lane / 32) {}
         DEVICE uint4 bytes(int group, int) const {
             auto word = [&](int i) {
                 const u32 top = word_in(words, group % 2, i) * (1 << (8 - CODE_BITS - code_shift(group)));

@@ -10,7 +10,7 @@ struct LaneWords {
 template <class Sizes> struct PlainWords : Sizes {
     using Stored = LaneWords;
 
-    template <class ReadArgs> static DEVICE Stored load(const u8* chunk, u32 lane, ReadArgs read) {
+    template <class Read> static DEVICE Stored load(const u8* chunk, u32 lane, Read read) {
         const uint4 first = read((const uint4*)chunk + lane);
         return {first, Sizes::CODE_BITS == 1 ? first : read((const uint4*)chunk + 32 + lane)};
     }
@@ -36,7 +36,7 @@ struct Base3Words : CompactSizes {
         u32 tail;  // a nibble for bytes 0, 2, 1 and 3: the highest code of word 6, then of word 7
     };
 
-    template <class ReadArgs> static DEVICE Stored load(const u8* chunk, u32 lane, ReadArgs read) {
+    template <class Read> static DEVICE Stored load(const u8* chunk, u32 lane, Read read) {
         return {read((const uint4*)chunk + lane), read((const uint2*)(chunk + MIDDLE) + lane),
                 read((const u16*)(chunk + TAIL) + lane)};
     }

@@ -1,4 +1,4 @@
-// From a file's blocks to a layout of `layouts.cuh`. A thread writes what one lane will read from one chunk.
+// Turns a file's blocks into a layout of `layouts.cuh`. A thread writes what one lane will read from one chunk.
 #pragma once
 #include "weights/layouts.cuh"
 

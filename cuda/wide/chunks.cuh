@@ -1,4 +1,4 @@
-// The arithmetic of a wide product: a warp's two chunks times N tokens.
+// The arithmetic of a wide matmul: a warp's two chunks times N tokens.
 #pragma once
 #include "weights/layouts.cuh"
 #if TIER < 90
@@ -19,7 +19,7 @@ struct ItemInputs {
     DEVICE u8* values(int pair, int token = 0) const { return all_values + (pair * tokens + token) * 2 * GROUP; }
     DEVICE float2* scales(int pair, int token) const { return all_scales + pair * tokens + token; }
 
-    // The place of inputs 16q + 4i..+3 of a group: as wgmma reads them, or as `add_dots` does.
+    // Returns the place of inputs 16q + 4i..+3 of a group: as wgmma reads them, or as `add_dots` does.
     DEVICE u32& word(int token, int group, int q, int i) const {
         if (TIER >= 90) return ((u32*)values(group / 2, token))[((group % 2 * 4 + i) ^ token % 8) * 4 + q];
         return ((u32*)values(group / 2, token & ~7))[((group % 2 * 8 + token % 8) * 4 + q) * 4 + i];
@@ -57,7 +57,7 @@ template <int N> struct GroupDots {
         warpgroup_await(c, later);
 #endif
 #pragma unroll
-        for (int i = 0; i < N / 2; ++i) {  // older cards convert slowly
+        for (int i = 0; i < N / 2; ++i) {  // Older cards are slow to convert integers.
             const int sum = c[i / 4][i % 4];
             dots[i / 4][i % 4] = TIER >= 90 ? sum : __int_as_float(sum) - ROUNDING_OFFSET;
         }
@@ -66,33 +66,33 @@ template <int N> struct GroupDots {
 
 template <int N, class Layout>
 DEVICE void add_chunks(Sums<N>& sums, const u8* const (&chunks)[2], u32 lane, const ItemInputs& inputs) {
-    constexpr int RUNS = Layout::SCALE_WIDTH < GROUP ? 2 : 1;  // of a group, each with its own scale
-    constexpr int COUNT = CHUNK_GROUPS * RUNS;
-    constexpr int AHEAD = TIER >= 90;  // groups
+    constexpr int PARTS = Layout::SCALE_WIDTH < GROUP ? 2 : 1;  // The parts of a group that each have a scale.
+    constexpr int COUNT = CHUNK_GROUPS * PARTS;
+    constexpr int AHEAD = TIER >= 90;  // This many groups are started early.
     const typename Layout::WideReader readers[2] = {{chunks[0], lane}, {chunks[1], lane}};
     GroupDots<N> queue[AHEAD + 1];
-    Sums<N> runs[2 * RUNS];  // of a pair
-    Sums<N> halves[2];  // as `sum_quarters` adds up the pairs
+    Sums<N> parts[2 * PARTS];  // The sums of a pair of groups.
+    Sums<N> halves[2];  // The pairs are added up as `sum_quarters` does.
 #pragma unroll
     for (int step = -AHEAD; step < COUNT; ++step) {
-        if (const int next = step + AHEAD, group = next / RUNS; next < COUNT)
-            queue[next % (AHEAD + 1)].start(readers[0].bytes(group, next % RUNS), readers[1].bytes(group, next % RUNS),
-                                            inputs, group);
+        if (const int next = step + AHEAD, group = next / PARTS; next < COUNT)
+            queue[next % (AHEAD + 1)].start(readers[0].bytes(group, next % PARTS),
+                                            readers[1].bytes(group, next % PARTS), inputs, group);
         if (step < 0) continue;
-        if (TIER < 75 && RUNS > 1) __syncwarp();  // or all the inputs are loaded at once, and spilled
-        queue[step % (AHEAD + 1)].finish(runs[step % (2 * RUNS)], step + 1 < COUNT);
-        if ((step + 1) % (2 * RUNS)) continue;
-        const int pair = step / (2 * RUNS);
+        if (TIER < 75 && PARTS > 1) __syncwarp();  // Otherwise all the inputs are loaded at once, and spilled.
+        queue[step % (AHEAD + 1)].finish(parts[step % (2 * PARTS)], step + 1 < COUNT);
+        if ((step + 1) % (2 * PARTS)) continue;
+        const int pair = step / (2 * PARTS);
 #pragma unroll
         for (int n = 0; n < N / 8; ++n) {
             const uint4 scales = ((const uint4*)inputs.scales(pair, 8 * n))[lane % 4];
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 auto group = [&](int odd) {
-                    if constexpr (RUNS == 1)
-                        return runs[odd][n][i];
+                    if constexpr (PARTS == 1)
+                        return parts[odd][n][i];
                     else
-                        return readers[i / 2].group_sum(2 * pair + odd, runs[2 * odd][n][i], runs[2 * odd + 1][n][i]);
+                        return readers[i / 2].group_sum(2 * pair + odd, parts[2 * odd][n][i], parts[2 * odd + 1][n][i]);
                 };
                 const float part = readers[i / 2].join(pair, group(0), group(1), word_of(scales, i % 2 * 2),
                                                        word_of(scales, i % 2 * 2 + 1));

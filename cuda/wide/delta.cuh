@@ -7,7 +7,7 @@
 #include "step/deltanet.cuh"
 #include "wide/inputs.cuh"
 
-constexpr int QUARTER_PAIRS = DELTA_SIZE / 8;  // of rows
+constexpr int QUARTER_PAIRS = DELTA_SIZE / 8;  // The pairs of rows in a quarter of the state.
 
 struct DeferringScratch {
     HeadVectors vectors;
@@ -20,7 +20,7 @@ static_assert(sizeof(DeferringScratch) <= DEFERRING_SHARED_BYTES, "gpu/abi.py di
 struct DeferringHead {
     const Step& step;
     const Phase& phase;
-    const Matrix& reader;  // of its output, if that is to be quantised here
+    const Matrix& reader;  // The matrix that reads the output, if that is to be quantised here.
     int token;
     Row row;
     int head;
@@ -117,7 +117,7 @@ struct DeferringHead {
                                true);
         ((u16*)shared.packets)[threadIdx.x] = packet_bits(output, threadIdx.x % 8 == 0) >> 16;
         __syncthreads();
-        const int own = threadIdx.x % (DELTA_SIZE / 8);
-        if (!warp_id()) quantise_directly(step, reader, token, target / 8 + own, shared.packets[own]);
+        const int packet = threadIdx.x % (DELTA_SIZE / 8);
+        if (!warp_id()) quantise_directly(step, reader, token, target / 8 + packet, shared.packets[packet]);
     }
 };

@@ -1,21 +1,21 @@
-// Between two products of a wide step: the end of a residual product, and the next one's input.
+// The work between two matmuls of a wide step: it finishes a residual matmul, and makes the next one's input.
 #pragma once
 #include "step/gather.cuh"
 #include "wide/chunks.cuh"
 
-constexpr int INPUT_PACKETS = MAX_HIDDEN / SLICE_WIDTH;  // for a thread, so a block takes MAX_HIDDEN inputs
+constexpr int INPUT_PACKETS = MAX_HIDDEN / SLICE_WIDTH;  // For each thread, so a block takes MAX_HIDDEN inputs.
 using Packets = uint4[INPUT_PACKETS];
 
-// Of each packet, behind the room that rotating takes.
+// Returns each packet's sum of squares. They lie behind the room that rotating takes.
 DEVICE u32* shared_squares() { return (u32*)(scratch() + 2 * MAX_HIDDEN); }
 static_assert(2 * MAX_HIDDEN + MAX_HIDDEN / 2 <= MIXER_BYTES, "the rows would overlap");
 
-// Joins the runs that a residual product left as this phase's input, for one token. It does what `post_residual`
-// does, with a whole packet to a thread, and keeps the packets that `gatherer` would read. Only dense gates need them
-// posted.
-DEVICE void add_runs(const WideOp& op, bool has_gates, Packets& packets) {
+// Adds up the split-K slices that a residual matmul left as this phase's input, for one token. It does what
+// `post_residual` does, with a whole packet to a thread, and keeps the packets that `gatherer` would read. Only dense
+// gates need them posted.
+DEVICE void add_k_slices(const WideOp& op, bool has_gates, Packets& packets) {
     const Step& step = op.step();
-    float runs[INPUT_PACKETS][SPLIT_RUNS][8];
+    float slices[INPUT_PACKETS][K_SLICES][8];
     float values[INPUT_PACKETS][8];
     float gains[INPUT_PACKETS][8];
     auto channel_of = [](int i) { return int(gatherer() + i * THREADS) * 8; };
@@ -23,9 +23,9 @@ DEVICE void add_runs(const WideOp& op, bool has_gates, Packets& packets) {
     for (int i = 0; i < INPUT_PACKETS; ++i) {
         if (channel_of(i) >= step.hidden) break;
 #pragma unroll
-        for (int run = 0; run < SPLIT_RUNS; ++run)
-            load_eight((const float*)op.input() + run * step.hidden + channel_of(i), runs[i][run]);
-        load_eight(op.own(step.residual) + channel_of(i), values[i]);
+        for (int slice = 0; slice < K_SLICES; ++slice)
+            load_eight((const float*)op.input() + slice * step.hidden + channel_of(i), slices[i][slice]);
+        load_eight(op.token_copy(step.residual) + channel_of(i), values[i]);
         load_eight(op.phase().gain + channel_of(i), gains[i]);
     }
 #pragma unroll
@@ -35,18 +35,18 @@ DEVICE void add_runs(const WideOp& op, bool has_gates, Packets& packets) {
         float (&x)[8] = values[i];
 #pragma unroll
         for (int j = 0; j < 8; ++j)
-            x[j] += sum_quarters({runs[i][0][j], runs[i][1][j], runs[i][2][j], runs[i][3][j]});
+            x[j] += sum_quarters({slices[i][0][j], slices[i][1][j], slices[i][2][j], slices[i][3][j]});
         auto pair = [&](int j) {
             return __byte_perm(packet_bits(x[j] * gains[i][j], !j), packet_bits(x[j + 1] * gains[i][j + 1], false),
                                0x7632);
         };
-        auto squares = [&](int j) { return x[j] * x[j] + x[j + 4] * x[j + 4]; };  // in the order of `lane_sum`
+        auto squares = [&](int j) { return x[j] * x[j] + x[j + 4] * x[j + 4]; };  // In the order of `lane_sum`.
         packets[i] = {pair(0), pair(2), pair(4), pair(6)};
-        if (has_gates) op.own(step.scaled)[channel_of(i) / 8] = packets[i];
+        if (has_gates) op.token_copy(step.scaled)[channel_of(i) / 8] = packets[i];
         shared_squares()[channel_of(i) / 8] = tagged(sum_quarters({squares(0), squares(2), squares(1), squares(3)}), 0);
-        store_eight(op.own(step.residual) + channel_of(i), x);
-        if (op.phase().tap != NO_TAP)
-            store_eight(tap_of(step, op.phase().tap, op.row(), op.position()) + channel_of(i), x);
+        store_eight(op.token_copy(step.residual) + channel_of(i), x);
+        if (op.phase().hidden_state != NOT_SAVED)
+            store_eight(saved_hidden_state(step, op.phase().hidden_state, op.row(), op.position()) + channel_of(i), x);
     }
 }
 
@@ -56,17 +56,17 @@ DEVICE Slice part_of_input(const WideOp& op, int part) {
             min(MAX_HIDDEN / CHUNK_WIDTH, matrix.columns - part * (MAX_HIDDEN / CHUNK_WIDTH))};
 }
 
-// Puts a token's inputs 8 * packet onwards where the product reads them.
+// Puts a token's inputs 8 * packet onwards where the matmul reads them.
 DEVICE void store_quantised(const Step& step, const Matrix& matrix, int token, u32 packet, Quantised quantised) {
     const int group = packet / 8 % CHUNK_GROUPS;
-    const int own = token % ITEM_TOKENS;
+    const int in_item = token % ITEM_TOKENS;
     const ItemInputs inputs(step.quantised + packet / (CHUNK_WIDTH / 8) * step.tokens * COLUMN_TOKEN_BYTES, step.tokens,
-                            token - own, min(step.tokens, ITEM_TOKENS));
-    inputs.word(own, group, packet / 2 % 4, packet % 2 * 2) = quantised.values.x;
-    inputs.word(own, group, packet / 2 % 4, packet % 2 * 2 + 1) = quantised.values.y;
+                            token - in_item, min(step.tokens, ITEM_TOKENS));
+    inputs.word(in_item, group, packet / 2 % 4, packet % 2 * 2) = quantised.values.x;
+    inputs.word(in_item, group, packet / 2 % 4, packet % 2 * 2 + 1) = quantised.values.y;
     with_layout(matrix.layout, [&](auto layout) {
         const float scale = layout.wide_scale(quantised.group.scale, group);
-        if (packet % 8 == 0) ((float*)inputs.scales(group / 2, own))[group % 2] = scale;
+        if (packet % 8 == 0) ((float*)inputs.scales(group / 2, in_item))[group % 2] = scale;
     });
 }
 
@@ -80,7 +80,7 @@ DEVICE void quantise_part(const WideOp& op, int part, const Packets& packets) {
                                : quantise_packets<INPUT_PACKETS, false>(op, slice, packets, store);
 }
 
-// For a product that does not rotate, a kernel that has whole groups of its input may spare the launch of another.
+// For a matmul that does not rotate, a kernel that has whole groups of its input may spare the launch of another.
 // A whole warp calls it, with whole groups of packets.
 DEVICE void quantise_directly(const Step& step, const Matrix& matrix, int token, int index, uint4 packet) {
     const int shift = index / 8 % CHUNK_GROUPS & matrix.shift_mask;

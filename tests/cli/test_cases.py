@@ -1,4 +1,4 @@
-"""Nothing is lost, and nothing goes wrong in silence: odd models, odd streams and llama.cpp's habits."""
+"""Nothing is lost or goes wrong in silence, with odd models, streams and llama.cpp's habits."""
 
 import json
 import os
@@ -33,28 +33,52 @@ from tests.support.models import write_scripted
 pytestmark = pytest.mark.usefixtures("keeps")
 
 EOS, CLOSE = "<|im_end|>", "</think>"
-# Scripted models start to think after a tab, and to answer after a colon or the newline that closes the thinking.
-TEMPLATE = "{{ messages[0].content }}{{ '<think></think>:' if enable_thinking is false else '<think>\\t' }}"
+# Scripted models start to think after a tab. They answer after a colon, or after the newline that
+# closes the thinking.
+TEMPLATE = (
+    "{{ messages[0].content }}"
+    "{{ '<think></think>:' if enable_thinking is false else '<think>\\t' }}"
+)
 MARKED = {"tokenizer.chat_template": TEMPLATE}
 
 
 @pytest.fixture
 def saying(tmp_path):
-    return lambda *chains: ("-m", write_scripted(tmp_path / "model.gguf", *chains, **MARKED), "--device", "cpu")
+    return lambda *chains: (
+        "-m",
+        write_scripted(tmp_path / "model.gguf", *chains, **MARKED),
+        "--device",
+        "cpu",
+    )
 
 
 @pytest.mark.parametrize("option", ["--logits-out", "--lookup-cache", "--prompt-cache"])
 def test_no_output_replaces_an_input_or_another_kind_of_file(option, tmp_path):
     other, empty = shutil.copy(DEMO, tmp_path), tmp_path / "empty"
     empty.touch()
-    cli(*CPU, "-p", QUESTION * 9, "-n", "0", option, other, status=2 if option == "--logits-out" else 0)
-    assert "would overwrite the file of -sysf" in cli(*CPU, "-p", "Hi", "-sysf", empty, option, empty, status=2)[1]
+    cli(
+        *CPU,
+        "-p",
+        QUESTION * 9,
+        "-n",
+        "0",
+        option,
+        other,
+        status=2 if option == "--logits-out" else 0,
+    )
+    assert (
+        "would overwrite the file of -sysf"
+        in cli(*CPU, "-p", "Hi", "-sysf", empty, option, empty, status=2)[1]
+    )
     assert "file of stdout" in shell(f"$B -p Hi {option} new > new", status=2, cwd=tmp_path)[1]
     assert (tmp_path / "demo.gguf").read_bytes() == DEMO.read_bytes() and not empty.read_bytes()
 
 
 def test_closed_streams_corrupt_no_file(tmp_path):
-    shell("$B -p Hello --logits-out want.npy; $B -p Hello -v --logits-out got.npy 2>&- <&-", cwd=tmp_path)
+    shell(
+        "$B -p Hello --logits-out want.npy; $B -p Hello -v --logits-out got.npy 2>&- <&-",
+        cwd=tmp_path,
+    )
     assert "stdout" in shell("$B -p Hello --logits-out got.npy >&-", status=1, cwd=tmp_path)[1]
     assert np.array_equal(np.load(tmp_path / "got.npy"), np.load(tmp_path / "want.npy"))
     assert shell("$B --help > /dev/full", status=1)[1].count("\n") == 1
@@ -62,14 +86,25 @@ def test_closed_streams_corrupt_no_file(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_other_signals_clean_up_as_ctrl_c_does(number, tmp_path):
-    files = ("--logits-out", "logits.npy", "--lookup-cache", "lookup", "--spec-ngram-mod-n-match", "2")
+    files = (
+        "--logits-out",
+        "logits.npy",
+        "--lookup-cache",
+        "lookup",
+        "--spec-ngram-mod-n-match",
+        "2",
+    )
     command = [*COMMAND, *CPU, "-p", "Hello", "--ignore-eos", "-n", "-1", *files]
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=-1, stderr=-1, env=ENVIRONMENT, cwd=tmp_path
     ) as process:
         process.stdout.read(5)
         process.send_signal(number)
-        assert (process.wait(30), process.stderr.read(), os.listdir(tmp_path)) == (128 + number, b"", ["lookup"])
+        assert (process.wait(30), process.stderr.read(), os.listdir(tmp_path)) == (
+            128 + number,
+            b"",
+            ["lookup"],
+        )
 
 
 def test_a_reply_without_an_answer_fails(saying):
@@ -81,7 +116,10 @@ def test_a_reply_without_an_answer_fails(saying):
 
 def test_a_turn_that_ends_while_thinking_is_closed_once(saying):
     out, err = cli(*saying(["\t", "h", EOS], ["\n", "Y", EOS]), "-p", "Hi", "--json")
-    assert (json.loads(out)["reasoning"], json.loads(out)["text"]) == ("h", "Y") and "thinking was closed" in err
+    assert (json.loads(out)["reasoning"], json.loads(out)["text"]) == (
+        "h",
+        "Y",
+    ) and "thinking was closed" in err
     err = cli(*saying(["\t", "h", EOS], ["\n", EOS]), "-p", "Hi", "-q", status=1)[1]
     assert "ended its turn" in err and "-n" not in err
 
@@ -91,7 +129,10 @@ def test_thinking_that_never_ends(saying, monkeypatch):
     assert "--temp auto" in cli(*model, "-p", "Hi", "-n", "20", status=1)[1]
     assert "raise -c" in cli(*model, "-p", "Hi", "-c", "20", status=1)[1]
     monkeypatch.setattr("bonsai_run.options.request.DEFAULT_TOKENS", 50)
-    with bonsai_run.load(model[1], device="cpu") as loaded, pytest.warns(match="`temperature=auto`"):
+    with (
+        bonsai_run.load(model[1], device="cpu") as loaded,
+        pytest.warns(match="`temperature=auto`"),
+    ):
         reply = loaded.generate("Hi")
         assert (reply.read(), reply.reasoning, reply.error) == ("Y", "ab" * 25, None)
 
@@ -100,7 +141,11 @@ def test_escape_codes_reach_a_pipe_but_no_terminal(saying):
     model, (reader, writer), seen = saying([":", "\x1b", "[", "2", "J", EOS]), pty.openpty(), b""
     assert cli(*model, "-p", "Hi", "-rea", "off")[0] == "\x1b[2J\n"
     subprocess.run(
-        [*COMMAND, *model, "-p", "Hi", "-rea", "off"], stdin=writer, stdout=writer, env=ENVIRONMENT, check=True
+        [*COMMAND, *model, "-p", "Hi", "-rea", "off"],
+        stdin=writer,
+        stdout=writer,
+        env=ENVIRONMENT,
+        check=True,
     )
     os.close(writer)
     with suppress(OSError):
@@ -112,7 +157,9 @@ def test_repeated_files(tmp_path):
     for name in "ab":
         (tmp_path / name).write_text(name + "\n")
     assert prompt_tokens("-f", "a", "-f", "b", cwd=tmp_path) == prompt_tokens("-p", "a\n\nb")
-    rows = json.loads(cli("bench", *CPU, "-m", DEMO, "-p", "1", "-n", "0", "-r", "1", "-o", "json")[0])
+    rows = json.loads(
+        cli("bench", *CPU, "-m", DEMO, "-p", "1", "-n", "0", "-r", "1", "-o", "json")[0]
+    )
     assert len(rows) == 2
 
 
@@ -140,7 +187,12 @@ def test_nothing_is_dropped_without_a_warning(arguments, stdin, warning, tmp_pat
     [
         ("--batch - -sysf -", b"Hi", 2, "all read stdin"),
         ("-p a -sys Be --chat-template-file -", b"{{ messages[0].role }}", 1, "leaves out"),
-        ("--messages -", b'[{"role": "user", "content": "a", "content": "b"}]', 1, '"content" twice'),
+        (
+            "--messages -",
+            b'[{"role": "user", "content": "a", "content": "b"}]',
+            1,
+            '"content" twice',
+        ),
         ("--tools - -p a", b'[{"name": "f"}]', 1, "cannot show the model any tools"),
         ("--tool-choice required -p a", b"", 2, "needs --tools"),
         ("--doc - -p a", ("a" + "\u0301\u0323" * 100_000).encode(), 1, "combining marks"),
@@ -176,8 +228,13 @@ def test_the_one_message_that_applies(arguments, stdin, status, cause):
 
 def test_other_commands(tmp_path):
     assert "--device cpu" not in cli("check", "-m", "demo", CUDA_VISIBLE_DEVICES="", status=1)[1]
-    assert "tg1" in cli("bench", *CPU, "-p", "0", "-n", "1", "-r", "1", "--spec-type", "none,none")[0]
-    assert "no MTP block" in cli("synth", tmp_path / "model.gguf", "--shape", "1.7B", "--drafter", "mtp", status=2)[1]
+    assert (
+        "tg1" in cli("bench", *CPU, "-p", "0", "-n", "1", "-r", "1", "--spec-type", "none,none")[0]
+    )
+    assert (
+        "no MTP block"
+        in cli("synth", tmp_path / "model.gguf", "--shape", "1.7B", "--drafter", "mtp", status=2)[1]
+    )
 
 
 def test_perplexity_past_any_float(monkeypatch):
@@ -185,7 +242,9 @@ def test_perplexity_past_any_float(monkeypatch):
 
     monkeypatch.setattr(perplexity, "log_softmax", lambda row: np.full_like(row, -1e4))
     with pytest.raises(bonsai_run.BonsaiError, match="mean loss"):
-        perplexity.Scorer(bonsai_run.load("demo", device="cpu"), print).measure(QUESTION * 4, 8, 1, None)
+        perplexity.Scorer(bonsai_run.load("demo", device="cpu"), print).measure(
+            QUESTION * 4, 8, 1, None
+        )
 
 
 def test_output_is_always_json():
@@ -205,7 +264,9 @@ def test_output_is_always_json():
 def test_a_budget_of_nothing_has_true_timings():
     start = time.perf_counter()
     timings = as_json(*CPU, "-p", QUESTION * 20, "--reasoning-budget", "0", "-n", "9")["timings"]
-    assert timings["predicted_ms"] / 10 < timings["prompt_ms"] < 1000 * (time.perf_counter() - start)
+    assert (
+        timings["predicted_ms"] / 10 < timings["prompt_ms"] < 1000 * (time.perf_counter() - start)
+    )
 
 
 def test_a_template_file_loses_one_last_newline(tmp_path):
@@ -214,12 +275,18 @@ def test_a_template_file_loses_one_last_newline(tmp_path):
 
 
 def test_verbose_names_the_pack_and_rotation(checkpoint_of):
-    err = cli("-m", checkpoint_of("rotated-tied").path, "--device", "cpu", "--ids", "1", "-n", "0", "-v")[1]
+    err = cli(
+        "-m", checkpoint_of("rotated-tied").path, "--device", "cpu", "--ids", "1", "-n", "0", "-v"
+    )[1]
     assert "(PTQ1_0, Hadamard rotation in blocks of 512)" in err and "Sampling(" not in err
-    assert "no low-bit file" in cli("-m", checkpoint_of("floats").path, "--device", "cpu", "--ids", "1", "-n", "0")[1]
+    assert (
+        "no low-bit file"
+        in cli("-m", checkpoint_of("floats").path, "--device", "cpu", "--ids", "1", "-n", "0")[1]
+    )
 
 
-VENDORS = """-ngl 99 -fa on -c 8192 --log-disable --temp 0.5 --top-p 0.85 --top-k 20 --min-p 0 --reasoning-budget 0
+VENDORS = """-ngl 99 -fa on -c 8192 --log-disable --temp 0.5 --top-p 0.85 --top-k 20 --min-p 0
+    --reasoning-budget 0
     --reasoning-format none --chat-template-kwargs '{"enable_thinking": false}' -st"""
 
 
@@ -229,7 +296,10 @@ def test_the_vendors_command_line_and_the_users_after_it():
     assert cli(*options, *ignored, CUDA_VISIBLE_DEVICES="") == (ANSWER + "\n", "")
     out, err = cli(*options, "--device", "none", "-rea", "on", "--reasoning-budget", "-1", "-v")
     assert out == f"<think>\n{THINKING}\n</think>\n\n{ANSWER}\n" and "tok/s" in err
-    assert "--device cpu" in cli(*options, "--device", "CUDA77", status=1)[1] and gpu_index("CUDA77") == 77
+    assert (
+        "--device cpu" in cli(*options, "--device", "CUDA77", status=1)[1]
+        and gpu_index("CUDA77") == 77
+    )
 
 
 def test_what_a_word_means_does_not_depend_on_the_files_that_exist(tmp_path):
@@ -245,22 +315,45 @@ def test_a_home_folder_is_expanded(tmp_path):
 
 def test_a_broken_template_fails_a_batch_once(tmp_path):
     (tmp_path / "template").write_text("{% if %}")
-    rows, err = batch(*CPU, "--chat-template-file", tmp_path / "template", lines=[{"prompt": "Hi"}] * 3, status=1)
+    rows, err = batch(
+        *CPU, "--chat-template-file", tmp_path / "template", lines=[{"prompt": "Hi"}] * 3, status=1
+    )
     assert rows == [] and "chat template failed in line 1" in err
 
 
 def test_other_spellings():
-    long = ("-dev", "none", "--predict", "99", "--reverse-prompt", " is", "--spec-draft-model", DEMO)
+    long = (
+        "-dev",
+        "none",
+        "--predict",
+        "99",
+        "--reverse-prompt",
+        " is",
+        "--spec-draft-model",
+        DEMO,
+    )
     assert cli("-m", "demo", "-p", QUESTION, *long)[0] == "A bonsai\n"
     assert prompt_tokens("--no-conversation", "-e", "-p", r"\x2b\n\\n\q") == [*b"+\n\\n\\q"]
     assert "temperature 0.7" in cli(*CPU, "-p", "Hi", "-n", "0", "--temp", "auto", "-v")[1]
     plain, varied = (
-        as_json(*CPU, "--ids", "5", "-n", "40", "--ignore-eos", "--frequency-penalty", "99", "--repeat-last-n", n)[
-            "tokens"
-        ]
+        as_json(
+            *CPU,
+            "--ids",
+            "5",
+            "-n",
+            "40",
+            "--ignore-eos",
+            "--frequency-penalty",
+            "99",
+            "--repeat-last-n",
+            n,
+        )["tokens"]
         for n in ("0", "-1")
     )
     assert len(set(plain)) < len(set(varied)) == 40
     model = bonsai_run.load("demo")
     model.checkpoint.metadata["general.sampling.temp"] = 0.25
-    assert (model.sampling(temperature="auto").temperature, model.sampling().temperature) == (0.25, 0)
+    assert (model.sampling(temperature="auto").temperature, model.sampling().temperature) == (
+        0.25,
+        0,
+    )

@@ -6,7 +6,7 @@ import pytest
 import bonsai_run
 from bonsai_run.cli import check
 from bonsai_run.gpu import encode, engine
-from bonsai_run.gpu.abi import Kind
+from bonsai_run.gpu.abi import OpKind
 from tests.support.command import ANSWER, QUESTION
 from tests.support.devices import devices
 
@@ -48,7 +48,7 @@ def test_seeded_fault(label, buffer, part, device, on_device, checkpoint_of, mon
             values[np.random.default_rng(0).random(len(values)) < 0.25] = 0
         else:
             values = stream.read(target, np.float32)
-            values[:: 1 if op.kind == Kind.PROJECT else 3] *= -1
+            values[:: 1 if op.kind == OpKind.PROJECT else 3] *= -1
         stream.write(target, values)
         return buffers
 
@@ -66,8 +66,12 @@ def test_a_wrong_sampler_fails(device, on_device, checkpoint_of, monkeypatch):
     monkeypatch.setattr(check, "CHECK_TOKENS", 9)
     with bonsai_run.load(checkpoint_of("rotated-untied").path, device=on_device) as model:
         assert check.check(model).passed
-        right = encode.sample_params
-        monkeypatch.setattr(encode, "sample_params", lambda own, size: right(type(own)(bonsai_run.Sampling(99)), size))
+        right = encode.row_params
+        monkeypatch.setattr(
+            encode,
+            "row_params",
+            lambda params, size: right(type(params)(bonsai_run.Sampling(99)), size),
+        )
         assert check.check(model).worst.part == "the sampler"
 
 

@@ -18,7 +18,17 @@ from bonsai_run import __main__ as program
 from bonsai_run.cli import input as files
 from bonsai_run.cli.commands import MAIN
 from bonsai_run.system import DEMO
-from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, THINKING, as_json, cli, prompt_tokens
+from tests.support.command import (
+    ANSWER,
+    COMMAND,
+    CPU,
+    ENVIRONMENT,
+    QUESTION,
+    THINKING,
+    as_json,
+    cli,
+    prompt_tokens,
+)
 from tests.support.devices import devices
 from tests.support.models import relative_error
 
@@ -31,13 +41,19 @@ def first_tokens(text, count):
 
 
 def test_stdout_is_the_answer_alone(demo):
-    assert cli(*demo, "-p", QUESTION, LC_ALL="C", PYTHONUTF8="0", PYTHONIOENCODING="ascii") == (ANSWER + "\n", "")
+    assert cli(*demo, "-p", QUESTION, LC_ALL="C", PYTHONUTF8="0", PYTHONIOENCODING="ascii") == (
+        ANSWER + "\n",
+        "",
+    )
 
 
 def test_json_and_logits(demo, tmp_path):
     result = as_json(*demo, "-p", QUESTION, "--logits-out", tmp_path / "logits.npy")
     assert (result["text"], result["reasoning"], result["stop_reason"]) == (ANSWER, THINKING, "eos")
-    assert result["timings"]["predicted_n"] == len(result["tokens"]) and result["timings"]["predicted_per_second"] > 0
+    assert (
+        result["timings"]["predicted_n"] == len(result["tokens"])
+        and result["timings"]["predicted_per_second"] > 0
+    )
     logits = np.load(tmp_path / "logits.npy")
     assert logits.dtype == np.float32
     assert logits[len(result["prompt_tokens"]) - 1 :].argmax(axis=1).tolist() == result["tokens"]
@@ -45,12 +61,21 @@ def test_json_and_logits(demo, tmp_path):
 
 def test_quantised_cache(demo, tmp_path):
     logits = {}
-    for keys, values in (("f16", "f16"), ("q8_0", "f16"), ("q4_0", "f16"), ("f16", "q8_0"), ("f16", "q4_0")):
+    for keys, values in (
+        ("f16", "f16"),
+        ("q8_0", "f16"),
+        ("q4_0", "f16"),
+        ("f16", "q8_0"),
+        ("f16", "q4_0"),
+    ):
         options = ("-ctk", keys, "-ctv", values, "--logits-out", tmp_path / "logits.npy")
         assert cli(*demo, "-p", QUESTION, *options) == (ANSWER + "\n", "")
         logits[keys, values] = np.load(tmp_path / "logits.npy")
     error = {types: relative_error(rows, logits["f16", "f16"]) for types, rows in logits.items()}
-    assert 0 < error["q8_0", "f16"] < error["q4_0", "f16"] and 0 < error["f16", "q8_0"] < error["f16", "q4_0"]
+    assert (
+        0 < error["q8_0", "f16"] < error["q4_0", "f16"]
+        and 0 < error["f16", "q8_0"] < error["f16", "q4_0"]
+    )
 
 
 def test_reasoning_budget(demo):
@@ -60,7 +85,10 @@ def test_reasoning_budget(demo):
 
 def test_one_seed_gives_one_output(demo):
     texts = [
-        as_json(*demo, "--ids", "5", "--temp", "9", "-n", "30", "--ignore-eos", "-s", seed)["tokens"] for seed in "112"
+        as_json(*demo, "--ids", "5", "--temp", "9", "-n", "30", "--ignore-eos", "-s", seed)[
+            "tokens"
+        ]
+        for seed in "112"
     ]
     assert texts[0] == texts[1] != texts[2]
 
@@ -76,12 +104,26 @@ def test_batch(demo):
     text = "".join(json.dumps(line) + "\r\n\r\n" for line in lines) + "{oops"
     out, err = cli(*demo, "--batch", "-", stdin=text.encode("utf-16"), status=1)
     rows = [json.loads(line) for line in out.splitlines()]
-    assert [row.get("line") for row in rows] == [None, 3, 5, None, 9, 11] and "4 of 6 lines failed" in err
-    assert (rows[0]["id"], rows[0]["text"], rows[2]["id"], rows[3]["text"][:8]) == (7, ANSWER, "x", "one, two")
+    assert [row.get("line") for row in rows] == [
+        None,
+        3,
+        5,
+        None,
+        9,
+        11,
+    ] and "4 of 6 lines failed" in err
+    assert (rows[0]["id"], rows[0]["text"], rows[2]["id"], rows[3]["text"][:8]) == (
+        7,
+        ANSWER,
+        "x",
+        "one, two",
+    )
 
 
 def test_batch_answers_each_line_as_it_arrives():
-    with subprocess.Popen([*COMMAND, *CPU, "--batch", "-"], stdin=-1, stdout=-1, env=ENVIRONMENT, bufsize=0) as process:
+    with subprocess.Popen(
+        [*COMMAND, *CPU, "--batch", "-"], stdin=-1, stdout=-1, env=ENVIRONMENT, bufsize=0
+    ) as process:
         for _ in range(2):
             process.stdin.write(json.dumps({"prompt": QUESTION}).encode() + b"\n")
             assert json.loads(process.stdout.readline())["text"] == ANSWER
@@ -90,7 +132,9 @@ def test_batch_answers_each_line_as_it_arrives():
 @pytest.mark.parametrize(("how", "status"), [("pipe", 0), ("interrupt", 130)])
 def test_closed_pipe_and_ctrl_c_end_the_run_quietly(how, status, demo):
     arguments = [*COMMAND, *demo, "-p", "Hello", "--ignore-eos", "-n", "-1"]
-    with subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=-1, stderr=-1, env=ENVIRONMENT) as process:
+    with subprocess.Popen(
+        arguments, stdin=subprocess.DEVNULL, stdout=-1, stderr=-1, env=ENVIRONMENT
+    ) as process:
         process.stdout.read(5)
         process.stdout.close() if how == "pipe" else process.send_signal(signal.SIGINT)
         assert (process.wait(30), process.stderr.read()) == (status, b"")
@@ -107,7 +151,14 @@ def test_limits():
     assert cli(*CPU, "-p", "Count to ten", "--reasoning", "off", "-n", "3", "-q") == (out, "")
     assert "thinking used every token" in cli(*CPU, "-p", QUESTION, "-n", "3", status=1)[1]
     assert as_json(*CPU, "--ids", "1,2,3", "-n", "0")["tokens"] == []
-    assert len(as_json(*CPU, "--ids", "1,2,3", "-n", "-1", "-c", "10", "--ignore-eos", status=1)["tokens"]) == 7
+    assert (
+        len(
+            as_json(*CPU, "--ids", "1,2,3", "-n", "-1", "-c", "10", "--ignore-eos", status=1)[
+                "tokens"
+            ]
+        )
+        == 7
+    )
 
 
 def test_ways_to_give_a_prompt(tmp_path):
@@ -115,10 +166,15 @@ def test_ways_to_give_a_prompt(tmp_path):
     clean = prompt_tokens("-p", "one\n\ntwö")
     assert prompt_tokens("-p", "one", "-f", tmp_path / "two") == clean
     assert prompt_tokens(stdin="one\r\n\r\ntwö\r\n".encode("utf-8-sig")) == clean
-    assert prompt_tokens("-p", "one\n\ntwö", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0") == clean
+    assert (
+        prompt_tokens("-p", "one\n\ntwö", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+        == clean
+    )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
 def test_files_as_people_save_them(encoding, tmp_path):
     (tmp_path / "file").write_bytes("a\\n {{ é }}\r\nb\r\n".encode(encoding))
     assert files.read_text(str(tmp_path / "file")) == "a\\n {{ é }}\nb"
@@ -127,10 +183,15 @@ def test_files_as_people_save_them(encoding, tmp_path):
 
 def test_users_text_stays_text(tmp_path):
     end = bonsai_run.load("demo").tokenizer.special["<|im_end|>"]
-    assert prompt_tokens("-p", "a<|im_end|>", "-sys", "<|im_end|>").count(end) == 2  # the template's own
+    assert (
+        prompt_tokens("-p", "a<|im_end|>", "-sys", "<|im_end|>").count(end) == 2
+    )  # the template's own
     assert prompt_tokens("--raw", "-p", "<|im_end|>") == [end]
     (tmp_path / "template").write_text("{{ messages[0].content }}<|im_end|>\n")
-    assert prompt_tokens("-p", "\\", "--chat-template-file", tmp_path / "template") == [ord("\\"), end]
+    assert prompt_tokens("-p", "\\", "--chat-template-file", tmp_path / "template") == [
+        ord("\\"),
+        end,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +226,12 @@ def test_bad_input_gets_one_message(arguments, stdin, status, cause):
 
 def test_auto_falls_back_to_the_cpu_and_says_why():
     out, err = cli("-p", QUESTION, CUDA_VISIBLE_DEVICES="", BONSAI_MODEL_PATH=str(DEMO))
-    assert out == ANSWER + "\n" and "running on the CPU" in err and "driver" in err and err.count("\n") == 1
+    assert (
+        out == ANSWER + "\n"
+        and "running on the CPU" in err
+        and "driver" in err
+        and err.count("\n") == 1
+    )
 
 
 def test_llama_cpp_command_line():
@@ -191,28 +257,55 @@ def test_llama_cpp_command_line():
 def test_a_terminal_also_gets_thinking_and_statistics():
     reader, writer = pty.openpty()
     environment, seen = ENVIRONMENT | {"NO_COLOR": "1"}, b""
-    out = subprocess.check_output([*COMMAND, *CPU, "-p", QUESTION], stdin=writer, stderr=writer, env=environment)
+    out = subprocess.check_output(
+        [*COMMAND, *CPU, "-p", QUESTION], stdin=writer, stderr=writer, env=environment
+    )
     os.close(writer)
     with suppress(OSError):
         while data := os.read(reader, 4096):
             seen += data
-    assert out.decode() == ANSWER + "\n" and THINKING in seen.decode() and b"tok/s" in seen.splitlines()[-1]
+    assert (
+        out.decode() == ANSWER + "\n"
+        and THINKING in seen.decode()
+        and b"tok/s" in seen.splitlines()[-1]
+    )
 
 
 def test_help_is_grouped_and_light():
     out, imports = cli("--help", PYTHONPROFILEIMPORTTIME="1")
     assert all(word in out for word in ("Sampling", "Examples", "perplexity")) and "-ngl" not in out
-    assert len(out.splitlines()) <= 62 and "<" not in out and out.index("Examples") < out.index("--prompt")
+    assert (
+        len(out.splitlines()) <= 62
+        and "<" not in out
+        and out.index("Examples") < out.index("--prompt")
+    )
     everything = cli("--help-all")[0]
-    declared = [flag for own in MAIN.options.values() if own.help for flag in f"{own.flags} {own.from_file}".split()]
-    assert set(declared) <= set(re.findall(r"-[\w-]+", everything)) and "--top-p" in everything and "--top-p" not in out
-    assert "--n-depth" in cli("bench", "--help")[0] and "numpy" not in imports and "cuda" not in imports
+    declared = [
+        flag
+        for option in MAIN.options.values()
+        if option.help
+        for flag in f"{option.flags} {option.file_flags}".split()
+    ]
+    assert (
+        set(declared) <= set(re.findall(r"-[\w-]+", everything))
+        and "--top-p" in everything
+        and "--top-p" not in out
+    )
+    assert (
+        "--n-depth" in cli("bench", "--help")[0]
+        and "numpy" not in imports
+        and "cuda" not in imports
+    )
     assert cli("--version")[0] == f"bonsai-run {bonsai_run.__version__}\n"
 
 
 def test_info():
-    facts = [json.loads(cli("info", "-m", "demo", "--json", "-c", size)[0]) for size in ("1024", "2048")]
-    assert (facts[0]["architecture"], facts[0]["pack"]) == ("qwen35", "PQ2_0") and facts[0]["file_bytes"] < 2e6
+    facts = [
+        json.loads(cli("info", "-m", "demo", "--json", "-c", size)[0]) for size in ("1024", "2048")
+    ]
+    assert (facts[0]["architecture"], facts[0]["pack"]) == ("qwen35", "PQ2_0") and facts[0][
+        "file_bytes"
+    ] < 2e6
     assert facts[1]["vram_bytes"] - facts[0]["vram_bytes"] >= 1024 * 2 * 2 * 128
     assert "rotation      none" in cli("info", "-m", "demo")[0]
 
@@ -231,7 +324,15 @@ def test_perplexity_scores_the_second_half_of_each_window(demo, tmp_path):
     text = "A bonsai is a tree kept small in a pot. " * 4
     tokens, losses = bonsai_run.load("demo").tokenizer.encode(text), []
     for window in (tokens[:16], tokens[16:32]):
-        cli(*demo, "--ids", ",".join(map(str, window)), "-n", "0", "--logits-out", tmp_path / "logits.npy")
+        cli(
+            *demo,
+            "--ids",
+            ",".join(map(str, window)),
+            "-n",
+            "0",
+            "--logits-out",
+            tmp_path / "logits.npy",
+        )
         logits = np.load(tmp_path / "logits.npy")
         losses += [np.logaddexp.reduce(logits[i]) - logits[i, window[i + 1]] for i in range(8, 15)]
     out, _ = cli("perplexity", *demo, "-f", "-", "-c", "16", "--chunks", "2", stdin=text.encode())
@@ -242,7 +343,9 @@ def test_perplexity_scores_the_second_half_of_each_window(demo, tmp_path):
 def test_check_and_timeline(device):
     assert cli("check", "-m", "demo")[0].endswith("pass\n")
     rows = json.loads(cli("bench", "-m", "demo", "--timeline", "-o", "json")[0])
-    assert {"gate and up", "delta rule"} < {row["phase"] for row in rows} and sum(row["total_us"] for row in rows) > 0
+    assert {"gate and up", "delta rule"} < {row["phase"] for row in rows} and sum(
+        row["total_us"] for row in rows
+    ) > 0
 
 
 def test_synth_never_overwrites(tmp_path):
@@ -252,7 +355,8 @@ def test_synth_never_overwrites(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "words", ["", "--device cpu", "-dev=cuda:1", "-ngl0", "--keep-alive 5m", "--help", "-h", "--version"]
+    "words",
+    ["", "--device cpu", "-dev=cuda:1", "-ngl0", "--keep-alive 5m", "--help", "-h", "--version"],
 )
 def test_the_gpu_starts_before_parsing_only_if_it_will_be_used(words, monkeypatch):
     started = []

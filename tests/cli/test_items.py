@@ -9,7 +9,17 @@ import subprocess
 import pytest
 
 from tests.support.chat import TOOLS, write_caller
-from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, THINKING, as_json, batch, cli
+from tests.support.command import (
+    ANSWER,
+    COMMAND,
+    CPU,
+    ENVIRONMENT,
+    QUESTION,
+    THINKING,
+    as_json,
+    batch,
+    cli,
+)
 
 pytestmark = pytest.mark.usefixtures("keeps")
 
@@ -22,15 +32,26 @@ def rows_of(*arguments, **options):
 
 @pytest.mark.parametrize(
     ("encoding", "end", "last"),
-    [("utf-8", "\n", "\n"), ("utf-8-sig", "\r\n", ""), ("utf-16", "\r\n", "\r\n"), ("utf-8", "\r", "\r")],
+    [
+        ("utf-8", "\n", "\n"),
+        ("utf-8-sig", "\r\n", ""),
+        ("utf-16", "\r\n", "\r\n"),
+        ("utf-8", "\r", "\r"),
+    ],
 )
 def test_one_line_comes_out_for_each_line_in(encoding, end, last):
     text = end.join([QUESTION, "", " ", QUESTION]) + last
-    assert cli(*CPU, "--lines", "-", stdin=text.encode(encoding)) == (f"{ONE_LINE}\n\n\n{ONE_LINE}\n", "")
+    assert cli(*CPU, "--lines", "-", stdin=text.encode(encoding)) == (
+        f"{ONE_LINE}\n\n\n{ONE_LINE}\n",
+        "",
+    )
 
 
 def test_a_line_follows_the_prompt_and_fails_alone():
-    lines, options = b"a\rb\ncaf\xe9\n" + b"x " * 99 + b"\n\nc", ("-p", "Hi", "-c", "60", "--reasoning", "off")
+    lines, options = (
+        b"a\rb\ncaf\xe9\n" + b"x " * 99 + b"\n\nc",
+        ("-p", "Hi", "-c", "60", "--reasoning", "off"),
+    )
     options += ("--choice", "+", "--choice", "#")
     out, err = cli(*CPU, *options, "--lines", "-", "-q", stdin=lines, status=1)
     assert re.fullmatch("[+#]\n\n\n\n[+#]\n", out) and re.search(
@@ -50,18 +71,25 @@ def test_each_file_is_an_item_whatever_its_name(tmp_path):
     (tmp_path / "empty").touch()
     bad = ["absent", ".", "binary", "empty"]
     rows = rows_of("--each", *names, *bad, "-q", cwd=tmp_path, status=1)
-    assert [(row["id"], row.get("text")) for row in rows] == [(n, ANSWER) for n in names] + [(n, None) for n in bad]
+    assert [(row["id"], row.get("text")) for row in rows] == [(n, ANSWER) for n in names] + [
+        (n, None) for n in bad
+    ]
     assert all(row["id"] in row["error"] for row in rows[len(names) :])
     (tmp_path / "-p").write_text(QUESTION)
     assert rows_of("--each", "--", "-p", cwd=tmp_path)[0]["text"] == ANSWER
-    assert "both an option and a file" in cli(*CPU, "--each", "a b", "-p", "-n5", cwd=tmp_path, status=2)[1]
+    assert (
+        "both an option and a file"
+        in cli(*CPU, "--each", "a b", "-p", "-n5", cwd=tmp_path, status=2)[1]
+    )
     assert "--resume" in cli(*CPU, "--each", "a b", "--resum", cwd=tmp_path, status=2)[1]
 
 
 @pytest.mark.parametrize("form", ["--lines", "--batch"])
 def test_a_program_may_wait_for_each_answer(form):
     line = QUESTION if form == "--lines" else json.dumps({"prompt": QUESTION})
-    with subprocess.Popen([*COMMAND, *CPU, form, "-"], stdin=-1, stdout=-1, env=ENVIRONMENT, bufsize=0) as process:
+    with subprocess.Popen(
+        [*COMMAND, *CPU, form, "-"], stdin=-1, stdout=-1, env=ENVIRONMENT, bufsize=0
+    ) as process:
         for _ in range(3):
             process.stdin.write(line.encode() + b"\n")
             assert b"A bonsai is" in process.stdout.readline()
@@ -71,19 +99,34 @@ def test_a_terminal_shows_progress_and_names_the_failures(tmp_path):
     (tmp_path / "lines").write_bytes(b"\xff\n" + f"{QUESTION}\n".encode() * 40)
     reader, writer = pty.openpty()
     command, seen = [*COMMAND, *CPU, "--lines", tmp_path / "lines"], b""
-    with subprocess.Popen(command, stdin=writer, stdout=subprocess.DEVNULL, stderr=writer, env=ENVIRONMENT):
+    with subprocess.Popen(
+        command, stdin=writer, stdout=subprocess.DEVNULL, stderr=writer, env=ENVIRONMENT
+    ):
         os.close(writer)
         with pytest.raises(OSError):
             while True:
                 seen += os.read(reader, 999)
-    assert re.search(rb"\[#+-+\] 0:\d\d:\d\d left, \d+/41 lines done, 1 failed, [\d.]+ lines/s", seen)
+    assert re.search(
+        rb"\[#+-+\] 0:\d\d:\d\d left, \d+/41 lines done, 1 failed, [\d.]+ lines/s", seen
+    )
     assert re.search(rb"41/41 lines done.*\n.*1 of 41 lines failed: 1\r\n$", seen)
 
 
 def test_a_key_is_obeyed_or_is_the_lines_error():
     lines = [
-        ({"model": "x", "user": "y", "stream": True, "n": 1, "logit_bias": {}, "mine": 1}, '"shared"'),
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 1}}}}, "1"),
+        (
+            {"model": "x", "user": "y", "stream": True, "n": 1, "logit_bias": {}, "mine": 1},
+            '"shared"',
+        ),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "x", "schema": {"const": 1}},
+                }
+            },
+            "1",
+        ),
         ({"response_format": {"type": "text"}, "reasoning_effort": "none"}, ANSWER),
         ({"grammar": 'root ::= "yes"'}, "yes"),
         ({"n": 2}, None),
@@ -95,8 +138,12 @@ def test_a_key_is_obeyed_or_is_the_lines_error():
         ({"tool_choice": "required"}, None),
     ]
     asked = [{"prompt": QUESTION} | keys for keys, _ in lines]
-    rows, err = batch(*CPU, "-j", '{"const": "shared"}', "--reasoning-budget", "0", lines=asked, status=1)
-    assert [row.get("text") for row in rows] == [text for _, text in lines] and err.count("warning") == 1
+    rows, err = batch(
+        *CPU, "-j", '{"const": "shared"}', "--reasoning-budget", "0", lines=asked, status=1
+    )
+    assert [row.get("text") for row in rows] == [text for _, text in lines] and err.count(
+        "warning"
+    ) == 1
 
 
 def request(name, url="/v1/chat/completions", **body):
@@ -124,15 +171,35 @@ def test_openais_batch_files(tmp_path):
     )
     assert bytes(byte for step in choice.logprobs.content for byte in step.bytes).decode() == ANSWER
     assert {len(step.top_logprobs) for step in choice.logprobs.content} == {2}
-    assert (chat.usage.prompt_tokens, chat.usage.completion_tokens) == (len(lone["prompt_tokens"]), len(lone["tokens"]))
+    assert (chat.usage.prompt_tokens, chat.usage.completion_tokens) == (
+        len(lone["prompt_tokens"]),
+        len(lone["tokens"]),
+    )
     (text,) = types.Completion.model_validate(rows[1]["response"]["body"]).choices
-    assert text.text == "".join(text.logprobs.tokens) == as_json(*CPU, "--raw", "-p", "A bonsai is", "-n", "3")["text"]
+    assert (
+        text.text
+        == "".join(text.logprobs.tokens)
+        == as_json(*CPU, "--raw", "-p", "A bonsai is", "-n", "3")["text"]
+    )
     assert text.finish_reason == "length" and [row["error"] for row in rows[:2]] == [None, None]
     assert all(types.BatchError.model_validate(row["error"]).message for row in rows[2:])
-    assert [row["response"] and row["response"]["status_code"] for row in rows] == [200, 200, 500, None, None]
+    assert [row["response"] and row["response"]["status_code"] for row in rows] == [
+        200,
+        200,
+        500,
+        None,
+        None,
+    ]
 
     (row,), _ = batch(
-        "-m", write_caller(tmp_path), "--device", "cpu", lines=[request("call", messages=asked, tools=TOOLS)]
+        "-m",
+        write_caller(tmp_path),
+        "--device",
+        "cpu",
+        lines=[request("call", messages=asked, tools=TOOLS)],
     )
     (choice,) = types.chat.ChatCompletion.model_validate(row["response"]["body"]).choices
-    assert (choice.finish_reason, choice.message.tool_calls[0].function.name) == ("tool_calls", "weather")
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.name) == (
+        "tool_calls",
+        "weather",
+    )

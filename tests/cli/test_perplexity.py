@@ -1,4 +1,4 @@
-"""`perplexity`, and its logits file against one that llama-perplexity wrote: see `oracle_logits.py`."""
+"""`perplexity`, and its logits file beside one of llama-perplexity's: see `oracle_logits.py`."""
 
 import os
 import re
@@ -19,13 +19,17 @@ POSITIONS = 8 * 15
 @pytest.fixture
 def perplexity(checkpoint_of):
     def run(*arguments, **options):
-        return cli("perplexity", "-m", checkpoint_of(CASE).path, "--device", "cpu", *arguments, **options)
+        return cli(
+            "perplexity", "-m", checkpoint_of(CASE).path, "--device", "cpu", *arguments, **options
+        )
 
     return run
 
 
 def figures(report):
-    return [float(value) for value in re.findall(r"^.*?: (?:PPL = )?([-0-9.]+)", report, re.MULTILINE)]
+    return [
+        float(value) for value in re.findall(r"^.*?: (?:PPL = )?([-0-9.]+)", report, re.MULTILINE)
+    ]
 
 
 def rows_of(path):
@@ -36,10 +40,16 @@ def rows_of(path):
 def test_it_compares_with_llama_cpps_file(perplexity):
     compare = ("--kl-divergence", "--kl-divergence-base", DATA)
     out, warnings = perplexity(*compare)
-    own, base, mean, largest, agreement = figures(out)
-    assert own == pytest.approx(base, rel=1e-3) and abs(mean) <= largest < 1e-4 and agreement == 100
+    perplexity, base, mean, largest, agreement = figures(out)
+    assert (
+        perplexity == pytest.approx(base, rel=1e-3)
+        and abs(mean) <= largest < 1e-4
+        and agreement == 100
+    )
     assert f"of {POSITIONS} positions" in out and not warnings
-    out, warnings = perplexity(*compare, "-c", "64", "--chunks", "2", "-ctk", "q4_0", "-ctv", "q4_0")
+    out, warnings = perplexity(
+        *compare, "-c", "64", "--chunks", "2", "-ctk", "q4_0", "-ctv", "q4_0"
+    )
     assert figures(out)[2] > 1e-4 and "of 30 positions" in out and "-c are ignored" in warnings
 
 
@@ -52,7 +62,9 @@ def test_it_writes_what_llama_cpp_does(perplexity, tmp_path):
 
 
 def test_line_ends_are_scored_as_they_stand(perplexity, tmp_path):
-    perplexity("-f", "-", "-c", "4", "--kl-divergence-base", tmp_path / "base", stdin=b"+\r\n#+\r\n\n\n")
+    perplexity(
+        "-f", "-", "-c", "4", "--kl-divergence-base", tmp_path / "base", stdin=b"+\r\n#+\r\n\n\n"
+    )
     assert LogitsFile(tmp_path / "base").windows.tolist() == [[*b"+\r\n#"], [*b"+\r\n\n"]]
 
 
@@ -62,7 +74,9 @@ def test_tokens_out_of_range_share_the_lowest_level(tmp_path):
         append(np.array([-90.0, 0, -15, -17]))
         append(np.log(np.full(4, 0.25)))
     file = LogitsFile(tmp_path / "logits")
-    assert np.allclose([file.logprobs(0), file.logprobs(1)], [[-16, 0, -15, -16], [np.log(0.25)] * 4], atol=2e-4)
+    assert np.allclose(
+        [file.logprobs(0), file.logprobs(1)], [[-16, 0, -15, -16], [np.log(0.25)] * 4], atol=2e-4
+    )
 
 
 def test_refusals_lose_nothing(perplexity, tmp_path):
@@ -81,7 +95,9 @@ def test_refusals_lose_nothing(perplexity, tmp_path):
         assert cause in perplexity(*arguments, status=status)[1]
     assert (
         "this model has"
-        in cli("perplexity", "-m", "demo", "--kl-divergence", "--kl-divergence-base", DATA, status=1)[1]
+        in cli(
+            "perplexity", "-m", "demo", "--kl-divergence", "--kl-divergence-base", DATA, status=1
+        )[1]
     )
     assert notes.read_text() == "my notes" and cut.read_bytes() == DATA.read_bytes()[:-1]
     assert len(list(tmp_path.iterdir())) == 2

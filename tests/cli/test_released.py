@@ -18,11 +18,14 @@ DATA = Path(__file__).parents[1] / "data" / "released"
 FLAGS = json.loads((DATA / "flags.json").read_text())
 ANSWER_KEYS = "text reasoning prompt_tokens tokens stop_reason timings"
 TIMING_KEYS = "prompt_n prompt_ms prompt_per_second predicted_n predicted_ms predicted_per_second"
-BENCH_KEYS = """model_filename model_type model_size gpu_info engine type_k type_v n_prompt n_gen n_depth avg_ns
+BENCH_KEYS = """model_filename model_type model_size gpu_info engine type_k type_v n_prompt n_gen
+    n_depth avg_ns
     stddev_ns avg_ts stddev_ts samples_ts gb_per_s bandwidth_share vram_bytes"""
-UNSET_KEYWORDS = """system template template_kwargs max_tokens reasoning reasoning_effort reasoning_budget json_schema
+UNSET_KEYWORDS = """system template template_kwargs max_tokens reasoning reasoning_effort
+    reasoning_budget json_schema
     grammar choices logprobs on_reasoning on_logits"""
-INFO_KEYS = """architecture layers delta_net_layers parameters vocabulary max_context pack rotation_block file_bytes
+INFO_KEYS = """architecture layers delta_net_layers parameters vocabulary max_context pack
+    rotation_block file_bytes
     context vram_bytes"""
 
 
@@ -33,16 +36,26 @@ def has_keys(result, keys):
 @pytest.mark.parametrize("name", FLAGS)
 def test_flags(name):
     options = COMMANDS.get(name, MAIN).options.values()
-    is_switch = {flag: own.kind.typed is bool for own in options for flag in own.flags.split()}
-    is_switch |= {flag: False for own in options for flag in own.from_file.split()}
-    released = {flag: kind == "switch" for kind, flags in FLAGS[name].items() for flag in flags.split()}
+    is_switch = {flag: option.type.is_flag for option in options for flag in option.flags.split()}
+    is_switch |= {flag: False for option in options for flag in option.file_flags.split()}
+    released = {
+        flag: kind == "switch" for kind, flags in FLAGS[name].items() for flag in flags.split()
+    }
     assert released.items() <= is_switch.items()
 
 
 def test_json_keys():
     result = as_json(*CPU, "-p", QUESTION, "--spec-type", "draft-mtp")
-    assert has_keys(result, ANSWER_KEYS) and has_keys(result["timings"], f"{TIMING_KEYS} draft_n draft_n_accepted")
-    out, _ = cli(*CPU, "--batch", "-", stdin=b'{"id": 1, "prompt": "Hello", "system": "Hi"}\n{"id": 2}', status=1)
+    assert has_keys(result, ANSWER_KEYS) and has_keys(
+        result["timings"], f"{TIMING_KEYS} draft_n draft_n_accepted"
+    )
+    out, _ = cli(
+        *CPU,
+        "--batch",
+        "-",
+        stdin=b'{"id": 1, "prompt": "Hello", "system": "Hi"}\n{"id": 2}',
+        status=1,
+    )
     good, bad = map(json.loads, out.splitlines())
     assert has_keys(good, f"id {ANSWER_KEYS}") and has_keys(bad, "id error line")
     assert has_keys(json.loads(cli("info", "-m", "demo", "--json")[0]), INFO_KEYS)
@@ -68,44 +81,108 @@ def test_exit_statuses(arguments, status):
 
 
 def test_python_keywords_and_their_defaults():
-    load = dict(device="auto", engine=None, context=0, cache_type_k="f16", cache_type_v="f16", compact="auto")
-    load |= dict(speculation=None, prompt_cache=None, prompt_cache_read_only=False, kv_mean_center=None)
-    generate = dict(raw=False, sampling=bonsai_run.Sampling(), stop=(), ignore_eos=False, documents=(), tools=())
+    load = dict(
+        device="auto",
+        engine=None,
+        context=0,
+        cache_type_k="f16",
+        cache_type_v="f16",
+        compact="auto",
+    )
+    load |= dict(
+        speculation=None, prompt_cache=None, prompt_cache_read_only=False, kv_mean_center=None
+    )
+    generate = dict(
+        raw=False, sampling=bonsai_run.Sampling(), stop=(), ignore_eos=False, documents=(), tools=()
+    )
     generate |= dict.fromkeys(UNSET_KEYWORDS.split())
     with bonsai_run.load(path="demo", **load | {"device": "cpu"}) as model:
-        assert bonsai_run.load("demo", **load).loader.settings == bonsai_run.load("demo").loader.settings
-        assert isinstance(model, bonsai_run.Model) and model.generate(prompt=QUESTION, **generate).read() == ANSWER
-    sampling = dict(temperature=0, top_k=20, top_p=0.95, min_p=0, repeat_penalty=1, presence_penalty=0, seed=0)
-    speculation = dict(types=(), draft_model=None, draft_n_max=None, ngram_n_match=24, ngram_n_min=48, ngram_n_max=64)
-    for kind, fields in (("Sampling", sampling), ("Speculation", speculation | {"lookup_cache": None})):
+        assert (
+            bonsai_run.load("demo", **load).loader.settings
+            == bonsai_run.load("demo").loader.settings
+        )
+        assert (
+            isinstance(model, bonsai_run.Model)
+            and model.generate(prompt=QUESTION, **generate).read() == ANSWER
+        )
+    sampling = dict(
+        temperature=0, top_k=20, top_p=0.95, min_p=0, repeat_penalty=1, presence_penalty=0, seed=0
+    )
+    speculation = dict(
+        types=(),
+        draft_model=None,
+        draft_n_max=None,
+        ngram_n_match=24,
+        ngram_n_min=48,
+        ngram_n_max=64,
+    )
+    for kind, fields in (
+        ("Sampling", sampling),
+        ("Speculation", speculation | {"lookup_cache": None}),
+    ):
         in_order = list(dataclasses.asdict(getattr(bonsai_run, kind)()).items())
         assert in_order[: len(fields)] == list(fields.items())
 
 
 def test_python_objects():
     with bonsai_run.load("demo", device="cpu") as model:
-        assert model.sampling(temperature=0.5, top_k=None, seed=3) == bonsai_run.Sampling(0.5, seed=3)
+        assert model.sampling(temperature=0.5, top_k=None, seed=3) == bonsai_run.Sampling(
+            0.5, seed=3
+        )
         tokens = model.tokenizer.encode(QUESTION)
         assert b"".join(map(model.tokenizer.piece, tokens)).decode() == QUESTION
         reply = model.generate(QUESTION)
         assert reply.stop_reason is None and "".join(reply) == reply.text == ANSWER
-        assert all(hasattr(reply, key) for key in ANSWER_KEYS.split()) and has_keys(reply.timings, TIMING_KEYS)
+        assert all(hasattr(reply, key) for key in ANSWER_KEYS.split()) and has_keys(
+            reply.timings, TIMING_KEYS
+        )
 
 
 def test_lookup_cache_version_1(tmp_path):
     cache = shutil.copy(DATA / "lookup-cache-1", tmp_path)
-    options = ("--lookup-cache", cache, "--spec-ngram-mod-n-match", "4", "--spec-ngram-mod-n-min", "2")
+    options = (
+        "--lookup-cache",
+        cache,
+        "--spec-ngram-mod-n-match",
+        "4",
+        "--spec-ngram-mod-n-min",
+        "2",
+    )
     out, err = cli(*CPU, "-p", QUESTION, "--json", *options)
     result = json.loads(out)
-    assert not err and result["text"] == ANSWER and result["timings"]["draft_n_accepted"] > 0.7 * len(result["tokens"])
+    assert (
+        not err
+        and result["text"] == ANSWER
+        and result["timings"]["draft_n_accepted"] > 0.7 * len(result["tokens"])
+    )
 
 
 def test_mean_keys_version_1():
-    assert cli(*CPU, "-p", QUESTION, "-ctk", "q4_0", "--kv-mean-center", DATA / "mean-keys-1") == (ANSWER + "\n", "")
+    assert cli(*CPU, "-p", QUESTION, "-ctk", "q4_0", "--kv-mean-center", DATA / "mean-keys-1") == (
+        ANSWER + "\n",
+        "",
+    )
 
 
 def test_resume_version_1(tmp_path):
     out = Path(shutil.copy(DATA / "resume-1", tmp_path))
-    job = ("-p", "Hi", "--choice", "+", "--choice", "#", "--reasoning", "off", "--lines", "-", "-o", out, "--resume")
+    job = (
+        "-p",
+        "Hi",
+        "--choice",
+        "+",
+        "--choice",
+        "#",
+        "--reasoning",
+        "off",
+        "--lines",
+        "-",
+        "-o",
+        out,
+        "--resume",
+    )
     cli(*CPU, *job, stdin=b"a\nb\nc\n")
-    assert out.read_bytes().startswith((DATA / "resume-1").read_bytes()) and out.read_bytes().count(b"\n") == 3
+    assert (
+        out.read_bytes().startswith((DATA / "resume-1").read_bytes())
+        and out.read_bytes().count(b"\n") == 3
+    )

@@ -19,7 +19,7 @@ TO_FILE = ("-o", "out", "--resume")
 
 def answers(path):
     return [
-        {key: own for key, own in json.loads(line).items() if key != "timings"}
+        {key: value for key, value in json.loads(line).items() if key != "timings"}
         for line in path.read_bytes().splitlines()
     ]
 
@@ -43,22 +43,36 @@ def uninterrupted(folder, *arguments, job=JOB, **options):
 
 def test_a_job_that_is_killed_ten_times_equals_an_uninterrupted_one(tmp_path, run):
     draw, out, written = random.Random(0), tmp_path / "out", set()
-    (tmp_path / "in").write_bytes(b"".join(b"\xff\n" if i % 150 == 7 else b"%d\n" % i for i in range(2000)))
+    (tmp_path / "in").write_bytes(
+        b"".join(b"\xff\n" if i % 150 == 7 else b"%d\n" % i for i in range(2000))
+    )
     out.touch()
     for _ in range(10):
         size = out.stat().st_size + draw.randrange(1, 80_000)
         command = [*COMMAND, *CPU, *JOB, *TO_FILE]
-        with subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT, stdin=subprocess.DEVNULL) as process:
+        with subprocess.Popen(
+            command, cwd=tmp_path, env=ENVIRONMENT, stdin=subprocess.DEVNULL
+        ) as process:
             while out.stat().st_size < size and process.poll() is None:
                 time.sleep(0.003)
-            process.send_signal(number := draw.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGINT, signal.SIGTERM]))
+            process.send_signal(
+                number := draw.choice(
+                    [signal.SIGKILL, signal.SIGKILL, signal.SIGINT, signal.SIGTERM]
+                )
+            )
             assert process.wait(30) in (-number, 128 + number)
         os.truncate(out, out.stat().st_size - draw.choice([0, 1, 2, 40]))
         written |= {
-            line for line in out.read_bytes().splitlines(keepends=True) if b'"digest"' in line and line.endswith(b"\n")
+            line
+            for line in out.read_bytes().splitlines(keepends=True)
+            if b'"digest"' in line and line.endswith(b"\n")
         }
     assert len(written) > 300 and written <= set(run(status=1))
-    assert answers(out) == uninterrupted(tmp_path, status=1) and sorted(os.listdir(tmp_path)) == ["in", "out", "whole"]
+    assert answers(out) == uninterrupted(tmp_path, status=1) and sorted(os.listdir(tmp_path)) == [
+        "in",
+        "out",
+        "whole",
+    ]
 
 
 def test_failed_items_may_be_mended_and_others_appended(tmp_path, run):
@@ -74,7 +88,11 @@ def test_failed_items_may_be_mended_and_others_appended(tmp_path, run):
 def test_a_higher_limit_runs_again_only_what_it_changes(tmp_path, run):
     job = ("--batch", "in", "--reasoning", "off")
     (tmp_path / "in").write_bytes(
-        as_lines({"prompt": "Hello", "max_tokens": 2}, {"prompt": "Hello"}, {"prompt": "Hello", "stop": "!"})
+        as_lines(
+            {"prompt": "Hello", "max_tokens": 2},
+            {"prompt": "Hello"},
+            {"prompt": "Hello", "stop": "!"},
+        )
     )
     first, second = run("-n", "6", job=job), run("-n", "99", job=job)
     assert [old == new for old, new in zip(first, second, strict=True)] == [True, False, True]
@@ -84,7 +102,15 @@ def test_a_higher_limit_runs_again_only_what_it_changes(tmp_path, run):
 
 @pytest.mark.parametrize(
     "change",
-    [("-p", "Ho"), ("--choice", "x"), ("--temp", "1"), ("-ctk", "q8_0"), "model", b"a\nB\n\nd\n", b"a\nb\n"],
+    [
+        ("-p", "Ho"),
+        ("--choice", "x"),
+        ("--temp", "1"),
+        ("-ctk", "q8_0"),
+        "model",
+        b"a\nB\n\nd\n",
+        b"a\nb\n",
+    ],
     ids=str,
 )
 def test_another_jobs_file_is_refused_and_left_whole(change, tmp_path, run, checkpoint_of):
@@ -92,13 +118,18 @@ def test_another_jobs_file_is_refused_and_left_whole(change, tmp_path, run, chec
     if isinstance(change, bytes):
         (tmp_path / "in").write_bytes(change)
     arguments = (
-        ("-m", checkpoint_of("qwen3-Q1_0").path) if change == "model" else () if isinstance(change, bytes) else change
+        ("-m", checkpoint_of("qwen3-Q1_0").path)
+        if change == "model"
+        else ()
+        if isinstance(change, bytes)
+        else change
     )
     assert b"".join(run(*arguments, status=1)) == before
 
 
 @pytest.mark.parametrize(
-    "held", [b"notes", b'{"id": 1, "text": "a"}', b'{"resume": {"version": 2, "item": 0}}\n', b"[]\n"]
+    "held",
+    [b"notes", b'{"id": 1, "text": "a"}', b'{"resume": {"version": 2, "item": 0}}\n', b"[]\n"],
 )
 def test_a_file_of_another_kind_is_left_whole(held, tmp_path, run):
     (tmp_path / "out").write_bytes(held)
@@ -121,7 +152,9 @@ def test_two_runs_cannot_write_one_file(tmp_path, run):
     command = [*COMMAND, *CPU, *JOB, "--lines", "-", *TO_FILE, "-q"]
     with subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT, stdin=-1, bufsize=0) as first:
         first.stdin.write(b"a\n")
-        while first.poll() is None and not any(path.stat().st_size for path in tmp_path.glob("out")):
+        while first.poll() is None and not any(
+            path.stat().st_size for path in tmp_path.glob("out")
+        ):
             time.sleep(0.01)
         assert "another run" in cli(*CPU, *JOB, *TO_FILE, cwd=tmp_path, status=1)[1]
     assert len(run()) == 4

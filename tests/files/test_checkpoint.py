@@ -30,7 +30,9 @@ UP, Q4_K = "blk.1.ffn_up.weight", packs.Plain("Q4_K", 12, 1)
 def refusal(path):
     with pytest.raises(BonsaiError) as caught:
         open_checkpoint(path)
-    assert str(path) in str(caught.value) and ";" in str(caught.value), "it should name the file and a remedy"
+    assert str(path) in str(caught.value) and ";" in str(caught.value), (
+        "it should name the file and a remedy"
+    )
     return str(caught.value)
 
 
@@ -41,34 +43,54 @@ def test_pack_is_recognised(name, checkpoint_of):
 
 @pytest.mark.parametrize(
     ("shape", "pack", "file_bytes", "header_bytes"),
-    [("27B", packs.Q1_0, 3_803_452_480, 10_992_704), ("2-2B", packs.PTQ1_0, 429_183_456, 10_999_008)],
+    [
+        ("27B", packs.Q1_0, 3_803_452_480, 10_992_704),
+        ("2-2B", packs.PTQ1_0, 429_183_456, 10_999_008),
+    ],
 )
 def test_shapes_add_up_to_the_published_sizes(shape, pack, file_bytes, header_bytes):
-    sizes = [kind.size(math.prod(dims)) for dims, kind in RandomModel(SHAPES[shape], pack).table.values()]
+    sizes = [
+        kind.size(math.prod(dims)) for dims, kind in RandomModel(SHAPES[shape], pack).table.values()
+    ]
     assert sum(-(-size // 32) * 32 for size in sizes) == file_bytes - header_bytes
 
 
 def test_one_seed_gives_one_file(tmp_path):
-    files = [replace(HYBRID, seed=seed).write(tmp_path / "model.gguf").read_bytes() for seed in (1, 1, 2)]
+    files = [
+        replace(HYBRID, seed=seed).write(tmp_path / "model.gguf").read_bytes() for seed in (1, 1, 2)
+    ]
     assert files[0] == files[1] != files[2]
 
 
 def test_mtp_block_is_skipped(tmp_path, checkpoint_of):
     names = [*ROTATED.metadata["prism.hadamard.weight_names"], "blk.3.ffn_up.weight"]
-    keys = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1, "prism.hadamard.weight_names": names}
-    tensors = {"blk.3.nextn.eh_proj.weight": ((1024, 512), Q4_K), "blk.3.ffn_up.weight": ((512, 1536), Q4_K)}
+    keys = {
+        "qwen35.block_count": 4,
+        "qwen35.nextn_predict_layers": 1,
+        "prism.hadamard.weight_names": names,
+    }
+    tensors = {
+        "blk.3.nextn.eh_proj.weight": ((1024, 512), Q4_K),
+        "blk.3.ffn_up.weight": ((512, 1536), Q4_K),
+    }
     files = open_checkpoint(edited(tmp_path, ROTATED, keys, tensors)), checkpoint_of("rotated-tied")
     assert np.array_equal(*(logits_of(CpuEngine(checkpoint), [1, 2]) for checkpoint in files))
 
 
 def test_listed_layer_kinds_override_the_interval(tmp_path):
-    keys = {"qwen35.full_attention_interval": 4, "qwen35.attention.recurrent_layers": [True, False, True]}
+    keys = {
+        "qwen35.full_attention_interval": 4,
+        "qwen35.attention.recurrent_layers": [True, False, True],
+    }
     assert open_checkpoint(edited(tmp_path, keys=keys)).config.recurrent == (True, False, True)
 
 
 def test_identity_signs(tmp_path):
     keys = {"prism.hadamard.sign_mode": "identity", "prism.hadamard.sign_values": None}
-    assert all((signs == 1).all() for signs in open_checkpoint(edited(tmp_path, ROTATED, keys)).rotation.signs.values())
+    assert all(
+        (signs == 1).all()
+        for signs in open_checkpoint(edited(tmp_path, ROTATED, keys)).rotation.signs.values()
+    )
 
 
 @pytest.mark.parametrize(
@@ -114,7 +136,11 @@ def test_cut_download(name, length, checkpoint_of, tmp_path):
         ({"qwen35.block_count": 1 << 30}, {}, "block_count"),
         ({"qwen35.embedding_length": "wide"}, {}, "embedding_length"),
         ({"qwen35.ssm.state_size": None}, {}, "lacks qwen35.ssm.state_size"),
-        ({"qwen35.rope.scaling.type": "linear", "qwen35.rope.scaling.factor": 2.0}, {}, "rope.scaling.type"),
+        (
+            {"qwen35.rope.scaling.type": "linear", "qwen35.rope.scaling.factor": 2.0},
+            {},
+            "rope.scaling.type",
+        ),
         ({}, {UP: None}, f"{UP} is missing"),
         ({}, {UP: ((384, 128), packs.PQ2_0)}, "shape [384, 128], not [384, 640]"),
         ({}, {UP: ((384, 640), Q4_K)}, "whole number of Q4_K blocks"),
@@ -128,7 +154,9 @@ def test_wrong_model(keys, tensors, cause, tmp_path):
 
 def test_type_42_of_neither_size(tmp_path):
     odd = replace(packs.Q2_0, block_bytes=20)
-    assert "neither" in refusal(edited(tmp_path, CASES["qwen35-Q2_0"].model, tensors={UP: ((384, 640), odd)}))
+    assert "neither" in refusal(
+        edited(tmp_path, CASES["qwen35-Q2_0"].model, tensors={UP: ((384, 640), odd)})
+    )
 
 
 @pytest.mark.parametrize(
@@ -155,23 +183,50 @@ def test_any_header_is_read_back(tmp_path):
     for seed in range(30):
         random = np.random.default_rng(seed)
         text = "".join(map(chr, random.integers(1, 0x2FFF, random.integers(1, 40))))
-        values = [int(random.integers(1 << 32)), 0.5, bool(seed % 2), text, [text, "b"], random.integers(-9, 9, 5)]
+        values = [
+            int(random.integers(1 << 32)),
+            0.5,
+            bool(seed % 2),
+            text,
+            [text, "b"],
+            random.integers(-9, 9, 5),
+        ]
         keys = {f"key {i}": value for i, value in enumerate(values)}
-        table = {f"t{i}": (tuple(random.integers(1, 6, i + 1).tolist()), packs.F32) for i in range(seed % 4 + 1)}
-        arrays = {name: random.random(shape[::-1], np.float32) for name, (shape, _) in table.items()}
+        table = {
+            f"t{i}": (tuple(random.integers(1, 6, i + 1).tolist()), packs.F32)
+            for i in range(seed % 4 + 1)
+        }
+        arrays = {
+            name: random.random(shape[::-1], np.float32) for name, (shape, _) in table.items()
+        }
         write_gguf(tmp_path / "file", {"general.architecture": "x", **keys}, table, arrays.get)
         metadata, tensors, _ = parse(data := (tmp_path / "file").read_bytes())
         assert [metadata[f"key {i}"] for i in range(5)] == [*values[:4], [text.encode(), b"b"]]
         assert np.array_equal(metadata["key 5"], values[5])
         for name, info in tensors.items():
-            assert info.shape == table[name][0] and data[info.offset :].startswith(arrays[name].tobytes())
+            assert info.shape == table[name][0] and data[info.offset :].startswith(
+                arrays[name].tobytes()
+            )
 
 
 @pytest.mark.parametrize("odd_share", [0, 0.002, 0.5])
 def test_long_lists_of_strings_are_read_back(odd_share):
     draw = random.Random(0)
-    odd = [b"", b"\0", b"\0a", b"a\0", b"\1" + bytes(7) + b"a", b"a\xffb", b"a" * 255, b"b" * 256, b"c" * 257, bytes(9)]
-    texts = [draw.choice(odd) if draw.random() < odd_share else b"%d\xc4\xa0" % i for i in range(30_000)]
+    odd = [
+        b"",
+        b"\0",
+        b"\0a",
+        b"a\0",
+        b"\1" + bytes(7) + b"a",
+        b"a\xffb",
+        b"a" * 255,
+        b"b" * 256,
+        b"c" * 257,
+        bytes(9),
+    ]
+    texts = [
+        draw.choice(odd) if draw.random() < odd_share else b"%d\xc4\xa0" % i for i in range(30_000)
+    ]
 
     def string(text):
         return struct.pack("<Q", len(text)) + text
@@ -219,8 +274,14 @@ def test_refused_by_name(keys, cause, tmp_path):
 
 
 def test_counts_by_layer_and_neutral_keys(tmp_path, checkpoint_of):
-    keys = {"qwen35.attention.head_count_kv": [0, 1, 0], "qwen35.rope.scale_linear": 1.0, "split.count": 0}
-    assert open_checkpoint(edited(tmp_path, keys=keys)).config == checkpoint_of("qwen35-PQ2_0").config
+    keys = {
+        "qwen35.attention.head_count_kv": [0, 1, 0],
+        "qwen35.rope.scale_linear": 1.0,
+        "split.count": 0,
+    }
+    assert (
+        open_checkpoint(edited(tmp_path, keys=keys)).config == checkpoint_of("qwen35-PQ2_0").config
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen35-PQ2_0", "qwen3-Q1_0", "mixed-tables", "floats"])

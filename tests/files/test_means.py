@@ -10,7 +10,7 @@ from gguf import GGUFReader, GGUFWriter
 import bonsai_run
 from bonsai_run.cli.perplexity import Scorer
 from bonsai_run.cpu.engine import CpuEngine
-from bonsai_run.cpu.reference import Memory, Reference, hadamard
+from bonsai_run.cpu.reference import Reference, SequenceState, hadamard
 from bonsai_run.engine import KvTypes, ignore
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files import packs
@@ -34,13 +34,17 @@ def measured(path, device="cpu", **options):
 
 
 @devices("cpu", "emulator", "gpu")
-@pytest.mark.parametrize(("kind", "most"), [("f16", 0.02), ("q8_0", 0.02), ("q4_0", 0.1)])  # as one key errs
+@pytest.mark.parametrize(
+    ("kind", "most"), [("f16", 0.02), ("q8_0", 0.02), ("q4_0", 0.1)]
+)  # as one key errs
 def test_the_file_holds_the_mean_of_the_rotated_keys(kind, most, device, on_device, tmp_path):
     model = bonsai_run.load("demo", device="cpu")
     config, tokens, keys = model.checkpoint.config, model.tokenizer.encode(TEXT), []
     for start in (0, 16):  # a window's last token is never read
         reference = Reference(model.checkpoint)
-        reference.layers(memory := Memory(config, 15), 0, reference.embed(tokens[start : start + 15]))
+        reference.layers(
+            memory := SequenceState(config, 15), 0, reference.embed(tokens[start : start + 15])
+        )
         keys.append(memory.kv[::2])
     want = hadamard(np.mean(keys, axis=(0, 3)), config.head_size)
     path = tmp_path / "means"
@@ -52,17 +56,20 @@ def test_the_file_holds_the_mean_of_the_rotated_keys(kind, most, device, on_devi
 
 @devices("cpu", "emulator", "gpu", "gpu-70-28")
 def test_keys_lose_their_mean_before_they_are_rounded(device, checkpoint_of):
-    """A mean that is far off ruins the rounding, so it shows. Unrounded, any mean changes nothing."""
+    """A mean that is far off ruins the rounding. Without rounding, no mean changes anything."""
     plain, tokens = checkpoint_of("qwen3-PQ2_0"), CASES["qwen3-PQ2_0"].tokens[:6]
     shape = (len(plain.config.recurrent), plain.config.kv_heads, plain.config.head_size)
     means = 3 * np.random.default_rng(0).standard_normal(shape, np.float32)
-    centred, want = replace(plain, mean_keys=dict(enumerate(means))), logits_of(CpuEngine(plain), tokens)
+    centred, want = (
+        replace(plain, mean_keys=dict(enumerate(means))),
+        logits_of(CpuEngine(plain), tokens),
+    )
     stored = []
     for checkpoint in (plain, centred):
         with engine_for(device, checkpoint) as engine:
             assert relative_error(logits_of(engine, tokens, read=3), want) < 0.03
         with engine_for(device, checkpoint, kv=Q4_KEYS) as engine:
-            prefill(engine, sequence := engine.open(8), tokens)
+            prefill(engine, sequence := engine.open_sequence(8), tokens)
             stored.append(engine.mean_keys(sequence))
     assert relative_error(stored[0] - stored[1], means) < 0.1
 
@@ -88,24 +95,30 @@ def test_the_format_is_the_forks(tmp_path):
         writer.close,
     ):
         write()
-    assert cli(*CPU, "-p", QUESTION, "-ctk", "q4_0", "--kv-mean-center", tmp_path / "theirs") == (ANSWER + "\n", "")
+    assert cli(*CPU, "-p", QUESTION, "-ctk", "q4_0", "--kv-mean-center", tmp_path / "theirs") == (
+        ANSWER + "\n",
+        "",
+    )
 
 
 def test_means_from_before_the_rotation_are_rotated(tmp_path):
     want, checkpoint = measured(path := tmp_path / "means"), bonsai_run.load("demo").checkpoint
     write_means(path, checkpoint, hadamard(want, checkpoint.config.head_size))  # which undoes it
     path.write_bytes(path.read_bytes().replace(b"k_rot\7\0\0\0\1", b"k_rot\7\0\0\0\0"))
-    assert relative_error(np.stack([*with_means(checkpoint, path, hadamard).mean_keys.values()]), want) < 1e-5
+    assert (
+        relative_error(np.stack([*with_means(checkpoint, path, hadamard).mean_keys.values()]), want)
+        < 1e-5
+    )
 
 
 def test_a_file_serves_all_packs_of_its_model_and_no_other(tmp_path):
     model = CASES["qwen3-PQ2_0"].model
-    own, repacked, other = (
+    original, repacked, other = (
         open_checkpoint(replace(model, **change).write(tmp_path / f"{i}.gguf"))
         for i, change in enumerate(({}, {"pack": packs.PTQ1_0}, {"seed": 9}))
     )
-    shape = (len(own.config.recurrent), own.config.kv_heads, own.config.head_size)
-    write_means(path := tmp_path / "means", own, np.ones(shape, np.float32))
+    shape = (len(original.config.recurrent), original.config.kv_heads, original.config.head_size)
+    write_means(path := tmp_path / "means", original, np.ones(shape, np.float32))
     assert with_means(repacked, path, hadamard).mean_keys[0].shape == shape[1:]
     for checkpoint in (other, bonsai_run.load("demo").checkpoint):
         with pytest.raises(BonsaiError, match="another model"):
@@ -138,7 +151,10 @@ def test_a_mutated_file_is_used_or_refused(tmp_path):
         mutated[places] = random.choice([0, 1, 4, 6, 7, 8, 9, 255, seed % 256], len(places))
         path.write_bytes(mutated[: None if seed % 7 else random.integers(len(data))].tobytes())
         try:
-            assert all(np.isfinite(mean).all() for mean in with_means(checkpoint, path, hadamard).mean_keys.values())
+            assert all(
+                np.isfinite(mean).all()
+                for mean in with_means(checkpoint, path, hadamard).mean_keys.values()
+            )
         except BonsaiError:
             refused += 1
     assert refused

@@ -1,4 +1,4 @@
-"""Cards and systems that cannot be tried here: their cubins, a mock driver, and Python without the POSIX names."""
+"""Cards and systems that CI lacks: their cubins, a mock driver, and Python without POSIX."""
 
 import json
 import struct
@@ -22,8 +22,15 @@ from tests.support.models import published_plan
 
 # The low 12 bits of an instruction, from Volta to Blackwell.
 SPILLS, TENSOR_CORES = (0x387, 0x983), (0x236, 0x237, 0x23C)
-# In one kernel, with all that it calls.
-MOST_SPILLS = {"decode": 50, "rows": 220, "wide": 190, "prefill": 160, "draft": 10}
+# The limits for any one kernel of a module, with all that it calls.
+MOST_SPILLS = {
+    90: {"decode": 10, "rows": 60, "wide": 190, "prefill": 40, "draft": 10},
+    80: {"decode": 15, "rows": 130, "wide": 180, "prefill": 100, "draft": 10},
+    100: {"decode": 10, "rows": 130, "wide": 160, "prefill": 135, "draft": 10},
+    120: {"decode": 15, "rows": 100, "wide": 160, "prefill": 135, "draft": 10},
+    75: {"decode": 35, "rows": 145, "wide": 60, "prefill": 70, "draft": 10},
+    70: {"decode": 40, "rows": 195, "wide": 115, "prefill": 160, "draft": 10},
+}
 
 
 def opcodes(module, architecture):
@@ -31,7 +38,10 @@ def opcodes(module, architecture):
     data = build.choose_binary(architecture).path(module).read_bytes()
     start, size, count, names_index = struct.unpack_from("<Q10xHHH", data, 0x28)
     sections = [struct.unpack_from("<I20xQQ", data, start + i * size) for i in range(count)]
-    named = {data[sections[names_index][1] + name :].split(b"\0", 1)[0].decode(): rest for name, *rest in sections}
+    named = {
+        data[sections[names_index][1] + name :].split(b"\0", 1)[0].decode(): rest
+        for name, *rest in sections
+    }
     return {
         name[6:]: np.frombuffer(data, "<u2", length // 2, offset)[::8] & 0xFFF
         for name, (offset, length) in named.items()
@@ -43,21 +53,34 @@ def opcodes(module, architecture):
 @pytest.mark.parametrize("module", build.MODULES)
 def test_spills_stay_few(module, architecture):
     """A spill in a step costs more than its instructions: L1 is too small to keep it."""
-    spills = {name: int(np.isin(code, SPILLS).sum()) for name, code in opcodes(module, architecture).items()}
-    assert spills and max(spills.values()) <= MOST_SPILLS[module], spills
+    spills = {
+        name: int(np.isin(code, SPILLS).sum())
+        for name, code in opcodes(module, architecture).items()
+    }
+    assert spills and max(spills.values()) <= MOST_SPILLS[architecture][module], spills
 
 
-def test_turing_reads_prompts_on_tensor_cores_and_spills_nothing_between_them():
-    kernels = {name: code for name, code in opcodes("prefill", 75).items() if name.startswith(("matmul", "flash"))}
+def test_turing_prefills_on_tensor_cores_and_spills_nothing_between_them():
+    kernels = {
+        name: code
+        for name, code in opcodes("prefill", 75).items()
+        if name.startswith(("matmul", "flash"))
+    }
     for name, code in kernels.items():
-        products = np.flatnonzero(np.isin(code, TENSOR_CORES))
-        assert len(products) and not np.isin(code[products[0] : products[-1]], SPILLS).any(), name
-    assert any(np.isin(code, SPILLS).any() for code in opcodes("rows", 75).values()), "the opcodes are others"
+        multiplies = np.flatnonzero(np.isin(code, TENSOR_CORES))
+        assert (
+            len(multiplies) and not np.isin(code[multiplies[0] : multiplies[-1]], SPILLS).any()
+        ), name
+    assert any(np.isin(code, SPILLS).any() for code in opcodes("rows", 75).values()), (
+        "the opcodes are others"
+    )
 
 
 def test_blackwell_has_bulk_copies_and_ampere_no_cache_hints():
     bulk_copy = 0x3BA
-    has_them = {arch: bulk_copy in opcodes("decode", arch)["run_phases"] for arch in (80, 90, 100, 120)}
+    has_them = {
+        arch: bulk_copy in opcodes("decode", arch)["run_phases"] for arch in (80, 90, 100, 120)
+    }
     assert has_them == {80: False, 90: True, 100: True, 120: True}
     ptx = "".join(build.Binary(80, 80, False).path(module).read_text() for module in build.MODULES)
     assert "cp.async.cg" in ptx and "cache_hint" not in ptx
@@ -71,9 +94,16 @@ def test_rotated_models_keep_seven_slots_in_99_kb(name):
 class Driver:
     """Answers every call with success, and notes it."""
 
-    def __init__(self, capability, integrated=False, refuses_cubins=False, compiles_for=0, version=13000):
+    def __init__(
+        self, capability, integrated=False, refuses_cubins=False, compiles_for=0, version=13000
+    ):
         self.calls, self.loaded, self.real = [], [], gpu_driver.cu
-        attributes = {"MAJOR": capability // 10, "MINOR": capability % 10, "INTEGRATED": integrated, "OPTIN": 101376}
+        attributes = {
+            "MAJOR": capability // 10,
+            "MINOR": capability % 10,
+            "INTEGRATED": integrated,
+            "OPTIN": 101376,
+        }
 
         def load(image):
             if image.startswith(b"\x7fELF") and refuses_cubins:
@@ -128,7 +158,9 @@ def test_a_b200_runs_everything_on_a_driver_that_cannot_read_our_ptx(mock_card):
 @pytest.mark.parametrize("capability", [87, 121])
 def test_a_refused_cubin_gives_way_to_ptx(capability, mock_card):
     device, driver = mock_card(capability, refuses_cubins=True)
-    assert b".target sm_80" in driver.loaded[0] and not launches_early(device, driver), "that PTX never waits"
+    assert b".target sm_80" in driver.loaded[0] and not launches_early(device, driver), (
+        "that PTX never waits"
+    )
 
 
 def test_it_is_an_error_if_the_ptx_is_refused_too(mock_card):
@@ -136,7 +168,9 @@ def test_it_is_an_error_if_the_ptx_is_refused_too(mock_card):
         mock_card(87, refuses_cubins=True, version=12060)
 
 
-@pytest.mark.parametrize(("capability", "seconds", "says"), [(130, 0.5, True), (130, 0, False), (89, 0.5, False)])
+@pytest.mark.parametrize(
+    ("capability", "seconds", "says"), [(130, 0.5, True), (130, 0, False), (89, 0.5, False)]
+)
 def test_a_slow_compilation_is_announced(capability, seconds, says, mock_card, monkeypatch):
     monkeypatch.setattr(gpu_driver, "_SLOW_SECONDS", 0.2)
     with collecting_warnings() as warnings:
@@ -146,7 +180,7 @@ def test_a_slow_compilation_is_announced(capability, seconds, says, mock_card, m
 
 @pytest.mark.parametrize("integrated", [False, True])
 def test_unified_memory_counts_cached_files_as_free(integrated, mock_card):
-    assert (mock_card(121, integrated=integrated)[0].memory()[0] > 1 << 20) == integrated
+    assert (mock_card(121, integrated=integrated)[0].free_bytes() > 1 << 20) == integrated
 
 
 def test_sensors(monkeypatch):
@@ -156,17 +190,20 @@ def test_sensors(monkeypatch):
     nvml = types.SimpleNamespace(init_v2=list, device_get_handle_by_pci_bus_id_v2=len)
     nvml.device_get_total_energy_consumption = lambda _: next(readings)
     monkeypatch.setattr(cuda.bindings, "nvml", nvml, raising=False)
-    monkeypatch.setattr(meter, "time", types.SimpleNamespace(perf_counter=iter([0, 9, 9.5]).__next__))
+    monkeypatch.setattr(
+        meter, "time", types.SimpleNamespace(perf_counter=iter([0, 9, 9.5]).__next__)
+    )
     monkeypatch.setattr(meter, "read_bandwidth", bool)
-    own = meter.GpuMeter(types.SimpleNamespace(device=EmulatedDevice(None)), None)
-    own.start()
-    assert own.read(0) == {"vram_bytes": 0, "watts": 300, "celsius": None}
+    card_meter = meter.GpuMeter(types.SimpleNamespace(device=EmulatedDevice(None)), None)
+    card_meter.start()
+    assert card_meter.read(0) == {"vram_bytes": 0, "watts": 300, "celsius": None}
 
 
 WITHOUT_POSIX = """
 import os, select, signal, subprocess, sys
 sys.modules["fcntl"] = None
-del os.preadv, os.pread, os.fchmod, select.poll, select.POLLIN, select.POLLHUP, signal.SIGHUP, signal.SIGPIPE
+del os.preadv, os.pread, os.fchmod, select.poll, select.POLLIN, select.POLLHUP
+del signal.SIGHUP, signal.SIGPIPE
 from bonsai_run.__main__ import main
 main()
 """
@@ -175,7 +212,9 @@ main()
 def test_without_the_posix_names(tmp_path):
     def run(*arguments, stdin=b""):
         command = [sys.executable, "-c", WITHOUT_POSIX, *CPU, *arguments]
-        done = subprocess.run(command, input=stdin, capture_output=True, env=ENVIRONMENT, cwd=tmp_path, timeout=120)
+        done = subprocess.run(
+            command, input=stdin, capture_output=True, env=ENVIRONMENT, cwd=tmp_path, timeout=120
+        )
         assert done.returncode == 0 and b"cache" not in done.stderr, done.stderr.decode()
         return json.loads(done.stdout)
 
@@ -194,9 +233,13 @@ def test_without_the_posix_names(tmp_path):
         "--json",
     )
     cached = [
-        run("-sys", system * 30, "-p", "Why?", *kept)["timings"]["cache_n"] for system in ("Oak. ", "Oak. ", "Elm. ")
+        run("-sys", system * 30, "-p", "Why?", *kept)["timings"]["cache_n"]
+        for system in ("Oak. ", "Oak. ", "Elm. ")
     ]
-    assert cached[0] == 0 < cached[1] and sorted(path.name for path in tmp_path.iterdir()) == ["lookup", "prompt"]
+    assert cached[0] == 0 < cached[1] and sorted(path.name for path in tmp_path.iterdir()) == [
+        "lookup",
+        "prompt",
+    ]
 
 
 def test_nvrtc_is_found_in_its_windows_wheel(monkeypatch):

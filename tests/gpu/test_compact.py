@@ -1,4 +1,4 @@
-"""Small cards: the 1.75-bit layout, an embedding in the host's memory, and refusals whose advice works."""
+"""Small cards: the 1.75-bit layout, an embedding on the host, and refusals whose advice works."""
 
 import json
 import re
@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run.cli.parser import spell
-from bonsai_run.engine import KvTypes
+from bonsai_run.cli.parser import with_flags
+from bonsai_run.engine import ContextNeed, KvTypes
 from bonsai_run.errors import BonsaiError, OutOfMemoryError
+from bonsai_run.eviction import Eviction
 from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.synth import RandomDrafter, RandomModel
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Card
-from bonsai_run.gpu.plan import Plan, Saving
+from bonsai_run.gpu.plan import COMPACT_EVICTIONS, Plan
 from bonsai_run.gpu.vram import HEADROOM_BYTES, VramUse, choose_plan, vram_needed
 from bonsai_run.options.sampling import GREEDY
 from bonsai_run.options.settings import MTP
@@ -29,14 +30,19 @@ pytestmark = pytest.mark.usefixtures("folds_early")
 SMALL_CARD, Q4 = Card(80, 28, 101376), KvTypes.named("q4_0", "q4_0")
 
 
+NOTHING = frozenset()
+
+
 def check_same_bits(device, checkpoint, tokens, read):
     runs = []
-    for saving in (Saving.NONE, Saving.COMPACT):
-        with engine_for(device, checkpoint, saving=saving) as engine:
+    for evicted in (NOTHING, COMPACT_EVICTIONS):
+        with engine_for(device, checkpoint, evicted=evicted) as engine:
             runs.append(logits_of(engine, tokens, read=read))
-            if saving:
+            if evicted:
                 check_against_plain(engine, [7], [(1, 3)], GREEDY)
-    assert np.array_equal(*runs) and abi.COMPACT in {matrix.layout for matrix in engine.plan.products}
+    assert np.array_equal(*runs) and abi.COMPACT in {
+        matrix.layout for matrix in engine.plan.matmuls
+    }
     return engine.plan
 
 
@@ -55,41 +61,68 @@ def test_compact_weights_give_the_same_bits(name, device, checkpoint_of):
 
 @devices("emulator", "gpu")
 def test_a_matrix_with_the_fourth_code_stays_at_two_bits(device, tmp_path):
-    checkpoint = damaged("qwen35-PQ2_0", tmp_path, "blk.0.ffn_up.weight", lambda data: data[-1, -1:].fill(0xC0))
+    checkpoint = damaged(
+        "qwen35-PQ2_0", tmp_path, "blk.0.ffn_up.weight", lambda data: data[-1, -1:].fill(0xC0)
+    )
     plan = check_same_bits(device, checkpoint, [1, 2, 3], 2)
-    assert [matrix.name for matrix in plan.products if matrix.layout != abi.COMPACT] == ["blk.0.ffn_gate.weight"]
-    assert plan.on_host == "token_embd.weight"
+    assert [matrix.name for matrix in plan.matmuls if matrix.layout != abi.COMPACT] == [
+        "blk.0.ffn_gate.weight"
+    ]
+    assert plan.on_host == {"token_embd.weight"}
 
 
 @pytest.mark.parametrize("pack", [packs.PQ2_0, packs.TQ2_0], ids=lambda pack: pack.name)
 def test_a_scale_is_no_code(pack):
-    blocks = pack.encode(np.ones((2, pack.group), np.int8), np.array([0x3FFF] * 2, np.uint16).view(np.float16))
+    blocks = pack.encode(
+        np.ones((2, pack.group), np.int8), np.array([0x3FFF] * 2, np.uint16).view(np.float16)
+    )
     assert not pack.has_fourth_code(blocks)
     blocks[1, 9] = 0x0C
     assert pack.has_fourth_code(blocks)
 
 
 def test_the_rotated_27b_fits_an_8_gb_card():
-    free, plain = 7_400_000_000 - 560_000_000, published_plan("2-27B", packs.PTQ1_0, kv=Q4)  # less the driver's own
-    plan = choose_plan(plain, SMALL_CARD, "auto", free, 32768, 32768)
-    assert plan.saving == Saving.COMPACT and VramUse(plan, SMALL_CARD).context(free, 32768, 32768) == 32768
+    free, plain = (
+        7_400_000_000 - 560_000_000,
+        published_plan("2-27B", packs.PTQ1_0, kv=Q4),
+    )  # The driver takes 0.56 GB.
+    plan = choose_plan(plain, SMALL_CARD, "auto", free, ContextNeed.exactly(32768))
+    assert (
+        plan.evicted == COMPACT_EVICTIONS
+        and VramUse(plan, SMALL_CARD).fit_context(free, ContextNeed(32768, 32768)) == 32768
+    )
 
 
 @pytest.mark.parametrize(
-    ("compact", "free", "saving"),
-    [("auto", 9e9, 0), ("auto", 7.6e9, 1), ("auto", 7e9, 2), ("off", 7e9, 1), ("on", 9e9, 2)],
+    ("compact", "free", "evicted"),
+    [
+        ("auto", 9e9, NOTHING),
+        ("auto", 7.6e9, {Eviction.EMBEDDING}),
+        ("auto", 7e9, COMPACT_EVICTIONS),
+        ("off", 7e9, {Eviction.EMBEDDING}),
+        ("on", 9e9, COMPACT_EVICTIONS),
+    ],
 )
-def test_it_saves_only_what_it_must(compact, free, saving):
-    assert choose_plan(published_plan("27B", packs.PTQ1_0), SMALL_CARD, compact, free, 4096, 4096).saving == saving
+def test_it_gives_up_only_what_it_must(compact, free, evicted):
+    assert (
+        choose_plan(
+            published_plan("27B", packs.PTQ1_0),
+            SMALL_CARD,
+            compact,
+            free,
+            ContextNeed.exactly(4096),
+        ).evicted
+        == evicted
+    )
 
 
 def test_a_context_that_nobody_asked_for_leaves_headroom():
     budget = VramUse(plan := published_plan("27B", packs.PQ2_0), SMALL_CARD)
-    context = budget.context(10**10, 10, 100_000)
+    context = budget.fit_context(10**10, ContextNeed(10, 100_000))
     assert 0 <= 10**10 - HEADROOM_BYTES - sum(vram_needed(plan, SMALL_CARD, context)) < 5e6
-    assert budget.context(10**10, context + 7000, context + 7000) == context + 7000
+    assert budget.fit_context(10**10, ContextNeed(context + 7000, context + 7000)) == context + 7000
     tight = sum(vram_needed(plan, SMALL_CARD, 3000))
-    assert budget.context(tight, 10, 100_000) == 2058, "a short answer comes first"
+    assert budget.fit_context(tight, ContextNeed(10, 100_000)) == 2058, "a short answer comes first"
 
 
 @pytest.mark.parametrize(
@@ -102,17 +135,26 @@ def test_a_context_that_nobody_asked_for_leaves_headroom():
     ],
 )
 def test_a_refusal_names_what_fits(pack, free, context, named):
-    def fits(pack=pack, context=context, saving=Saving.NONE, **options):
-        return sum(vram_needed(published_plan("27B", pack, saving=saving, **options), SMALL_CARD, context)) <= free
+    def fits(pack=pack, context=context, evicted=NOTHING, **options):
+        return (
+            sum(
+                vram_needed(
+                    published_plan("27B", pack, evicted=evicted, **options), SMALL_CARD, context
+                )
+            )
+            <= free
+        )
 
     with pytest.raises(OutOfMemoryError) as caught:
-        VramUse(published_plan("27B", pack), SMALL_CARD).context(int(free), context, context)
-    shorter = re.search(r"fits is -c (\d+)", message := spell(str(caught.value)))
+        VramUse(published_plan("27B", pack), SMALL_CARD).fit_context(
+            int(free), ContextNeed(context, context)
+        )
+    shorter = re.search(r"fits is -c (\d+)", message := with_flags(str(caught.value)))
     ways = {
         "q8_0": ("-ctk q8_0" in message, fits(kv=KvTypes.named("q8_0", "q8_0"))),
         "q4_0": ("-ctk q4_0" in message, fits(kv=Q4)),
-        "--compact on": ("with --compact on" in message, fits(saving=Saving.COMPACT)),
-        "PQ2_0": ("PQ2_0" in message, fits(packs.PTQ1_0, saving=Saving.COMPACT)),
+        "--compact on": ("with --compact on" in message, fits(evicted=COMPACT_EVICTIONS)),
+        "PQ2_0": ("PQ2_0" in message, fits(packs.PTQ1_0, evicted=COMPACT_EVICTIONS)),
         "Q1_0": ("(Q1_0)" in message, fits(packs.Q1_0)),
         "-c": (bool(shorter), shorter and fits(context=int(shorter[1]))),
     }
@@ -122,24 +164,31 @@ def test_a_refusal_names_what_fits(pack, free, context, named):
 
 @devices("emulator")
 def test_a_full_card_takes_the_compact_layout_by_itself(device, tmp_path, monkeypatch):
-    path = RandomModel(cut("8B", 1, hidden=512, feed_forward=1024, heads=1, kv_heads=1), packs.PQ2_0).write(
-        tmp_path / "m"
+    path = RandomModel(
+        cut("8B", 1, hidden=512, feed_forward=1024, heads=1, kv_heads=1), packs.PQ2_0
+    ).write(tmp_path / "m")
+    needs = vram_needed(Plan(open_checkpoint(path), evicted=COMPACT_EVICTIONS), device.card, 64)
+    monkeypatch.setattr(
+        "bonsai_run.loader.open_device", lambda *_: EmulatedDevice(device.card, sum(needs) + 4096)
     )
-    needs = vram_needed(Plan(open_checkpoint(path), saving=Saving.COMPACT), device.card, 64)
-    monkeypatch.setattr("bonsai_run.loader.open_device", lambda *_: EmulatedDevice(device.card, sum(needs) + 4096))
     with bonsai_run.load(path, context=64) as model:
         reply = model.generate([1, 2], max_tokens=2, ignore_eos=True)
         reply.read()
-        assert len(reply.tokens) == 2 and model.vram.weights == needs.weights and model.vram.cache > 0
-    with bonsai_run.load(path, context=64, compact="off") as model, pytest.raises(BonsaiError, match="too little"):
+        assert (
+            len(reply.tokens) == 2 and model.vram.weights == needs.weights and model.vram.cache > 0
+        )
+    with (
+        bonsai_run.load(path, context=64, compact="off") as model,
+        pytest.raises(BonsaiError, match="too little"),
+    ):
         model.generate([1, 2])
 
 
 @devices("emulator")
 def test_a_later_request_gets_the_layout_that_a_fresh_process_would(device, tmp_path, monkeypatch):
-    path = RandomModel(cut("8B", 1, hidden=512, feed_forward=8192, heads=1, kv_heads=1), packs.PQ2_0).write(
-        tmp_path / "m"
-    )
+    path = RandomModel(
+        cut("8B", 1, hidden=512, feed_forward=8192, heads=1, kv_heads=1), packs.PQ2_0
+    ).write(tmp_path / "m")
     plain = Plan(open_checkpoint(path))
     card = EmulatedDevice(device.card, sum(vram_needed(plain, device.card, 60)) + 4096)
     monkeypatch.setattr("bonsai_run.loader.open_device", lambda *_: card)
@@ -147,29 +196,43 @@ def test_a_later_request_gets_the_layout_that_a_fresh_process_would(device, tmp_
     with bonsai_run.load(path) as model:
         paused = model.generate([1, 2], max_tokens=9, ignore_eos=True)
         next(paused)
-        assert model.scheduler.pool.engine.plan.saving == Saving.NONE
+        assert model.scheduler.engine.plan.evicted == NOTHING
         next(long := model.generate([3, 4], max_tokens=300, ignore_eos=True))
-        assert model.scheduler.pool.engine.plan.saving > Saving.NONE and long.answer.sequence.context == 302
+        assert model.scheduler.engine.plan.evicted and long.task.sequence.context == 302
         del long
         assert paused.read() == model.generate([1, 2], max_tokens=9, ignore_eos=True).text
 
 
 @devices("emulator")
-@pytest.mark.parametrize(("parallel", "saving"), [(None, Saving.EMBEDDING), (2, Saving.NONE)])
+@pytest.mark.parametrize(
+    ("parallel", "evicted"), [(None, {Eviction.OPTIONAL_DRAFTER, Eviction.EMBEDDING}), (2, NOTHING)]
+)
 def test_a_job_that_vram_holds_back_leaves_out_the_embedding_and_an_optional_drafter(
-    parallel, saving, device, tmp_path, monkeypatch
+    parallel, evicted, device, tmp_path, monkeypatch
 ):
-    path = RandomDrafter.published(MTP, RandomModel(SMALL_HYBRID, packs.PQ2_0)).write(tmp_path / "m")
-    free = sum(vram_needed(Plan(open_checkpoint(path)), device.card, 64)) + HEADROOM_BYTES + 30_000_000
-    monkeypatch.setattr("bonsai_run.loader.open_device", lambda *_: EmulatedDevice(device.card, free))
+    path = RandomDrafter.published(MTP, RandomModel(SMALL_HYBRID, packs.PQ2_0)).write(
+        tmp_path / "m"
+    )
+    free = (
+        sum(vram_needed(Plan(open_checkpoint(path)), device.card, 64)) + HEADROOM_BYTES + 30_000_000
+    )
+    monkeypatch.setattr(
+        "bonsai_run.loader.open_device", lambda *_: EmulatedDevice(device.card, free)
+    )
     with bonsai_run.load(path, context=64) as model:
         (reply,) = model.generate_many([[1, 2]], parallel=parallel, max_tokens=1, ignore_eos=True)
-        plan = model.scheduler.pool.engine.plan
-        assert len(reply.tokens) == 1 and plan.saving == saving and bool(plan.drafter) == (saving == Saving.NONE)
+        plan = model.scheduler.engine.plan
+        assert (
+            len(reply.tokens) == 1
+            and plan.evicted == evicted
+            and bool(plan.drafter) == (evicted == NOTHING)
+        )
 
 
 def test_info_splits_the_vram():
-    plain, compact = (cli("info", "-m", "demo", "--json", "--compact", switch)[0] for switch in ("auto", "on"))
+    plain, compact = (
+        cli("info", "-m", "demo", "--json", "--compact", switch)[0] for switch in ("auto", "on")
+    )
     plain, compact = map(json.loads, (plain, compact))
     assert list(plain["vram_split"]) == ["weights", "cache", "state", "scratch", "driver"]
     assert sum(plain["vram_split"].values()) == plain["vram_bytes"] > compact["vram_bytes"]
@@ -177,4 +240,7 @@ def test_info_splits_the_vram():
 
 @devices("gpu")
 def test_verbose_splits_the_vram(device):
-    assert re.search(r"weights [\d.]+, cache [\d.]+, state [\d.]+, scratch", cli("-m", "demo", "-p", "Hello", "-v")[1])
+    assert re.search(
+        r"weights [\d.]+, cache [\d.]+, state [\d.]+, scratch",
+        cli("-m", "demo", "-p", "Hello", "-v")[1],
+    )

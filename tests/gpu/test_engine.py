@@ -11,6 +11,7 @@ import pytest
 
 from bonsai_run import loader, model
 from bonsai_run.cpu.engine import CpuEngine
+from bonsai_run.engine import ContextNeed
 from bonsai_run.errors import BonsaiError, NoGpuError
 from bonsai_run.files import packs
 from bonsai_run.files.synth import SHAPES
@@ -21,7 +22,7 @@ from bonsai_run.options.settings import Speculation
 from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS
 from tests.support.emulator import EmulatedDevice
-from tests.support.loop import collecting_warnings, logits_of, run, task_on
+from tests.support.loop import collecting_warnings, logits_of, record_calls, run, task_on
 from tests.support.models import damaged, published_plan, relative_error
 
 CARDS = [
@@ -40,7 +41,9 @@ def test_every_shape_fits_every_card(card, pack):
     for name in SHAPES:
         geometry = fit.fit_geometry(plan := published_plan(name, pack), card)
         for fitted, least in ((geometry, 4), (fit.fit_rows_geometry(plan, card), 2)):
-            assert fitted.shared_bytes <= card.shared_bytes and (fitted.slots >= least or card.tier < 80)
+            assert fitted.shared_bytes <= card.shared_bytes and (
+                fitted.slots >= least or card.tier < 80
+            )
         assert 0.9 * card.multiprocessors <= geometry.blocks <= card.multiprocessors
 
 
@@ -48,7 +51,7 @@ def test_largest_context_is_the_one_named():
     plan = published_plan("27B", packs.PTQ1_0)
     budget = VramUse(plan, CARDS[0])
     with pytest.raises(BonsaiError, match=r"need 14.\d+ GB and 8.00 GB are free") as caught:
-        budget.context(8 * 10**9, 100_000, 100_000)
+        budget.fit_context(8 * 10**9, ContextNeed.exactly(100_000))
     largest = int(re.search(r"context=(\d+)", str(caught.value))[1])
     assert 8e9 - 25e6 < sum(vram_needed(plan, CARDS[0], largest)) < 8e9 - 10e6
 
@@ -71,7 +74,10 @@ def small_card(monkeypatch, spare, card=CARDS[3]):
 @devices("emulator")
 def test_too_little_vram_is_found_before_the_upload_and_the_advice_works(device, monkeypatch):
     card = small_card(monkeypatch, 20_000_000, device.card)
-    with model.load("demo", context=32_000) as demo, pytest.raises(BonsaiError, match="largest that fits") as caught:
+    with (
+        model.load("demo", context=32_000) as demo,
+        pytest.raises(BonsaiError, match="largest that fits") as caught,
+    ):
         demo.generate("Hello")
     assert not card.allocations and card.vram > card.settled
     with model.load("demo", context=int(re.search(r"context=(\d+)", str(caught.value))[1])) as demo:
@@ -97,22 +103,21 @@ def test_a_drafter_that_the_kernels_cannot_run_is_left_out(cause, device, monkey
         drafter = replace(drafter, model=replace(drafter.model, config=config))
     path, speculation = (
         drafter.target.write(tmp_path / "model"),
-        Speculation(draft_model=drafter.write(tmp_path / "own")),
+        Speculation(draft_model=drafter.write(tmp_path / "drafter")),
     )
     with pytest.warns(match=cause), model.load(path, speculation=speculation) as loaded:
         (reply := loaded.generate([1], max_tokens=3, ignore_eos=True)).read()
-        assert len(reply.tokens) == 3 and loaded.vram and not loaded.scheduler.pool.engine.max_drafts
+        assert len(reply.tokens) == 3 and loaded.vram and not loaded.scheduler.engine.max_drafts
 
 
 @devices("emulator", "gpu")
 def test_the_graph_runs_a_batch_without_a_cooperative_launch(device, on_device, monkeypatch):
-    launch, cooperative = device.launch, []
-    monkeypatch.setattr(
-        device, "launch", lambda own, stream: (cooperative.append(own.cooperative), launch(own, stream))
-    )
+    cooperative = record_calls(monkeypatch, device, "launch", lambda launch: launch.cooperative)
     with model.load("demo", device=on_device, engine="graph") as demo:
         replies = list(demo.generate_many([[1], [2], [3]], max_tokens=3, ignore_eos=True))
-    assert [len(reply.tokens) for reply in replies] == [3] * 3 and cooperative and not any(cooperative)
+    assert (
+        [len(reply.tokens) for reply in replies] == [3] * 3 and cooperative and not any(cooperative)
+    )
 
 
 def test_a_changed_source_has_other_binaries(tmp_path, monkeypatch):
@@ -163,14 +168,16 @@ def test_a_long_text_is_tokenised_during_the_upload(device, monkeypatch):
     )
     monkeypatch.setattr(card, "stream", uploading.set)
     monkeypatch.setattr(model, "encode_prompt", encode_prompt)
-    monkeypatch.setattr(model, "_LONG_TEXT", 4)
+    monkeypatch.setattr(model, "LONG_TEXT", 4)
     with model.load("demo", context=2) as demo, pytest.raises(BonsaiError, match="the prompt has"):
         demo.generate("Hello")
     assert overlapped == [True] and not card.allocations
 
 
 def test_cuda_folder_holds_no_python():
-    assert not list((Path(__file__).parents[2] / "cuda").glob("**/*.py")), "it would hide the `cuda` package"
+    assert not list((Path(__file__).parents[2] / "cuda").glob("**/*.py")), (
+        "it would hide the `cuda` package"
+    )
 
 
 def _no_library(_):
@@ -192,17 +199,27 @@ def _no_library(_):
     ],
 )
 def test_unusable_driver(calls, cause, monkeypatch):
-    working = {"cuInit": lambda _: (0,), "cuDriverGetVersion": lambda: (0, 13000), "cuDeviceGetCount": lambda: (0, 2)}
-    monkeypatch.setattr(driver, "cu", types.SimpleNamespace(CUresult=driver.cu.CUresult, **(working | calls)))
+    working = {
+        "cuInit": lambda _: (0,),
+        "cuDriverGetVersion": lambda: (0, 13000),
+        "cuDeviceGetCount": lambda: (0, 2),
+    }
+    monkeypatch.setattr(
+        driver, "cu", types.SimpleNamespace(CUresult=driver.cu.CUresult, **(working | calls))
+    )
     with pytest.raises(NoGpuError, match=cause):
         driver.Device(1)
 
 
 @devices("emulator", "gpu")
 def test_code_3_is_twice_the_scale(device, tmp_path, oracle):
-    checkpoint = damaged("qwen3-PQ2_0", tmp_path, "token_embd.weight", lambda data: data[:, 2:20].fill(0xFF))
+    checkpoint = damaged(
+        "qwen3-PQ2_0", tmp_path, "token_embd.weight", lambda data: data[:, 2:20].fill(0xFF)
+    )
     with engine_for(device, checkpoint) as engine:
-        error = relative_error(logits_of(engine, [1, 2, 3, 4], read=2), logits_of(CpuEngine(checkpoint), [1, 2, 3, 4]))
+        error = relative_error(
+            logits_of(engine, [1, 2, 3, 4], read=2), logits_of(CpuEngine(checkpoint), [1, 2, 3, 4])
+        )
     assert error < 1.5 * oracle["qwen3-PQ2_0 error"]
 
 
@@ -215,4 +232,7 @@ def test_non_finite_logits_are_an_error(case, part, device, tmp_path):
         for engine in (gpu, CpuEngine(checkpoint)):
             for prompt in ([1], [1, 2]):
                 with pytest.raises(BonsaiError, match="not finite"):
-                    run(engine, task_on(engine.open(8), prompt, 1, decodes=len(prompt) == 1))
+                    run(
+                        engine,
+                        task_on(engine.open_sequence(8), prompt, 1, decodes=len(prompt) == 1),
+                    )

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bonsai_run.engine import KvTypes
-from bonsai_run.gpu.plan import Saving
-from bonsai_run.options.sampling import SampleParams, Sampling
-from bonsai_run.speculate.drafters import ModelDrafter
+from bonsai_run.engine import KvTypes, SampleParams
+from bonsai_run.gpu.plan import COMPACT_EVICTIONS
+from bonsai_run.options.sampling import Sampling
+from bonsai_run.speculate.drafters import BlockDrafter
 from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS, open_pair
 from tests.support.loop import TOKENS, Forced, run, task_on
@@ -21,11 +21,13 @@ pytestmark = pytest.mark.usefixtures("folds_early")
 @pytest.mark.parametrize("cache", [("f16", "f16"), ("q4_0", "q8_0")], ids="-".join)
 def test_tour_to_the_end_of_the_context(name, cache, device, checkpoint_of):
     runs = []
-    for mega, saving in ((True, Saving.COMPACT), (False, Saving.NONE)):
-        with engine_for(device, checkpoint_of(name), mega, KvTypes.named(*cache), saving=saving) as engine:
+    for mega, evicted in ((True, COMPACT_EVICTIONS), (False, frozenset())):
+        with engine_for(
+            device, checkpoint_of(name), mega, KvTypes.named(*cache), evicted=evicted
+        ) as engine:
             draw = SampleParams(Sampling(temperature=1, repeat_penalty=1.1), logprobs=20)
             tasks = [
-                task_on(engine.open(length + 4), [*range(301 - length, 301)], 5, draw)
+                task_on(engine.open_sequence(length + 4), [*range(301 - length, 301)], 5, draw)
                 for length in (123, 59)[: 1 + mega]
             ]
             tasks[0].params = replace(draw, is_masked=True)
@@ -39,9 +41,12 @@ def test_tour_to_the_end_of_the_context(name, cache, device, checkpoint_of):
 def test_tour_with_a_drafter(name, device, tmp_path):
     target, model = open_pair(DRAFTERS[name], tmp_path)
     with engine_for(device, target, drafter=model) as engine:
-        plain, drafted, prompt = engine.open(78), engine.open(78), list(range(70))
-        drafters = [ModelDrafter(engine, drafted, model.max_drafts)]
-        runs = [run(engine, task_on(plain, prompt, 9)), run(engine, task_on(drafted, prompt, 9, drafters=drafters))]
+        plain, drafted, prompt = engine.open_sequence(78), engine.open_sequence(78), list(range(70))
+        drafters = [BlockDrafter(engine, drafted, model.max_drafts)]
+        runs = [
+            run(engine, task_on(plain, prompt, 9)),
+            run(engine, task_on(drafted, prompt, 9, drafters=drafters)),
+        ]
     assert runs[0] == runs[1]
 
 
@@ -49,12 +54,15 @@ def test_tour_with_a_drafter(name, device, tmp_path):
 @pytest.mark.parametrize(("name", "cache"), [("mixed-inputs", "f16"), ("rotated-tied", "q4_0")])
 def test_tour_of_packed_prompts_and_wide_steps(name, cache, device, checkpoint_of):
     def tasks():
-        return [task_on(engine.open(62), TOKENS[i : i + 62 - count], count + 1) for i, count in enumerate(counts)]
+        return [
+            task_on(engine.open_sequence(62), TOKENS[i : i + 62 - count], count + 1)
+            for i, count in enumerate(counts)
+        ]
 
     counts = [9, *[2 + i // 12 for i in range(33)]]
     with engine_for(device, checkpoint_of(name), kv=KvTypes.named(cache, cache)) as engine:
         first, *_ = run(engine, *tasks())
         drafted = tasks()[:10]
         drafted[0].drafters.append(Forced(drafted[0].history + first, []))
-        assert run(engine, *drafted)[0] == first and drafted[0].accepted
+        assert run(engine, *drafted)[0] == first and drafted[0].statistics.accepted_tokens
         drafted[0].sequence.resize(300)

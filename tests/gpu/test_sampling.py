@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 
 from bonsai_run.cpu.sampler import masked, rank, sample_token
-from bonsai_run.engine import Row
+from bonsai_run.engine import DecodeRow, SampleParams
 from bonsai_run.errors import UsageError
 from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.synth import RandomModel
-from bonsai_run.options.sampling import SampleParams, Sampling
+from bonsai_run.gpu.pending import PendingPrefill
+from bonsai_run.options.sampling import Sampling
 from tests.support.devices import devices, engine_for
 from tests.support.loop import submit
 from tests.support.models import cut
@@ -30,7 +31,10 @@ LOGITS = np.log(np.array([0.05, 0.4, 0.1, 0.3, 0.15], np.float32))
 def test_distribution(settings, weights):
     settings = {"temperature": 1, "top_k": 0, "top_p": 1} | settings
     shares = (
-        np.bincount([sample_token(LOGITS, [], Sampling(seed=seed, **settings)) for seed in range(3000)], minlength=5)
+        np.bincount(
+            [sample_token(LOGITS, [], Sampling(seed=seed, **settings)) for seed in range(3000)],
+            minlength=5,
+        )
         / 3000
     )
     assert np.array_equal(shares > 0, np.array(weights) > 0)
@@ -47,12 +51,22 @@ def test_frequency_counts_within_the_window():
     assert sample_token(LOGITS, [1, 0], Sampling(frequency_penalty=0.2)) == 1
     assert sample_token(LOGITS, [1, 1, 0], Sampling(frequency_penalty=0.2)) == 3
     assert sample_token(LOGITS, [1, 1, 0], Sampling(frequency_penalty=0.2, repeat_last_n=2)) == 1
-    assert sample_token(LOGITS, [1, 1] + [0] * 99, Sampling(frequency_penalty=0.2, repeat_last_n=-1)) == 3
+    assert (
+        sample_token(LOGITS, [1, 1] + [0] * 99, Sampling(frequency_penalty=0.2, repeat_last_n=-1))
+        == 3
+    )
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"temperature": float("nan")}, {"top_k": -1}, {"top_p": 2}, {"repeat_penalty": 0}, {"top_k": "3"}, {"seed": 1.5}],
+    [
+        {"temperature": float("nan")},
+        {"top_k": -1},
+        {"top_p": 2},
+        {"repeat_penalty": 0},
+        {"top_k": "3"},
+        {"seed": 1.5},
+    ],
 )
 def test_bad_settings(settings):
     with pytest.raises(UsageError):
@@ -81,15 +95,25 @@ SETTINGS = [
 @devices("emulator-90", "gpu", "gpu-70-28")
 def test_steps_draw_from_their_blocks_candidates_as_numpy_does(device, tmp_path):
     """The emulator's few blocks have candidates for a top-k of 2 or 3."""
-    sizes = dict(hidden=1024, heads=1, kv_heads=1, feed_forward=1024) if device.card.multiprocessors > 9 else SMALL
-    checkpoint = open_checkpoint(RandomModel(cut("8B", 1, 4001, **sizes), packs.Q1_0).write(tmp_path / "model.gguf"))
+    sizes = (
+        dict(hidden=1024, heads=1, kv_heads=1, feed_forward=1024)
+        if device.card.multiprocessors > 9
+        else SMALL
+    )
+    checkpoint = open_checkpoint(
+        RandomModel(cut("8B", 1, 4001, **sizes), packs.Q1_0).write(tmp_path / "model.gguf")
+    )
     with engine_for(device, checkpoint) as engine:
-        sequences = [engine.open(40) for _ in range(2)]
-        for seed, settings in enumerate([{"top_k": 2}, {"top_k": 3, "top_p": 0.6}, {}, {"top_k": 0, "top_p": 0.1}] * 3):
+        sequences = [engine.open_sequence(40) for _ in range(2)]
+        for seed, settings in enumerate(
+            [{"top_k": 2}, {"top_k": 3, "top_p": 0.6}, {}, {"top_k": 0, "top_p": 0.1}] * 3
+        ):
             draw = SampleParams(Sampling(temperature=3, seed=seed, **settings), with_logits=True)
-            rows = [Row(sequence, seed, draw) for sequence in sequences[: 1 + seed % 3 // 2]]
-            for row, sampled in zip(rows, submit(engine, rows)(), strict=True):
-                assert sampled.token == sample_token(sampled.logits, row.sequence.tokens, draw.sampling)
+            rows = [DecodeRow(sequence, seed, draw) for sequence in sequences[: 1 + seed % 3 // 2]]
+            for row, sampled in zip(rows, submit(engine, rows).collect(), strict=True):
+                assert sampled.token == sample_token(
+                    sampled.logits, row.sequence.tokens, draw.sampling
+                )
 
 
 @devices("emulator", "gpu", "gpu-80-28", "gpu-70-28")
@@ -97,22 +121,38 @@ def test_steps_draw_from_their_blocks_candidates_as_numpy_does(device, tmp_path)
 def test_device_draws_as_numpy_does(device, vocabulary, tmp_path):
     shape = cut("1.7B", 1, vocabulary, **SMALL)
     random = np.random.default_rng(0)
-    with engine_for(device, open_checkpoint(RandomModel(shape, packs.Q1_0).write(tmp_path / "model.gguf"))) as engine:
-        sequence, stream, buffers = engine.open(100), engine.stream, engine.buffers
+    with engine_for(
+        device, open_checkpoint(RandomModel(shape, packs.Q1_0).write(tmp_path / "model.gguf"))
+    ) as engine:
+        sequence, stream, buffers = engine.open_sequence(100), engine.stream, engine.buffers
         for seed, settings in enumerate(SETTINGS * 4):
-            logits, sampling = 2 * random.standard_normal(vocabulary, np.float32), Sampling(seed=seed << 40, **settings)
+            logits, sampling = (
+                2 * random.standard_normal(vocabulary, np.float32),
+                Sampling(seed=seed << 40, **settings),
+            )
             history = random.choice(np.argsort(logits)[-60:], 3 * seed + 1).astype(np.int32)
-            stream.write(buffers["wide"], logits)
+            stream.write(buffers["activations"], logits)
             sequence.write_tokens(history)
             sequence.tokens = history.tolist()
             allowed = random.random(-(-vocabulary // 32) * 32) < (1, 0.5, 0.002)[seed % 3]
             allowed[history[0]], count = True, (None, 0, 3, 20, 20)[seed % 5]
             mask = np.packbits(allowed, bitorder="little").view(np.uint32)
             params = SampleParams(sampling, logprobs=count, is_masked=seed % 3 > 0)
-            (sampled,) = engine.sample_prompts(
-                engine.buffers["wide"], [(sequence, params)], [mask if seed % 3 else None]
-            )()
+            pending = PendingPrefill(
+                stream,
+                engine.plan,
+                buffers,
+                engine.mailboxes,
+                [],
+                buffers["activations"],
+                [sequence],
+                [params],
+            )
+            pending.sample([mask if seed % 3 else None])
+            (sampled,) = pending.collect()
             sequence.clear()
             assert sampled.token == sample_token(masked(logits, mask), history.tolist(), sampling)
             want = () if count is None else rank(masked(logits, mask), sampled.token, count)
-            assert np.allclose(sampled.logprobs, want, rtol=0, atol=1e-4) and len(sampled.logprobs) == len(want)
+            assert np.allclose(sampled.logprobs, want, rtol=0, atol=1e-4) and len(
+                sampled.logprobs
+            ) == len(want)

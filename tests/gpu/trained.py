@@ -1,6 +1,7 @@
-"""A trained model against transformers on the same weights: run `make test-trained`, which downloads it.
+"""Compares a trained model with transformers. `make test-trained` downloads it and runs this.
 
-Random weights have no outlier channels and attend evenly, so they hide errors. This gates every change of arithmetic.
+Random weights have no outlier channels and attend evenly, so they hide errors. Every change of
+arithmetic must pass these tests.
 """
 
 import json
@@ -18,7 +19,10 @@ from tests.support.devices import GPUS, devices
 from tests.tools import trained_model
 from tests.tools.trained_model import FORMS
 
-STORY, MANUAL = ((Path(__file__).parents[1] / "data" / name).read_text("utf-8") for name in ("story.txt", "manual.txt"))
+STORY, MANUAL = (
+    (Path(__file__).parents[1] / "data" / name).read_text("utf-8")
+    for name in ("story.txt", "manual.txt")
+)
 REQUEST = "Write a long story about a lighthouse keeper."
 MAX_PROMPT_DIVERGENCE = {"plain": 0.006, "rotated": 0.002}
 MAX_SAMPLED_DIVERGENCE = {"plain": 0.005, "rotated": 0.002}
@@ -31,8 +35,12 @@ in_each_form = pytest.mark.parametrize("form", FORMS)
 def divergence(device, prompt, count, kv="f16", form="plain", **options):
     """The mean KL divergence over the prompt or, if there are any, over the sampled tokens."""
     rows, sampling = [], bonsai_run.Sampling(temperature=0.8, top_k=40, seed=1)
-    with bonsai_run.load(FORMS[form].path, device=device, cache_type_k=kv, cache_type_v=kv, **options) as model:
-        reply = model.generate(prompt, max_tokens=count, sampling=sampling, ignore_eos=True, on_logits=rows.append)
+    with bonsai_run.load(
+        FORMS[form].path, device=device, cache_type_k=kv, cache_type_v=kv, **options
+    ) as model:
+        reply = model.generate(
+            prompt, max_tokens=count, sampling=sampling, ignore_eos=True, on_logits=rows.append
+        )
         reply.read()
     first = len(reply.prompt_tokens) * bool(count)
     want = original(FORMS[form])(reply.prompt_tokens + reply.tokens[:-1])[first:]
@@ -63,7 +71,9 @@ def test_sampled_tokens(form, device, on_device):
 @in_each_form
 def test_the_compact_layout(form, device, on_device):
     assert divergence(on_device, STORY, 0, form=form, compact="on") <= MAX_PROMPT_DIVERGENCE[form]
-    assert divergence(on_device, REQUEST, 601, form=form, compact="on") <= MAX_SAMPLED_DIVERGENCE[form]
+    assert (
+        divergence(on_device, REQUEST, 601, form=form, compact="on") <= MAX_SAMPLED_DIVERGENCE[form]
+    )
 
 
 @devices("gpu")
@@ -74,7 +84,9 @@ def test_mean_keys_improve_the_smallest_cache(device, on_device, tmp_path):
         scorer.measure(MANUAL, 512, None, None)
         scorer.write_means()
     for prompt, count in ((STORY, 0), (REQUEST, 601)):
-        centred = divergence(on_device, prompt, count, "q4_0", kv_mean_center=tmp_path / "means.gguf")
+        centred = divergence(
+            on_device, prompt, count, "q4_0", kv_mean_center=tmp_path / "means.gguf"
+        )
         assert centred < divergence(on_device, prompt, count, "q4_0")
 
 
@@ -100,6 +112,8 @@ def test_it_extracts_fields(device, on_device):
     schema = {"type": "object", "properties": fields, "required": list(fields)}
     with bonsai_run.load(FORMS["plain"].path, device=on_device) as model:
         text = "Maria is 34 years old and lives in Lisbon."
-        answer = model.generate("Extract the name, city and age as JSON.", documents=[text], json_schema=schema).read()
+        answer = model.generate(
+            "Extract the name, city and age as JSON.", documents=[text], json_schema=schema
+        ).read()
     print(f"\n{answer}", end=" ")
     assert json.loads(answer) == {"name": "Maria", "city": "Lisbon", "age": 34}

@@ -19,7 +19,11 @@ def test_load_generate_close():
         next(earlier)
         reply = demo.generate(QUESTION, sampling=bonsai_run.Sampling(temperature=0.1, seed=1))
         pieces = list(reply)
-        assert len(pieces) > 5 and "".join(pieces) == reply.text == ANSWER and reply.reasoning == THINKING
+        assert (
+            len(pieces) > 5
+            and "".join(pieces) == reply.text == ANSWER
+            and reply.reasoning == THINKING
+        )
         assert earlier.read() == demo.generate("Hello").text
         unread = demo.generate("Hello")
     for late in (unread.read, lambda: demo.generate("Hello")):
@@ -47,11 +51,17 @@ def test_thinking_that_the_model_opens_itself_is_kept_apart(says):
 @pytest.mark.parametrize("how", ["closed", "dropped", "dropped in mid-answer"])
 def test_memory_is_returned(how, device, on_device, monkeypatch):
     held, allocate, free = set(), device.allocate, device.free
-    monkeypatch.setattr(device, "allocate", lambda size: (held.add(address := allocate(size)), address)[1])
-    monkeypatch.setattr(device, "free", lambda thing: (isinstance(thing, int) and held.remove(thing), free(thing)))
+    monkeypatch.setattr(
+        device, "allocate", lambda size: (held.add(address := allocate(size)), address)[1]
+    )
+    monkeypatch.setattr(
+        device, "free", lambda thing: (isinstance(thing, int) and held.remove(thing), free(thing))
+    )
     gc.disable()  # it must not wait for the collector
     try:
-        demo = bonsai_run.load("demo", device=on_device, speculation=bonsai_run.Speculation(["draft-mtp"]))
+        demo = bonsai_run.load(
+            "demo", device=on_device, speculation=bonsai_run.Speculation(["draft-mtp"])
+        )
         reply = demo.generate(QUESTION, reasoning=False, max_tokens=6)
         assert ANSWER.startswith(next(reply)) and held
         if how == "closed":
@@ -76,7 +86,10 @@ def test_the_file_that_was_opened_is_the_one_that_runs(device, on_device, tmp_pa
 
     first, second = (replace(CASES["qwen3-Q1_0"].model, seed=seed) for seed in (1, 2))
     path = first.write(tmp_path / "model.gguf")
-    want, opened = logits(bonsai_run.load(path, device=on_device)), bonsai_run.load(path, device=on_device)
+    want, opened = (
+        logits(bonsai_run.load(path, device=on_device)),
+        bonsai_run.load(path, device=on_device),
+    )
     second.write(path)  # by a rename
     assert np.array_equal(logits(opened), want)
     opened = bonsai_run.load(path, device=on_device)
@@ -88,11 +101,18 @@ def test_the_file_that_was_opened_is_the_one_that_runs(device, on_device, tmp_pa
 @devices("emulator", "gpu")
 def test_once_loaded_the_file_no_longer_matters(device, on_device, tmp_path):
     path = shutil.copy(DEMO, tmp_path)
-    options = dict(speculation=bonsai_run.Speculation(["draft-mtp"]), prompt_cache=tmp_path / "cache")
-    with pytest.warns(match="not written"), bonsai_run.load(path, device=on_device, **options) as model:
+    options = dict(
+        speculation=bonsai_run.Speculation(["draft-mtp"]), prompt_cache=tmp_path / "cache"
+    )
+    with (
+        pytest.warns(match="not written"),
+        bonsai_run.load(path, device=on_device, **options) as model,
+    ):
         model.generate([1], max_tokens=0).read()
         os.truncate(path, 0)
-        assert model.generate(QUESTION * 2, reasoning=False, choices=["A bonsai"]).read() == "A bonsai"
+        assert (
+            model.generate(QUESTION * 2, reasoning=False, choices=["A bonsai"]).read() == "A bonsai"
+        )
 
 
 def test_arguments_work_or_are_refused(monkeypatch, tmp_path):
@@ -121,14 +141,18 @@ def test_arguments_work_or_are_refused(monkeypatch, tmp_path):
 
 
 @pytest.mark.skipif(
-    not os.environ.get("BONSAI_REAL_8B"), reason="set BONSAI_REAL_8B to the path of Bonsai-8B-Q1_0.gguf"
+    not os.environ.get("BONSAI_REAL_8B"),
+    reason="set BONSAI_REAL_8B to the path of Bonsai-8B-Q1_0.gguf",
 )
 @pytest.mark.parametrize("where", ["cpu", "auto"])
 def test_real_8b_gives_llama_cpps_logits(where):
     rows = []
     with bonsai_run.load(os.environ["BONSAI_REAL_8B"], device=where) as real:
         reply = real.generate(
-            "The quick brown fox jumps over the lazy dog", raw=True, max_tokens=0, on_logits=rows.append
+            "The quick brown fox jumps over the lazy dog",
+            raw=True,
+            max_tokens=0,
+            on_logits=rows.append,
         )
         list(reply)
     assert reply.prompt_tokens == [785, 3974, 13876, 38835, 34208, 916, 279, 15678, 5562]

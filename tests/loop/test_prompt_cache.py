@@ -37,7 +37,9 @@ def ask(cache, question="Why?", path="demo", device="cpu", documents=(DOCUMENT,)
         collecting_warnings() as warnings,
         bonsai_run.load(path, device=device, prompt_cache=cache, **options) as model,
     ):
-        result = bits(reply := model.generate(question, documents=documents, max_tokens=3, logprobs=2))
+        result = bits(
+            reply := model.generate(question, documents=documents, max_tokens=3, logprobs=2)
+        )
     return result, reply.timings["cache_n"], " ".join(warnings)
 
 
@@ -54,9 +56,16 @@ def cache(tmp_path):
 def test_a_second_question_reads_only_itself(options, device, on_device, tmp_path):
     ask(cache := tmp_path / "new" / "cache", device=on_device, **options)
     before = cache.stat()
-    result, cached, warnings = ask(cache, "How is that so, and since when?", device=on_device, **options)
+    result, cached, warnings = ask(
+        cache, "How is that so, and since when?", device=on_device, **options
+    )
     assert result == ask(None, "How is that so, and since when?", device=on_device, **options)[0]
-    assert cached > 200 and not warnings and cache.stat().st_ino == before.st_ino and before.st_mode & 0o777 == 0o600
+    assert (
+        cached > 200
+        and not warnings
+        and cache.stat().st_ino == before.st_ino
+        and before.st_mode & 0o777 == 0o600
+    )
 
 
 @devices("emulator")
@@ -104,8 +113,12 @@ def test_other_arithmetic_rebuilds_it_from_its_tokens(cache):
 
 def test_another_drafter_of_the_same_size_rebuilds_it(tmp_path):
     def warnings_with(seed):
-        own = replace(drafter, target=replace(drafter.target, seed=seed)).write(tmp_path / f"{seed}.gguf")
-        return ask(tmp_path / "cache", path=path, speculation=bonsai_run.Speculation(draft_model=own))[2]
+        file = replace(drafter, target=replace(drafter.target, seed=seed)).write(
+            tmp_path / f"{seed}.gguf"
+        )
+        return ask(
+            tmp_path / "cache", path=path, speculation=bonsai_run.Speculation(draft_model=file)
+        )[2]
 
     drafter = DRAFTERS["dflash-plain"]
     path = drafter.target.write(tmp_path / "model.gguf")
@@ -113,9 +126,13 @@ def test_another_drafter_of_the_same_size_rebuilds_it(tmp_path):
 
 
 def test_version_1_is_recognised_and_its_tokens_are_read(tmp_path):
-    """`data/released/prompt-cache-1` is a header and an index, whose pieces are of no engine's arithmetic."""
-    cache = Path(shutil.copy(Path(__file__).parents[1] / "data" / "released" / "prompt-cache-1", tmp_path))
-    assert "other cache types, drafter, card or release" in ask(cache, [*range(40)], documents=())[2]
+    """The released file is a header and an index, whose pieces fit no engine's arithmetic."""
+    cache = Path(
+        shutil.copy(Path(__file__).parents[1] / "data" / "released" / "prompt-cache-1", tmp_path)
+    )
+    assert (
+        "other cache types, drafter, card or release" in ask(cache, [*range(40)], documents=())[2]
+    )
     assert ask(cache, [*range(20), 99], documents=())[1:] == (20, "")
 
 
@@ -123,18 +140,30 @@ def test_other_weights_neither_use_nor_replace_it(tmp_path):
     first, second = (replace(CASES["qwen35-Q1_0"].model, seed=seed) for seed in (1, 2))
     path, cache = first.write(tmp_path / "model.gguf"), tmp_path / "cache"
     ask(cache, path=path)
-    assert ask(cache, path=shutil.copy(path, tmp_path / "copy.gguf"), prompt_cache_read_only=True)[1] > 200
+    assert (
+        ask(cache, path=shutil.copy(path, tmp_path / "copy.gguf"), prompt_cache_read_only=True)[1]
+        > 200
+    )
     before, status = cache.read_bytes(), path.stat()
     shutil.copyfile(second.write(tmp_path / "copy.gguf"), path)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     result, cached, warnings = ask(cache, path=path)
-    assert (result, cached) == ask(None, path=path)[:2] and "other weights" in warnings and cache.read_bytes() == before
+    assert (
+        (result, cached) == ask(None, path=path)[:2]
+        and "other weights" in warnings
+        and cache.read_bytes() == before
+    )
 
 
-@pytest.mark.parametrize("content", [b"notes\n", DEMO.read_bytes()[:999], prompt_cache.MAGIC + b"\2" + bytes(99)])
+@pytest.mark.parametrize(
+    "content", [b"notes\n", DEMO.read_bytes()[:999], prompt_cache.MAGIC + b"\2" + bytes(99)]
+)
 def test_a_file_that_is_not_ours_is_left_alone(content, tmp_path):
     (tmp_path / "file").write_bytes(content)
-    assert "neither used nor written" in ask(tmp_path / "file")[2] and (tmp_path / "file").read_bytes() == content
+    assert (
+        "neither used nor written" in ask(tmp_path / "file")[2]
+        and (tmp_path / "file").read_bytes() == content
+    )
     assert "not a plain file" in ask(tmp_path)[2]
 
 
@@ -153,14 +182,22 @@ def damaged(data, random):
         int(random.integers(17, len(data))),
         [None, -1, "x", [], {}, [[]], 1 << 70, [{"length": 5}], 1.5][random.integers(9)],
     )
-    key, inner = random.choice(["tokens", "segments", "stamp"]), random.choice(["length", "sizes", "crcs"])
+    key, inner = (
+        random.choice(["tokens", "segments", "stamp"]),
+        random.choice(["length", "sizes", "crcs"]),
+    )
     return [
         lambda: data[:at],
         lambda: data[: 13 + at % 30],
         lambda: data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :],
         lambda: data + data[:at],
         lambda: with_index(data, lambda index: index | {key: odd}),
-        lambda: with_index(data, lambda index: index | {"segments": [own | {inner: odd} for own in index["segments"]]}),
+        lambda: with_index(
+            data,
+            lambda index: (
+                index | {"segments": [segment | {inner: odd} for segment in index["segments"]]}
+            ),
+        ),
         lambda: with_index(data, lambda index: odd),
     ][random.integers(7)]()
 
@@ -170,11 +207,28 @@ def test_a_damaged_one_is_rebuilt(cache):
     for seed in range(int(os.environ.get("BONSAI_FUZZ", 30))):
         cache.write_bytes(damaged(whole, np.random.default_rng(seed)))
         result, _, warnings = ask(cache)
-        assert result == want and "damaged, so it is rebuilt" in warnings and cache.read_bytes() == whole, seed
+        assert (
+            result == want
+            and "damaged, so it is rebuilt" in warnings
+            and cache.read_bytes() == whole
+        ), seed
 
 
 def command(cache, document):
-    return [*COMMAND, *CPU, "-sys", document, "-p", "Hello", "-n", "2", "--reasoning", "off", "--prompt-cache", cache]
+    return [
+        *COMMAND,
+        *CPU,
+        "-sys",
+        document,
+        "-p",
+        "Hello",
+        "-n",
+        "2",
+        "--reasoning",
+        "off",
+        "--prompt-cache",
+        cache,
+    ]
 
 
 def test_a_full_disk_leaves_the_answer_and_the_old_file(cache):
@@ -183,22 +237,34 @@ def test_a_full_disk_leaves_the_answer_and_the_old_file(cache):
 
     before = cache.read_bytes()
     done = subprocess.run(
-        command(cache, SYSTEM * 9), capture_output=True, env=ENVIRONMENT, preexec_fn=limit, check=True
+        command(cache, SYSTEM * 9),
+        capture_output=True,
+        env=ENVIRONMENT,
+        preexec_fn=limit,
+        check=True,
     )
     assert done.stdout.strip() and b"is not written" in done.stderr
     assert cache.read_bytes() == before and os.listdir(cache.parent) == ["cache"]
 
 
 def test_a_kill_while_writing_leaves_the_old_file(cache):
-    program = (
-        "import os, runpy, bonsai_run.scheduler.prompt_cache as r; r.json.dumps = lambda _: os.kill(os.getpid(), 9)"
-    )
+    program = "import os, runpy, bonsai_run.scheduler.prompt_cache as cache; "
+    program += "cache.json.dumps = lambda _: os.kill(os.getpid(), 9)"
     before, arguments = cache.read_bytes(), command(cache, SYSTEM * 9)[len(COMMAND) :]
     killed = subprocess.run(
-        [sys.executable, "-c", f"{program}; runpy.run_module('bonsai_run', run_name='__main__')", *arguments],
+        [
+            sys.executable,
+            "-c",
+            f"{program}; runpy.run_module('bonsai_run', run_name='__main__')",
+            *arguments,
+        ],
         env=ENVIRONMENT,
     )
-    assert killed.returncode == -signal.SIGKILL and cache.read_bytes() == before and len(os.listdir(cache.parent)) == 2
+    assert (
+        killed.returncode == -signal.SIGKILL
+        and cache.read_bytes() == before
+        and len(os.listdir(cache.parent)) == 2
+    )
     subprocess.run(command(cache, SYSTEM * 9), env=ENVIRONMENT, check=True)
     assert cache.read_bytes() != before and os.listdir(cache.parent) == ["cache"]
 
@@ -206,8 +272,11 @@ def test_a_kill_while_writing_leaves_the_old_file(cache):
 def test_runs_at_once_leave_one_whole_file(tmp_path):
     commands = [[*command(tmp_path / "cache", f"{i} {SYSTEM * 5}"), "--json"] for i in range(3)]
     processes = [
-        subprocess.Popen(own, stdout=-1, stderr=-1, stdin=subprocess.DEVNULL, env=ENVIRONMENT) for own in commands
+        subprocess.Popen(line, stdout=-1, stderr=-1, stdin=subprocess.DEVNULL, env=ENVIRONMENT)
+        for line in commands
     ]
-    assert all(b"cache" not in process.communicate()[1] and not process.returncode for process in processes)
-    again = [json.loads(cli(*own[len(COMMAND) :], "--prompt-cache-ro")[0]) for own in commands]
+    assert all(
+        b"cache" not in process.communicate()[1] and not process.returncode for process in processes
+    )
+    again = [json.loads(cli(*line[len(COMMAND) :], "--prompt-cache-ro")[0]) for line in commands]
     assert sorted(result["timings"]["cache_n"] > 200 for result in again) == [False, False, True]

@@ -6,17 +6,18 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pydantic
 import pytest
 
 import bonsai_run
 from bonsai_run import BonsaiError, Speculation
-from bonsai_run.engine import ignore
+from bonsai_run.engine import ContextNeed, ignore
 from bonsai_run.gpu.vram import vram_needed
-from bonsai_run.scheduler.batch import Tickets
+from bonsai_run.scheduler.batch import PendingBatches
 from tests.support.command import ANSWER, QUESTION
 from tests.support.devices import devices
 from tests.support.emulator import EmulatedDevice
-from tests.support.loop import TOKENS, bits, cold, lines_of
+from tests.support.loop import TOKENS, bits, cold, lines_of, record_calls
 
 
 @pytest.fixture
@@ -30,12 +31,10 @@ def widths(monkeypatch):
     """Given a model, it returns a list that gets the count of sequences in each of its steps."""
 
     def watch(model):
-        engine, seen = model.scheduler.load(1, 1), []
-        forward = engine.forward
-        monkeypatch.setattr(
-            engine, "forward", lambda rows: (seen.append(len({row.sequence for row in rows})), forward(rows))[1]
+        engine = model.scheduler.load(ContextNeed(1, 1))
+        return record_calls(
+            monkeypatch, engine, "decode", lambda rows: len({row.sequence for row in rows})
         )
-        return seen
 
     return watch
 
@@ -44,16 +43,24 @@ def widths(monkeypatch):
 @pytest.mark.parametrize("types", [("none",), ("ngram-mod", "draft-mtp")], ids=["plain", "drafts"])
 def test_threads_add_cancel_and_abandon_at_random(types, device, on_device, widths):
     draw = random.Random(0)
-    prompts = [[*TOKENS[: draw.choice([0, 20, 40])], *TOKENS[i : i + draw.randint(1, 30)]] for i in range(14)]
+    prompts = [
+        [*TOKENS[: draw.choice([0, 20, 40])], *TOKENS[i : i + draw.randint(1, 30)]]
+        for i in range(14)
+    ]
     lines = lines_of(prompts, [draw.randint(1, 24) for _ in prompts])
-    lines += [dict(prompt=QUESTION, reasoning_budget=3, logprobs=3, choices=["A bonsai is a tree", "No"])]
+    lines += [
+        dict(prompt=QUESTION, reasoning_budget=3, logprobs=3, choices=["A bonsai is a tree", "No"])
+    ]
     with bonsai_run.load("demo", device=on_device, speculation=Speculation(["none"])) as model:
         want = [cold(model, line) for line in lines]
 
     def user(seed):
         draw, paused, compared = random.Random(seed), [], 0
         for _ in range(int(os.environ.get("BONSAI_FUZZ", 100 if device else 14))):
-            index, action = draw.randrange(len(lines)), draw.choice(["read", "read", "cancel", "drop", "pause", "many"])
+            index, action = (
+                draw.randrange(len(lines)),
+                draw.choice(["read", "read", "cancel", "drop", "pause", "many"]),
+            )
             reply = model.generate(**lines[index])
             if action == "many":  # of which only the first is taken
                 reply = next(model.generate_many(lines[index:], parallel=3))
@@ -73,67 +80,98 @@ def test_threads_add_cancel_and_abandon_at_random(types, device, on_device, widt
         return compared
 
     speculation = Speculation(types, ngram_n_match=1, ngram_n_min=1)
-    with bonsai_run.load("demo", device=on_device, speculation=speculation) as model, ThreadPoolExecutor(5) as pool:
+    with (
+        bonsai_run.load("demo", device=on_device, speculation=speculation) as model,
+        ThreadPoolExecutor(5) as pool,
+    ):
         seen = widths(model)
         assert sum(pool.map(user, range(5))) > 25 and max(seen) > 2
         gc.collect()  # tracebacks hold some that were paused
         for _ in range(2):
             model.generate([1], max_tokens=0).read()
-        assert sum(own.is_busy for own in model.scheduler.pool.sequences) <= 1
+        assert sum(cached.is_busy for cached in model.scheduler.prefix_cache.sequences) <= 1
 
 
 @pytest.mark.parametrize("how", ["dropped", "kept"])
 def test_a_generation_that_is_not_read_costs_no_steps(how, demo_model, widths):
     seen, first = widths(demo_model), demo_model.generate(QUESTION, reasoning=False)
     next(first)
-    answer, before = first.answer, len(first.tokens)
+    task, before = first.task, len(first.tokens)
     if how == "dropped":
         del first
-    assert demo_model.generate(QUESTION).read() == ANSWER and len(answer.tokens) == before and max(seen) == 1
-    assert answer.is_done == (how == "dropped") and (how == "dropped" or first.read() == ANSWER)
+    assert (
+        demo_model.generate(QUESTION).read() == ANSWER
+        and len(task.steering.tokens) == before
+        and max(seen) == 1
+    )
+    assert task.is_done == (how == "dropped") and (how == "dropped" or first.read() == ANSWER)
 
 
 @devices("emulator")
-def test_a_paused_generation_gives_up_its_vram_and_goes_on_later(device, checkpoint_of, monkeypatch):
+def test_a_paused_generation_gives_up_its_vram_and_goes_on_later(
+    device, checkpoint_of, monkeypatch
+):
     path, card = checkpoint_of("qwen35-Q1_0").path, EmulatedDevice(device.card)
     monkeypatch.setattr("bonsai_run.loader.open_device", lambda *_: card)
     lines = lines_of([[1, 2], [3]], [9, 3])
     with bonsai_run.load(path, compact="off") as model:
-        want, plan = [cold(model, line) for line in lines], model.scheduler.pool.engine.plan
+        want, plan = [cold(model, line) for line in lines], model.scheduler.engine.plan
     card.vram = sum(vram_needed(plan, device.card, 30)) + plan.sequence.size(30) // 4
     with bonsai_run.load(path, compact="off") as model:
         next(first := model.generate(**lines[0]))
         assert bits(model.generate(**lines[1])) == want[1] and first.stop_reason is None
-        assert len(model.scheduler.pool.sequences) == 1 and bits(first) == want[0]
+        assert len(model.scheduler.prefix_cache.sequences) == 1 and bits(first) == want[0]
 
 
 def test_a_long_prompt_leaves_steps_to_the_others(demo_model, monkeypatch):
-    engine, order = demo_model.scheduler.load(1, 1), []
-    monkeypatch.setattr(engine, "prefill_tokens", 8)
-    monkeypatch.setattr(Tickets, "prompt_rate", property(lambda _: 160, ignore))  # four passes in a stall
-    for name in ("prefill", "forward"):
-        method = getattr(engine, name)
-        monkeypatch.setattr(
-            engine, name, lambda *own, name=name, method=method: (order.append(name[0]), method(*own))[1]
-        )
+    engine, order = demo_model.scheduler.load(ContextNeed(1, 1)), []
+    monkeypatch.setattr(engine, "base_prefill_tokens", 8)
+    monkeypatch.setattr(
+        PendingBatches, "prefill_rate", property(lambda _: 160, ignore)
+    )  # four passes in a stall
+    record_calls(monkeypatch, engine, "prefill", lambda _: order.append("p"))
+    record_calls(monkeypatch, engine, "decode", lambda _: order.append("d"))
     list(demo_model.generate_many([[1], TOKENS[:200]], max_tokens=20, ignore_eos=True))
     assert order.count("p") > 200 // 8 and "p" * 6 not in "".join(order)
 
 
-def test_callbacks_run_in_the_readers_thread_and_may_use_the_model(demo_model):
+def test_callbacks_run_in_the_consumers_thread_and_may_use_the_model(demo_model):
     def on_reasoning(_):
         inner.append((threading.get_ident(), demo_model.generate([1], max_tokens=1).read()))
 
     inner, stop = [], threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        busy = pool.submit(lambda: [demo_model.generate(QUESTION).read() for _ in iter(stop.is_set, True)])
+        busy = pool.submit(
+            lambda: [demo_model.generate(QUESTION).read() for _ in iter(stop.is_set, True)]
+        )
         try:
             assert demo_model.generate(QUESTION, on_reasoning=on_reasoning).read() == ANSWER
         finally:
             stop.set()
-    assert {thread for thread, _ in inner} == {threading.get_ident()} and set(busy.result()) == {ANSWER}
+    assert {thread for thread, _ in inner} == {threading.get_ident()} and set(busy.result()) == {
+        ANSWER
+    }
     with pytest.raises(BonsaiError, match="closed"):
         demo_model.generate(QUESTION, on_logits=lambda _: demo_model.close()).read()
+
+
+def test_a_validator_runs_in_the_callers_thread_and_may_use_the_model(demo_model):
+    class Checked(pydantic.BaseModel):
+        ok: bool
+
+        @pydantic.model_validator(mode="after")
+        def ask_again(self):
+            inner.append((threading.get_ident(), demo_model.generate(QUESTION).read()))
+            return self
+
+    inner, stop = [], threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: [demo_model.generate("Hello").read() for _ in iter(stop.is_set, True)])
+        try:
+            parsed = demo_model.generate(QUESTION, json_schema=Checked, reasoning=False).parsed
+        finally:
+            stop.set()
+    assert isinstance(parsed, Checked) and inner == [(threading.get_ident(), ANSWER)]
 
 
 @pytest.mark.parametrize(("raised", "seen"), [(StopIteration, RuntimeError), (KeyError, KeyError)])

@@ -13,7 +13,9 @@ from tests.support.models import CASES
 SAMPLED = Sampling(temperature=1.5, presence_penalty=0.5, seed=3)
 
 
-EVERY_LENGTH = [(right, 7) for right in range(8)] + [(size, size) for size in range(1, 7)] + [(0, 1), (1, 3)]
+EVERY_LENGTH = (
+    [(right, 7) for right in range(8)] + [(size, size) for size in range(1, 7)] + [(0, 1), (1, 3)]
+)
 
 
 @devices(*GPUS)
@@ -25,7 +27,9 @@ def test_every_model(name, device, checkpoint_of):
 
 @devices("gpu", "gpu-80-28", "gpu-70-28")
 @pytest.mark.parametrize("name", ["long-qwen3", "long-qwen35"])
-@pytest.mark.parametrize("cache", [("f16", "f16"), ("q8_0", "q8_0"), ("q4_0", "q4_0")], ids="-".join)
+@pytest.mark.parametrize(
+    "cache", [("f16", "f16"), ("q8_0", "q8_0"), ("q4_0", "q4_0")], ids="-".join
+)
 def test_cache_types_and_depths(name, cache, device, checkpoint_of):
     for mega, depth in ((True, 100), (True, 1000), (False, 4400)):
         with engine_for(device, checkpoint_of(name), mega, KvTypes.named(*cache)) as engine:

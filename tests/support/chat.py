@@ -18,12 +18,19 @@ PROPERTIES = {
     "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
 }
 PARAMETERS = {"type": "object", "properties": PROPERTIES, "$defs": {"hours": {"type": "array"}}}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<b>Météo</b>", "parameters": PARAMETERS}}]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "weather", "description": "<b>Météo</b>", "parameters": PARAMETERS},
+    }
+]
 JSON_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
 
 
 def tagged(**arguments):
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    parameters = "".join(
+        f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items()
+    )
     return f"<tool_call>\n<function=weather>\n{parameters}</function>\n</tool_call>"
 
 

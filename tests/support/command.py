@@ -8,9 +8,13 @@ import sys
 from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "bonsai_run"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
+}
 ENVIRONMENT.pop("BONSAI_KEEP_ALIVE", None)
-ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling the package would be a third of each command
+ENVIRONMENT.pop(
+    "PYTHONDONTWRITEBYTECODE", None
+)  # compiling the package would be a third of each command
 QUESTION, THINKING = "What is a bonsai?", "They ask about the tree, not the model."
 ANSWER = "A bonsai is a tree kept small in a pot.\nIn Japanese it is written 盆栽 🌳."
 CPU = ("-m", "demo", "--device", "cpu")
@@ -18,7 +22,12 @@ CPU = ("-m", "demo", "--device", "cpu")
 
 def cli(*arguments, stdin=b"", status=0, cwd=None, **environment):
     done = subprocess.run(
-        [*COMMAND, *arguments], input=stdin, capture_output=True, env=ENVIRONMENT | environment, cwd=cwd, timeout=120
+        [*COMMAND, *arguments],
+        input=stdin,
+        capture_output=True,
+        env=ENVIRONMENT | environment,
+        cwd=cwd,
+        timeout=120,
     )
     assert done.returncode == status, done.stderr.decode()
     return done.stdout.decode(), done.stderr.decode()

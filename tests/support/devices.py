@@ -23,12 +23,18 @@ GPUS = {
     "gpu-70-28": Card(70, 28, 65536),
 }
 EMULATORS = {"emulator": Card(80, 3, 101376), "emulator-70": Card(70, 2, 65536)}
-_MORE_EMULATORS = {"emulator-90": Card(90, 6, 232448), "emulator-75": Card(75, 2, 65536)}  # for tests that name them
+_MORE_EMULATORS = {
+    "emulator-90": Card(90, 6, 232448),
+    "emulator-75": Card(75, 2, 65536),
+}  # for tests that name them
 
 
 def devices(*names):
     """Runs a test on each of these devices, by default on all."""
-    cases = [pytest.param(name, marks=[pytest.mark.gpu] * (name in GPUS)) for name in names or (*EMULATORS, *GPUS)]
+    cases = [
+        pytest.param(name, marks=[pytest.mark.gpu] * (name in GPUS))
+        for name in names or (*EMULATORS, *GPUS)
+    ]
     return pytest.mark.parametrize("device", cases, indirect=True)
 
 
@@ -36,7 +42,11 @@ def devices(*names):
 def _open(name):
     from bonsai_run.gpu.driver import Device
 
-    return Device(0, GPUS[name]) if name in GPUS else emulator.EmulatedDevice((EMULATORS | _MORE_EMULATORS)[name])
+    return (
+        Device(0, GPUS[name])
+        if name in GPUS
+        else emulator.EmulatedDevice((EMULATORS | _MORE_EMULATORS)[name])
+    )
 
 
 def open_or_skip(name):
@@ -45,7 +55,9 @@ def open_or_skip(name):
     try:
         return _open(name)
     except NoGpuError as error:
-        (pytest.fail if os.environ.get("BONSAI_REQUIRE_GPU") else pytest.skip)(f"needs a GPU: {error}")
+        (pytest.fail if os.environ.get("BONSAI_REQUIRE_GPU") else pytest.skip)(
+            f"needs a GPU: {error}"
+        )
 
 
 def engine_for(device, checkpoint, mega=True, kv=KvTypes(), multi_row=True, **options):

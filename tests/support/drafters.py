@@ -11,17 +11,24 @@ from bonsai_run.files.synth import RandomDrafter
 from bonsai_run.options.settings import DFLASH, DSPARK, MTP
 from tests.support.models import CASES
 
-PROMPTS = [np.random.default_rng(seed).integers(0, 256, 21 + 9 * seed).tolist() for seed in range(4)]
+PROMPTS = [
+    np.random.default_rng(seed).integers(0, 256, 21 + 9 * seed).tolist() for seed in range(4)
+]
 
 
 def small(kind, case, **changes):
     drafter = replace(RandomDrafter.published(kind, CASES[case].model), stored=packs.F32)
     if kind == MTP:
         return drafter
-    config = replace(drafter.model.config, recurrent=(False, False), feed_forward=256, heads=10, kv_heads=1)
+    config = replace(
+        drafter.model.config, recurrent=(False, False), feed_forward=256, heads=10, kv_heads=1
+    )
     windows = (24, 24) if kind == DFLASH else ()
     return replace(
-        drafter, model=replace(drafter.model, config=config, taps=(1, 2), windows=windows, rank=64, **changes)
+        drafter,
+        model=replace(
+            drafter.model, config=config, target_layers=(1, 2), windows=windows, rank=64, **changes
+        ),
     )
 
 

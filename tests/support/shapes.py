@@ -20,10 +20,15 @@ def is_allowed(mask, token):
 
 def verdict(text, in_tags=False, **options):
     """Either "fits", "blocked" while decoding, or "caught" at the end. `text` may be tokens."""
-    constraint, toolbox = rules_of(Request(**options))
+    rules = rules_of(Request(**options))
+    constraint, toolbox = rules.constraint, rules.toolbox
     matcher = constraint.guide(Prompt([], calls_in_tags=in_tags), tokenizer(), toolbox).matcher
     tokens = text.encode() if isinstance(text, str) else text
-    if not (all(map(matcher.take, tokens)) and matcher.can_end and is_allowed(matcher.mask(), tokenizer().end)):
+    if not (
+        all(map(matcher.take, tokens))
+        and matcher.can_end
+        and is_allowed(matcher.mask(), tokenizer().end_of_turn)
+    ):
         assert not matcher.failure
         return "blocked"
     try:

@@ -25,7 +25,7 @@ EOS, END_THINK = "<|im_end|>", "</think>"
 
 def split(text, **options):
     rest, calls = Toolbox(Request(tools=TOOLS, **options)).split(text)
-    return rest, [json.loads(own["function"]["arguments"]) for own in calls]
+    return rest, [json.loads(call["function"]["arguments"]) for call in calls]
 
 
 def in_json(**arguments):
@@ -51,7 +51,7 @@ def test_calls_in_both_forms():
 @pytest.mark.parametrize("which", range(4))
 def test_one_missing_tag_changes_nothing(tag, which):
     text = "\n".join(["On it.", tagged(city="a", days=1), tagged(note="b", days=2), JSON_CALL])
-    start = (found := [own.start() for own in re.finditer(tag, text)])[which % len(found)]
+    start = (found := [match.start() for match in re.finditer(tag, text)])[which % len(found)]
     want = "On it.", [{"city": "a", "days": 1}, {"note": "b", "days": 2}, ZURICH]
     assert split(text[:start] + text[start + len(tag) :].removeprefix("\n")) == want
 
@@ -71,7 +71,9 @@ def test_one_missing_tag_changes_nothing(tag, which):
     ],
 )
 def test_irregular_calls_with_one_meaning(text, arguments):
-    assert [own["function"]["arguments"] for own in Toolbox(Request(tools=TOOLS)).split(text)[1]] == [arguments]
+    assert [
+        call["function"]["arguments"] for call in Toolbox(Request(tools=TOOLS)).split(text)[1]
+    ] == [arguments]
 
 
 @pytest.mark.parametrize(
@@ -134,14 +136,33 @@ def test_any_reply_is_text_calls_or_a_failure():
         shown = "".join(map(stream.feed, draw.choice([pieces, text])))
         with contextlib.suppress(BonsaiError):
             rest, calls = split(text)
-            assert rest.startswith(shown) and stream.passed == len(shown) and (calls or rest == text)
-            assert all(isinstance(own.get("days", 0), int) and isinstance(own.get("city", ""), str) for own in calls)
+            assert (
+                rest.startswith(shown) and stream.passed == len(shown) and (calls or rest == text)
+            )
+            assert all(
+                isinstance(call.get("days", 0), int) and isinstance(call.get("city", ""), str)
+                for call in calls
+            )
             called += bool(calls)
     assert called > len(SEEDS) / 50
 
 
 def test_any_text_survives_as_an_argument():
-    parts = ["a", " ", "\n", "é", '"', "\\", "```", "{", "1", OPEN, "<function=f>", "<parameter=days>", "</parameter>!"]
+    parts = [
+        "a",
+        " ",
+        "\n",
+        "é",
+        '"',
+        "\\",
+        "```",
+        "{",
+        "1",
+        OPEN,
+        "<function=f>",
+        "<parameter=days>",
+        "</parameter>!",
+    ]
     for seed in SEEDS:
         value = "".join(random.Random(seed).choices(parts, k=seed % 9))
         assert split(in_json(city=value)) == ("", [{"city": value}])
@@ -168,35 +189,63 @@ TWO_TOOLS = [{"name": "weather", "parameters": BOUNDED}, {"name": "wait"}]
 def test_a_required_call_is_bound_by_its_schema(form):
     def allows(choice="required", copies=1, **arguments):
         spelled = {
-            key: json.dumps(own) if form is tagged and isinstance(own, list) else own for key, own in arguments.items()
+            key: json.dumps(value) if form is tagged and isinstance(value, list) else value
+            for key, value in arguments.items()
         }
         text = "\n".join([form(**spelled)] * copies)
         return verdict(text, form is tagged, tools=TWO_TOOLS, tool_choice=choice) == "fits"
 
-    assert allows(city="a\n<", days=1) and allows(copies=2, city="", days=9, code="AB/1", unit="F", hours=["C"])
+    assert allows(city="a\n<", days=1) and allows(
+        copies=2, city="", days=9, code="AB/1", unit="F", hours=["C"]
+    )
     assert allows("weather", city="a", days=1) and not allows("wait", city="a", days=1)
-    assert not allows("weather", 2, city="a", days=1) and not allows(copies=0) and not allows(city="a")
-    for wrong in ({"city": "Bergen"}, {"days": 0}, {"code": "ab"}, {"unit": "K"}, {"hours": [1]}, {"other": 1}):
+    assert (
+        not allows("weather", 2, city="a", days=1) and not allows(copies=0) and not allows(city="a")
+    )
+    for wrong in (
+        {"city": "Bergen"},
+        {"days": 0},
+        {"code": "ab"},
+        {"unit": "K"},
+        {"hours": [1]},
+        {"other": 1},
+    ):
         assert not allows(**{"city": "a", "days": 1} | wrong)
 
 
 @pytest.mark.parametrize("form", [tagged, in_json])
 def test_a_tools_parameters_may_hold_themselves(form):
-    own = {"$ref": "#/$defs/n"}
-    node = {"type": "object", "properties": {"next": own, "all": {"type": "array", "items": own}}}
-    tools, value = [{"name": "weather", "parameters": own | {"$defs": {"n": node}}}], {"next": {}}
-    for key, argument, want in (("next", value, "fits"), ("all", [value], "fits"), ("next", {"next": 1}, "blocked")):
+    reference = {"$ref": "#/$defs/n"}
+    node = {
+        "type": "object",
+        "properties": {"next": reference, "all": {"type": "array", "items": reference}},
+    }
+    tools, value = (
+        [{"name": "weather", "parameters": reference | {"$defs": {"n": node}}}],
+        {"next": {}},
+    )
+    for key, argument, want in (
+        ("next", value, "fits"),
+        ("all", [value], "fits"),
+        ("next", {"next": 1}, "blocked"),
+    ):
         text = form(**{key: json.dumps(argument) if form is tagged else argument})
         assert verdict(text, form is tagged, tools=tools, tool_choice="required") == want
 
 
 @pytest.fixture
 def saying(tmp_path):
-    """A model that starts to think after a tab, and to answer after a colon or the newline that closes the thinking."""
+    """A model that thinks after a tab, and answers after a colon or the thinking's end."""
 
     def load(*chains, hint=""):
-        template = hint + "{{ tools }}{{ messages[0].content }}{{ ':' if enable_thinking is false else '<think>\\t' }}"
-        path = write_scripted(tmp_path / "model.gguf", *chains, **{"tokenizer.chat_template": template})
+        template = (
+            hint
+            + "{{ tools }}{{ messages[0].content }}"
+            + "{{ ':' if enable_thinking is false else '<think>\\t' }}"
+        )
+        path = write_scripted(
+            tmp_path / "model.gguf", *chains, **{"tokenizer.chat_template": template}
+        )
         return bonsai_run.load(path, device="cpu")
 
     return load
@@ -204,7 +253,7 @@ def saying(tmp_path):
 
 def names(reply):
     reply.read()
-    return [own["function"]["name"] for own in reply.message["tool_calls"]]
+    return [call["function"]["name"] for call in reply.message["tool_calls"]]
 
 
 @pytest.mark.parametrize("hint", ["", "{# <function= #}"], ids=["json", "tags"])
@@ -214,16 +263,24 @@ def test_random_weights_make_a_required_call(hint, saying):
         lines = [dict(prompt="Hi", sampling=Sampling(30, 0, 1, seed=seed)) for seed in range(8)]
         replies = list(model.generate_many(lines, tool_choice="required", **options))
         assert {name for reply in replies for name in names(reply)} == {"weather", "wait"}
-        assert all(reply.tokens[0] == model.tokenizer.special[OPEN] and not reply.text for reply in replies)
+        assert all(
+            reply.tokens[0] == model.tokenizer.special[OPEN] and not reply.text for reply in replies
+        )
         chosen = {"type": "function", "function": {"name": "wait"}}
-        assert all(names(reply) == ["wait"] for reply in model.generate_many(lines, tool_choice=chosen, **options))
+        assert all(
+            names(reply) == ["wait"]
+            for reply in model.generate_many(lines, tool_choice=chosen, **options)
+        )
 
 
 def test_tools_go_together_with_a_schema(saying):
     body = OSLO.removeprefix(OPEN).removesuffix(CLOSE)
     with saying([":", OPEN, body, CLOSE, EOS], ["\t", END_THINK], ["\n", "7", EOS]) as model:
         options = dict(tools=TOOLS, json_schema={"type": "integer"})
-        assert names(reply := model.generate("Hi", reasoning=False, **options)) == ["weather"] and reply.text == ""
+        assert (
+            names(reply := model.generate("Hi", reasoning=False, **options)) == ["weather"]
+            and reply.text == ""
+        )
         assert names(reply := model.generate("Hi", **options)) == [] and reply.parsed == 7
         with pytest.raises(BonsaiError, match="no tool 'weather' that may be called"):
             model.generate("Hi", reasoning=False, tools=TOOLS, tool_choice="none").read()
@@ -233,7 +290,10 @@ def test_tools_go_together_with_a_schema(saying):
 
 def test_a_call_ends_the_thinking(saying):
     with saying(["\t", "So.\n", OSLO, EOS]) as model:
-        assert names(reply := model.generate("Hi", tools=TOOLS)) == ["weather"] and reply.reasoning == "So."
+        assert (
+            names(reply := model.generate("Hi", tools=TOOLS)) == ["weather"]
+            and reply.reasoning == "So."
+        )
     with saying(["\t", OSLO, "\nNo, rather:\n", JSON_CALL, EOS], ["\n", "Y", EOS]) as model:
         assert names(reply := model.generate("Hi", tools=TOOLS)) == [] and reply.text == "Y"
 

@@ -13,6 +13,7 @@ import pytest
 
 import bonsai_run
 from bonsai_run import Sampling, Speculation
+from bonsai_run.engine import ContextNeed
 from tests.support.command import CPU, QUESTION, THINKING, as_json, batch, cli
 from tests.support.devices import devices
 from tests.support.loop import bits, cold
@@ -75,9 +76,17 @@ SCHEMAS = [
     },
     {"allOf": [record(a={"type": "boolean"}), record(b=SHORT), {"maxProperties": 2}]},
     {"oneOf": [{"type": "boolean"}, SHORT]},
-    {"$defs": {"n": record(next={"anyOf": [{"$ref": "#/$defs/n"}, {"type": "null"}]})}, "$ref": "#/$defs/n"},
+    {
+        "$defs": {"n": record(next={"anyOf": [{"$ref": "#/$defs/n"}, {"type": "null"}]})},
+        "$ref": "#/$defs/n",
+    },
     record(ip={"type": "string", "format": "ipv4"}, day={"type": "string", "format": "date"}),
-    {"definitions": {"a/b": SHORT}, "type": "array", "items": {"$ref": "#/definitions/a~1b"}, "maxItems": 2},
+    {
+        "definitions": {"a/b": SHORT},
+        "type": "array",
+        "items": {"$ref": "#/definitions/a~1b"},
+        "maxItems": 2,
+    },
     ZOD,
     Order.model_json_schema(),
 ]
@@ -94,7 +103,9 @@ def test_every_answer_without_an_error_fits(schema, device, on_device, checkpoin
     with bonsai_run.load(checkpoint_of("qwen3-Q1_0").path, device=on_device) as model:
         done = list(model.generate_many(lines, json_schema=schema, max_tokens=200, reasoning=False))
     whole = [reply.text for reply in done if not reply.error]
-    assert whole and all(re.search("cut the answer short|no finite", reply.error) for reply in done if reply.error)
+    assert whole and all(
+        re.search("cut the answer short|no finite", reply.error) for reply in done if reply.error
+    )
     for text in whole:
         jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
         assert "\n" not in text
@@ -103,8 +114,13 @@ def test_every_answer_without_an_error_fits(schema, device, on_device, checkpoin
 @devices("cpu", "emulator", "gpu", "gpu-70-28")
 def test_bits_are_equal_alone_in_a_batch_and_with_drafts(device, on_device):
     is_slow = getattr(device, "name", "") == "emulator"
-    shapes = [{"json_schema": record(fine={"enum": [1, 2]})}, {"choices": ["yes please", "no thanks"]}]
-    shapes += [{"json_schema": ZOD}, {"grammar": 'root ::= [a-c]{3} " and " [0-9]'}, {}] * (not is_slow)
+    shapes = [
+        {"json_schema": record(fine={"enum": [1, 2]})},
+        {"choices": ["yes please", "no thanks"]},
+    ]
+    shapes += [{"json_schema": ZOD}, {"grammar": 'root ::= [a-c]{3} " and " [0-9]'}, {}] * (
+        not is_slow
+    )
     lines = [
         dict(
             prompt="Hi",
@@ -117,13 +133,16 @@ def test_bits_are_equal_alone_in_a_batch_and_with_drafts(device, on_device):
         for i, shape in enumerate(shapes * (1 if is_slow else 2))
     ]
     with bonsai_run.load("demo", device=on_device) as model:
-        model.scheduler.load(1, 1).width = 1  # so that nothing is drafted
+        model.scheduler.load(ContextNeed(1, 1)).width = 1  # so that nothing is drafted
         want = [cold(model, line) for line in lines]
     drafts = Speculation(["draft-mtp", "ngram-mod"], ngram_n_match=1, ngram_n_min=1)
     with bonsai_run.load("demo", device=on_device, speculation=drafts) as model:
         assert list(map(bits, model.generate_many(lines))) == want
     with bonsai_run.load("demo", device=on_device) as model:
-        assert bits(reply := model.generate(**lines[0])) == want[0] and reply.timings["draft_n_accepted"] > 2
+        assert (
+            bits(reply := model.generate(**lines[0])) == want[0]
+            and reply.timings["draft_n_accepted"] > 2
+        )
 
 
 @devices("emulator", "gpu")
@@ -134,24 +153,42 @@ def test_a_vocabulary_that_fills_its_last_word_of_the_mask(device, on_device, tm
 
 
 def test_it_thinks_freely_first_and_keys_keep_their_order(demo):
-    wrapped = {"type": "json_schema", "json_schema": {"name": "x", "strict": True, "schema": SCHEMAS[10]}}
+    wrapped = {
+        "type": "json_schema",
+        "json_schema": {"name": "x", "strict": True, "schema": SCHEMAS[10]},
+    }
     result = as_json(*demo, "-p", QUESTION, "-jf", "-", stdin=json.dumps(wrapped).encode("utf-16"))
-    assert result["reasoning"] == THINKING and list(json.loads(result["text"])) == ["zebra", "apple", "title"]
+    assert result["reasoning"] == THINKING and list(json.loads(result["text"])) == [
+        "zebra",
+        "apple",
+        "title",
+    ]
 
 
 def test_a_model_may_open_its_thinking_itself():
     with bonsai_run.load("demo", device="cpu") as model:
-        options = dict(template="{{ messages[0].content }}", choices=["\nyes"], logprobs=20, reasoning_budget=2)
+        options = dict(
+            template="{{ messages[0].content }}", choices=["\nyes"], logprobs=20, reasoning_budget=2
+        )
         replies = [model.generate("Hi", sampling=wild(seed), **options) for seed in [0]]
         assert replies[0].read() == "\nyes"
-        assert {entry["token"] for entry in replies[0].logprobs[0]["top_logprobs"]} == {"<think>", "\n"}
-        replies = list(model.generate_many([{"prompt": "Hi", "sampling": wild(seed)} for seed in range(12)], **options))
+        assert {entry["token"] for entry in replies[0].logprobs[0]["top_logprobs"]} == {
+            "<think>",
+            "\n",
+        }
+        replies = list(
+            model.generate_many(
+                [{"prompt": "Hi", "sampling": wild(seed)} for seed in range(12)], **options
+            )
+        )
     assert {reply.text for reply in replies} == {"\nyes"}
     assert len({model.tokenizer.special["<think>"] in reply.tokens for reply in replies}) == 2
 
 
 def test_a_grammar_is_followed_to_the_byte(tmp_path):
-    (tmp_path / "grammar").write_text('# lines\r\nroot ::= "\\n" item{2} "\\n"\r\nitem ::= "- " [é-ë] "\\n"')
+    (tmp_path / "grammar").write_text(
+        '# lines\r\nroot ::= "\\n" item{2} "\\n"\r\nitem ::= "- " [é-ë] "\\n"'
+    )
     out, _ = cli(*CPU, "-p", QUESTION, "--grammar-file", tmp_path / "grammar")
     assert re.fullmatch("\n(- [é-ë]\n){2}\n", out)
 
@@ -163,18 +200,22 @@ def test_choices_need_no_extra_and_plain_runs_import_none_of_this(tmp_path):
     assert "uv tool install" in cli(*CPU, "-p", QUESTION, "-j", "{}", cwd=tmp_path, status=1)[1]
     imports = cli(*CPU, "-p", QUESTION, PYTHONPROFILEIMPORTTIME="1")[1]
     assert "bonsai_run.text.prompt" in imports and not re.search(
-        "llguidance|jsonschema|constraint|text.(calls|messages|tools|schema)|prompt_cache|jobs.job", imports
+        "llguidance|jsonschema|constraint|text.(calls|messages|tools|schema)|prompt_cache|jobs.job",
+        imports,
     )
 
 
 @pytest.mark.parametrize(
-    ("limit", "cause"), [(("-n", "3"), "-n cut"), (("-c", "297"), "-c cut"), (("-r", "app"), "--stop cut")]
+    ("limit", "cause"),
+    [(("-n", "3"), "-n cut"), (("-c", "297"), "-c cut"), (("-r", "app"), "--stop cut")],
 )
 def test_an_answer_that_is_cut_short_fails(limit, cause):
     options = (*CPU, "--reasoning", "off", *limit)
     assert cause in cli(*options, "-p", "Hi", "-j", json.dumps(SCHEMAS[10]), status=1)[1]
     rows, _ = batch(
-        *options, lines=[{"prompt": "Hi", "json_schema": SCHEMAS[10]}, {"prompt": "Hi", "choices": ["+++"]}], status=1
+        *options,
+        lines=[{"prompt": "Hi", "json_schema": SCHEMAS[10]}, {"prompt": "Hi", "choices": ["+++"]}],
+        status=1,
     )
     assert cause in rows[0]["error"] and (rows[1]["text"], rows[1].get("error")) == ("+++", None)
 
@@ -197,7 +238,13 @@ def test_an_answer_that_is_cut_short_fails(limit, cause):
         ([], "must be an object"),
         ("{'type': 'string'}", "not JSON"),
         ('{"items":' * 60 + "{}" + "}" * 60, "48 levels"),
-        ({"$ref": "#/d/0", "d": [record(a={"$ref": f"#/d/{(i + 1) % 999}"}) for i in range(999)]}, "800 levels"),
+        (
+            {
+                "$ref": "#/d/0",
+                "d": [record(a={"$ref": f"#/d/{(i + 1) % 999}"}) for i in range(999)],
+            },
+            "800 levels",
+        ),
         ({"enum": ["x" * 99] * 3000}, "262,144 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
@@ -221,50 +268,86 @@ def test_a_schema_is_refused_by_name_before_the_weights(schema, cause):
 )
 def test_a_bad_grammar_is_refused(grammar, cause):
     assert cause in cli(*CPU, "-p", "Hi", "--grammar", grammar, status=1)[1]
-    assert cause in cli("-m", "absent", "--grammar", grammar, status=1)[1], "that comes before any wait for stdin"
+    assert cause in cli("-m", "absent", "--grammar", grammar, status=1)[1], (
+        "that comes before any wait for stdin"
+    )
 
 
 def test_logprobs_agree_with_the_logits(demo, tmp_path):
-    options = ("--temp", "3", "-s", "1", "--presence-penalty", "4", "-n", "12", "--reasoning", "off", "--ignore-eos")
-    result = as_json(*demo, "-p", QUESTION, *options, "--logprobs", "5", "--logits-out", tmp_path / "logits.npy")
+    options = (
+        "--temp",
+        "3",
+        "-s",
+        "1",
+        "--presence-penalty",
+        "4",
+        "-n",
+        "12",
+        "--reasoning",
+        "off",
+        "--ignore-eos",
+    )
+    result = as_json(
+        *demo, "-p", QUESTION, *options, "--logprobs", "5", "--logits-out", tmp_path / "logits.npy"
+    )
     logits = np.load(tmp_path / "logits.npy")[-12:].astype(float)
     assert (
         [step["id"] for step in result["logprobs"]]
         == result["tokens"]
         == as_json(*demo, "-p", QUESTION, *options)["tokens"]
     )
-    for step, row in zip(result["logprobs"], logits - np.logaddexp.reduce(logits, axis=1, keepdims=True), strict=True):
+    for step, row in zip(
+        result["logprobs"], logits - np.logaddexp.reduce(logits, axis=1, keepdims=True), strict=True
+    ):
         assert [entry["id"] for entry in step["top_logprobs"]] == np.argsort(-row)[:5].tolist()
         assert all(
-            entry["logprob"] == pytest.approx(row[entry["id"]], abs=1e-4) for entry in (step, *step["top_logprobs"])
+            entry["logprob"] == pytest.approx(row[entry["id"]], abs=1e-4)
+            for entry in (step, *step["top_logprobs"])
         )
 
 
 def test_logprobs_under_a_constraint_cover_the_allowed_tokens(demo):
-    steps = as_json(*demo, "-p", "Hi", "--reasoning", "off", "--choice", "+", "--choice", "#", "--logprobs", "9")[
-        "logprobs"
-    ]
-    assert {entry["token"] for entry in steps[0]["top_logprobs"]} == {"+", "#"} and steps[1]["token"] == "<|im_end|>"
-    assert sum(np.exp(entry["logprob"]) for entry in steps[0]["top_logprobs"]) == pytest.approx(1, abs=1e-5)
+    steps = as_json(
+        *demo, "-p", "Hi", "--reasoning", "off", "--choice", "+", "--choice", "#", "--logprobs", "9"
+    )["logprobs"]
+    assert {entry["token"] for entry in steps[0]["top_logprobs"]} == {"+", "#"} and steps[1][
+        "token"
+    ] == "<|im_end|>"
+    assert sum(np.exp(entry["logprob"]) for entry in steps[0]["top_logprobs"]) == pytest.approx(
+        1, abs=1e-5
+    )
 
 
 @devices("cpu", "gpu")
-@pytest.mark.parametrize("template", [None, "{{ messages[0].content }}"], ids=["thinking off", "free to think"])
+@pytest.mark.parametrize(
+    "template", [None, "{{ messages[0].content }}"], ids=["thinking off", "free to think"]
+)
 def test_a_choices_probability_is_the_product_of_its_shares(template, device, on_device):
     choices = ["A", "A bonsai", "A bon mot", "A b", "Hello", "Hell"]
     with bonsai_run.load("demo", device=on_device) as model:
         spelled = {text: [*model.tokenizer.encode(text), model.tokenizer.end] for text in choices}
-        options, seen = dict(choices=choices, template=template, reasoning=None if template else False), {}
+        options, seen = (
+            dict(choices=choices, template=template, reasoning=None if template else False),
+            {},
+        )
         for seed in range(60):
             rows = []
-            reply = model.generate("Hi", sampling=wild(seed), on_logits=rows.append, max_tokens=12, **options)
+            reply = model.generate(
+                "Hi", sampling=wild(seed), on_logits=rows.append, max_tokens=12, **options
+            )
             if next(
-                iter(model.generate_many([dict(prompt="Hi", sampling=wild(seed), max_tokens=12)], **options))
+                iter(
+                    model.generate_many(
+                        [dict(prompt="Hi", sampling=wild(seed), max_tokens=12)], **options
+                    )
+                )
             ).reasoning:
                 continue
             tokens, want = spelled[reply.read()], 1.0
             for at, row in enumerate(np.concatenate(rows)[-len(tokens) :].astype(float)):
-                allowed = list({own[at] for own in spelled.values() if own[:at] == tokens[:at]})
+                allowed = list(
+                    {choice[at] for choice in spelled.values() if choice[:at] == tokens[:at]}
+                )
                 want *= np.exp(row[tokens[at]] - np.logaddexp.reduce(row[allowed]))
             assert reply.probability == pytest.approx(want, rel=1e-3) and reply.logprobs is None
             seen[reply.text] = reply.probability
@@ -288,7 +371,13 @@ def test_a_pydantic_class_gives_an_instance():
 
 
 def test_an_answer_that_breaks_what_decoding_cannot_enforce_fails():
-    twice = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    twice = {
+        "type": "array",
+        "items": {"const": 1},
+        "minItems": 2,
+        "maxItems": 2,
+        "uniqueItems": True,
+    }
     out, err = cli(*CPU, "-p", "Hi", "--reasoning", "off", "-j", json.dumps(twice), status=1)
     assert out == "[1, 1]\n" and "non-unique" in err
 
@@ -297,7 +386,9 @@ def test_an_answer_that_breaks_what_decoding_cannot_enforce_fails():
 def test_slices_are_built_only_for_masks_that_hold_up_the_steps(pause, is_built):
     from bonsai_run.text.grammar import GrammarMatcher
 
-    matcher = GrammarMatcher('start: %json {"type": "string"}', tokenizer := bonsai_run.load("demo").tokenizer)
+    matcher = GrammarMatcher(
+        'start: %json {"type": "string"}', tokenizer := bonsai_run.load("demo").tokenizer
+    )
     assert all(map(matcher.take, tokenizer.encode('"a')))
     tries, mask = matcher._tries, matcher.mask().copy()
     plain, now = tries.current, time.perf_counter()

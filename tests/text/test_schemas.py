@@ -29,28 +29,58 @@ CASES = {
     "look-ahead": (text(pattern=r"^(?!a(b|[)]))(?=\w$|.\d)[a-c]\d?$"), ["a1", "b"], ["z"], []),
     "what a look-ahead forbids": (text(pattern=r"^(?!no)[a-z]+$"), ["yes"], ["Y"], ["none"]),
     "back-reference": (text(pattern=r"^(\w)\1$"), ["aa"], [1], ["ab", "éé", "aa\n"]),
-    "formats": (text(format="date-time"), ["2024-02-29T10:00:00Z"], ["today"], ["2023-02-29T10:00:00Z"]),
+    "formats": (
+        text(format="date-time"),
+        ["2024-02-29T10:00:00Z"],
+        ["today"],
+        ["2023-02-29T10:00:00Z"],
+    ),
     "iri": (text(format="iri"), ["http://bücher.example/木"], [], ["no scheme"]),
     "duration": (text(format="duration"), ["P1Y2M3DT4H5M6S", "P2W", "PT1M"], ["P", "1 day"], []),
-    "no duration": (STRING | {"not": {"format": "duration"}}, ["P", "P1DT", "PT1D", "1D"], [], ["PT1.5S", "-P1Y2D"]),
+    "no duration": (
+        STRING | {"not": {"format": "duration"}},
+        ["P", "P1DT", "PT1D", "1D"],
+        [],
+        ["PT1.5S", "-P1Y2D"],
+    ),
     "unknown words": (text(format="colour", unit="kg"), ["red"], [1], []),
     "cents": (NUMBER | {"multipleOf": 0.01}, [19.99, 3], [0.001], []),
     "huge bound": (INTEGER | {"maximum": 10**18 - 1}, [10**18 - 1], [10**19], [10**18]),
     "401 digits": (INTEGER | {"minimum": 10**400}, [10**400], [0.5], [1]),
     "huge constant": ({"const": 2**53 + 1}, [2**53 + 1], [7], [2**53]),
     "draft 4": (NUMBER | {"minimum": 1, "exclusiveMinimum": True}, [1.5], [1], []),
-    "draft 7": ({"type": "array", "items": [INTEGER], "additionalItems": False}, [[1]], [[1, 2], ["a"]], []),
-    "dependencies": (PAIR | {"dependencies": {"a": ["b"]}}, [{"a": 1, "b": 2}, {"b": 1}], [[]], [{"a": 1}]),
+    "draft 7": (
+        {"type": "array", "items": [INTEGER], "additionalItems": False},
+        [[1]],
+        [[1, 2], ["a"]],
+        [],
+    ),
+    "dependencies": (
+        PAIR | {"dependencies": {"a": ["b"]}},
+        [{"a": 1, "b": 2}, {"b": 1}],
+        [[]],
+        [{"a": 1}],
+    ),
     "nullable": (text(nullable=True), [None, "a"], [1], []),
     "closed": (PAIR, [{"b": 1}], [{"c": 1}], []),
-    "counts": ({"additionalProperties": NUMBER, "minProperties": 1, "maxProperties": 1}, [{"a": 1}], [{}], []),
+    "counts": (
+        {"additionalProperties": NUMBER, "minProperties": 1, "maxProperties": 1},
+        [{"a": 1}],
+        [{}],
+        [],
+    ),
     "key patterns": (
         {"patternProperties": {r"^\p{Lu}": NUMBER}, "additionalProperties": False},
         [{"É": 1}],
         [{"é": 1}],
         [],
     ),
-    "key names": ({"propertyNames": {"enum": ["a"]}, "additionalProperties": NUMBER}, [{"a": 1}], [{"b": 1}], []),
+    "key names": (
+        {"propertyNames": {"enum": ["a"]}, "additionalProperties": NUMBER},
+        [{"a": 1}],
+        [{"b": 1}],
+        [],
+    ),
     "oneOf": ({"oneOf": [INTEGER, NUMBER]}, [1.5], ["a"], [1]),
     "not": (INTEGER | {"not": {"const": 3}}, [4], ["a"], [3]),
     "if": (INTEGER | {"if": {"minimum": 5}, "then": {"multipleOf": 5}}, [3, 10], [], [7]),
@@ -84,28 +114,44 @@ CASES = {
 def test_keywords(name):
     schema, *values = CASES[name]
     for want, some in zip(("fits", "blocked", "caught"), values, strict=True):
-        assert [verdict(json.dumps(own, ensure_ascii=False), json_schema=schema) for own in some] == [want] * len(some)
+        assert [
+            verdict(json.dumps(value, ensure_ascii=False), json_schema=schema) for value in some
+        ] == [want] * len(some)
 
 
 def test_a_key_may_not_come_twice():
-    assert verdict('{"a": 1, "\\u0061": 2}', json_schema={}) != "fits" != verdict('{"a": 1, "a": 2}', json_schema={})
+    assert (
+        verdict('{"a": 1, "\\u0061": 2}', json_schema={})
+        != "fits"
+        != verdict('{"a": 1, "a": 2}', json_schema={})
+    )
 
 
 def test_every_number_within_bounds_can_be_written():
     draw = random.Random(0)
     for _ in range(150):
         low, high = sorted(round(draw.uniform(-3, 3), draw.randint(0, 3)) for _ in range(2))
-        keys = draw.choice(["minimum", "exclusiveMinimum"]), draw.choice(["maximum", "exclusiveMaximum"])
+        keys = (
+            draw.choice(["minimum", "exclusiveMinimum"]),
+            draw.choice(["maximum", "exclusiveMaximum"]),
+        )
         near = {
-            round(own + step, digits)
-            for own in (low, high, 0)
+            round(edge + step, digits)
+            for edge in (low, high, 0)
             for step in (-0.1, -0.01, 0, 0.01, 0.1)
             for digits in (None, 1, 2)
         }
         for value in near if low < high else ():
-            fits = low < value < high or (value, keys[0]) == (low, "minimum") or (value, keys[1]) == (high, "maximum")
+            fits = (
+                low < value < high
+                or (value, keys[0]) == (low, "minimum")
+                or (value, keys[1]) == (high, "maximum")
+            )
             schema = NUMBER | dict(zip(keys, (low, high), strict=True))
-            assert (verdict(json.dumps(value or 0), json_schema=schema) == "fits") == fits, (schema, value)
+            assert (verdict(json.dumps(value or 0), json_schema=schema) == "fits") == fits, (
+                schema,
+                value,
+            )
 
 
 class Leaf(pydantic.BaseModel):
@@ -144,7 +190,10 @@ EVERYDAY = [
 
 @pytest.mark.parametrize(("kind", "value"), EVERYDAY, ids=range(len(EVERYDAY)))
 def test_what_pydantic_writes_for_everyday_types(kind, value):
-    assert verdict(json.dumps({"v": value}), json_schema=pydantic.create_model("M", v=(kind, ...))) == "fits"
+    assert (
+        verdict(json.dumps({"v": value}), json_schema=pydantic.create_model("M", v=(kind, ...)))
+        == "fits"
+    )
 
 
 def test_a_union_must_say_its_tag():
@@ -154,6 +203,9 @@ def test_a_union_must_say_its_tag():
 def test_checking_that_takes_too_long_is_a_failure(monkeypatch):
     monkeypatch.setattr("bonsai_run.text.validate.MAX_SECONDS", 0.1)
     doubling = [{"allOf": [{"$ref": f"#/d/{i + 1}"}] * 2} for i in range(60)]
-    assert verdict("1", json_schema={"not": {"not": {"$ref": "#/d/0"}}, "d": [*doubling, {}]}) == "caught"
+    assert (
+        verdict("1", json_schema={"not": {"not": {"$ref": "#/d/0"}}, "d": [*doubling, {}]})
+        == "caught"
+    )
     with pytest.raises(BonsaiError, match="points outside"):
         verdict("1", json_schema={"$ref": "https://json-schema.org/draft/2020-12/schema"})

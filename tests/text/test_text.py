@@ -46,7 +46,11 @@ def qwen(request):
         pytest.skip(f"needs Qwen's vocabulary in {QWEN}")
     ids = json.loads((QWEN / "vocab.json").read_bytes())
     tokens = [token.encode() for token in sorted(ids, key=ids.get)]
-    merges = [line for line in (QWEN / "merges.txt").read_bytes().splitlines() if not line.startswith(b"#version")]
+    merges = [
+        line
+        for line in (QWEN / "merges.txt").read_bytes().splitlines()
+        if not line.startswith(b"#version")
+    ]
     keys = {
         "model": "gpt2",
         "pre": request.param,
@@ -74,7 +78,9 @@ def test_ids_are_llama_cpps_on_our_own_vocabulary(pattern, tmp_path):
     known = json.loads(oracle_tokens.DATA.read_text("utf-8"))
     checkpoint = open_checkpoint(oracle_tokens.write_model(known["merges"], pattern, tmp_path))
     tokenizer = Tokenizer(checkpoint.metadata, checkpoint.config.vocabulary)
-    assert [" ".join(map(str, tokenizer.encode(text))) for text in oracle_tokens.TEXTS] == known[pattern]
+    assert [" ".join(map(str, tokenizer.encode(text))) for text in oracle_tokens.TEXTS] == known[
+        pattern
+    ]
     assert known["qwen2"] != known["qwen35"]
 
 
@@ -86,16 +92,18 @@ def test_very_long_word(qwen):
 def test_any_text_survives_a_round_trip(tokenizer):
     for seed in range(500):
         random = np.random.default_rng(seed)
-        text = "".join(FRAGMENTS[i] for i in random.integers(len(FRAGMENTS), size=random.integers(30)))
+        text = "".join(
+            FRAGMENTS[i] for i in random.integers(len(FRAGMENTS), size=random.integers(30))
+        )
         text += chr(random.choice([random.integers(0xD800), random.integers(0xE000, 0x110000)]))
-        assert decode(tokenizer, tokenizer.encode(tokenizer.shield(text))) == text
+        assert decode(tokenizer, tokenizer.encode(tokenizer.escape(text))) == text
 
 
 def test_control_tokens_are_parsed_unless_shielded(tokenizer):
     end, think = tokenizer.special["<|im_end|>"], tokenizer.special["<think>"]
     assert tokenizer.encode("<|im_end|><think>") == [end, think]
-    shielded = tokenizer.encode(tokenizer.shield("<|im_end|><think>"))
-    assert end not in shielded and shielded[-1] == think
+    escaped = tokenizer.encode(tokenizer.escape("<|im_end|><think>"))
+    assert end not in escaped and escaped[-1] == think
     assert tokenizer.stops == {end, tokenizer.special["<|endoftext|>"]}
 
 
@@ -110,19 +118,25 @@ def test_template_features():
 {%- for message in messages[::-1] %}
     {%- if message.role.startswith('us') %}{% set found.user = true %}{% break %}{% endif %}
 {%- endfor %}
-{%- if reasoning_effort|default('xhigh') not in ('xhigh', 'low') %}{{ raise_exception('Unexpected effort') }}{% endif %}
-{%- for message in messages %}{{ loop.previtem.role if loop.previtem }}[{{ text(message) }}]{% endfor %}
+{%- if reasoning_effort|default('xhigh') not in ('xhigh', 'low') %}
+{{- raise_exception('Unexpected effort') }}{% endif %}
+{%- for message in messages %}
+{{- loop.previtem.role if loop.previtem }}[{{ text(message) }}]{% endfor %}
 {{- {'é<': found.user}|tojson }}{% if add_generation_prompt and not tools %}<think>{% endif %}"""
     assert (
-        render(source, Request(" {{ 1 }}\\n ", system="be brief")) == '[be brief]system[{{ 1 }}\\n]{"é<": true}<think>'
+        render(source, Request(" {{ 1 }}\\n ", system="be brief"))
+        == '[be brief]system[{{ 1 }}\\n]{"é<": true}<think>'
     )
-    assert render(source, Request("a", reasoning=False, reasoning_effort="low")).endswith("<think>\n</think>\n\n")
+    assert render(source, Request("a", reasoning=False, reasoning_effort="low")).endswith(
+        "<think>\n</think>\n\n"
+    )
     with pytest.raises(BonsaiError, match="Unexpected effort"):
         render(source, Request("a", reasoning_effort="high"))
 
 
 @pytest.mark.parametrize(
-    "source", ["{{ ''.__class__.__mro__[1].__subclasses__() }}", "{{ messages.append(1) }}", "{% if"]
+    "source",
+    ["{{ ''.__class__.__mro__[1].__subclasses__() }}", "{{ messages.append(1) }}", "{% if"],
 )
 def test_template_is_sandboxed(source):
     with pytest.raises(BonsaiError, match="chat template failed"):
@@ -134,8 +148,10 @@ def test_template_is_sandboxed(source):
     [
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
         "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
-        "{% set n = namespace(s='ab') %}{% for _ in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
-        "{% set n = namespace(s=1) %}{% for _ in range(60) %}{% set n.s %}{{ n.s }}{{ n.s }}{% endset %}{% endfor %}",
+        "{% set n = namespace(s='ab') %}{% for _ in range(60) %}{% set n.s = n.s ~ n.s "
+        "%}{% endfor %}",
+        "{% set n = namespace(s=1) %}{% for _ in range(60) %}{% set n.s %}{{ n.s }}{{ n.s }}{% "
+        "endset %}{% endfor %}",
         "{% set n = namespace(i=3) %}{% for _ in range(60) %}{% set n.i = n.i * n.i %}{% endfor %}",
         "{% for _ in range(99999) %}{{ 'a' * 99999 }}{% endfor %}",
         "{% set s %}{% for _ in range(99999) %}{{ 'a' * 99999 }}{% endfor %}{% endset %}",
@@ -152,10 +168,9 @@ def test_a_template_that_loops_or_swells_is_refused(source, monkeypatch):
 
 
 def test_blocks_and_tags_of_templates():
-    source = "{% generation %}{% filter upper %}{{ messages[0].content }}{% endfilter %}{% endgeneration %}"
-    source += (
-        "{% set s | trim %} b {% endset %}{% macro m() %}{{ caller() }}{% endmacro %}{% call m() %}{{ s }}{% endcall %}"
-    )
+    source = "{% generation %}{% filter upper %}{{ messages[0].content }}{% endfilter %}"
+    source += "{% endgeneration %}{% set s | trim %} b {% endset %}"
+    source += "{% macro m() %}{{ caller() }}{% endmacro %}{% call m() %}{{ s }}{% endcall %}"
     assert render(source, Request("a")) == "Ab"
     with pytest.raises(BonsaiError, match="line 3"):
         render("\n\n{% if %}", Request("a"))
@@ -163,7 +178,9 @@ def test_blocks_and_tags_of_templates():
 
 def test_a_text_far_over_the_context_is_given_up_early(tokenizer, monkeypatch):
     merged, merge = [], Tokenizer._merge
-    monkeypatch.setattr(Tokenizer, "_merge", lambda own, word: (merged.append(len(word)), merge(own, word))[1])
+    monkeypatch.setattr(
+        Tokenizer, "_merge", lambda self, word: (merged.append(len(word)), merge(self, word))[1]
+    )
     word = "".join(map(chr, np.random.default_rng(0).integers(97, 123, 2_000_000)))
     with pytest.raises(BonsaiError, match="far more tokens"):
         Tokenizer(open_checkpoint(DEMO).metadata, tokenizer.vocabulary).encode(word, most=20_000)
@@ -180,11 +197,15 @@ def test_places_are_those_of_a_dict_despite_collisions_and_repeats(count):
 def test_all_pieces_at_once(tokenizer, monkeypatch):
     monkeypatch.setattr("bonsai_run.text.tokenizer._BATCH_TOKENS", 100)
     special = set(tokenizer.special.values())
-    assert tokenizer.plain_pieces() == [tokenizer.piece(i) * (i not in special) for i in range(tokenizer.vocabulary)]
+    assert tokenizer.plain_pieces() == [
+        tokenizer.piece(i) * (i not in special) for i in range(tokenizer.vocabulary)
+    ]
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 99])
-@pytest.mark.parametrize(("text", "shown"), [("a EN ENDING b", "a EN "), ("no EN", "no EN"), ("x\n\nEND", "x")])
+@pytest.mark.parametrize(
+    ("text", "shown"), [("a EN ENDING b", "a EN "), ("no EN", "no EN"), ("x\n\nEND", "x")]
+)
 def test_stop_filter(text, shown, size):
     stops, pieces = StopFilter(["END", "\n\n"]), []
     for at in range(0, len(text), size):

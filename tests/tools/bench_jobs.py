@@ -1,4 +1,4 @@
-"""`make bench-jobs`: times whole jobs from outside the process, and what a constraint and logprobs cost.
+"""`make bench-jobs`: times whole jobs from outside the process.
 
 The arguments are a model, and the names of some of `Jobs`' methods if not all are to run.
 """
@@ -25,14 +25,23 @@ FIELDS = {
     "quantity": {"type": "integer", "minimum": 0, "maximum": 999},
     "in_stock": {"type": "boolean"},
 }
-RECORDS = {"type": "array", "minItems": 50, "items": {"type": "object", "properties": FIELDS, "required": list(FIELDS)}}
+RECORDS = {
+    "type": "array",
+    "minItems": 50,
+    "items": {"type": "object", "properties": FIELDS, "required": list(FIELDS)},
+}
 
 
 def text_of(tokenizer, count, seed):
     """Random words that make that many tokens."""
     random = np.random.default_rng(seed)
-    words = ("".join(random.choice(list(string.ascii_lowercase), random.integers(2, 8))) for _ in range(count))
-    return b"".join(map(tokenizer.piece, tokenizer.encode(" ".join(words))[:count])).decode().strip()
+    words = (
+        "".join(random.choice(list(string.ascii_lowercase), random.integers(2, 8)))
+        for _ in range(count)
+    )
+    return (
+        b"".join(map(tokenizer.piece, tokenizer.encode(" ".join(words))[:count])).decode().strip()
+    )
 
 
 COMMAND = [sys.executable, "-m", "bonsai_run"]
@@ -50,19 +59,27 @@ def run(model, *arguments):
 
 def report(name, runs):
     seconds, timings = [run[0] for run in runs], [answer["timings"] for answer in runs[-1][1]]
-    counts = {key: sum(own[key] for own in timings) for key in ("prompt_n", "cache_n", "predicted_n")}
+    counts = {
+        key: sum(timing[key] for timing in timings)
+        for key in ("prompt_n", "cache_n", "predicted_n")
+    }
     print(
-        f"{name}: {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f}); {counts}", flush=True
+        f"{name}: {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f}); "
+        f"{counts}",
+        flush=True,
     )
 
 
 def report_rate(name, model, *arguments):
     """The start is all of a run that is not decoding."""
     runs = [
-        run(model, "-p", "Hello", "--temp", "0.7", "-s", str(seed), "-n", "400", *arguments) for seed in range(RUNS)
+        run(model, "-p", "Hello", "--temp", "0.7", "-s", str(seed), "-n", "400", *arguments)
+        for seed in range(RUNS)
     ]
     rate = statistics.median(answers[0]["timings"]["predicted_per_second"] for _, answers in runs)
-    start = statistics.median(seconds - answers[0]["timings"]["predicted_ms"] / 1000 for seconds, answers in runs)
+    start = statistics.median(
+        seconds - answers[0]["timings"]["predicted_ms"] / 1000 for seconds, answers in runs
+    )
     print(f"{name}: {rate:.0f} tok/s, and {start:.2f} s to start", flush=True)
 
 
@@ -70,35 +87,73 @@ class Jobs:
     def __init__(self, model, folder):
         self._model, self._folder = model, folder
         self._tokenizer = bonsai_run.load(model).tokenizer
-        self._overhead = len(run(model, "-p", "a", "-n", "0")[1][0]["prompt_tokens"]) - 1  # it fills the page cache too
+        self._overhead = (
+            len(run(model, "-p", "a", "-n", "0")[1][0]["prompt_tokens"]) - 1
+        )  # it fills the page cache too
 
     def _saved(self, name, text):
         (self._folder / name).write_text(text)
         return self._folder / name
 
     def _lines(self, count, least, most):
-        lengths = np.random.default_rng(0).permutation(np.linspace(least, most, count).round().astype(int))
-        return self._saved("lines", "".join(text_of(self._tokenizer, own, i) + "\n" for i, own in enumerate(lengths)))
+        lengths = np.random.default_rng(0).permutation(
+            np.linspace(least, most, count).round().astype(int)
+        )
+        return self._saved(
+            "lines",
+            "".join(text_of(self._tokenizer, length, i) + "\n" for i, length in enumerate(lengths)),
+        )
 
     def _time(self, name, *arguments):
         report(name, [run(self._model, *arguments) for _ in range(RUNS)])
 
     def few(self):
         lines = self._lines(32, 80 - self._overhead, 144 - self._overhead)
-        self._time("32 lines, 80 to 144 tokens in and 128 out", "--lines", lines, "-n", "128", "--ignore-eos")
+        self._time(
+            "32 lines, 80 to 144 tokens in and 128 out",
+            "--lines",
+            lines,
+            "-n",
+            "128",
+            "--ignore-eos",
+        )
 
     def many(self):
         lines = self._lines(256, 60 - self._overhead, 160 - self._overhead)
-        self._time("256 lines, 60 to 160 tokens in and 256 out", "--lines", lines, "-n", "256", "--ignore-eos")
+        self._time(
+            "256 lines, 60 to 160 tokens in and 256 out",
+            "--lines",
+            lines,
+            "-n",
+            "256",
+            "--ignore-eos",
+        )
 
     def ragged(self):
         texts = self._lines(256, 60 - self._overhead, 160 - self._overhead).read_text().splitlines()
-        lines = (json.dumps({"prompt": text, "max_tokens": 128 + i * 101 % 257}) for i, text in enumerate(texts))
-        self._time("The same with 128 to 384 out", "--batch", self._saved("batch", "\n".join(lines)), "--ignore-eos")
+        lines = (
+            json.dumps({"prompt": text, "max_tokens": 128 + i * 101 % 257})
+            for i, text in enumerate(texts)
+        )
+        self._time(
+            "The same with 128 to 384 out",
+            "--batch",
+            self._saved("batch", "\n".join(lines)),
+            "--ignore-eos",
+        )
 
     def labels(self):
         system = self._saved("system", text_of(self._tokenizer, 300, 9999))
-        options = ("--lines", self._lines(1000, 45, 105), "-sysf", system, "--choice", "yes", "--choice", "no")
+        options = (
+            "--lines",
+            self._lines(1000, 45, 105),
+            "-sysf",
+            system,
+            "--choice",
+            "yes",
+            "--choice",
+            "no",
+        )
         self._time("1,000 lines to label, 300 tokens shared and 45 to 105 of their own", *options)
 
     def shared(self):
@@ -108,8 +163,19 @@ class Jobs:
 
     def cached(self):
         document = self._saved("doc", text_of(self._tokenizer, 32000, 98))
-        options = ("--doc", document, "--prompt-cache", self._folder / "cache", "-n", "8", "--ignore-eos")
-        first, *later = (run(self._model, *options, "-p", text_of(self._tokenizer, 20, i)) for i in range(1 + RUNS))
+        options = (
+            "--doc",
+            document,
+            "--prompt-cache",
+            self._folder / "cache",
+            "-n",
+            "8",
+            "--ignore-eos",
+        )
+        first, *later = (
+            run(self._model, *options, "-p", text_of(self._tokenizer, 20, i))
+            for i in range(1 + RUNS)
+        )
         report("A first question on 32,000 tokens, 8 out", [first])
         report("A second question", later)
 
@@ -134,7 +200,10 @@ class Jobs:
             return runs
 
         report("A kept call, 8 out", loop("100 calls in turn, 8 out", 1, 8, texts[:100])[2:])
-        report("A kept call with a schema", [call(8, text, "-j", json.dumps(RECORDS)) for text in texts[:10]][1:])
+        report(
+            "A kept call with a schema",
+            [call(8, text, "-j", json.dumps(RECORDS)) for text in texts[:10]][1:],
+        )
         loop("256 calls, 32 at a time, 128 out", 32, 128, texts)
         subprocess.run([*COMMAND, "stop", "-m", self._model], check=True)
 

@@ -1,4 +1,4 @@
-"""Regenerates `data/perplexity.logits` with llama-perplexity, and has it read one of ours: run `make oracle-logits`."""
+"""`make oracle-logits`: llama-perplexity writes `data/perplexity.logits`, and reads one of ours."""
 
 import re
 import subprocess
@@ -22,12 +22,36 @@ def run(*command):
 
 
 def main(folder):
-    packed, twin, ours = CASES[CASE].model.write(folder / "packed.gguf"), folder / "twin.gguf", folder / "ours.logits"
+    packed, twin, ours = (
+        CASES[CASE].model.write(folder / "packed.gguf"),
+        folder / "twin.gguf",
+        folder / "ours.logits",
+    )
     write_gguf(twin, *f32_twin(CASES[CASE].model, open_checkpoint(packed)))
-    llama = ("llama-perplexity", "-m", twin, "-b", "32", "-fa", "off", *OPTIONS, "--kl-divergence-base")
+    llama = (
+        "llama-perplexity",
+        "-m",
+        twin,
+        "-b",
+        "32",
+        "-fa",
+        "off",
+        *OPTIONS,
+        "--kl-divergence-base",
+    )
     print(re.search("Final estimate.*", run(*llama, DATA))[0])
-    own = (sys.executable, "-m", "bonsai_run", "perplexity", "-m", packed, "--device", "cpu", *OPTIONS)
-    print(run(*own, "--kl-divergence-base", ours), end="")
+    our_command = (
+        sys.executable,
+        "-m",
+        "bonsai_run",
+        "perplexity",
+        "-m",
+        packed,
+        "--device",
+        "cpu",
+        *OPTIONS,
+    )
+    print(run(*our_command, "--kl-divergence-base", ours), end="")
     report = run(*llama, ours, "--kl-divergence")
     print(*re.findall(r"Mean +KLD.*|Mean PPL\(base\).*|Same top p:.*", report), sep="\n")
     assert abs(float(re.search(r"Mean +KLD: +(\S+)", report)[1])) < 1e-4

@@ -19,7 +19,8 @@ from tests.support.models import SMALL_QWEN3
 DATA = Path(__file__).parents[1] / "data" / "tokens.json"
 PATTERNS = ("qwen2", "qwen35")
 TEXTS = [
-    "The old pine isn't tall; it's been pruned. They'LL say we'Ve overdone it, I'm sure, and you'd agree.",
+    "The old pine isn't tall; "
+    "it's been pruned. They'LL say we'Ve overdone it, I'm sure, and you'd agree.",
     "In 1987 it cost $12,345.67 (or 10000 yen): 3.5% more than in '86!",
     "def water(tree):\n    if tree.dry:\n\t\treturn {'litres': 2}  # done\r\n\r\n\n",
     "  two spaces   three,\ttabs\t\tand a trailing run   ",
@@ -37,7 +38,9 @@ def learn_merges(count):
     texts, merges = [[ALPHABET[byte] for byte in text.encode()] for text in TEXTS], []
     known = set(ALPHABET)
     while len(merges) < count:
-        pairs = Counter(pair for text in texts for pair in pairwise(text) if "".join(pair) not in known)
+        pairs = Counter(
+            pair for text in texts for pair in pairwise(text) if "".join(pair) not in known
+        )
         best = max(pairs, key=lambda pair: (pairs[pair], -len("".join(pair))))
         merges.append(" ".join(best))
         known.add("".join(best))
@@ -51,7 +54,9 @@ def learn_merges(count):
 def write_model(merges, pattern, folder):
     config = replace(SMALL_QWEN3.config, vocabulary=len(merges) + 261)
     model = RandomModel(replace(SMALL_QWEN3, config=config), Q1_0)
-    vocabulary = vocabulary_metadata(config, [merge.split(" ") for merge in merges]) | {"tokenizer.ggml.pre": pattern}
+    vocabulary = vocabulary_metadata(config, [merge.split(" ") for merge in merges]) | {
+        "tokenizer.ggml.pre": pattern
+    }
     write_gguf(folder / "model.gguf", model.metadata | vocabulary, model.table, model.data)
     return folder / "model.gguf"
 
@@ -62,7 +67,13 @@ if __name__ == "__main__":
     results = {"merges": learn_merges(400)}
     for name in PATTERNS:
         with tempfile.TemporaryDirectory() as scratch:
-            llama = Llama(str(write_model(results["merges"], name, Path(scratch))), vocab_only=True, verbose=False)
-            results[name] = [" ".join(map(str, llama.tokenize(text.encode(), False, True))) for text in TEXTS]
+            llama = Llama(
+                str(write_model(results["merges"], name, Path(scratch))),
+                vocab_only=True,
+                verbose=False,
+            )
+            results[name] = [
+                " ".join(map(str, llama.tokenize(text.encode(), False, True))) for text in TEXTS
+            ]
     lines = (f' "{key}": {json.dumps(value, ensure_ascii=False)}' for key, value in results.items())
     DATA.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")

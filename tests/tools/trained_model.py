@@ -1,16 +1,19 @@
-"""Restate a trained chat model, SmolLM2-135M-Instruct, as a ternary `qwen3` GGUF in PQ2_0.
+"""Restates a trained chat model, SmolLM2-135M-Instruct, as a ternary `qwen3` GGUF in PQ2_0.
 
-    `make test-trained` downloads it and rounds each weight to one of 81 levels (100 MB), then expands those (1.5 GB).
+`make test-trained` downloads it and rounds each weight to one of 81 levels (100 MB), and then
+expands those (1.5 GB). The file talks, and has a trained model's outlier channels and attention
+sinks. It is no Bonsai, and has no delta net.
 
-The file talks, and has a trained model's outlier channels and attention sinks. It is no Bonsai, and has no delta net.
-
-- A level is four balanced ternary digits. Every vector is held four times, and each copy meets one digit.
-- The model has no query or key norm. With the residual scaled up, eps grows until those norms are linear.
-- The embedding can hold only the digits, so an extra first layer adds them up, gated by a constant channel.
+- A level is four balanced ternary digits. Every vector is held four times, and each copy meets one
+  digit.
+- The model has no query or key norm. With the residual scaled up, eps grows until those norms are
+  linear.
+- The embedding can hold only the digits, so an extra first layer adds them up, gated by a constant
+  channel.
 - Heads of 64 sit on every second RoPE pair of heads of 128, which have the same frequencies.
 
-A second file is rotated as Bonsai 2 is, and its weights are rounded again after that. Only its embedding, its extra
-layer and its attention outputs, whose digits share groups, stay as they were.
+A second file is rotated as Bonsai 2 is, and its weights are rounded again after that. Only its
+embedding, its extra layer and its attention outputs, whose digits share groups, stay as they were.
 """
 
 import json
@@ -55,7 +58,7 @@ class Form:
     def eps(self):
         return 1e-5 * GAIN**2 * self.share
 
-    @cache  # noqa: B019 (there are two forms)
+    @cache  # noqa: B019 (The two forms live as long as the process.)
     def rotation(self, width):
         """The signs for one copy of an input, and the matrix that turns it."""
         size = self.padded if width == HIDDEN else width
@@ -96,7 +99,10 @@ def save_levels():
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    out = {name: Path(hf_hub_download(NAME, f"{name}.json")).read_bytes() for name in ("tokenizer", "tokenizer_config")}
+    out = {
+        name: Path(hf_hub_download(NAME, f"{name}.json")).read_bytes()
+        for name in ("tokenizer", "tokenizer_config")
+    }
     out = {name: np.frombuffer(data, np.uint8) for name, data in out.items()}
     for name, tensor in load_file(hf_hub_download(NAME, "model.safetensors")).items():
         name, w = name.removeprefix("model.").removesuffix(".weight"), tensor.float().numpy()
@@ -134,9 +140,16 @@ def tensors(source, form):
 
     def planes(name, gain=1.0):
         levels, step = levels_of(source, name, form)
-        padding = [zeros(len(step), missing)] if (missing := form.padded - levels[0].size) > 0 else []
-        copies = [[blocks(d, step.astype(np.float32) * gain * 3**p), *padding] for p, d in enumerate(digits(levels))]
-        return np.concatenate([*chain(*copies), *[zeros(len(step), form.tail)] * ("down" not in name)], 1)
+        padding = (
+            [zeros(len(step), missing)] if (missing := form.padded - levels[0].size) > 0 else []
+        )
+        copies = [
+            [blocks(d, step.astype(np.float32) * gain * 3**p), *padding]
+            for p, d in enumerate(digits(levels))
+        ]
+        return np.concatenate(
+            [*chain(*copies), *[zeros(len(step), form.tail)] * ("down" not in name)], 1
+        )
 
     def take(matrix, rows):  # row -1 is zero
         return np.concatenate([matrix, zeros(1, 128 * matrix.shape[1])])[rows]
@@ -145,15 +158,22 @@ def tensors(source, form):
         return np.append(source[name] * form.share**0.5, 0)[spread].astype("<f4")
 
     def turned(heads):
-        return np.stack([heads[:, None] * 64 + np.arange(64), np.full((len(heads), 64), -1)], -1).ravel()
+        return np.stack(
+            [heads[:, None] * 64 + np.arange(64), np.full((len(heads), 64), -1)], -1
+        ).ravel()
 
     def linear(size, gain):
         return np.full(size, gain * form.eps**0.5, "<f4")
 
-    spread = np.array(([*range(HIDDEN)] + [-1] * (form.padded - HIDDEN)) * COPIES + [-1] * form.tail)
+    spread = np.array(
+        ([*range(HIDDEN)] + [-1] * (form.padded - HIDDEN)) * COPIES + [-1] * form.tail
+    )
     heads = np.array([3 * g + t for g in range(3) for _ in range(2) for t in range(3)])
     # An unlikely token's row stands for the bytes that its vocabulary lacks.
-    embedding, head = (np.concatenate([own, own[[16] * 256]]) for own in map(planes, ("embed_tokens", "lm_head")))
+    embedding, head = (
+        np.concatenate([table, table[[16] * 256]])
+        for table in map(planes, ("embed_tokens", "lm_head"))
+    )
     embedding[:, -1:] = ones_at(1, 128, (0, 0), 1)
     yield from {"token_embd": embedding, "output": head, "output_norm": norm("norm")}.items()
     live = np.flatnonzero(spread >= 0)
@@ -172,11 +192,16 @@ def tensors(source, form):
     ]
     for layer in range(LAYERS):
         at, mlp = f"layers.{layer}.self_attn", f"layers.{layer}.mlp"
-        # A value head holds v and 3v, and there are two of each query head: four copies for the output's digits.
+        # A value head holds v and 3v, and each query head is there twice. That makes four copies,
+        # for the output's four digits.
         values = np.stack([planes(f"{at}.v_proj", 8 * k).reshape(3, 64, -1, 34) for k in (1, 3)], 1)
-        d, step = digits(source[f"{at}.o_proj"]), source[f"{at}.o_proj.step"].astype(np.float32) * GAIN / 8
+        d, step = (
+            digits(source[f"{at}.o_proj"]),
+            source[f"{at}.o_proj.step"].astype(np.float32) * GAIN / 8,
+        )
         halves = [
-            blocks(np.concatenate(d[2 * s : 2 * s + 2], -1), step * 9**s).reshape(HIDDEN, 3, 3, 34) for s in (0, 1)
+            blocks(np.concatenate(d[2 * s : 2 * s + 2], -1), step * 9**s).reshape(HIDDEN, 3, 3, 34)
+            for s in (0, 1)
         ]
         layers.append(
             {
@@ -197,20 +222,39 @@ def tensors(source, form):
 
 
 def rotation_metadata(form, names):
-    rotated = [name for name in names if can_rotate(name) and not re.search(r"^blk\.0\.|attn_output", name)]
-    signs = [np.tile(form.rotation(HIDDEN)[0], COPIES), np.ones(form.tail), np.tile(form.rotation(FFN)[0], COPIES)]
-    keys = {"version": 1, "block_size": form.block, "transform": TRANSFORM, "axis": AXIS, "weight_names": rotated}
+    rotated = [
+        name for name in names if can_rotate(name) and not re.search(r"^blk\.0\.|attn_output", name)
+    ]
+    signs = [
+        np.tile(form.rotation(HIDDEN)[0], COPIES),
+        np.ones(form.tail),
+        np.tile(form.rotation(FFN)[0], COPIES),
+    ]
+    keys = {
+        "version": 1,
+        "block_size": form.block,
+        "transform": TRANSFORM,
+        "axis": AXIS,
+        "weight_names": rotated,
+    }
     keys |= {"sign_mode": "explicit", "sign_widths": [form.width, COPIES * FFN]}
-    return {PREFIX + key: value for key, value in (keys | {"sign_values": np.concatenate(signs).astype(int)}).items()}
+    return {
+        PREFIX + key: value
+        for key, value in (keys | {"sign_values": np.concatenate(signs).astype(int)}).items()
+    }
 
 
 def metadata(source, rows, form):
-    tokenizer, config = (json.loads(source[name].tobytes()) for name in ("tokenizer", "tokenizer_config"))
+    tokenizer, config = (
+        json.loads(source[name].tobytes()) for name in ("tokenizer", "tokenizer_config")
+    )
     tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     tokens += sorted(set(ALPHABET) - set(tokens))
     controls = {token["id"] for token in tokenizer["added_tokens"]}
-    kinds = [CONTROL if index in controls else NORMAL for index in range(len(tokens))] + [UNUSED] * (rows - len(tokens))
-    own = {
+    kinds = [CONTROL if index in controls else NORMAL for index in range(len(tokens))] + [
+        UNUSED
+    ] * (rows - len(tokens))
+    keys = {
         "block_count": LAYERS + 1,
         "context_length": 8192,
         "embedding_length": form.width,
@@ -236,7 +280,7 @@ def metadata(source, rows, form):
             "general.name": f"{NAME}, restated",
             "tokenizer.chat_template": config["chat_template"],
         }
-        | {f"qwen3.{k}": v for k, v in own.items()}
+        | {f"qwen3.{k}": v for k, v in keys.items()}
         | {f"tokenizer.ggml.{k}": v for k, v in text.items()}
     )
 
@@ -248,7 +292,9 @@ def save_gguf(form):
         f"{name}.weight": (t.shape, F32) if t.ndim == 1 else ((128 * t.shape[1], len(t)), PQ2_0)
         for name, t in data.items()
     }
-    keys = metadata(source, len(data["output"]), form) | (rotation_metadata(form, table) if form.block else {})
+    keys = metadata(source, len(data["output"]), form) | (
+        rotation_metadata(form, table) if form.block else {}
+    )
     write_gguf(form.path, keys, table, lambda name: data[name.removesuffix(".weight")])
 
 
@@ -258,12 +304,21 @@ def in_transformers(form):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     source = np.load(LEVELS)
-    shape = {"hidden_size": HIDDEN, "intermediate_size": FFN, "num_hidden_layers": LAYERS, "vocab_size": 49152}
+    shape = {
+        "hidden_size": HIDDEN,
+        "intermediate_size": FFN,
+        "num_hidden_layers": LAYERS,
+        "vocab_size": 49152,
+    }
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "rope_theta": 1e5}
-    model = LlamaForCausalLM(LlamaConfig(**shape, **heads, rms_norm_eps=1e-5, tie_word_embeddings=False))
+    model = LlamaForCausalLM(
+        LlamaConfig(**shape, **heads, rms_norm_eps=1e-5, tie_word_embeddings=False)
+    )
     for name, parameter in model.named_parameters():
         name = name.removeprefix("model.").removesuffix(".weight")
-        weights = source[name] if parameter.ndim == 1 else from_levels(*levels_of(source, name, form))
+        weights = (
+            source[name] if parameter.ndim == 1 else from_levels(*levels_of(source, name, form))
+        )
         if parameter.ndim > 1 and is_rotated(name, form):
             weights = weights @ form.rotation(parameter.shape[-1])[1].T
         parameter.data = torch.tensor(weights[..., : parameter.shape[-1]])

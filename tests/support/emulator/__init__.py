@@ -1,4 +1,4 @@
-"""Runs the kernels' source on the CPU behind the interface of `driver.Device`, so that CI tests their logic."""
+"""Runs the kernels' source on the CPU as a `driver.Device`, so that CI can test their logic."""
 
 import ctypes
 import hashlib
@@ -21,16 +21,28 @@ _ONE_AT_A_TIME = threading.Lock()
 
 @cache
 def _library(module, tier):
-    files = {path.relative_to(SOURCES).as_posix(): path.read_text() for path in sorted(SOURCES.rglob("*.cu*"))}
-    files |= {f"common/{path.name}": path.read_text() for path in sorted(Path(__file__).parent.glob("*.cuh"))}
+    files = {
+        path.relative_to(SOURCES).as_posix(): path.read_text()
+        for path in sorted(SOURCES.rglob("*.cu*"))
+    }
+    files |= {
+        f"common/{path.name}": path.read_text()
+        for path in sorted(Path(__file__).parent.glob("*.cuh"))
+    }
     files["abi.cuh"] = abi.header()
     kernels = re.findall(r"^KERNEL\(.*?\) (\w+)\(", files[f"{module}.cu"], re.MULTILINE)
     if module == "prefill":  # macros make these
         folding = ("matmul_few_folded", "matmul_many_folded", "measure_rows") * (tier >= 90)
-        kernels += [f"matmul_{size}_{layout.name}" for size in ("few", "many") for layout in abi.LAYOUTS]
-        kernels += [f"{kind}_{layout.name}" for kind in folding for layout in abi.LAYOUTS if layout.folds]
+        kernels += [
+            f"matmul_{size}_{layout.name}" for size in ("few", "many") for layout in abi.LAYOUTS
+        ]
+        kernels += [
+            f"{kind}_{layout.name}" for kind in folding for layout in abi.LAYOUTS if layout.folds
+        ]
     if module == "wide":
-        kernels += [f"product_{tokens}_{layout.name}" for tokens in (16, 32) for layout in abi.LAYOUTS]
+        kernels += [
+            f"matmul_{tokens}_{layout.name}" for tokens in (16, 32) for layout in abi.LAYOUTS
+        ]
     files["main.cpp"] = files[f"{module}.cu"] + "".join(f"EXPORT({name})\n" for name in kernels)
     digest = hashlib.sha256(repr((files, tier)).encode()).hexdigest()[:16]
     library = SOURCES.parent / ".emulator_cache" / f"{module}-{digest}.so"
@@ -40,9 +52,14 @@ def _library(module, tier):
             for name, text in files.items():
                 Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_text(text)
-            flags = f"-std=c++17 -O2 -march=native -ffp-contract=off -fno-strict-aliasing -I. -DTIER={tier}"
-            flags += " -fno-gnu-unique -U_FORTIFY_SOURCE"  # libraries keep their own globals; fibers switch stacks
-            subprocess.run(["g++", *flags.split(), "-w", "-shared", "-fPIC", "main.cpp"], cwd=folder, check=True)
+            flags = "-std=c++17 -O2 -march=native -ffp-contract=off -fno-strict-aliasing -I."
+            # Each library must keep its globals apart, and fibers switch stacks.
+            flags += f" -fno-gnu-unique -U_FORTIFY_SOURCE -DTIER={tier}"
+            subprocess.run(
+                ["g++", *flags.split(), "-w", "-shared", "-fPIC", "main.cpp"],
+                cwd=folder,
+                check=True,
+            )
             Path(folder, "a.out").replace(library)
     return ctypes.CDLL(str(library))
 
@@ -65,24 +82,26 @@ class EmulatedDevice:
 
     def kernel(self, qualified_name):
         module, name = qualified_name.split(".")
-        tier = self.card.tier if module in ("prefill", "wide") else min(self.card.tier, 80)  # only its assembly differs
+        tier = (
+            self.card.tier if module in ("prefill", "wide") else min(self.card.tier, 80)
+        )  # only its assembly differs
         return getattr(_library(module, tier), f"launch_{name}")
 
     def bus_id(self):
         return ""
 
-    def memory(self):
-        arrays = list(self.allocations.values())  # an upload's other threads allocate meanwhile
-        return self.vram - sum(array.size for array in arrays), self.vram
+    def used_bytes(self):
+        arrays = list(self.allocations.values())  # An upload's other threads allocate meanwhile.
+        return sum(array.size for array in arrays)
 
-    def in_use(self):
-        return self.vram - self.memory()[0]
+    def free_bytes(self):
+        return self.vram - self.used_bytes()
 
     def allocate_pinned(self, size):
         return np.full(size, 0xFF, np.uint8)
 
     def allocate(self, size):
-        if size > self.memory()[0]:
+        if size > self.free_bytes():
             raise OutOfMemoryError("the GPU ran out of memory")
         array = np.full(size + 256, 0xFF, np.uint8)  # reads as NaN
         address = -(-array.ctypes.data // 256) * 256
@@ -115,7 +134,13 @@ class EmulatedDevice:
         if job.clears:
             self.zero(job.clears.address, job.clears.size, stream)
         with _ONE_AT_A_TIME:
-            kernel(job.blocks, job.threads, job.shared_bytes, ctypes.byref(job.argument), job.cooperative)
+            kernel(
+                job.blocks,
+                job.threads,
+                job.shared_bytes,
+                ctypes.byref(job.argument),
+                job.cooperative,
+            )
 
     def capture(self, launches, stream):
         return launches

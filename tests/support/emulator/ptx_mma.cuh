@@ -13,7 +13,7 @@ template <class A, class B, class T> void add_products(T (&c)[4], int j, const L
         c[2 * r + j] += sum;
     }
 }
-inline void own_rows(Line (&rows)[2], const uint4 (&lanes)[32][2]) {
+inline void rows_of_lane(Line (&rows)[2], const uint4 (&lanes)[32][2]) {
     for (int k = 0; k < 4; ++k) {
         const uint4 a = lanes[threadIdx.x % 32 / 4 * 4 + k][0];
         rows[0].words[k] = a.x, rows[1].words[k] = a.y, rows[0].words[4 + k] = a.z, rows[1].words[4 + k] = a.w;
@@ -24,7 +24,7 @@ inline void own_rows(Line (&rows)[2], const uint4 (&lanes)[32][2]) {
 template <class A, class B = A, class T> void mma(T (&c)[4], uint4 a, u32 b0, u32 b1) {
     auto& lanes = exchange(a, {b0, b1, 0, 0});
     Line rows[2], column;
-    own_rows(rows, lanes);
+    rows_of_lane(rows, lanes);
     for (int j = 0; j < 2; ++j) {
         for (int k = 0; k < 4; ++k) {
             const uint4 b = lanes[(threadIdx.x % 4 * 2 + j) * 4 + k][1];
@@ -74,7 +74,7 @@ template <class T> T swizzled(u32 operand, u32 row, u32 index) {
 }
 template <class A, class T, class B> void warp_product(T (*c)[4], int columns, uint4 a, B word_of_column) {
     Line rows[2], column;
-    own_rows(rows, exchange(a));
+    rows_of_lane(rows, exchange(a));
     for (int i = 0; i < columns / 4; ++i) {
         for (int k = 0; k < 8; ++k) column.words[k] = word_of_column(i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
         add_products<A, A>(c[i / 2], i % 2, rows, column);

@@ -1,4 +1,4 @@
-// The products of all tiers but Hopper, in int8. Each group of 64 inputs is summed exactly, and then gets the scales
+// The matmuls of all tiers but Hopper, in int8. Each group of 64 inputs is summed exactly, and then gets the scales
 // of its weights and of its token. A stage is a pair of groups, which all threads bring into shared memory.
 #pragma once
 #include "common/dots.cuh"
@@ -21,10 +21,10 @@ struct PairInputs {
 };
 static_assert(sizeof(PairInputs) == 8 * STAGE_TOKEN_BYTES && MATMUL_STAGES == 2, "gpu/abi.py disagrees");
 
-// Two that share a weight scale save an fma, and share a bias. Volta has no registers for both.
+// Two groups that share a weight scale save an fma, and share a bias. Volta has no registers for both.
 DEVICE constexpr int groups_at_once(int scale_width) { return TIER >= 75 && scale_width > GROUP ? 2 : 1; }
 
-// Returns the token's scale.
+// Writes a prepared token into the stages, and returns the token's scale.
 DEVICE float store_inputs(const PrepareArgs& args, int token, PrepareScratch& shared) {
     const int code_step = args.matrix.layout == Binary::ID ? 2 : 1;
     const bool is_signed = args.matrix.layout == EightBit::ID;
@@ -47,12 +47,12 @@ DEVICE float store_inputs(const PrepareArgs& args, int token, PrepareScratch& sh
     return 1 / SUM_UNIT;
 }
 
-template <int N, class Layout> struct GroupedProduct {
+template <int N, class Layout> struct GroupedMatmul {
     static constexpr bool SIGNED = Layout::CODE_BITS == 8;
     static constexpr int GROUPS = groups_at_once(Layout::SCALE_WIDTH);
-    static constexpr int RUNS = Layout::SCALE_WIDTH < GROUP ? 2 : 1;  // of a group, each with its own scale
+    static constexpr int PARTS = Layout::SCALE_WIDTH < GROUP ? 2 : 1;  // The parts of a group that each have a scale.
     static constexpr int STAGE_BYTES = N * STAGE_TOKEN_BYTES;
-    static constexpr bool REQUESTS_EARLY = TIER >= 75 && N == FEW_TOKENS;  // else its registers are needed
+    static constexpr bool REQUESTS_EARLY = TIER >= 75 && N == FEW_TOKENS;  // Otherwise no registers are spare.
     WarpTiles<Layout> tiles;
     Staged<STAGE_BYTES / 16, MATMUL_THREADS> staged;
 
@@ -68,8 +68,8 @@ template <int N, class Layout> struct GroupedProduct {
     }
 
     // Adds what lies under one weight scale, from group `first` of the pair on.
-    DEVICE void add_run(PairSums<N> (&c)[WARP_PAIRS], const PairInputs* inputs, int first, int run) const {
-        const u32 mask = RUNS == 1 || lane_id() / 2 % 2 == run ? ~0u : 0;
+    DEVICE void add_part(PairSums<N> (&c)[WARP_PAIRS], const PairInputs* inputs, int first, int part) const {
+        const u32 mask = PARTS == 1 || lane_id() / 2 % 2 == part ? ~0u : 0;
         RowOperand rows[GROUPS][WARP_TILES];
         float scales[WARP_TILES];
 #pragma unroll
@@ -77,7 +77,7 @@ template <int N, class Layout> struct GroupedProduct {
             const auto& reader = tiles.readers[i / GROUPS];
             auto word = [&](int j) { return reader.in_place(first + i % GROUPS, j) & mask; };
             rows[i % GROUPS][i / GROUPS] = RowOperand::of({word(0), word(1), word(2), word(3)});
-            scales[i / GROUPS] = reader.scale(first, run);
+            scales[i / GROUPS] = reader.scale(first, part);
         }
 #pragma unroll
         for (int n = 0; n < N / 8; ++n) {
@@ -119,8 +119,8 @@ template <int N, class Layout> struct GroupedProduct {
 #pragma unroll
                 for (int group = 0; group < 2; group += GROUPS)
 #pragma unroll 1
-                    for (int run = 0; run < RUNS; ++run)
-                        add_run(c, inputs, group, run);
+                    for (int part = 0; part < PARTS; ++part)
+                        add_part(c, inputs, group, part);
             }
             if (!REQUESTS_EARLY) tiles.request(args, unit, chunk + 1);
         }
@@ -128,6 +128,6 @@ template <int N, class Layout> struct GroupedProduct {
 };
 
 template <int N, class Layout> DEVICE void matmul(const MatmulArgs& args) {
-    GroupedProduct<N, Layout> product;
-    multiply_units<N>(args, product);
+    GroupedMatmul<N, Layout> tier_matmul;
+    multiply_units<N>(args, tier_matmul);
 }

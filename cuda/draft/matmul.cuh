@@ -1,5 +1,5 @@
-// A drafter's product for a few tokens, which only waits for VRAM. A prompt's product would leave most of the card
-// idle, so here a small block takes one pair of tiles and STEP_ROWS tokens, with a step's arithmetic.
+// A drafter's matmul for a few tokens, whose time goes into waiting for VRAM. Prefill's matmul would leave most of the
+// card idle, so here a small block takes one pair of tiles and STEP_ROWS tokens, with a decode step's int8 arithmetic.
 #pragma once
 #include "prompt/prepare.cuh"
 
@@ -13,7 +13,7 @@ struct ChunkInputs {
     }
 };
 
-// Returns the token's scale.
+// Quantises a prepared token into `ChunkInputs`, and returns the token's scale.
 DEVICE float store_chunks(const PrepareArgs& args, int token, PrepareScratch& shared) {
     ChunkInputs* chunks = ChunkInputs::of(args.inputs, args.matrix, token);
     const int group = threadIdx.x / 8 % CHUNK_GROUPS;
@@ -22,11 +22,12 @@ DEVICE float store_chunks(const PrepareArgs& args, int token, PrepareScratch& sh
     for (int i = threadIdx.x; i < args.matrix.columns * CHUNK_WIDTH / 8; i += FEW_PREPARE_THREADS) {
         float x[8];
         unpack(shared.packets[i], x);
-        const Quantised own = quantise(x, unshifting_gain(shift), shift);
+        const Quantised quantised = quantise(x, unshifting_gain(shift), shift);
         u32 offset;
-        with_layout(args.matrix.layout, [&](auto layout) { offset = layout.many_offset(own.group.offset); });
-        chunks[i / 64].values[group][token % STEP_ROWS][i % 8] = own.values;
-        if (i % 8 == 0) chunks[i / 64].groups[group][token % STEP_ROWS] = {__float_as_uint(own.group.scale), offset};
+        with_layout(args.matrix.layout, [&](auto layout) { offset = layout.many_offset(quantised.group.offset); });
+        chunks[i / 64].values[group][token % STEP_ROWS][i % 8] = quantised.values;
+        if (i % 8 == 0)
+            chunks[i / 64].groups[group][token % STEP_ROWS] = {__float_as_uint(quantised.group.scale), offset};
     }
     return 1;
 }
@@ -34,14 +35,14 @@ DEVICE float store_chunks(const PrepareArgs& args, int token, PrepareScratch& sh
 // The warps take turns at the columns. Blocks that share their weights run side by side.
 template <class Layout> DEVICE void multiply_few(const MatmulArgs& args) {
     const Matrix& matrix = args.matrix;
-    const int runs = (args.tokens + STEP_ROWS - 1) / STEP_ROWS;
-    const int token = blockIdx.x % runs * STEP_ROWS;
-    const int tile = blockIdx.x / runs * 2;
+    const int token_blocks = (args.tokens + STEP_ROWS - 1) / STEP_ROWS;
+    const int token = blockIdx.x % token_blocks * STEP_ROWS;
+    const int tile = blockIdx.x / token_blocks * 2;
     const int warps = blockDim.x / 32;
     auto chunk = [&](int i, int column) {
         return matrix.weights + u64(min(tile + i, matrix.tiles - 1) * matrix.columns + column) * Layout::CHUNK_BYTES;
     };
-    prefetch_range(chunk(0, warp_id()), Layout::CHUNK_BYTES);  // weights need not wait
+    prefetch_range(chunk(0, warp_id()), Layout::CHUNK_BYTES);  // The weights need not wait for the last kernel.
     prefetch_range(chunk(1, warp_id()), Layout::CHUNK_BYTES);
     await_last_kernel();
     float4 sums = {};

@@ -1,7 +1,7 @@
-// Hopper's products. Its tensor cores leave no time for a scale on each group, so both kinds sum whole rows.
+// Hopper's matmuls. Its tensor cores leave no time for a scale on each group, so both kinds sum whole rows.
 //
 // In bf16, weights are unpacked with their scale. Rotated inputs have no outliers, so they can take int8 with one
-// scale a token; each group's scale is then folded into its weights, as a whole multiple of one step for the row.
+// scale a token; each group's scale is then folded into its weights, as a whole multiple of one scale for the row.
 // A stage is 128 swizzled bytes for each token, in the order that lanes meet their codes. One warp copies the stages
 // into a ring in shared memory.
 #pragma once
@@ -10,10 +10,10 @@
 constexpr int MATMUL_THREADS = MATMUL_WARPS * 32 + 32;
 static_assert(STAGE_TOKEN_BYTES == 128 && WARP_PAIRS == 1, "wgmma's swizzle, and its 16 rows to a warp");
 
-// Returns the token's scale.
+// Writes a prepared token into the stages, and returns the token's scale.
 DEVICE float store_inputs(const PrepareArgs& args, int token, PrepareScratch& shared) {
     const int packets = args.matrix.columns * CHUNK_WIDTH / 8;
-    auto store = [&](int index, auto word) {  // a piece has a word for each of a row's four lanes
+    auto store = [&](int index, auto word) {  // A piece has a word for each of a row's four lanes.
         ((uint4*)stage_of(args.inputs, gridDim.x, index / 8, token))[index % 8 ^ token % 8] = {word(0), word(1),
                                                                                                word(2), word(3)};
     };
@@ -41,9 +41,9 @@ DEVICE float store_inputs(const PrepareArgs& args, int token, PrepareScratch& sh
     return top * (1.f / 127);
 }
 
-// A warp finds a tile's steps: each row's largest weight is 127 of them, or 126 if it is a doubled scale.
-// Rounding a scale to whole steps errs by step^2 / 12 on average. Each group's error counts against its own scale,
-// because a trained model's small weights may meet large inputs.
+// A warp finds the row scales of a tile. A row's largest weight is 127 times its scale, or 126 if that weight has the
+// fourth code. Rounding a group's scale to a multiple of the row's errs by row_scale^2 / 12 on average. Each group's
+// error counts against its own scale, because a trained model's small weights may meet large inputs.
 template <class Layout> DEVICE void measure_rows(const MeasureArgs& args) {
     const int tile = blockIdx.x * SMALL_WARPS + warp_id();
     if (tile >= args.matrix.tiles) return;
@@ -61,9 +61,9 @@ template <class Layout> DEVICE void measure_rows(const MeasureArgs& args) {
                 if (i % 4 == 0 && scale) inverse_squares += __fdividef(1, scale * scale);
             }
     }
-    const float step = lane_max<4>(top) * (1.f / 127);
-    const float error = lane_sum(step * step / 12 * inverse_squares) / (32 * args.matrix.width / GROUP);
-    args.row_steps[tile * TILE_ROWS + lane_id() / 4] = step;
+    const float row_scale = lane_max<4>(top) * (1.f / 127);
+    const float error = lane_sum(row_scale * row_scale / 12 * inverse_squares) / (32 * args.matrix.width / GROUP);
+    args.row_scales[tile * TILE_ROWS + lane_id() / 4] = row_scale;
     args.tile_errors[tile] = error;
 }
 
@@ -81,7 +81,7 @@ template <int N, bool TWINS> struct StageRing {
     DEVICE void feed(const MatmulArgs& args, int chunk_stages) {
         constexpr int BYTES = N * STAGE_TOKEN_BYTES;
         Cursor at = {0, 0};
-        u32 twins_laps = 0;  // a bit for each slot
+        u32 twins_laps = 0;  // A bit for each slot.
         for (int start = 0, index; (index = Unit<N>::index_from(args, start)) < Unit<N>::count(args);
              start += gridDim.x) {
             const Unit<N> unit(args, index, 0);
@@ -128,15 +128,15 @@ template <> struct PromptReaderOf<EightBit, FEW_TOKENS> {
     using Type = EightBit::PairReader<3>;
 };
 
-template <int N, class Layout, bool FOLDED> struct WarpgroupProduct {
-    static constexpr int STAGES = FOLDED ? CHUNK_PAIRS : CHUNK_GROUPS;  // of a chunk
-    static constexpr bool TWINS = Unit<N>::IS_PAIRED && !FOLDED;  // in int8 they lose more by waiting for each other
+template <int N, class Layout, bool FOLDED> struct WarpgroupMatmul {
+    static constexpr int STAGES = FOLDED ? CHUNK_PAIRS : CHUNK_GROUPS;  // The stages of one chunk.
+    static constexpr bool TWINS = Unit<N>::IS_PAIRED && !FOLDED;  // In int8, twins lose more by waiting for each other.
     WarpTiles<Layout, typename PromptReaderOf<Layout, N>::Type> tiles;
     Cursor at = {0, 0};
-    float inverse_steps[2];
+    float inverse_row_scales[2];
 
-    DEVICE float step_of(const MatmulArgs& args, const Unit<N>& unit, int tile) const {
-        return args.row_steps[unit.tile_within(args, tile) * TILE_ROWS + lane_id() / 4];
+    DEVICE float row_scale_of(const MatmulArgs& args, const Unit<N>& unit, int tile) const {
+        return args.row_scales[unit.tile_within(args, tile) * TILE_ROWS + lane_id() / 4];
     }
     // A warpgroup past the last row only lets the stages go by.
     DEVICE bool skips(const MatmulArgs& args, const Unit<N>& unit) {
@@ -155,15 +155,15 @@ template <int N, class Layout, bool FOLDED> struct WarpgroupProduct {
         tiles.request(args, unit, unit.first);
 #pragma unroll
         for (int tile = 0; tile < 2 && FOLDED; ++tile)
-            inverse_steps[tile] = __fdividef(1, fmaxf(step_of(args, unit, tile), 1e-30f));
+            inverse_row_scales[tile] = __fdividef(1, fmaxf(row_scale_of(args, unit, tile), 1e-30f));
     }
 
-    // Inputs 32i..32i+31 of a stage in int8, or 16i..16i+15 in bf16, for one tile.
+    // Returns the weights for inputs 32i..32i+31 of a stage in int8, or 16i..16i+15 in bf16, for one tile.
     DEVICE uint2 weights(int stage, int i, int tile) const {
         const auto& reader = tiles.readers[tile];
         if constexpr (FOLDED) {
             const int multiple =
-                __float_as_uint(fmaf(reader.scale(i / 2), inverse_steps[tile], float(ROUNDING_OFFSET))) -
+                __float_as_uint(fmaf(reader.scale(i / 2), inverse_row_scales[tile], float(ROUNDING_OFFSET))) -
                 ROUNDING_OFFSET_BITS;
             return {reader.bytes(i / 2, i % 2 * 2, multiple), reader.bytes(i / 2, i % 2 * 2 + 1, multiple)};
         } else {
@@ -198,10 +198,10 @@ template <int N, class Layout, bool FOLDED> struct WarpgroupProduct {
         if constexpr (FOLDED) {
             int sums[N / 8][4] = {};
             add_chunks(args, unit, first, last, sums);
-            const float steps[2] = {step_of(args, unit, 0), step_of(args, unit, 1)};
+            const float row_scales[2] = {row_scale_of(args, unit, 0), row_scale_of(args, unit, 1)};
 #pragma unroll
             for (int i = 0; i < N / 2; ++i)
-                c[0][i / 4][i % 4] = sums[i / 4][i % 4] * steps[i / 2 % 2];
+                c[0][i / 4][i % 4] = sums[i / 4][i % 4] * row_scales[i / 2 % 2];
         } else {
             add_chunks(args, unit, first, last, c[0]);
         }
@@ -209,8 +209,8 @@ template <int N, class Layout, bool FOLDED> struct WarpgroupProduct {
 };
 
 template <int N, class Layout, bool FOLDED = false> DEVICE void matmul(const MatmulArgs& args) {
-    WarpgroupProduct<N, Layout, FOLDED> product;
-    constexpr bool TWINS = product.TWINS;
+    WarpgroupMatmul<N, Layout, FOLDED> tier_matmul;
+    constexpr bool TWINS = tier_matmul.TWINS;
     auto& ring = StageRing<N, TWINS>::shared();
     if (threadIdx.x < MATMUL_STAGES) {
         barrier_init(ring.full + threadIdx.x, COPY_LANES);
@@ -219,7 +219,7 @@ template <int N, class Layout, bool FOLDED = false> DEVICE void matmul(const Mat
     }
     TWINS ? sync_twins() : __syncthreads();
     if (uniform_warp() < MATMUL_WARPS)
-        multiply_units<N, TWINS>(args, product);
+        multiply_units<N, TWINS>(args, tier_matmul);
     else if (is_copying_lane())
-        ring.feed(args, product.STAGES);
+        ring.feed(args, tier_matmul.STAGES);
 }

@@ -1,6 +1,5 @@
-"""The cases of `../shared/cases`, where that folder lies beside the checkout."""
+"""The tool calls, turns, grammars and schemas of `data/calls.jsonl` and `data/grammars.jsonl`."""
 
-import importlib.util
 import json
 import re
 import subprocess
@@ -9,17 +8,17 @@ from pathlib import Path
 import pytest
 
 import bonsai_run
+from tests.support import scripted_model
 from tests.support.command import COMMAND, ENVIRONMENT
 from tests.support.shapes import verdict
 
 pytestmark = pytest.mark.usefixtures("keeps")
 
-SHARED = Path(__file__).parents[3] / "shared"
+DATA = Path(__file__).parents[1] / "data"
 
 
 def cases(name):
-    path = SHARED / "cases" / name
-    found = list(map(json.loads, path.read_text("utf-8").splitlines())) if path.exists() else []
+    found = list(map(json.loads, (DATA / name).read_text("utf-8").splitlines()))
     return pytest.mark.parametrize("case", found, ids=lambda case: case["name"])
 
 
@@ -27,13 +26,19 @@ def differences(result, right):
     """`result` is a run's object, with its `exit`, `prompt` and all its `lines`."""
     calls = [call["function"] for call in result.get("message", {}).get("tool_calls", ())]
     derived = {
-        "calls": lambda want: [own | {"arguments": json.loads(own["arguments"])} for own in calls] == want,
-        "call_names": lambda want: [own["name"] for own in calls] == want,
+        "calls": lambda want: (
+            [call | {"arguments": json.loads(call["arguments"])} for call in calls] == want
+        ),
+        "call_names": lambda want: [call["name"] for call in calls] == want,
         "error": lambda want: bool(result.get("error")) == bool(want),
-        "prompt_has": lambda want: re.search(".*".join(map(re.escape, want)), result["prompt"], re.DOTALL),
+        "prompt_has": lambda want: re.search(
+            ".*".join(map(re.escape, want)), result["prompt"], re.DOTALL
+        ),
         "prompt_ends": lambda want: result["prompt"].endswith(want),
         "cache_n_at_least": lambda want: result["timings"]["cache_n"] >= want,
-        "lines": lambda want: not any(differences(*pair) for pair in zip(result["lines"], want, strict=True)),
+        "lines": lambda want: (
+            not any(differences(*pair) for pair in zip(result["lines"], want, strict=True))
+        ),
     }
 
     def holds(key, want):
@@ -48,21 +53,28 @@ def differences(result, right):
 
 @cases("calls.jsonl")
 def test_calls(case, tmp_path):
-    spec = importlib.util.spec_from_file_location("scripted_model", SHARED / "cases" / "scripted_model.py")
-    spec.loader.exec_module(scripted := importlib.util.module_from_spec(spec))
+
     for name, value in case.get("files", {}).items():
         items = value if name.endswith(".jsonl") else [value]
-        (tmp_path / name).write_text(value if isinstance(value, str) else "\n".join(map(json.dumps, items)))
-    folder = tmp_path if (tmp_path / case["template"]).exists() else SHARED / "data" / "templates"
-    scripted.write(path := tmp_path / "model.gguf", case.get("says", "Hi"), folder / case["template"])
+        (tmp_path / name).write_text(
+            value if isinstance(value, str) else "\n".join(map(json.dumps, items))
+        )
+    folder = tmp_path if case["template"] in case.get("files", {}) else DATA / "templates"
+    path = tmp_path / "model.gguf"
+    scripted_model.write(path, case.get("says", "Hi"), folder / case["template"])
     for flags in [*case.get("before", ()), case["flags"]]:
         command = [*COMMAND, "-m", path, "--device", "cpu", "--json", *flags]
-        done = subprocess.run(command, input=b"", capture_output=True, cwd=tmp_path, env=ENVIRONMENT, timeout=120)
+        done = subprocess.run(
+            command, input=b"", capture_output=True, cwd=tmp_path, env=ENVIRONMENT, timeout=120
+        )
     lines = list(map(json.loads, done.stdout.splitlines()))
     assert lines, done.stderr
     prompt = "".join(map(bonsai_run.load(path).tokenizer.name, lines[0].get("prompt_tokens", ())))
     result = lines[0] | {"exit": done.returncode, "prompt": prompt, "lines": lines}
-    assert not differences(result, case["right"]), ([own | {"prompt_tokens": 0} for own in lines], done.stderr)
+    assert not differences(result, case["right"]), (
+        [line | {"prompt_tokens": 0} for line in lines],
+        done.stderr,
+    )
 
 
 @cases("grammars.jsonl")

@@ -1,0 +1,94 @@
+"""A draft model as the GPU runs it. Planning needs no GPU."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from bonsai_run.cpu.drafter import ABSENT, noise_levels
+from bonsai_run.engine import KvTypes
+from bonsai_run.files.checkpoint import Checkpoint
+from bonsai_run.files.config import EMBEDDING, OUTPUT_NORM
+from bonsai_run.files.drafter import TABLES, DraftModel, is_projection
+from bonsai_run.files.packs import Floats
+from bonsai_run.gpu import abi
+from bonsai_run.gpu.abi import OpKind
+from bonsai_run.gpu.layers import Layers, input_signs
+from bonsai_run.gpu.ops import FusedMatrix, Op, Vector
+from bonsai_run.gpu.sequence_plan import SequencePlan
+
+
+def signed_gain(gain: str, width: int) -> str:
+    """Names a gain times the rotation's signs, or the signs alone if `gain` is empty."""
+    return f"signs {width} {gain}"
+
+
+class DraftPlan(Layers):
+    """A drafter's layers, the `tables` that it looks tokens up in, and its other `projections`."""
+
+    def __init__(self, model: DraftModel, target: Checkpoint, sequence: SequencePlan) -> None:
+        super().__init__(model.checkpoint, KvTypes(), sequence)
+        self.model = model
+        self.layers = self._plan_layers()
+        self.tables: dict[str, FusedMatrix] = {}
+        self.projections: dict[str, Op] = {}
+        self._add_other_tensors()
+        self._add_signed_gains()
+        self._add_derived_vectors(target)
+        rows = model.max_drafts + 1
+        self.scratch = {  # The bytes of each buffer that only drafters need.
+            "dynamic": 4 * rows * (4 * self.config.hidden // max(1, model.conv_group)),
+            "selector": 4 * rows * model.rank,
+            "previous": 4 * rows * model.rank,
+            "rope_turns": 4 * self.config.rope_size,
+        }
+
+    def _gain(self, reader: str, norm: str = "") -> str:
+        """Names the norm alone. Its output may have two readers, so each applies its signs."""
+        return norm
+
+    def _head_gain(self) -> str:
+        return OUTPUT_NORM
+
+    def _add_other_tensors(self) -> None:
+        in_layers = {name for matrix in self.matrices.values() for name in matrix.first_tiles}
+        for name, tensor in self.model.tensors.items():
+            if name in TABLES:
+                table = self._matrix(name, layout=None if name == EMBEDDING else abi.EIGHT_BIT)
+                is_rotated = name == EMBEDDING and self.rotation.embedding
+                self.tables[name] = replace(
+                    table, rotation=self.rotation.block if is_rotated else 0
+                )
+            elif is_projection(name, tensor):
+                if name not in in_layers:
+                    self.projections[name] = self._matmul(OpKind.PROJECT, name, [name], "", name)
+            elif "log_snr" not in name:  # The host turns those into the vector of noise levels.
+                values = partial(self.checkpoint.vector, name)
+                self._vector(name, tensor.rows * tensor.width, values)
+
+    def _add_signed_gains(self) -> None:
+        def times(signs: Floats, norm: Vector) -> Floats:
+            return np.asarray(signs * norm.values())
+
+        norms = {name: norm for name, norm in self.vectors.items() if name.endswith("norm.weight")}
+        matrices = (*self.matmuls, *self.tables.values())
+        for width in {matrix.width for matrix in matrices if matrix.rotation}:
+            signs = self.rotation.signs[width]
+            self._vector(signed_gain("", width), width, signs.copy)
+            for name, norm in norms.items():
+                if norm.size == width:
+                    self._vector(signed_gain(name, width), width, partial(times, signs, norm))
+
+    def _add_derived_vectors(self, target: Checkpoint) -> None:
+        hidden = self.config.hidden
+        vocabulary = self.config.vocabulary
+        head_signs = input_signs(target, target.config.head)
+        self._vector("head gain", hidden, lambda: head_signs * self.checkpoint.vector(OUTPUT_NORM))
+        self._vector("target norm", hidden, partial(target.vector, OUTPUT_NORM))
+        head_tokens = self.model.head_tokens
+        if head_tokens is not None:
+            self._vector("head tokens", len(head_tokens), lambda: head_tokens)
+            self._vector("absent", vocabulary, lambda: np.full(vocabulary, ABSENT))
+        if self.model.log_snr:
+            size = (self.model.max_drafts + 1) * hidden
+            self._vector("noise", size, partial(noise_levels, self.model))
