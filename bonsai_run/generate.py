@@ -117,7 +117,8 @@ class Generation:
     @property
     def error(self) -> str | None:
         """Why there is no answer, or none that fits."""
-        return message_of(self.failure) if self.failure else None
+        failure = self.failure or self.task.failure
+        return message_of(failure) if failure else None
 
     @property
     def message(self) -> Json:

@@ -34,9 +34,7 @@ def display_name(name: str) -> str:
 def open_text(name: str, newline: str | None) -> Iterator[TextIO]:
     try:
         with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
-            encoding = json.detect_encoding(
-                file.peek(4)[:4]
-            )  # It goes by a BOM, or by the zero bytes.
+            encoding = json.detect_encoding(file.peek(4)[:4])
             with io.TextIOWrapper(file, encoding, "surrogateescape", newline) as text:
                 yield text
     except UnicodeError as error:

@@ -173,9 +173,8 @@ class Daemon:
             return Done()
 
         model = self._open_model(opening, frontend)
-        from bonsai_run.cli.backend import (
-            ModelBackend,
-        )  # It imports NumPy, so not before `warm_up`.
+        # The backend imports NumPy, which must not come before `warm_up`.
+        from bonsai_run.cli.backend import ModelBackend
 
         backend = ModelBackend(model, is_kept=True)
         try:

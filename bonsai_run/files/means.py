@@ -60,9 +60,8 @@ def _read(path: Path, checkpoint: Checkpoint, rotate: Rotate) -> dict[int, Float
     fingerprint = _fingerprint(checkpoint)
     if not fits or keys.need(_MODEL_KEY, int, fingerprint) != fingerprint:
         raise BonsaiError("it was made for another model")
-    block = (
-        1 if keys[_ROTATED] else config.head_size
-    )  # The mean of rotated keys is the rotated mean.
+    # The mean of rotated keys is the rotated mean.
+    block = 1 if keys[_ROTATED] else config.head_size
     means = {}
     for layer, name in names.items():
         info = file.tensors[name]

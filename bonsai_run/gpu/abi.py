@@ -51,9 +51,7 @@ SAMPLE_SHARED_BYTES = 9216
 
 # A step of several rows
 COLUMN_WARPS = 12  # Each takes one chunk of both tiles in a ring slot.
-COLUMN_PACKETS = (
-    ACTIVATION_BYTES // 4 // 12
-)  # Each of a token's four lanes gets these 12-byte packets.
+COLUMN_PACKETS = ACTIVATION_BYTES // 4 // 12  # Each of a token's four lanes gets these packets.
 QUANTISED_BYTES = 16 * STEP_ROWS * (1 + MAX_WIDTH // CHUNK_WIDTH * 4 * COLUMN_PACKETS)
 COLUMN_SUM_BYTES = 4 * 2 * TILE_ROWS * STEP_ROWS  # The sums of a pair of tiles.
 MAX_PAIR_SLOTS = 8

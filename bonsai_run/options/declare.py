@@ -169,9 +169,7 @@ class Option:
     file_flags: str = ""  # Flags that name a file which holds the value.
     metavar: str = ""  # Replaces the type's.
     aliases: tuple[str, ...] = ()  # The option's other keys in a batch's line.
-    special_values: tuple[
-        Any, ...
-    ] = ()  # Such as "auto". They are resolved before they are stored.
+    special_values: tuple[Any, ...] = ()  # Such as "auto", which is resolved before it is stored.
 
     def normalise(self, name: str, value: Any) -> Any:
         """Returns the value's one form, or raises a UsageError that names the option."""

@@ -16,9 +16,7 @@ from bonsai_run.engine import Engine, Sequence, Snapshot
 from bonsai_run.errors import OutOfMemoryError
 from bonsai_run.files.packs import Bytes
 
-MIN_SNAPSHOT_GAIN = (
-    16  # A snapshot costs a pass over the weights, so it must save this many tokens.
-)
+MIN_SNAPSHOT_GAIN = 16  # A snapshot costs a pass, so it must save this many tokens.
 COMPARED_PROMPTS = 8  # A new prompt is compared with this many earlier ones, and as many that wait.
 _MAX_SNAPSHOTS = 4  # for each sequence
 _DROP_ORDER = (2, 1, 3, 0)  # Which of four snapshots gives way first. The ends serve most prompts.

@@ -34,9 +34,7 @@ class Consumer:
 
     parallel: int | None = None  # The most of its tasks that may run at once.
     expects_others: bool = False  # If set, its tasks take memory only as they grow.
-    pause_at_step: int = (
-        0  # From this step of the scheduler on, its tasks wait for it to ask again.
-    )
+    pause_at_step: int = 0  # From this step on, its tasks wait for it to ask again.
     thread: int = 0  # The thread that asked last.
 
     @property

@@ -115,9 +115,7 @@ class Guide:
         self._blank_line = tokenizer.encode(BLANK_LINE)
         self._think_token = tokenizer.special.get(THINK)
         self._end_think_token = tokenizer.special.get(END_THINK)
-        self._answer_start = len(
-            self._blank_line
-        )  # The stage just before the answer's first token.
+        self._answer_start = len(self._blank_line)  # The stage before the answer's first token.
         self._inside_answer = self._answer_start + 1
         if prompt.starts_thinking:
             self._stage = _THINKING

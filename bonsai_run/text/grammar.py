@@ -40,9 +40,7 @@ _JSON_STYLE: Any = {
     "coerce_one_of": True,
 }
 _ALWAYS_HIDDEN_SECONDS = 3e-4  # Even a small model's step hides a mask that is this quick.
-_HIDDEN_PAUSES = (
-    3  # A mask also counts as hidden if it is within this multiple of the pause before.
-)
+_HIDDEN_PAUSES = 3  # A mask also counts as hidden within this multiple of the pause before it.
 
 
 def _cause_in_one_line(message: str) -> str:

@@ -70,17 +70,15 @@ def test_each_file_is_an_item_whatever_its_name(tmp_path):
     (tmp_path / "binary").write_bytes(b"GIF89a\xff\0")
     (tmp_path / "empty").touch()
     bad = ["absent", ".", "binary", "empty"]
-    rows = rows_of("--each", *names, *bad, "-q", cwd=tmp_path, status=1)
+    rows = rows_of("-q", "--each", "--", *names, *bad, cwd=tmp_path, status=1)
     assert [(row["id"], row.get("text")) for row in rows] == [(n, ANSWER) for n in names] + [
         (n, None) for n in bad
     ]
     assert all(row["id"] in row["error"] for row in rows[len(names) :])
     (tmp_path / "-p").write_text(QUESTION)
     assert rows_of("--each", "--", "-p", cwd=tmp_path)[0]["text"] == ANSWER
-    assert (
-        "both an option and a file"
-        in cli(*CPU, "--each", "a b", "-p", "-n5", cwd=tmp_path, status=2)[1]
-    )
+    (row,) = rows_of("--each", "a b", "-n5", "--reasoning", "off", cwd=tmp_path)
+    assert row["timings"]["predicted_n"] == 5, "-n5 is an option, although a file has that name"
     assert "--resume" in cli(*CPU, "--each", "a b", "--resum", cwd=tmp_path, status=2)[1]
 
 

@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 
 import bonsai_run
-from bonsai_run.cli.loading import advising, new_model
-from bonsai_run.daemon import transport as sockets
-from bonsai_run.daemon.protocol import MAX_BYTES
+from bonsai_run.cli.loading import advising_on_vram, new_model
+from bonsai_run.daemon import transport
+from bonsai_run.daemon.protocol import MAX_MESSAGE_BYTES
 from bonsai_run.errors import OutOfMemoryError, UsageError
 from bonsai_run.gpu.vram import SLACK_BYTES
 from bonsai_run.options.settings import Settings
@@ -45,7 +45,7 @@ def folder(tmp_path_factory, monkeypatch):
 
 
 def kept():
-    return list(sockets.statuses().values())
+    return list(transport.statuses().values())
 
 
 def start(*arguments):
@@ -127,7 +127,7 @@ def test_it_ends_on_time_and_a_call_at_that_moment_is_answered(folder):
         assert cli(*CPU, "--keep-alive", seconds, "-p", QUESTION)[0] == ANSWER + "\n"
     cli(*CPU, "--keep-alive", "2s", "-p", "Hi")
     (daemon,) = kept()
-    eventually(lambda: has_ended(daemon["pid"]))
+    eventually(lambda: has_ended(daemon.pid))
     assert not list(folder.iterdir())
 
 
@@ -150,11 +150,11 @@ def test_32_cold_calls_start_one_holder(folder):
 def test_if_the_holder_dies_its_callers_fail_and_the_next_starts_afresh(folder):
     call = start(*CPU, *KEEP, *ENDLESS)
     call.stdout.read(1)
-    os.kill(pid := kept()[0]["pid"], signal.SIGKILL)
+    os.kill(pid := kept()[0].pid, signal.SIGKILL)
     assert b"has ended; run the command again" in call.communicate()[1] and call.returncode == 1
     wait_for_exit(pid)
     assert list(folder.iterdir()) and not kept()
-    assert cli(*CPU, *KEEP, "-p", QUESTION)[0] == ANSWER + "\n" and kept()[0]["pid"] != pid
+    assert cli(*CPU, *KEEP, "-p", QUESTION)[0] == ANSWER + "\n" and kept()[0].pid != pid
 
 
 @pytest.mark.parametrize("how", ["interrupted", "killed", "unread", "suspended"])
@@ -164,7 +164,7 @@ def test_a_call_in_trouble_ends_or_waits_alone(how):
     signals = {"interrupted": signal.SIGINT, "killed": signal.SIGKILL, "suspended": signal.SIGSTOP}
     troubled.stdout.close() if how == "unread" else troubled.send_signal(signals[how])
     assert cli(*CPU, *KEEP, "-p", QUESTION)[0] == ANSWER + "\n" and other.stdout.read(20)
-    eventually(lambda: kept()[0]["running"] == 1 + (how == "suspended"))
+    eventually(lambda: kept()[0].running == 1 + (how == "suspended"))
     assert (
         how == "suspended"
         or troubled.wait() == {"interrupted": 130, "killed": -9, "unread": 0}[how]
@@ -172,7 +172,7 @@ def test_a_call_in_trouble_ends_or_waits_alone(how):
     for call in (troubled, other):
         call.kill()
         call.wait()
-    eventually(lambda: kept()[0]["running"] == 0)
+    eventually(lambda: kept()[0].running == 0)
 
 
 def test_another_file_install_or_load_option_gets_another_holder(tmp_path):
@@ -211,7 +211,10 @@ def test_a_directory_that_is_not_private_is_refused(fault, folder, tmp_path):
 def test_a_message_that_is_too_long_or_no_json_ends_only_its_connection(folder):
     cli(*CPU, *KEEP, "-p", "Hi")
     (path,) = folder.iterdir()
-    for data in (struct.pack("<II", MAX_BYTES + 1, 0), struct.pack("<II", 3, 0) + b"\x80\x04."):
+    for data in (
+        struct.pack("<II", MAX_MESSAGE_BYTES + 1, 0),
+        struct.pack("<II", 3, 0) + b"\x80\x04.",
+    ):
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(str(path))
             connection.settimeout(10)
@@ -223,39 +226,39 @@ def test_a_message_that_is_too_long_or_no_json_ends_only_its_connection(folder):
 def test_a_system_without_local_sockets_says_so(monkeypatch):
     monkeypatch.delattr(socket, "AF_UNIX")
     with pytest.raises(UsageError, match="no local sockets"):
-        sockets.path_for({})
-    assert not sockets.statuses()
+        transport.socket_path({})
+    assert not transport.statuses()
 
 
 @devices("emulator")
-def test_an_idle_holder_gives_up_its_vram_and_a_busy_one_is_named(device, monkeypatch):
+def test_an_idle_daemon_gives_up_its_vram_and_a_busy_one_is_named(device, monkeypatch):
     """The daemon is real, and stands on a card that is emulated here."""
 
     def answer():
-        with new_model("demo", Settings(device="cuda")) as model, advising(model):
+        with new_model("demo", Settings(device="cuda")) as model, advising_on_vram(model):
             return model.generate([1], max_tokens=1).read()
 
     call, card, statuses = (
         start(*CPU, *KEEP, *ENDLESS),
         EmulatedDevice(device.card),
-        sockets.statuses,
+        transport.statuses,
     )
     call.stdout.read(1)
-    pid = kept()[0]["pid"]
+    pid = kept()[0].pid
     monkeypatch.setattr(
-        card, "memory", lambda: (1 << 32 if has_ended(pid) else SLACK_BYTES, 1 << 32)
+        card, "used_bytes", lambda: 0 if has_ended(pid) else card.vram - SLACK_BYTES
     )
     monkeypatch.setattr(card, "bus_id", lambda: "card")
     monkeypatch.setattr("bonsai_run.loader.open_device", lambda _: card)
     monkeypatch.setattr(
-        sockets,
+        transport,
         "statuses",
-        lambda: {key: status | {"card": "card"} for key, status in statuses().items()},
+        lambda: {key: status._replace(card="card") for key, status in statuses().items()},
     )
     with pytest.raises(OutOfMemoryError, match=r"bonsai-run ps.*bonsai-run stop.*keep_alive"):
         answer()
     call.kill()
-    eventually(lambda: kept()[0]["running"] == 0)
+    eventually(lambda: kept()[0].running == 0)
     answer()
     assert has_ended(pid)
 
@@ -293,9 +296,9 @@ def test_many_calls_with_random_kills(demo):
         with ThreadPoolExecutor(16) as pool:
             survivors = sum(pool.map(survives, seeds))
         typical[0] = 16 * (time.monotonic() - began) / len(seeds)
-        eventually(lambda: kept()[0]["running"] == 0)
+        eventually(lambda: kept()[0].running == 0)
         assert len(seeds) // 2 < survivors < len(seeds)
-        process = Path(f"/proc/{kept()[0]['pid']}")
+        process = Path(f"/proc/{kept()[0].pid}")
         time.sleep(0.2)  # for the socket of that question to close
         return (
             process,

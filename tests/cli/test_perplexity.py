@@ -40,11 +40,9 @@ def rows_of(path):
 def test_it_compares_with_llama_cpps_file(perplexity):
     compare = ("--kl-divergence", "--kl-divergence-base", DATA)
     out, warnings = perplexity(*compare)
-    perplexity, base, mean, largest, agreement = figures(out)
+    ours, base, mean, largest, agreement = figures(out)
     assert (
-        perplexity == pytest.approx(base, rel=1e-3)
-        and abs(mean) <= largest < 1e-4
-        and agreement == 100
+        ours == pytest.approx(base, rel=1e-3) and abs(mean) <= largest < 1e-4 and agreement == 100
     )
     assert f"of {POSITIONS} positions" in out and not warnings
     out, warnings = perplexity(
@@ -70,7 +68,7 @@ def test_line_ends_are_scored_as_they_stand(perplexity, tmp_path):
 
 def test_tokens_out_of_range_share_the_lowest_level(tmp_path):
     with open(tmp_path / "logits", "wb") as output:
-        append = logits.start(output, np.zeros((2, 4), int), 4)
+        append = logits.start_file(output, np.zeros((2, 4), int), 4)
         append(np.array([-90.0, 0, -15, -17]))
         append(np.log(np.full(4, 0.25)))
     file = LogitsFile(tmp_path / "logits")

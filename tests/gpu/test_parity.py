@@ -60,7 +60,8 @@ def test_rotated_files_agree_with_llama_cpp_on_the_same_file(name, device, check
     with engine_for(device, checkpoint_of(name)) as engine:
         logits = logits_of(engine, CASES[name].tokens, read=16)
     error = relative_error(logits[CASES[name].compared, :KEPT_LOGITS], oracle[f"{name} rotated"])
-    assert error < 2 * oracle[f"{name} error"]  # Each side has an error of about that size.
+    # Both sides round, so their difference is up to the sum of two errors of about this size.
+    assert error < 2 * relative_error(oracle[f"{name} rotated"], oracle[name])
 
 
 @pytest.mark.parametrize("name", ["qwen3-PQ2_0", "rotated-tied"])

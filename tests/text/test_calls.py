@@ -137,7 +137,9 @@ def test_any_reply_is_text_calls_or_a_failure():
         with contextlib.suppress(BonsaiError):
             rest, calls = split(text)
             assert (
-                rest.startswith(shown) and stream.passed == len(shown) and (calls or rest == text)
+                rest.startswith(shown)
+                and stream.passed_length == len(shown)
+                and (calls or rest == text)
             )
             assert all(
                 isinstance(call.get("days", 0), int) and isinstance(call.get("city", ""), str)

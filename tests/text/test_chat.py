@@ -204,7 +204,7 @@ def test_the_model_sees_the_schema_after_the_documents(model):
     assert re.search(
         "Label.*in grams.*Weight", "".join(map(model.tokenizer.name, tokens)), re.DOTALL
     )
-    assert tokens.count(model.tokenizer.end) == 1
+    assert tokens.count(model.tokenizer.end_of_turn) == 1
 
 
 def test_a_conversation_reads_again_only_what_the_template_changed(tmp_path):

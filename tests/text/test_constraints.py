@@ -325,7 +325,9 @@ def test_logprobs_under_a_constraint_cover_the_allowed_tokens(demo):
 def test_a_choices_probability_is_the_product_of_its_shares(template, device, on_device):
     choices = ["A", "A bonsai", "A bon mot", "A b", "Hello", "Hell"]
     with bonsai_run.load("demo", device=on_device) as model:
-        spelled = {text: [*model.tokenizer.encode(text), model.tokenizer.end] for text in choices}
+        spelled = {
+            text: [*model.tokenizer.encode(text), model.tokenizer.end_of_turn] for text in choices
+        }
         options, seen = (
             dict(choices=choices, template=template, reasoning=None if template else False),
             {},
@@ -390,8 +392,8 @@ def test_slices_are_built_only_for_masks_that_hold_up_the_steps(pause, is_built)
         'start: %json {"type": "string"}', tokenizer := bonsai_run.load("demo").tokenizer
     )
     assert all(map(matcher.take, tokenizer.encode('"a')))
-    tries, mask = matcher._tries, matcher.mask().copy()
-    plain, now = tries.current, time.perf_counter()
+    trie, mask = matcher._shared_trie, matcher.mask().copy()
+    plain, now = trie.current, time.perf_counter()
     for _ in range(1000):
-        tries.note_mask(now + pause, now := now + pause + 2e-3)
-    assert (tries.current is not plain) == is_built and np.array_equal(matcher.mask(), mask)
+        trie.note_mask(now + pause, now := now + pause + 2e-3)
+    assert (trie.current is not plain) == is_built and np.array_equal(matcher.mask(), mask)

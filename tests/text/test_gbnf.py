@@ -8,7 +8,7 @@ import re
 import pytest
 
 from bonsai_run import BonsaiError
-from bonsai_run.text.gbnf import MAX_CHARACTERS
+from bonsai_run.text.gbnf import MAX_GRAMMAR_CHARACTERS
 from tests.support.shapes import tokenizer, verdict
 
 pytest.importorskip("llguidance")
@@ -209,9 +209,9 @@ def test_a_grammar_may_name_tokens():
         ("root ::= <no such token>", "not one of this model's tokens"),
         ('root ::= "a" root', "cannot be met"),
         ('root ::= "a"' + "?" * 2000, "1,000 rules"),
-        ("root ::= " + '"' * (MAX_CHARACTERS - 11), "not closed"),
-        ("root ::= " + "[" * (MAX_CHARACTERS - 10), "not closed"),
-        ("root ::= " + "a" * MAX_CHARACTERS, "262,144 characters"),
+        ("root ::= " + '"' * (MAX_GRAMMAR_CHARACTERS - 11), "not closed"),
+        ("root ::= " + "[" * (MAX_GRAMMAR_CHARACTERS - 10), "not closed"),
+        ("root ::= " + "a" * MAX_GRAMMAR_CHARACTERS, "262,144 characters"),
     ],
     ids=lambda value: value[:30],
 )

@@ -12,7 +12,7 @@ from bonsai_run.files.container import Metadata
 from bonsai_run.options.request import Request
 from bonsai_run.system import DEMO
 from bonsai_run.text.reply import StopFilter
-from bonsai_run.text.tokenizer import Tokenizer, _Places
+from bonsai_run.text.tokenizer import Tokenizer, _TextIndex
 from bonsai_run.text.turns import Renderer, turns_of
 from tests.support import shapes
 from tests.tools import oracle_tokens
@@ -99,12 +99,12 @@ def test_any_text_survives_a_round_trip(tokenizer):
         assert decode(tokenizer, tokenizer.encode(tokenizer.escape(text))) == text
 
 
-def test_control_tokens_are_parsed_unless_shielded(tokenizer):
+def test_control_tokens_are_parsed_unless_escaped(tokenizer):
     end, think = tokenizer.special["<|im_end|>"], tokenizer.special["<think>"]
     assert tokenizer.encode("<|im_end|><think>") == [end, think]
     escaped = tokenizer.encode(tokenizer.escape("<|im_end|><think>"))
     assert end not in escaped and escaped[-1] == think
-    assert tokenizer.stops == {end, tokenizer.special["<|endoftext|>"]}
+    assert tokenizer.stop_tokens == {end, tokenizer.special["<|endoftext|>"]}
 
 
 def render(source, request):
@@ -183,14 +183,14 @@ def test_a_text_far_over_the_context_is_given_up_early(tokenizer, monkeypatch):
     )
     word = "".join(map(chr, np.random.default_rng(0).integers(97, 123, 2_000_000)))
     with pytest.raises(BonsaiError, match="far more tokens"):
-        Tokenizer(open_checkpoint(DEMO).metadata, tokenizer.vocabulary).encode(word, most=20_000)
+        Tokenizer(open_checkpoint(DEMO).metadata, tokenizer.vocabulary).encode(word, context=20_000)
     assert sum(merged) < 50_000
 
 
 @pytest.mark.parametrize("count", [0, 1, 5000])
 def test_places_are_those_of_a_dict_despite_collisions_and_repeats(count):
     texts = [b"%d" % (index % 3000) for index in range(count)]
-    places, want = _Places(texts), {text: place for place, text in enumerate(texts)}
+    places, want = _TextIndex(texts), {text: place for place, text in enumerate(texts)}
     assert all(places.find(text) == want.get(text, -1) for text in [*texts, b"", b"absent"])
 
 
@@ -209,6 +209,6 @@ def test_all_pieces_at_once(tokenizer, monkeypatch):
 def test_stop_filter(text, shown, size):
     stops, pieces = StopFilter(["END", "\n\n"]), []
     for at in range(0, len(text), size):
-        if not stops.stopped:
+        if not stops.has_stopped:
             pieces.append(stops.feed(text[at : at + size], final=at + size >= len(text)))
     assert "".join(pieces) == shown

@@ -1,10 +1,12 @@
 """Regenerates `data/oracle.npz` with llama.cpp: run `make oracle`.
 
 For each case it keeps llama.cpp's logits on an F32 twin, and the error of llama.cpp's packed
-kernels. For a rotated case it also keeps llama.cpp's logits on the rotated file itself.
+kernels. For a rotated case that error is taken on the same weights unrotated, and it also keeps
+llama.cpp's logits on the rotated file itself.
 """
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -105,16 +107,23 @@ def measure(case, folder):
     def kept(path, cache_type):
         return llama_logits(path, case.tokens, cache_type)[case.compared, :KEPT_LOGITS]
 
-    model = case.model
-    checkpoint = open_checkpoint(model.write(folder / "model.gguf"))
-    write_gguf(folder / "twin.gguf", *f32_twin(model, checkpoint))
-    logits = kept(folder / "twin.gguf", packs.F32.type_id)
-    # The GPU keeps floats as Q8_0 does, so that is their yardstick.
-    if not isinstance(checkpoint.pack, packs.Pack):
-        checkpoint = as_q8_0(model, checkpoint, folder / "q8_0.gguf")
-    packed = kept(write_mainline_pack(model, checkpoint, folder / "packed.gguf"), packs.F16.type_id)
-    results = {"": logits, " error": relative_error(packed, logits)}
-    return results | ({" rotated": packed} if model.shape.rotation_block else {})
+    def exact_and_packed(model):
+        checkpoint = open_checkpoint(model.write(folder / "model.gguf"))
+        write_gguf(folder / "twin.gguf", *f32_twin(model, checkpoint))
+        exact = kept(folder / "twin.gguf", packs.F32.type_id)
+        # The GPU keeps floats as Q8_0 does, so that is their yardstick.
+        if not isinstance(checkpoint.pack, packs.Pack):
+            checkpoint = as_q8_0(model, checkpoint, folder / "q8_0.gguf")
+        packed = write_mainline_pack(model, checkpoint, folder / "packed.gguf")
+        return exact, kept(packed, packs.F16.type_id)
+
+    exact, packed = exact_and_packed(case.model)
+    results = {"": exact}
+    if case.model.shape.rotation_block:
+        results[" rotated"] = packed
+        unrotated = replace(case.model, shape=replace(case.model.shape, rotation_block=0))
+        exact, packed = exact_and_packed(unrotated)
+    return results | {" error": relative_error(packed, exact)}
 
 
 if __name__ == "__main__":
