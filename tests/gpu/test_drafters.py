@@ -98,7 +98,6 @@ def check_draft(engine, sequence, history, count):
             for variant in (reference, rounded)
         )
         rounding = min(MAX_ROUNDING, max(map(relative_error, in_int8, wanted)))
-        print("ROUNDING", max(map(relative_error, in_int8, wanted)))
         for j in range(first, size):
             row = engine.stream.read(engine.rows_step.logits(j - first), np.float32)
             assert relative_error(row, want := wanted[j]) < 0.02 + rounding
