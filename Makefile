@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install -q --disable-pip-version-check
 override PROMPT := $(value PROMPT)
 export PROMPT MODEL
 
-.PHONY: setup run test test-gpu test-trained sanitize bench bench-jobs lint kernels wheel oracle oracle-drafts oracle-logits demo
+.PHONY: setup run test test-windows test-gpu test-trained sanitize bench bench-jobs lint kernels wheel oracle oracle-drafts oracle-logits demo
 
 setup: .venv/developing
 
@@ -32,6 +32,9 @@ run: .venv/installed
 test: setup
 	@$(MAKE) -s kernels > /dev/null
 	$(BIN)/python -m pytest -n auto --maxprocesses 6 $(PYTEST_FLAGS)
+
+test-windows: setup
+	.ci/windows $(PYTEST_FLAGS)
 
 test-gpu: setup
 	BONSAI_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)
@@ -74,7 +77,7 @@ lint: setup
 	$(BIN)/clang-format --dry-run --Werror cuda/*.cu cuda/*/*
 
 wheel: setup
-	$(BIN)/pip wheel -q --disable-pip-version-check --no-deps -w dist .
+	BONSAI_TARGETS=all $(BIN)/pip wheel -q --disable-pip-version-check --no-deps -w dist .
 
 oracle: setup
 	$(INSTALL) llama-cpp-python==0.3.38

@@ -20,6 +20,7 @@ from bonsai_run.system import fill_closed_streams, warm_up
 
 # With any of these options, this process may never use the first GPU.
 _MAY_SPARE_THE_GPU = {"device", "gpu_layers", "help", "help_all", "version"}
+_MAY_SPARE_THE_GPU |= {"completion_bash", "completion_zsh", "completion_powershell"}
 
 
 def _will_use_first_gpu(line: CommandLine) -> bool:
@@ -49,6 +50,10 @@ def _dispatch(words: list[str], console: Console) -> None:
         write(help_text(line.command, options.help_all))
     elif options.version:
         write(f"bonsai-run {__version__}\n")
+    elif options.completed_shell:
+        from bonsai_run.cli.completion import completion_script
+
+        write(completion_script(options.completed_shell))
     else:
         import_module(f"bonsai_run.cli.{line.command.name}").run(given, console)
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from bonsai_run.files.packs import Bytes, Floats
 from bonsai_run.options.sampling import GREEDY, Sampling
+from bonsai_run.timing import StepTimes
 
 STEP_ROWS = 8  # A step of up to this many rows costs little more than a step of one.
 WIDE_ROWS = 64  # No step takes more rows than this.
@@ -70,6 +71,8 @@ class ContextNeed(NamedTuple):
     least: int  # With less room than this, the request is refused.
     wanted: int  # It gets as much of this as memory allows.
     sequences: int = 1  # How many sequences a job would like to run at once.
+    likely_prompt: int = 0  # A guess at the length of a prompt that is not tokenised yet.
+    rules_out_drafter: bool = False  # If set, an optional drafter is not loaded.
 
     @classmethod
     def exactly(cls, context: int) -> Self:
@@ -183,6 +186,10 @@ class Sequence(ABC):
         Each piece is valid only until the next is yielded.
         """
 
+    def without_drafter(self, pieces: list[Bytes]) -> list[Bytes]:
+        """Returns those of the pieces of a whole `save` that an engine without drafter loads."""
+        return pieces
+
     @abstractmethod
     def load(self, tokens: list[int], read_piece: PieceReader) -> None:
         """Appends tokens without running them, from the pieces that `save` gave.
@@ -271,6 +278,8 @@ class Engine(Protocol[S]):
     max_pending_steps: int  # This many steps may be queued before one is collected.
     alignment: int  # A prompt keeps its bits if it is cut only at multiples of this.
     max_drafts: int  # The most tokens that one call of `draft` gives, or 0 without a draft model.
+    times: StepTimes  # What its steps have taken so far.
+    given_up: str = ""  # Tells the user what the engine did without to save VRAM, and why.
     gains_from_drafts: bool = False  # True if verifying tokens is quicker than decoding them.
 
     @property
@@ -283,11 +292,22 @@ class Engine(Protocol[S]):
         return self.base_prefill_tokens
 
     def fit_context(self, need: ContextNeed) -> int:
-        """Returns the context that a lone sequence can have, or raises OutOfMemoryError."""
+        """Returns the context that a lone sequence can have, or raises OutOfMemoryError.
+
+        To reach it, the weights may have to be loaded again without an optional drafter.
+        """
         return need.wanted
+
+    def context_before_reload(self, context: int) -> int:
+        """Returns how much of a context from `fit_context` fits beside the present weights."""
+        return context
 
     def would_reload_smaller(self, need: ContextNeed) -> bool:
         """Returns whether loading again for this need would make room by storing less in VRAM."""
+        return False
+
+    def would_reload_faster(self, need: ContextNeed) -> bool:
+        """Returns whether loading again for this need would bring back speed that was given up."""
         return False
 
     def open_sequence(self, context: int) -> S:
@@ -315,8 +335,11 @@ class Engine(Protocol[S]):
     def prefill(self, chunks: list[PrefillChunk[S]]) -> PendingStep:
         """Queues a prefill pass. The chunks that end their prompts must come first."""
 
-    def decode(self, rows: list[DecodeRow[S]]) -> PendingStep:
-        """Queues a decode step. The call waits for the device only if a row wants its logits."""
+    def decode(self, rows: list[DecodeRow[S]], depth: int = 0) -> PendingStep:
+        """Queues a decode step. The call waits for the device only if a row wants its logits.
+
+        If the step is timed, its time is filed under `depth`.
+        """
 
     def draft(self, sequence: S, anchor: int, count: int, min_probability: float = 0) -> list[int]:
         """Returns the draft model's guesses at what follows `anchor`, the sequence's next token.

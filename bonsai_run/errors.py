@@ -34,6 +34,14 @@ class OutOfMemoryError(BonsaiError):
     """The GPU has too little free memory."""
 
 
+class PinnedMemoryError(BonsaiError):
+    """The system allows no more pinned memory, which is host memory that the GPU can address."""
+
+
+class GpuFaultError(BonsaiError):
+    """A kernel or the driver has failed, and this process cannot use the GPU any more."""
+
+
 class NotFiniteError(BonsaiError):
     """The model's logits hold NaN or infinity."""
 

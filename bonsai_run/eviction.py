@@ -21,9 +21,13 @@ class Eviction(Enum):
 
     # When the weights are loaded, if the wanted context would not fit beside them.
     IDLE_DAEMON = auto()  # Another process's kept model leaves.
-    OPTIONAL_DRAFTER = auto()  # The file's MTP block is left out, unless the user asked for it.
+    OPTIONAL_DRAFTER = auto()  # The file's MTP block goes once the KV cache needs its room.
     EMBEDDING = auto()  # The embedding stays in the host's memory, unless it is the head too.
     TWO_BIT_LAYOUT = auto()  # Ternary matrices take the slower layout of 1.75 bits a weight.
+
+
+# Those that decide how the weights are stored.
+LOADING_EVICTIONS = (Eviction.OPTIONAL_DRAFTER, Eviction.EMBEDDING, Eviction.TWO_BIT_LAYOUT)
 
 
 def evict_one(ways: Mapping[Eviction, Callable[[], bool]]) -> bool:

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 from bonsai_run.cpu.engine import CpuEngine
 from bonsai_run.cpu.reference import hadamard
 from bonsai_run.engine import ContextNeed, Engine, KvTypes, Progress, ignore
-from bonsai_run.errors import BonsaiError, LoadWarning, NoGpuError, OutOfMemoryError, warn
+from bonsai_run.errors import (
+    BonsaiError,
+    LoadWarning,
+    NoGpuError,
+    OutOfMemoryError,
+    PinnedMemoryError,
+    warn,
+)
 from bonsai_run.eviction import Eviction, evict_one
 from bonsai_run.files.checkpoint import Checkpoint, open_checkpoint
 from bonsai_run.files.drafter import DraftModel, open_drafter
@@ -18,9 +25,10 @@ from bonsai_run.gpu.engine import GpuEngine
 from bonsai_run.gpu.fit import fit_geometry, fit_rows_geometry
 from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.sequence_plan import HiddenStates
-from bonsai_run.gpu.vram import choose_plan, has_room
+from bonsai_run.gpu.vram import PlanChooser, describe_evictions, has_room
 from bonsai_run.options.settings import DRAFT_MODELS, MTP, FilePath, Settings, Speculation
 from bonsai_run.scheduler.prefix_cache import PrefixCache
+from bonsai_run.self_test import SelfTest, StepPath
 from bonsai_run.system import gpu_index, model_path
 
 if TYPE_CHECKING:
@@ -79,6 +87,7 @@ class Loader:
             raise BonsaiError("this model's head size allows no quantised KV cache; use f16")
         self.drafter = _open_draft_model(settings.speculation, self.checkpoint)
         self.device: Device | None = None
+        self._can_pin_embedding = True
         # The command sets this. It ends one idle kept model on the card with that bus id, or on
         # any card for None, and returns whether there was one.
         self.end_idle_daemon: Callable[[str | None], bool] = lambda _: False
@@ -132,21 +141,52 @@ class Loader:
         while not has_room(plan, device.card, device.free_bytes(), need.wanted):
             if not self._make_room(device.bus_id()):
                 break
-        plan = choose_plan(plan, device.card, settings.compact, device.free_bytes(), need)
-        if settings.compact == "on" and not any(matrix.layout.base3 for matrix in plan.matmuls):
-            message = "`compact` finds nothing to pack: it needs ternary weights in groups of 128"
-            warn(message, LoadWarning)
-        return GpuEngine(
+
+        paths = self._right_paths(device, mega, multi_row)
+        if multi_row and StepPath.ROWS not in paths:
+            plan = self._full_plan(device, hidden_states, multi_row=False)
+        new_engine = partial(
+            GpuEngine,
             device,
-            plan,
-            mega=mega,
-            multi_row=multi_row,
+            mega=StepPath.MEGA in paths,
+            multi_row=StepPath.ROWS in paths,
+            may_go_wide=StepPath.WIDE in paths,
             least_context=need.least,
-            compact=settings.compact,
             progress=progress,
             overlap=overlap,
             timed=timed,
         )
+        try:
+            return self._load_what_fits(new_engine, plan, need)
+        except PinnedMemoryError as error:
+            self._can_pin_embedding = False
+            warn(f"the embedding stays in VRAM, because {error}", LoadWarning)
+            return self._load_what_fits(new_engine, plan, need)
+
+    def _right_paths(self, device: "Device", mega: bool, multi_row: bool) -> set[StepPath]:
+        """Returns the paths to use, which have all passed the card's self-test."""
+        test = SelfTest(device)
+        one_row = [StepPath.MEGA] if mega else [StepPath.GRAPH]
+        if mega and self.settings.engine is None:
+            one_row.append(StepPath.GRAPH)
+        paths = {test.first_right(StepPath.PREFILL), test.first_right(*one_row)}
+        optional = [StepPath.ROWS] if multi_row and device.cooperative else []
+        return paths | set(filter(test.allows, [*optional, StepPath.WIDE]))
+
+    def _load_what_fits(
+        self, new_engine: Callable[..., GpuEngine], plan: Plan, need: ContextNeed
+    ) -> GpuEngine:
+        assert self.device
+        card = self.device.card
+        free = self.device.free_bytes()
+        chooser = PlanChooser(card, self.settings.compact, self._can_pin_embedding)
+        plan = chooser.choose(plan, free, need)
+        if chooser.compact == "on" and not any(matrix.layout.base3 for matrix in plan.matmuls):
+            message = "`compact` finds nothing to pack: it needs ternary weights in groups of 128"
+            warn(message, LoadWarning)
+        engine = new_engine(plan, chooser=chooser)
+        engine.given_up = describe_evictions(plan, card, free, need)
+        return engine
 
     def _load_engine(
         self, need: ContextNeed, progress: Progress, overlap: Callable[[], object]

@@ -25,6 +25,7 @@ from bonsai_run.text.tokenizer import Tokenizer
 
 LONG_TEXT = 20_000  # From this many characters, tokenising is worth hiding behind the upload.
 _MAX_MEAN_TOKEN_LENGTH = 8  # Few texts have more characters than this to a token.
+_USUAL_TOKEN_LENGTH = 4
 
 
 class Model:
@@ -154,8 +155,9 @@ class Model:
         prepare_once = cache(partial(self.prepare, request, progress, snapshots))
         fewest_prompt_tokens = request.text_length // _MAX_MEAN_TOKEN_LENGTH
         wanted = min(fewest_prompt_tokens + request.token_limit, self.context)
+        need = ContextNeed(1, wanted, likely_prompt=request.text_length // _USUAL_TOKEN_LENGTH)
         try:
-            self.scheduler.load(ContextNeed(1, wanted), progress, overlap=prepare_once)
+            self.scheduler.load(need, progress, overlap=prepare_once)
         except OutOfMemoryError:
             prepare_once()  # If the request itself is refused, that is the more useful message.
             raise

@@ -1,6 +1,6 @@
 """All that depends on the operating system: files, locks, pipes and the driver's library.
 
-This module imports nothing heavy. Windows lacks `fcntl`, `select.poll` and `os.preadv`.
+This module imports nothing heavy. `windows.py` has the calls that only Windows needs.
 """
 
 import errno
@@ -10,6 +10,7 @@ import re
 import select
 import signal
 import stat
+import sys
 import threading
 import time
 import weakref
@@ -21,19 +22,21 @@ from typing import BinaryIO
 
 from bonsai_run.errors import BonsaiError, UsageError
 
-try:
-    from fcntl import LOCK_EX, LOCK_NB, flock
+if sys.platform == "win32":
+    from bonsai_run import windows
+else:
+    import fcntl
 
-    _CAN_LOCK = True
-except ImportError:
-    _CAN_LOCK = False
-
-DRIVER_LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
+IS_WINDOWS = os.name == "nt"
+DRIVER_LIBRARY = "nvcuda.dll" if IS_WINDOWS else "libcuda.so.1"
 DEMO = Path(__file__).parent / "demo.gguf"
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)
 ]
 _BINARY_MODE = getattr(os, "O_BINARY", 0)
+_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
+_REPLACE_SECONDS = 2.0
+gpu_fault = threading.Event()  # It is set once this process has lost its GPU for good.
 
 
 def model_path(name: str | os.PathLike[str]) -> Path:
@@ -80,13 +83,24 @@ class OpenFile:
         return BonsaiError(f"{self.path} was overwritten after it was opened; load it again")
 
 
+def _replace(new: Path, path: Path) -> None:
+    """Gives a file another's name. Windows refuses while any process has that one open."""
+    deadline = time.monotonic() + _REPLACE_SECONDS
+    while IS_WINDOWS and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            new.replace(path)
+            return
+        time.sleep(0.01)
+    new.replace(path)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary name to write to, which replaces `path` if the block raises nothing."""
     temporary = path.with_name(f"{path.name[:50]}.{os.getpid()}.part")
     try:
         yield temporary
-        temporary.replace(path)
+        _replace(temporary, path)
     finally:
         with suppress(OSError):
             temporary.unlink()
@@ -98,11 +112,16 @@ def open_locked(path: Path, mode: int, waits: bool, flags: int = 0) -> int:
     If another process holds the lock, this call either waits or raises BlockingIOError.
     """
     while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | _BINARY_MODE | flags, mode)
+        if sys.platform == "win32":
+            descriptor = windows.open_shared(path)
+        else:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | flags, mode)
         with ExitStack() as stack:
             stack.callback(os.close, descriptor)
-            if _CAN_LOCK:
-                flock(descriptor, LOCK_EX if waits else LOCK_EX | LOCK_NB)
+            if sys.platform == "win32":
+                windows.lock(descriptor, waits)
+            else:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
             # The process that held the lock may have renamed or replaced the file.
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), os.stat(path)):
@@ -115,38 +134,86 @@ def prepare_replacement(old: BinaryIO, new: BinaryIO) -> None:
 
     Windows has no such permissions, and cannot replace an open file, so there `old` is closed.
     """
-    if _CAN_LOCK:
-        os.fchmod(new.fileno(), stat.S_IMODE(os.fstat(old.fileno()).st_mode))
-    else:
+    if IS_WINDOWS:
         old.close()
+    else:
+        os.fchmod(new.fileno(), stat.S_IMODE(os.fstat(old.fileno()).st_mode))
 
 
 @contextmanager
 def replacing_privately(path: Path) -> Iterator[BinaryIO]:
     """Like `replacing`, but yields an open file that only its owner may read.
 
-    Except on Windows, all writers take turns at one temporary name, so killed runs leave at most
-    one stray file.
+    All writers take turns at one temporary name, so killed runs leave at most one stray file.
     """
-    if not _CAN_LOCK:
-        with replacing(path) as temporary, open(temporary, "wb") as file:
-            yield file
-        return
     temporary = path.with_name(f".{path.name[:50]}.part")
-    descriptor = open_locked(temporary, 0o600, waits=True, flags=os.O_NOFOLLOW)
+    descriptor = open_locked(temporary, 0o600, waits=True, flags=_NO_FOLLOW)
     try:
-        os.fchmod(descriptor, 0o600)
+        if not IS_WINDOWS:  # There a file takes its folder's permissions.
+            os.fchmod(descriptor, 0o600)
         # ext4 flushes a truncated file when it is closed, so truncate only if that is needed.
         if os.fstat(descriptor).st_size:
             os.ftruncate(descriptor, 0)
         with open(descriptor, "wb", closefd=False) as file:
             yield file
-        temporary.replace(path)
+        _replace(temporary, path)
     except BaseException:
         temporary.unlink(missing_ok=True)
         raise
     finally:
         os.close(descriptor)
+
+
+def private_folder(parent: str, name: str) -> str:
+    """Returns the path of this user's folder of that name. It need not exist."""
+    suffix = "" if IS_WINDOWS else f"-{os.getuid()}"
+    return os.path.join(os.path.abspath(parent), name + suffix)
+
+
+def make_private(path: str) -> None:
+    """Makes a folder if need be, and refuses it unless only this user can use it."""
+    with suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+    status = os.lstat(path)
+    # Windows has no such modes, and its folders for a user are private already.
+    is_private = IS_WINDOWS or (status.st_uid == os.getuid() and not status.st_mode & 0o077)
+    if not stat.S_ISDIR(status.st_mode) or not is_private:
+        raise BonsaiError(f"{path} is not a directory of yours with mode 0700")
+
+
+def temporary_folder() -> str:
+    return os.environ.get("LOCALAPPDATA" if IS_WINDOWS else "TMPDIR") or "/tmp"
+
+
+def cache_folder() -> Path:
+    parent = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
+    return Path(
+        parent or os.path.expanduser("~/.cache"), "bonsai-run-cache" if IS_WINDOWS else "bonsai-run"
+    )
+
+
+def temporary_cache_folder() -> Path:
+    """Returns the folder that stands in for a `cache_folder` which cannot be written."""
+    from tempfile import gettempdir  # It is slow to import.
+
+    path = private_folder(gettempdir(), "bonsai-run-cache")
+    make_private(path)
+    return Path(path)
+
+
+def expand_wildcards(name: str) -> list[str]:
+    """Returns the files that a name stands for. Only Windows leaves that to the program."""
+    if not IS_WINDOWS or not re.search("[*?]", name):
+        return [name]
+    from glob import glob
+
+    return sorted(glob(name.replace("[", "[[]"))) or [name]
+
+
+def is_terminal(descriptor: int) -> bool:
+    if sys.platform == "win32":
+        return windows.is_console(descriptor)
+    return os.isatty(descriptor)
 
 
 def stdin_holds_data() -> bool:
@@ -159,11 +226,12 @@ def stdin_holds_data() -> bool:
         if stat.S_ISREG(status.st_mode):
             return status.st_size > 0 and os.lseek(0, 0, os.SEEK_CUR) == 0
         is_pipe = stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
-        if is_pipe and hasattr(select, "poll"):
-            from fcntl import ioctl
+        if sys.platform == "win32":
+            return is_pipe and windows.pipe_holds_data(0)
+        if is_pipe:
             from termios import FIONREAD
 
-            return any(ioctl(0, FIONREAD, bytes(4)))
+            return any(fcntl.ioctl(0, FIONREAD, bytes(4)))
     return False
 
 
@@ -194,7 +262,10 @@ def write_all(descriptor: int, data: bytes) -> None:
     """Writes all of the data, also to a descriptor that does not block."""
     while data:
         try:
-            written = os.write(descriptor, data)
+            if sys.platform == "win32" and descriptor in (1, 2) and is_terminal(descriptor):
+                written = windows.console_stream(descriptor).write(data)
+            else:
+                written = os.write(descriptor, data)
             data = data[written:]
         except BlockingIOError:
             select.select([], [descriptor], [])
@@ -214,6 +285,9 @@ def _is_zombie(pid: int) -> bool:
 
 def wait_for_exit(pid: int, seconds: float = 30) -> None:
     """Waits for any process to end. A zombie counts as ended, since it has freed its VRAM."""
+    if sys.platform == "win32":
+        windows.wait_for_exit(pid, seconds)
+        return
     deadline = time.monotonic() + seconds
     with suppress(ProcessLookupError):
         while time.monotonic() < deadline:
@@ -230,6 +304,22 @@ def available_memory() -> int:
         if match:
             return int(match[1]) << 10
     return 0
+
+
+@cache
+def has_windows_driver() -> bool:
+    """Returns whether Windows manages the GPU's memory, as it also does under WSL."""
+    return IS_WINDOWS or "microsoft" in os.uname().release.lower()
+
+
+def driver_stamp() -> str:
+    """Returns text that changes when the NVIDIA driver is updated, if the system tells."""
+    with suppress(OSError):
+        if not has_windows_driver():
+            return Path("/proc/driver/nvidia/version").read_text("ascii", "replace")
+        folder = os.path.expandvars(r"%SystemRoot%\System32") if IS_WINDOWS else "/usr/lib/wsl/lib"
+        return str(Path(folder, DRIVER_LIBRARY).stat().st_mtime_ns)
+    return ""
 
 
 def gpu_index(device: str) -> int | None:

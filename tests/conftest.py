@@ -1,3 +1,4 @@
+import os
 import signal
 import tempfile
 from functools import cache
@@ -19,7 +20,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def _private_sockets():
     """Keeps the tests from meeting the user's kept models, and from leaving any."""
     with tempfile.TemporaryDirectory() as folder:
-        ENVIRONMENT["XDG_RUNTIME_DIR"] = folder
+        ENVIRONMENT["XDG_RUNTIME_DIR"] = ENVIRONMENT["XDG_CACHE_HOME"] = folder
+        # Commands do test the card. In this process, tests count launches and bytes.
+        os.environ["BONSAI_SELF_TEST"] = "off"
         yield
         cli("stop")
 

@@ -29,6 +29,10 @@ class ModelBackend:
         self._model = model
         self._is_kept = is_kept
 
+    def _given_up(self) -> str:
+        engine = self._model.scheduler.engine
+        return with_flags(f"given up: {engine.given_up}") if engine and engine.given_up else ""
+
     def _describe(self, sampling: Sampling) -> Description:
         checkpoint, device = self._model.checkpoint, self._model.loader.device
         block = checkpoint.rotation.block
@@ -36,6 +40,8 @@ class ModelBackend:
         where = device.name if device else "the CPU"
         vram = self._model.vram
         sizes = f"\nGB of VRAM: {in_gigabytes(vram._asdict())}" if vram else ""
+        if self._given_up():
+            sizes += f"\n{self._given_up()}"
         model = f"{checkpoint.path} ({checkpoint.pack.name}, {rotation}) on {where}"
         return Description(model, _describe_sampling(sampling) + sizes)
 
@@ -65,6 +71,7 @@ class ModelBackend:
             while_loading=True,
             expects_others=self._is_kept,
         )
+        given_up_before = self._given_up()
         with closing(generation):
             if is_watched:
                 frontend.ready(self._describe(generation.answer.request.sampling))
@@ -80,7 +87,8 @@ class ModelBackend:
             result["error"] = with_flags(generation.error)
         device = self._model.loader.device
         vram_in_use = device.used_bytes() if device and is_watched else None
-        return AnswerOutcome(result, generation.is_cut_by_user, vram_in_use)
+        given_up = "" if self._given_up() == given_up_before else self._given_up()
+        return AnswerOutcome(result, generation.is_cut_by_user, vram_in_use, given_up)
 
     def job(
         self,

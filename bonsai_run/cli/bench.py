@@ -24,6 +24,7 @@ from bonsai_run.scheduler.scheduler import Scheduler
 from bonsai_run.scheduler.task import FixedLength, Task
 from bonsai_run.speculate.drafters import BlockDrafter, Drafter
 from bonsai_run.system import gpu_index
+from bonsai_run.timing import DraftCosts
 
 Rewind = Callable[[], list[Sequence]]
 _DRAFTING_PROMPT_TOKENS = 32
@@ -38,11 +39,11 @@ class _AlwaysDrafting(Drafter):
 
     inner: Drafter | None
     rounds: int = 0
-    cost = -float("inf")
+    is_paced = False
 
-    def draft(self, history: list[int], limit: int, room: int) -> list[int]:
+    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> list[int]:
         self.rounds += 1
-        return self.inner.draft(history, limit, room) if self.inner else list(range(limit))
+        return self.inner.draft(history, limit, room, costs) if self.inner else list(range(limit))
 
 
 class _FixedRounds(FixedLength):

@@ -1,5 +1,6 @@
 """The commands, and the options that only the command line has. It imports nothing heavy."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -47,6 +48,17 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
+def _card_bytes(value: Any) -> int:
+    """Reads a card's size. Makers count in powers of two, whichever way they spell the unit."""
+    if isinstance(value, int):
+        return value
+    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([GM])(?:i?B)?", value.strip(), re.IGNORECASE)
+    if not match:
+        raise ValueError
+    return int(float(match[1]) * (1 << 30 if match[2] in "Gg" else 1 << 20))
+
+
+CARD_SIZE = ValueType("a size such as 8G or 12GiB", _card_bytes, "SIZE")
 DURATION = ValueType("a time such as 90, 90s, 5m or 1h", _seconds, "TIME")
 
 
@@ -169,8 +181,20 @@ class ConsoleOptions(Declared):
     )
     log_disable: bool = option(False, FLAG, "--log-disable")  # It means -q, unless -v is given too.
     version: bool = option(False, FLAG, "--version", "Print the version.")
+    completion_bash: bool = option(
+        False, FLAG, "--completion-bash", "Print a completion script for bash."
+    )
+    completion_zsh: bool = option(False, FLAG, "--completion-zsh", "Print one for zsh.")
+    completion_powershell: bool = option(
+        False, FLAG, "--completion-powershell", "Print one for PowerShell."
+    )
     help: bool = option(False, FLAG, "-h --help", "Show the common options.")
     help_all: bool = option(False, FLAG, "--help-all", "Show all options.")
+
+    @property
+    def completed_shell(self) -> str | None:
+        shells = ("bash", "zsh", "powershell")
+        return next((shell for shell in shells if getattr(self, f"completion_{shell}")), None)
 
 
 _command_option = partial(option, group=HelpGroup.COMMAND)
@@ -243,6 +267,12 @@ class PerplexityOptions(Declared):
 class InfoOptions(Declared):
     context: int = _command_option(
         0, whole_number(0), "-c --ctx-size", "Give the VRAM for N tokens of context. Default: 4096."
+    )
+    vram: int | None = _command_option(
+        None,
+        CARD_SIZE,
+        "--vram",
+        "Show what fits a card of this size. Default: the card that is present.",
     )
     as_json: bool = _command_option(False, FLAG, "--json", "Print one JSON object.")
 

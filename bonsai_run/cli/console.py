@@ -38,7 +38,7 @@ class Console:
     def configure(self, is_quiet: bool, is_verbose: bool) -> None:
         self.is_quiet = is_quiet
         self.is_verbose = is_verbose and not is_quiet
-        self.is_live = os.isatty(2) and not is_quiet
+        self.is_live = system.is_terminal(2) and not is_quiet
 
     @property
     def is_watched(self) -> bool:
@@ -55,7 +55,7 @@ class Console:
 
     def _emit(self, text: str) -> None:
         with suppress(OSError):
-            os.write(2, text.encode(errors="backslashreplace"))
+            system.write_all(2, text.encode(errors="backslashreplace"))
 
     def end_line(self) -> None:
         """Erases a status, or ends a line of thinking, so that other text can follow."""

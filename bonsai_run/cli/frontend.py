@@ -22,6 +22,7 @@ class AnswerOutcome(NamedTuple):
     result: Json  # The object of `--json`.
     is_cut_by_user: bool
     vram_in_use: int | None
+    given_up: str  # What the model did without to save VRAM, if that changed during the answer.
 
 
 class NoItem(NamedTuple):

@@ -46,7 +46,7 @@ def write_on_one_line(text: str, tool_calls: list[Json]) -> None:
     parts = text.strip("\n").splitlines()
     parts += [as_json_line(call).rstrip() for call in tool_calls]
     line = " ".join(parts)
-    write((without_controls(line) if os.isatty(1) else line) + "\n")
+    write((without_controls(line) if system.is_terminal(1) else line) + "\n")
 
 
 class AnswerWriter:
@@ -56,7 +56,7 @@ class AnswerWriter:
         self.owes_newline = False
         self._is_exact = is_exact
         self._held_newlines = ""
-        self._is_terminal = os.isatty(1)
+        self._is_terminal = system.is_terminal(1)
 
     def write(self, piece: str) -> None:
         text = self._held_newlines + (without_controls(piece) if self._is_terminal else piece)

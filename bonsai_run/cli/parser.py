@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple
 from bonsai_run.cli.commands import COMMANDS, MAIN, Command
 from bonsai_run.errors import Json, UsageError, parse_json, warn
 from bonsai_run.options.declare import NAMES, OBJECT, PATH, Option
+from bonsai_run.system import expand_wildcards
 
 _FLASH_ATTENTION_FLAGS = ("-fa", "--flash-attn")  # llama.cpp takes these with or without a value.
 
@@ -138,7 +139,7 @@ def _take_file_list(unread: deque[str]) -> list[str]:
         unread.clear()
     if not names:
         raise UsageError("--each needs some files")
-    return names
+    return [file for name in names for file in expand_wildcards(name)]
 
 
 class CommandLine:

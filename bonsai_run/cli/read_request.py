@@ -63,7 +63,7 @@ def stdin_check(inputs: list[tuple[str, str]]) -> Callable[[], None]:
 def _read_prompt(options: RunOptions, files: tuple[str, ...], raw: bool) -> str:
     """Returns the text of `-p` and of each file, with blank lines between."""
     defaults_to_stdin = files and not options.files
-    if defaults_to_stdin and (sys.stdin is None or sys.stdin.isatty()):
+    if defaults_to_stdin and (sys.stdin is None or system.is_terminal(0)):
         raise UsageError(_GIVE_A_PROMPT)
     if options.text == "" and not files:
         raise UsageError("the prompt is empty")

@@ -109,6 +109,8 @@ class AnswerPrinter:
                 raise
             console.end_line()
             self._print_end(outcome.result)
+        if console.is_verbose and outcome.given_up:
+            console.say(outcome.given_up)
         result = outcome.result
         if "error" in result:
             raise BonsaiError(result["error"])

@@ -31,6 +31,7 @@ from bonsai_run.errors import NotFiniteError
 from bonsai_run.files.checkpoint import Checkpoint
 from bonsai_run.files.drafter import DraftModel
 from bonsai_run.files.packs import Bytes, Floats
+from bonsai_run.timing import StepTimes
 
 
 def _copy(destinations: list[Floats], sources: list[Floats]) -> None:
@@ -171,6 +172,7 @@ class CpuEngine(Engine[CpuSequence]):
     ) -> None:
         self._reference = Reference(checkpoint, kv)
         self._drafter = drafter
+        self.times = StepTimes(is_on=False)
         self.max_drafts = drafter.max_drafts if drafter else 0
 
     @property
@@ -229,7 +231,7 @@ class CpuEngine(Engine[CpuSequence]):
             sampled = sampled._replace(logits=logits)
         return sequence.finish_row(row, sampled)
 
-    def decode(self, rows: list[DecodeRow[CpuSequence]]) -> PendingStep:
+    def decode(self, rows: list[DecodeRow[CpuSequence]], depth: int = 0) -> PendingStep:
         for row in rows:
             row.sequence.queue_row()
         return _DeferredStep(lambda masks: list(map(self._decode_row, rows, masks)))

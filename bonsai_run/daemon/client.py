@@ -1,11 +1,12 @@
 """`--keep-alive`: a call's side of a kept model. It imports neither NumPy nor the driver."""
 
 import os
-import socket
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 from bonsai_run import system
 from bonsai_run.cli import signals
@@ -23,9 +24,17 @@ from bonsai_run.files.identity import stamp_of
 from bonsai_run.options.request import Request
 from bonsai_run.options.settings import FilePath, Settings
 
-_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "BONSAI_GPU_LIMITS")
+# These variables can change an answer, so calls share a daemon only if they agree on them.
+_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "BONSAI_GPU_LIMITS",
+    "BONSAI_SELF_TEST",
+    "TZ",
+)
 _PATH_OPTIONS = ("kv_mean_center", "prompt_cache", "draft_model", "lookup_cache")
 _CONNECT_ATTEMPTS = 3  # A daemon may be leaving just as a call reaches it.
+_started_daemons: list[object] = []  # Dropping one would make Python warn that it still runs.
 
 
 def _absolute(path: FilePath) -> str:
@@ -46,26 +55,25 @@ def file_stamps(file: str, settings: Settings) -> list[list[int]]:
 
 
 def _start_daemon(path: str) -> None:
-    """Starts a daemon on a new socket, at which calls can queue while it starts."""
     import subprocess
 
-    with suppress(FileNotFoundError):
-        os.unlink(path)
     module_folders = (os.path.dirname(transport.PACKAGE_FOLDER), *sys.path[1:])
-    with about("cannot keep the model", OSError), socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(path)
-        listener.listen(socket.SOMAXCONN)
+
+    def spawn(**options: Any) -> subprocess.Popen[bytes]:
         # The daemon outlives this call, so it must hold none of the call's streams or folders.
         process = subprocess.Popen(
-            [sys.executable, "-m", "bonsai_run.daemon.server"],
-            stdin=listener.fileno(),
+            [sys.executable, "-m", "bonsai_run.daemon.server", path],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            cwd="/",
+            cwd=Path(sys.executable).anchor,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, module_folders))},
-            start_new_session=True,
+            **options,
         )
-        process.returncode = 0  # Otherwise Python would warn that nobody waited for it.
+        _started_daemons.append(process)
+        return process
+
+    with about("cannot keep the model", OSError):
+        transport.start_daemon(path, spawn)
 
 
 def _connect_or_start(path: str) -> Connection | None:
@@ -127,7 +135,7 @@ class DaemonBackend:
     def _open_call(self) -> Connection:
         """Returns a connection to a daemon that has taken this call."""
         opening = self._opening
-        variables = [os.environ.get(name) for name in _DEVICE_VARIABLES]
+        variables = [os.environ.get(name) for name in _VARIABLES]
         path = transport.socket_path([opening.file, opening.settings, opening.stamps, variables])
         for _ in range(_CONNECT_ATTEMPTS):
             connection = _connect_or_start(path)

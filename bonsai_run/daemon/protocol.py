@@ -8,10 +8,9 @@ Messages are named tuples of JSON's values, which are quicker to define than dat
 """
 
 import json
-import socket
 import struct
 from contextlib import suppress
-from typing import NamedTuple, TypeVar, get_args
+from typing import NamedTuple, Protocol, TypeVar, get_args
 
 from bonsai_run.cli.frontend import AnswerOutcome, Description, ItemOutcome, NoItem
 from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError, message_of
@@ -168,12 +167,27 @@ class ConnectionClosed(BrokenPipeError):
     """The other end has gone, or has sent something that the protocol does not allow."""
 
 
-class Connection:
-    """Sends and receives messages over a socket."""
+class Channel(Protocol):
+    """A stream of bytes in both directions. Any method may raise OSError."""
 
-    def __init__(self, connected: socket.socket) -> None:
-        self._socket = connected
-        self._reader = connected.makefile("rb")
+    def write(self, data: bytes, /) -> None: ...
+    def close(self) -> None: ...
+
+    def read(self, size: int, /) -> bytes:
+        """Returns that many bytes, or fewer if the other end has hung up."""
+
+    def has_input(self) -> bool:
+        """Returns whether the other end has sent something or hung up, without waiting."""
+
+    def hang_up(self, seconds: float) -> None:
+        """Stops sending, and waits until the other end has noticed and closed too."""
+
+
+class Connection:
+    """Sends and receives messages over a channel."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
 
     def send(self, message: Message) -> None:
         fields: list[object] = list(message)
@@ -187,14 +201,14 @@ class Connection:
                 "use `keep_alive=0`"
             )
         try:
-            self._socket.sendall(_SIZES.pack(len(text), len(data)) + text + data)
+            self._channel.write(_SIZES.pack(len(text), len(data)) + text + data)
         except OSError as error:
             raise ConnectionClosed from error
 
     def _read(self, size: int) -> bytes:
         if size > MAX_MESSAGE_BYTES:
             raise ConnectionClosed
-        data = self._reader.read(size)
+        data = self._channel.read(size)
         if len(data) < size:
             raise ConnectionClosed
         return data
@@ -219,22 +233,14 @@ class Connection:
 
     def check_open(self) -> None:
         """Raises if the other end has hung up. Only an end that expects no message may call it."""
-        try:
-            self._socket.recv(1, socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return
-        except OSError as error:
-            raise ConnectionClosed from error
+        with suppress(OSError):
+            if not self._channel.has_input():
+                return
         raise ConnectionClosed
 
     def hang_up(self, seconds: float) -> None:
-        """Stops sending, and waits until the other end has noticed and closed too."""
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
-            self._socket.settimeout(seconds)
-            while self._socket.recv(1 << 16):
-                pass
+            self._channel.hang_up(seconds)
 
     def close(self) -> None:
-        self._reader.close()
-        self._socket.close()
+        self._channel.close()

@@ -1,12 +1,11 @@
 """The daemon, which is the process that keeps a model.
 
-Its stdin is its listening socket. A thread serves each connection, and the calls share steps.
+Its argument is its entry in the daemons' directory. A thread serves each connection.
 """
 
 import gc
 import os
-import select
-import socket
+import sys
 import threading
 import time
 import warnings
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
 
 _SECONDS_WITHOUT_A_MODEL = 10.0  # A daemon that has loaded nothing leaves after at most this long.
 _MAX_SLEEP_SECONDS = 3600.0
+_ACCEPT_RETRY_SECONDS = 0.02
 
 
 class _RemoteFrontend:
@@ -97,11 +97,11 @@ _thread_frontend: ContextVar[_RemoteFrontend] = ContextVar("frontend")
 class Daemon:
     """Serves connections until the keep-alive time has passed since the last call ended."""
 
-    def __init__(self, listener: socket.socket) -> None:
-        self._listener = listener
-        self._socket_path: str = listener.getsockname()
-        self._socket_inode = os.stat(self._socket_path).st_ino
-        self._wake_reader, self._wake_writer = socket.socketpair()
+    def __init__(self, path: str) -> None:
+        self._listener = transport.Listener(path)
+        self._path = path
+        self._inode = os.stat(path).st_ino
+        self._wake = threading.Event()
 
         self._model_lock = threading.Lock()  # It is held while the model is opened.
         self._model: Model | None = None
@@ -203,6 +203,7 @@ class Daemon:
             with self._state_lock:
                 self._call_count -= 1
                 self._deadline = time.monotonic() + seconds
+                self._is_leaving |= system.gpu_fault.is_set()  # Only a new process can use it.
 
     def _last_reply(self, connection: Connection) -> Message:
         match connection.receive():
@@ -227,7 +228,7 @@ class Daemon:
                 pass
             except BaseException as error:
                 connection.send(protocol.Failure.of(error))
-        self._wake_writer.send(b"\0")  # The deadline may have changed.
+        self._wake.set()  # The deadline may have changed.
 
     def _seconds_to_sleep(self) -> float | None:
         """Returns how long the main thread may sleep, or None once the daemon is to leave."""
@@ -237,27 +238,31 @@ class Daemon:
                 self._is_leaving = True
             return None if self._is_leaving else min(left, _MAX_SLEEP_SECONDS)
 
+    def _accept_all(self) -> None:
+        while True:
+            try:
+                connection = Connection(self._listener.accept())
+            except OSError:  # With no descriptor left, calls wait in line until one ends.
+                time.sleep(_ACCEPT_RETRY_SECONDS)
+            else:
+                threading.Thread(target=self._serve, args=[connection], daemon=True).start()
+
     def run(self) -> None:
-        """Accepts connections until it is time to leave. Clients that get no reply try again."""
+        """Serves connections until it is time to leave. Clients that get no reply try again."""
+        threading.Thread(target=self._accept_all, daemon=True).start()
         while (seconds := self._seconds_to_sleep()) is not None:
-            ready, _, _ = select.select([self._listener, self._wake_reader], [], [], seconds)
-            if self._wake_reader in ready:
-                self._wake_reader.recv(4096)
-            if self._listener in ready:
-                accepted, _ = self._listener.accept()
-                threading.Thread(
-                    target=self._serve, args=[Connection(accepted)], daemon=True
-                ).start()
+            self._wake.wait(seconds)
+            self._wake.clear()
         with transport.directory_lock():
-            if os.stat(self._socket_path).st_ino == self._socket_inode:
-                os.unlink(self._socket_path)
+            if os.stat(self._path).st_ino == self._inode:
+                os.unlink(self._path)
 
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.disable()  # `new_model` turns the collector on again.
     try:
-        daemon = Daemon(socket.socket(fileno=0))
+        daemon = Daemon(sys.argv[1])
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", BonsaiWarning)
         warnings.showwarning = daemon.on_warning  # type: ignore[assignment]

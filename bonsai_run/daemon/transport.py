@@ -3,11 +3,8 @@
 import hashlib
 import json
 import os
-import socket
-import stat
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import cache
 from typing import Any
 
@@ -23,48 +20,48 @@ from bonsai_run.daemon.protocol import (
     Status,
     Stop,
 )
-from bonsai_run.errors import BonsaiError, UsageError, about
+from bonsai_run.errors import BonsaiError, cause_of
 
+if sys.platform == "win32":
+    from bonsai_run.daemon import pipes as endpoints
+else:
+    from bonsai_run.daemon import sockets as endpoints
+
+Listener = endpoints.Listener
+start_daemon = endpoints.start_daemon
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _REPLY_SECONDS = 5.0  # How long to wait for a reply that takes the daemon no work.
-_MAX_SOCKET_PATH_BYTES = 103  # This is the limit on macOS.
+
+
+def _is_usable(parent: str) -> bool:
+    """Returns False for a runtime directory that is missing or another user's, as under WSL."""
+    with suppress(OSError):
+        owner = os.stat(parent).st_uid
+        return system.IS_WINDOWS or owner == os.getuid()
+    return False
 
 
 def _directory_path() -> str:
-    parent = os.environ.get("XDG_RUNTIME_DIR") or os.environ.get("TMPDIR") or "/tmp"
-    return os.path.join(os.path.abspath(parent), f"bonsai-run-{os.getuid()}")
+    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
+    parent = runtime if _is_usable(runtime) else system.temporary_folder()
+    return system.private_folder(parent, "bonsai-run")
 
 
 def directory() -> str:
-    """Returns the sockets' directory. It is made if need be, and refused unless it is private."""
-    if not hasattr(socket, "AF_UNIX"):
-        raise UsageError(
-            "this system has no local sockets, so it cannot keep a model; use `keep_alive=0`"
-        )
+    """Returns the daemons' directory. It is made if need be, and refused unless it is private."""
     path = _directory_path()
-    with about(f"cannot keep a model in {path}", OSError):
-        with suppress(FileExistsError):
-            os.mkdir(path, 0o700)
-        status = os.lstat(path)
-    is_private = status.st_uid == os.getuid() and not status.st_mode & 0o077
-    if not stat.S_ISDIR(status.st_mode) or not is_private:
-        raise BonsaiError(
-            f"{path} is not a directory of yours with mode 0700; remove it, or set $XDG_RUNTIME_DIR"
-        )
+    try:
+        system.make_private(path)
+    except OSError as error:
+        raise BonsaiError(f"cannot keep a model in {path}: {cause_of(error)}") from error
+    except BonsaiError as error:
+        raise BonsaiError(f"{error}; remove it, or set $XDG_RUNTIME_DIR") from error
     return path
 
 
-@contextmanager
-def directory_lock() -> Iterator[None]:
-    """Holds the lock under which sockets are made and removed."""
-    import fcntl
-
-    descriptor = os.open(directory(), os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+def directory_lock() -> AbstractContextManager[None]:
+    """Holds the lock under which the directory's entries are made and removed."""
+    return endpoints.locking(directory())
 
 
 def _short_hash(value: Any) -> str:
@@ -88,17 +85,12 @@ def _install_hash() -> str:
 
 def socket_path(key: Any) -> str:
     """Returns the socket of the daemon that this install's calls with an equal key share."""
-    path = f"{directory()}/{_install_hash()}-{_short_hash(key)}"
-    if len(os.fsencode(path)) > _MAX_SOCKET_PATH_BYTES:
-        raise BonsaiError(
-            f"the name {path} is too long for a socket; set $XDG_RUNTIME_DIR to a shorter one"
-        )
-    return path
+    return f"{directory()}/{_install_hash()}-{_short_hash(key)}"
 
 
 def socket_paths(of_this_install: bool = False) -> list[str]:
     """Returns all sockets in the directory, including any whose daemon has died."""
-    if not hasattr(socket, "AF_UNIX") or not os.path.lexists(_directory_path()):
+    if not os.path.lexists(_directory_path()):
         return []
     prefix = _install_hash() if of_this_install else ""
     folder = directory()
@@ -107,14 +99,10 @@ def socket_paths(of_this_install: bool = False) -> list[str]:
 
 def connect(path: str, timeout: float | None = None) -> Connection | None:
     """Returns a connection, or None if nobody listens there."""
-    client = socket.socket(socket.AF_UNIX)
-    client.settimeout(timeout)
     try:
-        client.connect(path)
+        return Connection(endpoints.connect(path, timeout))
     except OSError:
-        client.close()
         return None
-    return Connection(client)
 
 
 def remove_if_stale(path: str) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,7 +39,13 @@ def _exact(files: list[str], tag: str) -> list[str]:
     return [file for file in files if tag.lower() in spellings(file)]
 
 
-def choose_file(repo: str, files: Iterable[str], tag: str, is_drafter: bool = False) -> str:
+def choose_file(
+    repo: str,
+    files: Iterable[str],
+    tag: str,
+    is_drafter: bool = False,
+    sizes: Mapping[str, int] | None = None,
+) -> str:
     """Returns the file with that name or pack, or else the one whose name holds the whole tag.
 
     If a file has a twin with an MTP block, the twin is chosen, because it is faster.
@@ -62,10 +68,10 @@ def choose_file(repo: str, files: Iterable[str], tag: str, is_drafter: bool = Fa
             f"{repo} holds no GGUF model that can be run; Bonsai's repositories end in -gguf"
         )
     labels = [_label(file) for file in usual]
-    choices = [
-        label if labels.count(label) == 1 else file
-        for file, label in zip(usual, labels, strict=True)
-    ]
+    choices = []
+    for file, label in zip(usual, labels, strict=True):
+        size = f" ({sizes[file] / 1e9:.2f} GB)" if sizes else ""
+        choices.append((label if labels.count(label) == 1 else file) + size)
     problem = "holds several models" if matches else f"has no {tag} file"
     raise BonsaiError(
         f"{repo} {problem}; choose with {option} {repo}:TAG from {', '.join(choices)}"
@@ -102,12 +108,13 @@ def download(
     with suppress(BonsaiError, OSError, KeyError, ValueError):
         return files[choose_file(repo, listing.read_text("utf-8").splitlines(), tag, is_drafter)]
     try:
-        names = hub.list_repo_files(repo)
+        entries = hub.list_repo_tree(repo, recursive=True)
+        sizes = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
         with suppress(OSError):
             listing.parent.mkdir(parents=True, exist_ok=True)
             with replacing(listing) as partial:
-                partial.write_text("\n".join(names), "utf-8")
-        return Path(hub.hf_hub_download(repo, choose_file(repo, names, tag, is_drafter)))
+                partial.write_text("\n".join(sizes), "utf-8")
+        return Path(hub.hf_hub_download(repo, choose_file(repo, sizes, tag, is_drafter, sizes)))
     except BonsaiError:
         raise
     except hub.errors.GatedRepoError as error:

@@ -76,6 +76,7 @@ class PublishedShape:
     config: Config
     rotation_block: int = 0
     gate_type: Plain | None = None  # The type of ssm_alpha and ssm_beta, if not the file's pack.
+    has_long_dflash: bool = False  # Its DFlash2 drafter has 6 layers, 8 taps and a block of 16.
 
 
 SHAPES = {
@@ -85,7 +86,9 @@ SHAPES = {
     "27B": PublishedShape(qwen35(64, 5120, 17408, 24, 4, 48, tied=False)),
     "2-2B": PublishedShape(qwen35(24, 2048, 6144, 8, 2, 16, tied=True), 512, packs.F32),
     "2-4B": PublishedShape(qwen35(32, 2560, 9216, 16, 4, 32, tied=True), 512, packs.F32),
-    "2-9B": PublishedShape(qwen35(32, 4096, 12288, 16, 4, 32, tied=False), 4096, packs.F32),
+    "2-9B": PublishedShape(
+        qwen35(32, 4096, 12288, 16, 4, 32, tied=False), 4096, packs.F32, has_long_dflash=True
+    ),
     "2-27B": PublishedShape(qwen35(64, 5120, 17408, 24, 4, 48, tied=False), 1024, packs.BF16),
 }
 
@@ -250,8 +253,10 @@ class RandomDrafter:
                 DraftModel(MTP, replace(config, recurrent=(False,)), {}, (layers,), 7), target
             )
         is_dflash = kind == DFLASH
-        depth = 5 if is_dflash else 6
+        is_long = is_dflash and target.shape.has_long_dflash
+        depth = 5 if is_dflash and not is_long else 6
         layers_of_64 = (6, 20, 34, 48, 62) if is_dflash else (2, 17, 32, 47, 62)
+        taps = range(4, 64, 8) if is_long else layers_of_64
         draft_config = Config(
             architecture="qwen3",
             recurrent=(False,) * depth,
@@ -270,8 +275,8 @@ class RandomDrafter:
             kind,
             draft_config,
             tensors={},
-            target_layers=tuple(layer * layers // 64 for layer in layers_of_64),
-            max_drafts=7,
+            target_layers=tuple(layer * layers // 64 for layer in taps),
+            max_drafts=15 if is_long else 7,
             windows=(2048,) * depth,
             mask_token=config.vocabulary - 6,
             conv_group=16,

@@ -77,9 +77,9 @@ PREFILL_TOKENS = 512  # A pass takes this many, unless there is VRAM to spare fo
 LONG_PASS_TOKENS = 2048
 TOKENS_PER_PREFILL_CHUNK = engine.TOKENS_PER_PREFILL_CHUNK
 LAST_TOKENS = -1  # In place of a first token, it stands for the last token of each prefill chunk.
-MAX_PROMPT_WIDTH = 63 * CHUNK_WIDTH  # In bf16, a matmul's input must fit Turing's shared memory.
+MAX_PROMPT_WIDTH = 64 * CHUNK_WIDTH  # In bf16, a matmul's input must fit Turing's shared memory.
 PREPARE_THREADS = 256
-PREPARE_HEADER_BYTES = 160
+PREPARE_RESULT_BYTES = 160  # See `PrepareScratch` in cuda/prompt/matmul.cuh.
 MATMUL_HEADER_BYTES = 1024
 FEW_TOKENS = 32  # In a short prompt, a block multiplies this many tokens at once.
 SMALL_WARPS = 4  # The size of a block, in kernels whose warps work alone.
@@ -226,6 +226,9 @@ MARKS = len(Mark)
 _ENUMS = (OpKind, InputSource, Mark)
 
 
+_MAX_L2_PART = 400 << 10  # Looking further ahead would hide no more of a hand-off's wait.
+
+
 @dataclass(frozen=True)
 class Card:
     """What planning needs to know of a GPU."""
@@ -233,6 +236,15 @@ class Card:
     tier: int
     multiprocessors: int
     shared_bytes: int  # The most that one block may have.
+    l2_bytes: int = 1 << 30  # By default, it limits nothing.
+
+    def l2_share(self, fraction: float) -> int:
+        """Returns the bytes that a block may prefetch, given as a fraction of its part of L2.
+
+        More would be evicted before it is used, and so read twice.
+        """
+        part = min(self.l2_bytes // self.multiprocessors, _MAX_L2_PART)
+        return int(fraction * part) // 1024 * 1024
 
     @property
     def tiling(self) -> Tiling:
@@ -430,6 +442,8 @@ Step = _struct(
     "int in_flight_ahead",  # The same, for a matmul whose input has yet to arrive.
     "int max_splits",
     "int prefetched_bytes",  # Each block asks L2 for this much of the phase after its last.
+    # Each block may hold this much in L2 for later: keys and values for one row, else weights.
+    "int look_ahead_bytes",
     base=Shape,
 )
 
@@ -603,7 +617,7 @@ def header() -> str:
         {
             name: value
             for name, value in globals().items()
-            if name.isupper() and isinstance(value, int)
+            if name.isupper() and name[0] != "_" and isinstance(value, int)
         }
     )
     lines += _constants(dict(engine.KvType.__members__))

@@ -1,7 +1,7 @@
 """Chooses the binary that a card gets, and compiles binaries with NVRTC.
 
-A wheel holds every binary. A checkout compiles those that it needs, under names that hash their
-sources, so it never finds a stale one.
+An install holds the binaries that $BONSAI_TARGETS names. A checkout compiles those that it needs,
+under names that hash their sources, so it never finds a stale one.
 """
 
 import ctypes
@@ -25,6 +25,7 @@ TIERS = (90, 80, 75, 70)  # See cuda/common/ptx.cuh.
 # The tier for each architecture that gets a cubin. A cubin loads on any CUDA 12 driver, and spares
 # the seconds that the driver needs to compile PTX.
 CUBINS = {90: 90, 80: 80, 100: 80, 120: 80, 75: 75, 70: 70}
+_MAJOR, _MINOR = 75, 76  # The driver's attributes for the compute capability.
 _FLAGS = (
     "-std=c++17",
     "-default-device",  # Generic lambdas need this.
@@ -47,11 +48,23 @@ def _header() -> str:
 
 
 @cache
+def _source(name: str) -> str:
+    """Reads a file once, so that what is compiled is what was hashed."""
+    return _header() if name == "abi.cuh" else (SOURCES / name).read_text("utf-8")
+
+
+@cache
+def _headers_of(name: str) -> frozenset[str]:
+    """Returns all that a file includes, directly or not."""
+    included = re.findall(r'^#include "(.+)"', _source(name), re.MULTILINE)
+    return frozenset(included).union(*map(_headers_of, included))
+
+
+@cache
 def _digest(name: str) -> str:
     """Hashes a source file, all that it includes, and the compiler's flags."""
-    text = _header() if name == "abi.cuh" else (SOURCES / name).read_text("utf-8")
-    included = [_digest(other) for other in re.findall(r'^#include "(.+)"', text, re.MULTILINE)]
-    return hashlib.sha256("\n".join([text, *included, *_FLAGS]).encode()).hexdigest()[:12]
+    texts = map(_source, [name, *sorted(_headers_of(name))])
+    return hashlib.sha256("\n".join([*texts, *_FLAGS]).encode()).hexdigest()[:12]
 
 
 class Binary(NamedTuple):
@@ -63,6 +76,9 @@ class Binary(NamedTuple):
 
     def name(self, module: str) -> str:
         return f"{module}.sm_{self.architecture}.{'cubin' if self.is_cubin else 'ptx'}"
+
+    def as_ptx(self) -> "Binary":
+        return Binary(self.tier, self.tier, is_cubin=False)
 
     def path(self, module: str) -> Path:
         prefix = _digest(f"{module}.cu") + "." if is_checkout() else ""
@@ -85,6 +101,42 @@ def choose_binary(capability: int, highest_tier: int = TIERS[0]) -> Binary:
         if CUBINS.get(architecture) == tier
     ]
     return Binary(tier, max(fitting), True) if fitting else Binary(tier, tier, False)
+
+
+def _present_capabilities() -> list[int]:
+    """Returns the compute capability of each card. At build time, only ctypes can ask for that."""
+    from bonsai_run.system import DRIVER_LIBRARY
+
+    try:
+        driver = ctypes.CDLL(DRIVER_LIBRARY)
+    except OSError:
+        return []
+    count = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+
+    def attribute(key: int, device: int) -> int:
+        value = ctypes.c_int()
+        driver.cuDeviceGetAttribute(ctypes.byref(value), key, device)
+        return value.value
+
+    devices = range(count.value)
+    found = [10 * attribute(_MAJOR, each) + attribute(_MINOR, each) for each in devices]
+    return [capability for capability in found if capability >= TIERS[-1]]
+
+
+def target_binaries() -> list[Binary]:
+    """Returns the binaries for $BONSAI_TARGETS, or else for the cards that are present, or all."""
+    text = os.environ.get("BONSAI_TARGETS", "").strip()
+    if text == "all":
+        return BINARIES
+    names = [name.strip() for name in text.split(",")] if text else []
+    if not all(name.isdecimal() and int(name) >= TIERS[-1] for name in names):
+        raise SystemExit(f"BONSAI_TARGETS={text} is neither all nor architectures such as 86,120")
+    chosen = set(map(choose_binary, list(map(int, names)) or _present_capabilities()))
+    # Compiling for a tier's first architecture gives its PTX too.
+    architectures = {binary.architecture for binary in chosen}
+    return [binary for binary in BINARIES if binary.architecture in architectures] or BINARIES
 
 
 def load_nvrtc() -> ctypes.CDLL:
@@ -121,13 +173,20 @@ def _compile(nvrtc: ctypes.CDLL, module: str, architecture: int) -> str:
         with replacing(binary.path(module)) as partial:
             partial.write_bytes(data)
 
-    source = (SOURCES / f"{module}.cu").read_bytes()
-    name = f"{module}.cu".encode()
+    # The headers go in memory, because on Windows NVRTC cannot open a path that is not ASCII.
+    name = f"{module}.cu"
+    headers = sorted(_headers_of(name))
+    texts = _strings([_source(header) for header in headers])
     nvrtc.nvrtcCreateProgram(
-        ctypes.byref(program), source, name, 1, _strings([_header()]), _strings(["abi.cuh"])
+        ctypes.byref(program),
+        _source(name).encode(),
+        name.encode(),
+        len(headers),
+        texts,
+        _strings(headers),
     )
     suffix = "a" if architecture == 90 else ""  # Only sm_90a has wgmma.
-    options = [f"-arch=sm_{architecture}{suffix}", f"-DTIER={tier}", f"-I{SOURCES}", *_FLAGS]
+    options = [f"-arch=sm_{architecture}{suffix}", f"-DTIER={tier}", *_FLAGS]
     failed = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
     report = output("ProgramLog").rstrip(b"\0").decode()
     if failed:
@@ -156,7 +215,7 @@ def compile_missing(
 
 
 def get_build_hook() -> type:
-    """Returns hatchling's hook, which puts every binary into a wheel if NVRTC is installed."""
+    """Returns hatchling's hook, which puts the targets' binaries into a wheel if it has NVRTC."""
     from importlib import metadata
 
     from hatchling.builders.hooks.plugin.interface import BuildHookInterface
@@ -166,9 +225,10 @@ def get_build_hook() -> type:
             if version == "editable" or not any(metadata.distributions(name=NVRTC)):
                 return
             sys.path.insert(0, self.root)
-            compile_missing()
+            binaries = target_binaries()
+            compile_missing(binaries=binaries)
             for module in MODULES + TIMED_MODULES:
-                for binary in BINARIES:
+                for binary in binaries:
                     in_wheel = f"bonsai_run/ptx/{binary.name(module)}"
                     build_data["force_include"][str(binary.path(module))] = in_wheel
 

@@ -37,7 +37,7 @@ class GpuDrafter(ABC):
         scratch = stream.allocate_zeroed(plan.scratch)
         self._buffers = target.buffers | scratch | upload_weights(stream, plan, target.geometry)
         stream.write(self._buffers["rope_turns"], plan.config.rope_turns())
-        pinned = stream.adopt(stream.device.allocate_pinned(8 * self._model.max_drafts))
+        pinned = stream.allocate_pinned(8 * self._model.max_drafts)
         tokens, probabilities = pinned.reshape(2, -1)
         self._mailbox = tokens.view(np.int32)
         self._probabilities = probabilities.view(np.float32)
@@ -60,9 +60,8 @@ class GpuDrafter(ABC):
             return
         table = encode.table([sequence.row(sequence.fed)])
         write_tables(self._stream, self._buffers["table"], table)
-        if (
-            count <= abi.STEP_ROWS
-        ):  # These counts come after every round, so they are worth a graph.
+        # Small counts come after every round, so they are worth a graph.
+        if count <= abi.STEP_ROWS:
             self._stream.replay(self._feed_graph(count))
         else:
             self._stream.launch(*self._feed(count))

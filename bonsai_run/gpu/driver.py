@@ -1,11 +1,12 @@
-"""Checked calls into the CUDA driver. Only this module and `gpu/meter.py` import `cuda`."""
+"""Checked calls into the CUDA driver. Only this module imports `cuda`."""
 
 import ctypes
 import os
 import threading
+import time
 import weakref
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
 from functools import lru_cache
@@ -13,11 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from bonsai_run.errors import BonsaiError, NoGpuError, OutOfMemoryError, warn
+from bonsai_run import system
+from bonsai_run.errors import (
+    BonsaiError,
+    GpuFaultError,
+    NoGpuError,
+    OutOfMemoryError,
+    PinnedMemoryError,
+    warn,
+)
 from bonsai_run.gpu import build
 from bonsai_run.gpu.abi import Card, Launch
-from bonsai_run.gpu.build import MODULES, TIERS, Binary, choose_binary
-from bonsai_run.system import available_memory
+from bonsai_run.gpu.build import MODULES, TIERS, choose_binary
 
 try:
     from cuda.bindings import driver as cu
@@ -64,12 +72,13 @@ def _call(name: str, *arguments: Any) -> Any:
         raise OutOfMemoryError(
             "the GPU ran out of memory; close other programs that use it, or lower `context`"
         )
+    system.gpu_fault.set()
     if status.name.endswith((*_FAULTS, "COOPERATIVE_LAUNCH_TOO_LARGE")):
-        raise BonsaiError(
+        raise GpuFaultError(
             f"a GPU kernel failed ({status.name}); "
             "if other programs share the GPU, try `engine=graph`"
         )
-    raise BonsaiError(
+    raise GpuFaultError(
         f"the CUDA driver reports {status.name} in {name}; see whether `nvidia-smi` works"
     )
 
@@ -110,7 +119,7 @@ def _limits() -> Card | None:
         card = Card(0, 0, 0)
     if card.tier not in TIERS or card.multiprocessors < 1:
         raise BonsaiError(
-            f"BONSAI_GPU_LIMITS={text} is not tier,multiprocessors,shared bytes, "
+            f"BONSAI_GPU_LIMITS={text} is not tier,multiprocessors,shared bytes[,L2 bytes], "
             "such as 80,28,101376"
         )
     return card
@@ -141,6 +150,9 @@ def _early_config(*shape: Any) -> Any:
 class Device:
     """One GPU, with its context and its kernels."""
 
+    can_time = True
+    setup_seconds = 0.0  # The time spent so far on loading kernels and capturing graphs.
+
     def __init__(self, index: int = 0, limits: Card | None = None) -> None:
         self._version = _start(index)
         self._device = _call("cuDeviceGet", index)
@@ -162,16 +174,25 @@ class Device:
             TIERS[0],
             attribute("MULTIPROCESSOR_COUNT"),
             attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            attribute("L2_CACHE_SIZE"),
         )
         limits = limits or _limits() or whole
         self._binary = choose_binary(capability, limits.tier)
         multiprocessors = min(whole.multiprocessors, limits.multiprocessors)
         self.card = Card(
-            self._binary.tier, multiprocessors, min(whole.shared_bytes, limits.shared_bytes)
+            self._binary.tier,
+            multiprocessors,
+            min(whole.shared_bytes, limits.shared_bytes),
+            min(whole.l2_bytes, limits.l2_bytes),
         )
+        self._capability = capability
+        if not build.is_checkout() and not self._binary.path("decode").exists():
+            self._binary = self._binary.as_ptx()  # The install was built for other cards.
         self._compile(MODULES)
         self.cooperative = bool(attribute("COOPERATIVE_LAUNCH"))
         self._is_integrated = bool(attribute("INTEGRATED"))
+        if self._is_integrated:  # There the driver's default is to sleep, and it wakes slowly.
+            cu.cuDevicePrimaryCtxSetFlags(self._device, cu.CUctx_flags.CU_CTX_SCHED_SPIN)
         self._context = _call("cuDevicePrimaryCtxRetain", self._device)
         self._modules: dict[str, Handle] = {}
         self._kernels: dict[str, Handle] = {}
@@ -195,7 +216,7 @@ class Device:
         except NoGpuError:
             if not self._binary.is_cubin:
                 raise
-            self._binary = Binary(self._binary.tier, self._binary.tier, is_cubin=False)
+            self._binary = self._binary.as_ptx()
             self._module("decode")
 
     def _compile(self, modules: Collection[str]) -> None:
@@ -203,8 +224,9 @@ class Device:
         if all(self._binary.path(module).exists() for module in modules):
             return
         if not build.is_checkout():
-            raise NoGpuError(
-                "this install has no compiled kernels; install the package again, on this system"
+            raise BonsaiError(
+                f"this install has no kernels for the {self.name}; install the package again, "
+                f"with BONSAI_TARGETS={self._capability} or BONSAI_TARGETS=all"
             )
         try:
             with self._saying_if_slow():
@@ -235,13 +257,21 @@ class Device:
         finally:
             notice.cancel()
 
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        # A nested block's time is counted once, since the outer block sets the total last.
+        start = time.perf_counter() - self.setup_seconds
+        yield
+        self.setup_seconds = time.perf_counter() - start
+
     def kernel(self, qualified_name: str) -> Handle:
         """Returns the kernel called "module.name", and loads its module if need be."""
         if qualified_name not in self._kernels:
             module, name = qualified_name.split(".")
-            function = _call("cuModuleGetFunction", self._module(module), name.encode())
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _call("cuFuncSetAttribute", function, limit, self.card.shared_bytes)
+            with self._setting_up():
+                function = _call("cuModuleGetFunction", self._module(module), name.encode())
+                _call("cuFuncSetAttribute", function, limit, self.card.shared_bytes)
             self._kernels[qualified_name] = function
         return self._kernels[qualified_name]
 
@@ -249,14 +279,41 @@ class Device:
     def arithmetic(self) -> str:
         """Names all that decides how this device rounds."""
         code = b"".join(self._binary.path(module).read_bytes() for module in MODULES)
-        return f"{self.name} {astuple(self.card)} {zlib.crc32(code):08x}"
+        card = self.card
+        shape = (card.tier, card.multiprocessors, card.shared_bytes)
+        return f"{self.name} {shape} {zlib.crc32(code):08x}"
+
+    @property
+    def description(self) -> str:
+        """Names the card and the driver, for a user's report."""
+        return f"{self.name}, sm_{self._capability}, {astuple(self.card)}, CUDA {self._version}"
+
+    @property
+    def identity(self) -> str:
+        """Changes with the card, the driver's CUDA version or the kernels. It is quick to find."""
+        paths = [self._binary.path(module) for module in MODULES]
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        return f"{self.description} {stamps}"
+
+    def read_nvml(self, reading: Callable[[Any, int], float]) -> float | None:
+        """Returns what `reading` gets from NVML's module and this card's handle, if it can."""
+        try:
+            from cuda.bindings import nvml
+
+            nvml.init_v2()
+            return reading(nvml, nvml.device_get_handle_by_pci_bus_id_v2(self.bus_id()))
+        except Exception:  # Old bindings, no library and no sensor each raise a different class.
+            return None
 
     def _memory(self) -> tuple[int, int]:
         """Returns the free bytes and the total."""
         self.enter()
         free, total = _call("cuMemGetInfo")
         if self._is_integrated:  # It shares the host's memory, and cached files count as used.
-            free = max(free, min(total, available_memory()))
+            free = max(free, min(total, system.available_memory()))
+        elif system.has_windows_driver():  # It reports a budget, part of which it would page out.
+            unused = self.read_nvml(lambda nvml, card: nvml.device_get_memory_info_v2(card).free)
+            free = free if unused is None else min(free, int(unused))
         return free, total
 
     def free_bytes(self) -> int:
@@ -275,19 +332,36 @@ class Device:
 
     def allocate_pinned(self, size: int) -> np.ndarray:
         """Allocates host memory that kernels can address too."""
-        address = int(_call("cuMemHostAlloc", size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        try:
+            address = int(_call("cuMemHostAlloc", size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        except OutOfMemoryError as error:
+            raise PinnedMemoryError(
+                f"the system refuses to pin {size / 1e6:.0f} MB more of the host's memory, "
+                "as WSL does past a limit"
+            ) from error
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    def allocate_staging(self, size: int) -> np.ndarray:
+        """Allocates host memory for copies. It is pinned, and so faster, if the system allows."""
+        try:
+            return self.allocate_pinned(size)
+        except PinnedMemoryError:
+            return np.empty(size, np.uint8)
 
     def stream(self) -> Handle:
         return _call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
-    def event(self) -> Handle:
-        return _call("cuEventCreate", cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    def event(self, is_timed: bool = False) -> Handle:
+        return _call("cuEventCreate", 0 if is_timed else cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+    def seconds_between(self, start: Handle, end: Handle) -> float:
+        return float(_call("cuEventElapsedTime", start, end)) / 1000
 
     def free(self, thing: Handle) -> None:
         """Frees what this device made. It never raises, which would hide an earlier failure."""
         if isinstance(thing, np.ndarray):
-            cu.cuMemFreeHost(thing.ctypes.data)
+            if not thing.flags.owndata:  # NumPy frees what was not pinned.
+                cu.cuMemFreeHost(thing.ctypes.data)
         else:
             getattr(cu, _DESTROYERS.get(type(thing).__name__, "cuMemFree"))(thing)
 
@@ -338,6 +412,10 @@ class Device:
             _call("cuLaunchKernel", kernel, *shape, arguments, 0)
 
     def capture(self, launches: list[Launch], stream: Handle) -> Handle:
+        with self._setting_up():
+            return self._capture(launches, stream)
+
+    def _capture(self, launches: list[Launch], stream: Handle) -> Handle:
         _call(
             "cuStreamBeginCapture",
             stream,
@@ -350,6 +428,7 @@ class Device:
             graph = _call("cuStreamEndCapture", stream)
         executable = _call("cuGraphInstantiate", graph, 0)
         _call("cuGraphDestroy", graph)
+        _call("cuGraphUpload", executable, stream)  # Otherwise the first replay would be slow.
         return executable
 
     def replay(self, graph: Handle, stream: Handle) -> None:

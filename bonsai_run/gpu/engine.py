@@ -23,6 +23,7 @@ from bonsai_run.engine import (
     ignore,
 )
 from bonsai_run.errors import BonsaiError, NotFiniteError, OutOfMemoryError
+from bonsai_run.eviction import Eviction
 from bonsai_run.files.packs import Floats
 from bonsai_run.gpu import abi, encode, fit, wide
 from bonsai_run.gpu.abi import Buffer, Buffers, Launch
@@ -36,9 +37,12 @@ from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.prefill import Passes
 from bonsai_run.gpu.sequence import GpuSequence, Sequences
 from bonsai_run.gpu.step import OneRowStep, RowsStep, write_tables
-from bonsai_run.gpu.vram import HEADROOM_BYTES, SLACK_BYTES, VramUse, choose_plan, vram_needed
+from bonsai_run.gpu.timer import StepTimer
+from bonsai_run.gpu.vram import HEADROOM_BYTES, SLACK_BYTES, PlanChooser, VramUse, vram_needed
 from bonsai_run.gpu.weights import upload_weights
 from bonsai_run.gpu.wide import WideSteps
+from bonsai_run.options.settings import MTP
+from bonsai_run.timing import StepKind, StepTimes, Work
 
 if TYPE_CHECKING:
     from bonsai_run.gpu.driver import Device
@@ -55,8 +59,8 @@ class GpuEngine(Engine[GpuSequence]):
     """Uploads a plan's weights, unless they would leave no room for `least_context` tokens.
 
     With `mega`, a step of one row is one cooperative kernel. With `multi_row`, so is a step of up
-    to STEP_ROWS rows, and otherwise that is a wide step. `timed` steps record their timeline.
-    This thread calls `overlap` while other threads upload the weights.
+    to STEP_ROWS rows, and otherwise that is a wide step. Without `may_go_wide`, there are none.
+    `timed` steps record their timeline. This thread calls `overlap` during the upload.
     """
 
     max_pending_steps = 4
@@ -69,10 +73,12 @@ class GpuEngine(Engine[GpuSequence]):
         mega: bool = True,
         multi_row: bool = True,
         least_context: int = 0,
-        compact: str = "auto",
+        chooser: PlanChooser | None = None,
         progress: Progress = ignore,
         overlap: Callable[[], object] = ignore,
         timed: bool = False,
+        may_go_wide: bool = True,
+        times_steps: bool = True,
     ) -> None:
         if mega and not device.cooperative:
             raise BonsaiError("this GPU cannot launch cooperative kernels; use `engine=graph`")
@@ -89,19 +95,24 @@ class GpuEngine(Engine[GpuSequence]):
         self.alignment = abi.DELTA_SPAN if plan.sequence.recurrent_bytes else 1
         self.max_drafts = plan.drafter.model.max_drafts if plan.drafter else 0
         self.drafter: GpuDrafter | None = None
-        self._compact = compact
+        self.times = StepTimes(times_steps and device.can_time)
+        self._may_go_wide = may_go_wide
+        self._chooser = chooser or PlanChooser(card)
         self._use = VramUse(plan, card)
         self._wide: WideSteps | None = None
         self._long: _LongPasses | None = None
         self.stream = stream = Stream(device)
         self._close = weakref.finalize(self, stream.close)
         self._close.atexit = False
+        self._timer = StepTimer(stream, self.times)
         try:
-            self.fit_context(ContextNeed.exactly(least_context))
+            self._use.fit_context(
+                self._usable_bytes(least_context), ContextNeed.exactly(least_context)
+            )
             self.buffers = self._allocate_scratch(timed)
+            self.mailboxes = Mailboxes(stream, plan.config.vocabulary, self.max_pending_steps)
             self.buffers |= upload_weights(stream, plan, self.geometry, progress, overlap)
             self.folded = choose_folded(stream, plan, self.buffers)
-            self.mailboxes = Mailboxes(stream, plan.config.vocabulary, self.max_pending_steps)
             self._sequences = Sequences(stream, plan, self.buffers)
             self.one_row_step = OneRowStep(stream, plan, self.geometry, self.buffers, mega)
             self.short_passes = Passes(plan, card, self.buffers, self.folded, abi.PREFILL_TOKENS)
@@ -151,8 +162,20 @@ class GpuEngine(Engine[GpuSequence]):
         """Returns the VRAM that the engine may use, including what it holds already."""
         return self.stream.limit(self._use.with_headroom(context) - SLACK_BYTES) + SLACK_BYTES
 
+    @cached_property
+    def _use_without_drafter(self) -> VramUse:
+        return VramUse(self.plan.evicting({Eviction.OPTIONAL_DRAFTER}), self.device.card)
+
     def fit_context(self, need: ContextNeed) -> int:
-        return self._use.fit_context(self._usable_bytes(need.wanted), need)
+        usable = self._usable_bytes(need.wanted)
+        if usable >= self._use.with_headroom(need.wanted):
+            return need.wanted
+        return self._use_without_drafter.fit_context(usable, need)
+
+    def context_before_reload(self, context: int) -> int:
+        if not self.plan.has_optional_drafter:
+            return context
+        return min(context, self._use.largest_context(self._usable_bytes(context) - HEADROOM_BYTES))
 
     def would_reload_smaller(self, need: ContextNeed) -> bool:
         usable = self._usable_bytes(need.wanted)
@@ -160,9 +183,18 @@ class GpuEngine(Engine[GpuSequence]):
             return False
         self.plan.checkpoint.container.file.check_unchanged()
         card = self.device.card
-        plan = choose_plan(self.plan, card, self._compact, usable, need._replace(sequences=1))
+        plan = self._chooser.choose(self.plan, usable, need._replace(sequences=1))
+        if plan is self.plan:
+            return False
         needed = sum(vram_needed(plan, card, need.least))
         return needed <= usable and needed < sum(vram_needed(self.plan, card, need.least))
+
+    def would_reload_faster(self, need: ContextNeed) -> bool:
+        losses = self.plan.evicted - {Eviction.EMBEDDING}
+        if not losses:
+            return False
+        plan = self._chooser.choose(self.plan.restored(), self._usable_bytes(need.wanted), need)
+        return plan.evicted - {Eviction.EMBEDDING} < losses
 
     def vram(self) -> Vram:
         weights = self._use.empty.weights
@@ -181,7 +213,7 @@ class GpuEngine(Engine[GpuSequence]):
         return np.stack([layer.mean(axis=1) for layer in keys])
 
     def reserve_batch(self, rows: int) -> int:
-        if rows <= self.base_batch_rows:
+        if rows <= self.base_batch_rows or not self._may_go_wide:
             return self.base_batch_rows
         width = wide.width_for(rows)
         if self._wide and width <= self._wide.rows:
@@ -305,10 +337,13 @@ class GpuEngine(Engine[GpuSequence]):
         assert self._wide, "`reserve_batch` must come first"
         return self._wide
 
-    def decode(self, rows: list[DecodeRow[GpuSequence]]) -> PendingStep:
+    def decode(self, rows: list[DecodeRow[GpuSequence]], depth: int = 0) -> PendingStep:
         self.device.enter()
-        step = self._step_for(len(rows))
         run_lengths = Counter(row.sequence for row in rows)
+        has_drafts = len(run_lengths) < len(rows)
+        setup_seconds = self.device.setup_seconds
+        step = self._step_for(len(rows))
+        step.set_up(len(rows), has_drafts)
         encoded = [
             self._queue_row(
                 row, 0 if row.is_draft else run_lengths[row.sequence], step is self._wide
@@ -316,19 +351,23 @@ class GpuEngine(Engine[GpuSequence]):
             for row in rows
         ]
         mailbox = self.mailboxes.take()
-        step.forward(
-            self.mailboxes.tables(mailbox, encoded, [row.params for row in rows]), len(rows)
-        )
+        tables = self.mailboxes.tables(mailbox, encoded, [row.params for row in rows])
+        kind = StepKind.of(Work.VERIFY if has_drafts else Work.PLAIN, len(rows), depth)
+        timing = self._timer.start(kind, is_warm=self.device.setup_seconds == setup_seconds)
+        step.forward(tables, len(rows))
+        self._timer.stop(timing)
         # Logits are read now, because sampling applies masks and penalties to them in place.
         logits: list[Floats | None] = [
             self.stream.read(step.logits(index), np.float32) if row.params.with_logits else None
             for index, row in enumerate(rows)
         ]
-        return PendingDecode(step, self.mailboxes, mailbox, rows, logits)
+        return PendingDecode(step, self.mailboxes, mailbox, rows, logits, self._timer, timing)
 
     def draft(
         self, sequence: GpuSequence, anchor: int, count: int, min_probability: float = 0
     ) -> list[int]:
         assert self.drafter
         self.device.enter()
-        return self.drafter.draft(sequence, anchor, count, min_probability)
+        passes = count if self.plan.drafter and self.plan.drafter.model.kind == MTP else 1
+        with self._timer.drafting(passes, len(sequence.tokens) + 1):
+            return self.drafter.draft(sequence, anchor, count, min_probability)

@@ -24,6 +24,9 @@ _MANY_BLOCK_BYTES = 128 << 10
 _MIN_ROWS_SLOTS = 2
 _MAX_ROWS_SHARED_BYTES = 195 << 10  # More would halve an H100's L1, which slows attention.
 _ALIGNMENT = 256
+# The fractions of L2 that a step fills ahead: with the KV cache for one row, and else with weights.
+_CACHE_LOOK_AHEAD = 0.5
+_WEIGHTS_LOOK_AHEAD = 0.21
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Geometry:
     in_flight: int
     in_flight_ahead: int
     max_splits: int
+    look_ahead_bytes: int
 
     @property
     def shared_bytes(self) -> int:
@@ -119,7 +123,10 @@ def fit_geometry(plan: Plan, card: Card) -> Geometry:
         slots -= slots % abi.TEAMS
     elif card.tier == 80 and slots > in_flight:  # Two warps take turns at filling them.
         slots -= slots % 2
-    return Geometry(blocks, ring_offset, slots, slot_bytes, in_flight, in_flight_ahead, splits)
+    look_ahead = card.l2_share(_CACHE_LOOK_AHEAD)
+    return Geometry(
+        blocks, ring_offset, slots, slot_bytes, in_flight, in_flight_ahead, splits, look_ahead
+    )
 
 
 def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
@@ -146,6 +153,7 @@ def fit_rows_geometry(plan: Plan, card: Card) -> Geometry | None:
         slot_bytes=slot_bytes,
         in_flight=in_flight,
         in_flight_ahead=in_flight - 1,
+        look_ahead_bytes=card.l2_share(_WEIGHTS_LOOK_AHEAD),
     )
 
 

@@ -59,14 +59,14 @@ class Mailboxes:
     def __init__(self, stream: Stream, vocabulary: int, count: int) -> None:
         self._stream = stream
         self._vocabulary = vocabulary
-        memory = stream.adopt(stream.device.allocate_pinned(count * _MAILBOX_BYTES))
+        memory = stream.allocate_pinned(count * _MAILBOX_BYTES)
         self.take = cycle([Mailbox(stream, part) for part in memory.reshape(count, -1)]).__next__
 
     @cached_property
     def _masks(self) -> np.ndarray:
         """A mask for each row. One set is enough, since a masked step waits for all before it."""
         size = 4 * abi.WIDE_ROWS * abi.ceil_div(self._vocabulary, 32)
-        masks: np.ndarray = self._stream.adopt(self._stream.device.allocate_pinned(size))
+        masks = self._stream.allocate_pinned(size)
         return masks.view(np.uint32).reshape(abi.WIDE_ROWS, -1)
 
     def fill_masks(self, masks: list[Mask | None]) -> None:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from bonsai_run.errors import OutOfMemoryError
+from bonsai_run.errors import OutOfMemoryError, PinnedMemoryError
 from bonsai_run.gpu.abi import Buffer, Buffers, Launch
 from bonsai_run.gpu.fit import aligned_size, total_size
 from bonsai_run.gpu.vram import SLACK_BYTES
@@ -76,8 +76,20 @@ class Stream:
         self.held += size
         return buffer
 
-    def allocate_on_host(self, size: int) -> Buffer:
-        pinned = self.device.allocate_pinned(max(size, 1))
+    def allocate_pinned(self, size: int) -> np.ndarray:
+        """Allocates and adopts host memory for kernels, if need be at the uploads' expense."""
+        while True:
+            try:
+                return self.adopt(self.device.allocate_pinned(size))
+            except PinnedMemoryError:
+                if not self.spare_pinned:
+                    raise
+                self.release(self.spare_pinned.pop())
+
+    def allocate_on_host(self, size: int, must_pin: bool) -> Buffer:
+        """Allocates host memory. Kernels can address it only if `must_pin` is set."""
+        allocate = self.device.allocate_pinned if must_pin else self.device.allocate_staging
+        pinned = allocate(max(size, 1))
         buffer = Buffer(pinned.ctypes.data, size)
         self._buffers[buffer] = pinned
         return buffer

@@ -3,7 +3,6 @@
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,17 +46,10 @@ class GpuMeter(Meter):
         self._joules = self._energy()
         self._started = time.perf_counter()
 
-    def _read(self, reading: Callable[[Any, int], float]) -> float | None:
-        try:
-            from cuda.bindings import nvml
-
-            nvml.init_v2()
-            return reading(nvml, nvml.device_get_handle_by_pci_bus_id_v2(self._device.bus_id()))
-        except Exception:  # Old bindings, no library and no sensor each raise a different class.
-            return None
-
     def _energy(self) -> float | None:
-        return self._read(lambda nvml, card: nvml.device_get_total_energy_consumption(card) / 1000)
+        return self._device.read_nvml(
+            lambda nvml, card: nvml.device_get_total_energy_consumption(card) / 1000
+        )
 
     def _watts(self) -> float | None:
         """Returns the whole card's mean power since `start`."""
@@ -73,7 +65,9 @@ class GpuMeter(Meter):
         return (joules - self._joules) / seconds
 
     def read(self, depth: int) -> dict[str, float | None]:
-        celsius = self._read(lambda nvml, card: nvml.device_get_temperature_v(card, _DIE_SENSOR))
+        celsius = self._device.read_nvml(
+            lambda nvml, card: nvml.device_get_temperature_v(card, _DIE_SENSOR)
+        )
         # Only the benchmark needs a snapshot, so it is not counted.
         snapshot = self._plan.sequence.snapshot_bytes if depth else 0
         return {

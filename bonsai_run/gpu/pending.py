@@ -12,6 +12,7 @@ from bonsai_run.gpu.ops import Handoff
 from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.sequence import GpuSequence
 from bonsai_run.gpu.step import OneRowStep, RowsStep, sample_args, sample_launch, write_tables
+from bonsai_run.gpu.timer import StepTimer, Timing
 from bonsai_run.gpu.wide import WideSteps
 
 
@@ -22,6 +23,8 @@ class PendingDecode:
     mailbox: Mailbox
     rows: list[DecodeRow[GpuSequence]]
     logits: list[Floats | None]  # For the rows that want them.
+    timer: StepTimer
+    timing: Timing | None
 
     def sample(self, masks: list[Mask | None]) -> None:
         self.mailboxes.fill_masks(masks)
@@ -33,6 +36,7 @@ class PendingDecode:
 
     def collect(self) -> list[Sampled | None]:
         results = self.mailbox.collect([row.params for row in self.rows], self.logits)
+        self.timer.collect(self.timing)
         pairs = zip(self.rows, results, strict=True)
         return [row.sequence.finish_row(row, sampled) for row, sampled in pairs]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from bonsai_run.engine import KvTypes
 from bonsai_run.eviction import Eviction
@@ -37,12 +37,19 @@ class Plan(Layers):
         evicted: frozenset[Eviction] = frozenset(),
         is_drafter_optional: bool = False,
     ) -> None:
+        self._replan = cache(
+            partial(
+                Plan,
+                checkpoint,
+                kv,
+                drafter,
+                hidden_states,
+                is_drafter_optional=is_drafter_optional,
+            )
+        )
         if is_drafter_optional and Eviction.OPTIONAL_DRAFTER in evicted:
             drafter = None
         self.has_optional_drafter = is_drafter_optional and drafter is not None
-        self._replan = partial(
-            Plan, checkpoint, kv, drafter, hidden_states, is_drafter_optional=is_drafter_optional
-        )
         if drafter:
             points = tuple(2 * layer for layer in drafter.target_layers)
             hidden_states = HiddenStates(points, _DRAFTER_POSITIONS)
@@ -60,6 +67,7 @@ class Plan(Layers):
         self.argmax = Op(OpKind.ARGMAX, "argmax", input=Handoff.LOGITS, serial=_HEAD_SERIAL)
         self.forward = [self.embed, *self.layers, self.head]
         self.ops = [*self.forward, self.argmax]
+        sequence.target_token_bytes = sequence.token_bytes
         self.drafter = DraftPlan(drafter, checkpoint, self.sequence) if drafter else None
 
     def evicting(self, evictions: Set[Eviction]) -> "Plan":
@@ -67,7 +75,18 @@ class Plan(Layers):
         more = set(evictions - self.evicted)
         if not self.has_optional_drafter:
             more.discard(Eviction.OPTIONAL_DRAFTER)
-        return self._replan(evicted=self.evicted | more) if more else self
+        return self._with_evicted(self.evicted | more)
+
+    def restored(self) -> "Plan":
+        """Returns the plan that gives nothing up."""
+        return self._with_evicted(frozenset())
+
+    def _with_evicted(self, evicted: frozenset[Eviction]) -> "Plan":
+        if evicted == self.evicted:
+            return self
+        plan = self._replan(evicted=evicted)
+        plan._replan = self._replan  # Planning takes milliseconds, so all variants share a cache.
+        return plan
 
     def _check_limits(self) -> None:
         config = self.config

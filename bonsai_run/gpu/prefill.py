@@ -124,7 +124,9 @@ class PassBuilder:
             args.whole_tokens = self._unadded.whole_tokens
             self._unadded = None
         kernel, threads = self._prepare_kernel(count)
-        shared_bytes = abi.PREPARE_HEADER_BYTES + 2 * op.matrix.columns * abi.CHUNK_WIDTH
+        shared_bytes = 2 * op.matrix.columns * abi.CHUNK_WIDTH
+        if args.is_folded or self.next_input.source == InputSource.FROM_RESIDUAL:
+            shared_bytes += abi.PREPARE_RESULT_BYTES
         self.add(kernel, count, threads, shared_bytes, args)
 
     def _segments(self, matrix: FusedMatrix) -> int:

@@ -184,7 +184,7 @@ class GpuSequence(Sequence):
         try:
             state = self._stream.allocate(self._plan.snapshot_bytes, HEADROOM_BYTES)
         except OutOfMemoryError:  # No kernel reads a snapshot, so it may lie on the host.
-            state = self._stream.allocate_on_host(self._plan.snapshot_bytes)
+            state = self._stream.allocate_on_host(self._plan.snapshot_bytes, must_pin=False)
         snapshot = Snapshot(len(self.tokens), state)
         weakref.finalize(snapshot, self._stream.free, state).atexit = False
         self._shared.feed_drafter(self)
@@ -202,13 +202,23 @@ class GpuSequence(Sequence):
     def save(self, snapshot: Snapshot, start: int = 0) -> Iterator[Bytes]:
         device = self._stream.device
         device.enter()
-        pinned = device.allocate_pinned(PIECE_BYTES)
+        pinned = device.allocate_staging(PIECE_BYTES)
         try:
             parts = self._cached(start, snapshot.length) + self._parts_of(snapshot.state)
             for piece in _pieces(parts):
                 yield device.read(piece.address, pinned[: piece.size], self._stream.handle)
         finally:
             device.free(pinned)
+
+    def without_drafter(self, pieces: list[Bytes]) -> list[Bytes]:
+        if not pieces or not self._plan.hidden_state_bytes:
+            return pieces
+        length = len(self.tokens)
+        strips = zip(self._shared.strips, self._cached(0, length), strict=True)
+        of_target = [part for strip, part in strips if strip.offset < self._plan.target_token_bytes]
+        cache_end = len(_pieces(self._cached(0, length)))
+        state_end = cache_end + len(_pieces(self._recurrent(length)[:1]))
+        return pieces[: len(_pieces(of_target))] + pieces[cache_end:state_end]
 
     def load(self, tokens: list[int], read_piece: PieceReader) -> None:
         self.check_room(len(tokens))

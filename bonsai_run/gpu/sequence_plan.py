@@ -56,6 +56,7 @@ class SequencePlan:
         self.log_bytes = 0
         self.planes = [Plane(0, 1, (_TOKEN_ID_BYTES,))]
         self.token_bytes = _TOKEN_ID_BYTES
+        self.target_token_bytes = 0  # The part of `token_bytes` before a drafter's planes.
 
     def add_recurrent(self, size: int) -> int:
         """Adds recurrent state, and returns its offset."""

@@ -19,7 +19,7 @@ from bonsai_run.gpu.ops import Handoff, Op
 from bonsai_run.gpu.plan import Plan
 
 _LIGHT_SAMPLE_THREADS = 256
-_PREFETCHED_BYTES = 256 << 10  # In a graph, each block asks for this much of the next matrix.
+_GRAPH_PREFETCH = 0.66  # In a graph, each kernel fills this fraction of L2 with the next matrix.
 _GRAPH_SLOTS = 12  # A graph's ring starts empty in each kernel. 8 and 23 are 3% slower on an H100.
 
 
@@ -168,12 +168,19 @@ class OneRowStep(NarrowStep):
 
     @cached_property
     def _graph(self) -> Any:
+        share = self.stream.device.card.l2_share(_GRAPH_PREFETCH)
         launches = []
         for index in range(len(self.ops)):
             matmul_follows = any(op.kind in abi.MATMULS for op in self.ops[index + 1 : index + 2])
-            prefetched_bytes = _PREFETCHED_BYTES if matmul_follows else 0
+            prefetched_bytes = share if matmul_follows else 0
             launches.append(self.launch(range(index, index + 1), prefetched_bytes, early=index > 0))
         return self.stream.capture(launches)
+
+    def set_up(self, rows: int, has_drafts: bool) -> None:
+        """Does the work that only the first such step needs, so that it is not timed."""
+        self.stream.device.kernel(self._kernel)
+        if not self._mega:
+            self._graph  # noqa: B018
 
     def forward(self, tables: list[Any], rows: int) -> None:
         if self._mega:
@@ -218,6 +225,9 @@ class RowsStep(NarrowStep):
             )
             for rows in range(1, abi.STEP_ROWS + 1)
         }
+
+    def set_up(self, rows: int, has_drafts: bool) -> None:
+        self.stream.device.kernel(self._kernel)
 
     def forward(self, tables: list[Any], rows: int) -> None:
         self._launch_with(self._forward[rows], *tables)

@@ -1,13 +1,13 @@
 """Works out the VRAM that a plan needs, and which plan and context fit. It needs no GPU."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from ctypes import sizeof
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from bonsai_run.engine import ContextNeed, KvType, Vram
 from bonsai_run.errors import OutOfMemoryError
-from bonsai_run.eviction import Eviction
+from bonsai_run.eviction import LOADING_EVICTIONS, Eviction
 from bonsai_run.gpu import abi, fit
 from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.fit import total_size
@@ -17,6 +17,7 @@ SLACK_BYTES = 160 << 20  # For upload buffers, kernels, graphs and the allocator
 # Windows crawls when VRAM is full, so this much stays free unless the user asks for the context.
 HEADROOM_BYTES = 512 << 20
 _SHORT_ANSWER_TOKENS = 2048  # An answer of this length matters more than the headroom.
+_DRAFTED_TOKENS = 512  # An optional drafter is loaded if this much of an answer fits beside it.
 _JOB_ITEM_TOKENS = 384  # A job's item starts with about this much context.
 _ADVICE_MARGIN_BYTES = 16 << 20  # The next run may find a little less free.
 _FREE_FOR_WIDE_STEPS = frozenset({Eviction.OPTIONAL_DRAFTER, Eviction.EMBEDDING})
@@ -45,31 +46,79 @@ def has_room(plan: Plan, card: Card, free: int, context: int) -> bool:
     return sum(vram_needed(plan, card, context)) + HEADROOM_BYTES <= free
 
 
-def choose_plan(first: Plan, card: Card, compact: str, free: int, need: ContextNeed) -> Plan:
-    """Gives things up, in the order of `Eviction`, until the wanted context fits or none is left.
+@dataclass(frozen=True)
+class PlanChooser:
+    """Chooses what a model gives up on a card. `compact` is the user's option."""
 
-    If a job's sequences do not all fit, it also gives up whatever costs a wide step nothing.
-    """
+    card: Card
+    compact: str = "auto"
+    can_pin_embedding: bool = True
 
-    def fits(plan: Plan) -> bool:
-        keeps_headroom = plan.has_optional_drafter or need.wanted > need.least
-        headroom = HEADROOM_BYTES if keeps_headroom else 0
-        return sum(vram_needed(plan, card, need.wanted)) + headroom <= free
+    def _evicting(self, plan: Plan, evictions: Set[Eviction]) -> Plan:
+        ruled_out = set() if self.can_pin_embedding else {Eviction.EMBEDDING}
+        if self.compact == "off":
+            ruled_out.add(Eviction.TWO_BIT_LAYOUT)
+        return plan.evicting(evictions - ruled_out)
 
-    forced = set(COMPACT_EVICTIONS) if compact == "on" else set()
-    job_bytes = need.sequences * first.sequence.size(_JOB_ITEM_TOKENS)
-    if need.sequences > 1 and not has_room(first, card, free - job_bytes, 0):
-        forced |= _FREE_FOR_WIDE_STEPS
-    allowed = {Eviction.OPTIONAL_DRAFTER, Eviction.EMBEDDING}
-    if compact != "off":
-        allowed.add(Eviction.TWO_BIT_LAYOUT)
-    plan = first.evicting(forced)
-    for eviction in Eviction:
-        if eviction in allowed:
-            if fits(plan):
+    def _first_that_fits(self, plan: Plan, free: int, need: ContextNeed) -> Plan:
+        for eviction in LOADING_EVICTIONS:
+            keeps_headroom = plan.has_optional_drafter or need.wanted > need.least
+            headroom = HEADROOM_BYTES if keeps_headroom else 0
+            if sum(vram_needed(plan, self.card, need.wanted)) + headroom <= free:
                 break
-            plan = plan.evicting({eviction})
-    return plan
+            plan = self._evicting(plan, {eviction})
+        return plan
+
+    def choose(self, first: Plan, free: int, need: ContextNeed) -> Plan:
+        """Gives things up, in the order of `Eviction`, until the wanted context fits.
+
+        Few answers use all that they want. So an optional drafter stays if the start of the answer
+        fits beside it, and goes when the cache needs the room. If a job's sequences do not all
+        fit, the job also gives up whatever costs a wide step nothing.
+        """
+        forced = set(COMPACT_EVICTIONS) if self.compact == "on" else set()
+        job_bytes = need.sequences * first.sequence.size(_JOB_ITEM_TOKENS)
+        if need.sequences > 1 and not has_room(first, self.card, free - job_bytes, 0):
+            forced |= _FREE_FOR_WIDE_STEPS
+        if need.rules_out_drafter:
+            forced.add(Eviction.OPTIONAL_DRAFTER)
+        first = self._evicting(first, forced)
+        plan = self._first_that_fits(first, free, need)
+        if first.has_optional_drafter and not plan.drafter:
+            start = min(need.wanted, max(need.least, need.likely_prompt) + _DRAFTED_TOKENS)
+            others = plan.evicted - {Eviction.OPTIONAL_DRAFTER}
+            for evicted in (others, others | {Eviction.EMBEDDING}):
+                with_drafter = self._evicting(first, evicted)
+                if has_room(with_drafter, self.card, free, start):
+                    return with_drafter
+        return plan
+
+
+def describe_evictions(plan: Plan, card: Card, free: int, need: ContextNeed) -> str:
+    """Tells the user what a plan gives up, and why. The text is empty if it gives up nothing."""
+    losses = []
+    if Eviction.OPTIONAL_DRAFTER in plan.evicted:
+        losses.append("the MTP block's drafts")
+    if plan.on_host:
+        losses.append("the embedding's place in VRAM")
+    if any(matrix.layout.base3 for matrix in plan.matmuls):
+        losses.append("the faster layout of 2 bits a weight")
+    if not losses:
+        return ""
+    whole = plan.restored()
+    needed = sum(vram_needed(whole, card, need.wanted)) + HEADROOM_BYTES
+    reason = "`compact=on` asks for that"
+    if needed > free:
+        reason = (
+            f"{need.wanted} tokens of context would need {gigabytes(needed)} with headroom, "
+            f"and {gigabytes(free)} are free; a lower `max_tokens` or `cache_type_k=q4_0` "
+            "`cache_type_v=q4_0` needs less"
+        )
+    elif need.sequences > 1:
+        reason = f"{need.sequences} items at once need the room; a lower `parallel` needs less"
+    elif need.rules_out_drafter:
+        reason = "a long answer needed the room"
+    return f"{' and '.join(losses)}, because {reason}"
 
 
 class VramUse:
@@ -81,7 +130,7 @@ class VramUse:
         self.empty = vram_needed(plan, card, 0)
         self._fixed = self.empty.weights + self.empty.scratch
 
-    def _largest_context(self, free: int) -> int:
+    def largest_context(self, free: int) -> int:
         contexts = range(self._plan.config.context + 1)
         return bisect_right(contexts, free - self._fixed, key=self._plan.sequence.size) - 1
 
@@ -93,10 +142,10 @@ class VramUse:
         """Returns as much of the wanted context as `free` bytes allow, or raises with advice."""
         if self.with_headroom(need.wanted) <= free:
             return need.wanted
-        largest = self._largest_context(free)
+        largest = self.largest_context(free)
         if largest < need.least:
             raise OutOfMemoryError(self._advice(free, need.least))
-        roomy = self._largest_context(free - HEADROOM_BYTES)
+        roomy = self.largest_context(free - HEADROOM_BYTES)
         return min(need.wanted, largest, max(need.least + _SHORT_ANSWER_TOKENS, roomy))
 
     def _advice(self, free: int, context: int) -> str:
@@ -110,7 +159,7 @@ class VramUse:
         if remedies:
             message += f"they fit with {', or with '.join(remedies)}; otherwise "
         margin = min(_ADVICE_MARGIN_BYTES, max(0, free - self._fixed) // 8)
-        largest = self._largest_context(free - margin)
+        largest = self.largest_context(free - margin)
         if largest > 0:
             return message + f"the largest that fits is `context={largest}`"
         return message + "use a smaller model"

@@ -105,7 +105,7 @@ def upload_pieces(
             if stream.spare_pinned and len(stream.spare_pinned[-1]) >= buffer_bytes:
                 return stream.spare_pinned.pop()
         size = ceil_div(buffer_bytes, _PINNED_ALIGNMENT) * _PINNED_ALIGNMENT
-        return stream.adopt(device.allocate_pinned(size))
+        return stream.adopt(device.allocate_staging(size))
 
     def work() -> None:
         device.enter()
@@ -167,7 +167,7 @@ def upload_weights(
     tensors = plan.checkpoint.tensors
     buffers = carve(stream.allocate(total_size(sizes)), sizes)
     for name in plan.on_host:
-        buffers[name] = stream.allocate_on_host(plan.matrices[name].size)
+        buffers[name] = stream.allocate_on_host(plan.matrices[name].size, must_pin=True)
     places = {
         name: partial(_repack, matrix, buffers[matrix.name].part(tile * matrix.tile_bytes))
         for matrix in plan.matrices.values()

@@ -14,7 +14,7 @@ from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.step import Replayer, sample_args, sample_launch, step_struct, write_tables
 
 WIDTHS = (16, 32, abi.WIDE_ROWS)
-_PREFETCHED_STATE_BYTES = 170 << 10  # For each multiprocessor. More would crowd L2.
+_STATE_PREFETCH = 0.44  # The matmul before a delta rule fills this fraction of L2 with its state.
 _OP_SHARED_BYTES = abi.HEADER_BYTES + abi.MIXER_BYTES + abi.WIDE_ROWS * (sizeof(abi.Row) + 4)
 
 
@@ -123,7 +123,9 @@ class WideSteps:
             args.tables = buffers["table"].address
             args.state = following.state
             args.state_bytes = 4 * self._plan.config.inner * abi.DELTA_SIZE
-            args.prefetched_bytes = _PREFETCHED_STATE_BYTES * self._card.multiprocessors
+            args.prefetched_bytes = (
+                self._card.l2_share(_STATE_PREFETCH) * self._card.multiprocessors
+            )
         return _matmul_launch(args, op.matrix.layout, self._card)
 
     def _op_launches(
@@ -178,12 +180,15 @@ class WideSteps:
             args = abi.WideArgs(step, phase=encode.phase(op, buffers), before=args.phase)
             yield from self._op_launches(args, before, op, following, has_drafts)
 
-    def forward(self, tables: list[Any], rows: int) -> None:
+    def set_up(self, rows: int, has_drafts: bool) -> None:
         width = width_for(rows)
-        has_drafts = sum(table.rows.sequences for table in tables) < rows
         if (width, has_drafts) not in self._graphs:
             launches = list(self.launches(width, has_drafts))
             self._graphs[width, has_drafts] = self._stream.capture(launches)
+
+    def forward(self, tables: list[Any], rows: int) -> None:
+        width = width_for(rows)
+        has_drafts = sum(table.rows.sequences for table in tables) < rows
         write_tables(self._stream, self._buffers["table"], *tables, count=width // abi.STEP_ROWS)
         self._stream.replay(self._graphs[width, has_drafts])
 

@@ -13,6 +13,7 @@ from bonsai_run.errors import MAX_CHARACTERS, BonsaiError, Json, check_json, che
 _MAX_LINE = MAX_CHARACTERS + len("\r\n")
 _MAX_SKIPPED = 16 * MAX_CHARACTERS  # A line that goes on past this is taken to be endless.
 _PREFETCHED_ITEMS = 16
+_WAIT_SECONDS = 0.2  # Windows handles Ctrl-C only between two waits.
 _LINE_ADVICE = 'write one object a line, like {"prompt": "Hello"}'
 _IS_ARRAY = "is a JSON array; `jq -c '.[]'` turns it into one object a line"
 
@@ -136,10 +137,13 @@ class Prefetcher:
         """Returns the next item, or None if it has not arrived. After the last, StopIteration."""
         if not self._may_block:
             return next(self._items)
-        try:
-            item = self._arrived.get(wait)
-        except queue.Empty:
-            return None
+        while True:
+            try:
+                item = self._arrived.get(wait, _WAIT_SECONDS)
+                break
+            except queue.Empty:
+                if not wait:
+                    return None
         if isinstance(item, Exception):
             raise item
         return item

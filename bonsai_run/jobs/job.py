@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from bonsai_run import system
 from bonsai_run.cli import output
 from bonsai_run.cli.commands import RunOptions
 from bonsai_run.cli.console import Console
@@ -124,7 +125,7 @@ class Job:
             item = self._running.pop(outcome.place, None)
             if not item:  # After an interrupt, an outcome may come a second time.
                 return
-            if os.isatty(1):
+            if system.is_terminal(1):
                 self._console.end_line()
             self._write_result(item, outcome)
             self._progress.add(item, outcome)

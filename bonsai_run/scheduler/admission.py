@@ -30,6 +30,8 @@ _LOOKAHEAD_TOKENS = WIDE_ROWS + 16
 # A sequence grows by an eighth of its length, so copying it costs a constant time for each token.
 _GROWTH_DIVISOR = 8
 _MIN_GROWTH_TOKENS = 128
+# After this many lone requests in a row that could have had faster weights, those are loaded.
+_REQUESTS_BEFORE_FASTER_RELOAD = 3
 
 LoadWeights = Callable[[ContextNeed, Progress, Callable[[], object]], PrefixCache]  # `Loader.load`
 
@@ -89,6 +91,7 @@ class Admission:
         self._context = context
         self._pending = pending
         self._max_active = 0  # How many tasks memory was last found to hold, or 0 if not known.
+        self._slowed_requests = 0
 
     def is_awaited(self, entry: Entry) -> bool:
         """Returns whether a caller is waiting for this task.
@@ -128,6 +131,7 @@ class Admission:
         prefix_cache = self.prefix_cache
         self.prefix_cache = None
         self._pending.clear()
+        self._slowed_requests = 0
         if prefix_cache:
             prefix_cache.close(saves)
 
@@ -247,13 +251,20 @@ class Admission:
         self.waiting.remove(entry)
         self.running.append(entry)
 
-    def _unload_if_too_large(self, need: ContextNeed) -> None:
-        """Unloads the weights if loading them again, smaller, would make room for this need."""
+    def _unload_if_unsuited(self, need: ContextNeed) -> None:
+        """Unloads the weights if they should be loaded again, smaller or faster, for this need."""
         if self._context or not self.prefix_cache:
             return
-        if self.prefix_cache.engine.would_reload_smaller(need):
+        engine = self.prefix_cache.engine
+        if engine.would_reload_smaller(need):
             if self.running:
                 raise OutOfMemoryError("the weights must be stored more compactly first")
+            self.unload()
+            return
+        is_alone = not self.running and len(self.waiting) == 1 and not self.waiting[0].swapped
+        is_slowed = is_alone and engine.would_reload_faster(need)
+        self._slowed_requests = self._slowed_requests + 1 if is_slowed else 0
+        if self._slowed_requests == _REQUESTS_BEFORE_FASTER_RELOAD:
             self.unload()
 
     def _start(self, entry: Entry) -> None:
@@ -264,10 +275,14 @@ class Admission:
             task.attach(task.sequence, [], can_verify=engine.base_batch_rows > 1)
             return
 
-        need = ContextNeed.exactly(entry.max_context) if swapped else task.need
-        self._unload_if_too_large(need)
-        prefix_cache = self.load(need, task.progress)
+        need = ContextNeed(entry.grown_context, entry.max_context) if swapped else task.need
+        self._unload_if_unsuited(need)
+        # A sequence that has run without the drafter lacks the drafter's KV cache.
+        has_swapped = any(other.swapped for other in self.waiting.copy())
+        prefix_cache = self.load(need._replace(rules_out_drafter=has_swapped), task.progress)
         engine = prefix_cache.engine
+        if swapped:  # Its answer was promised this context.
+            need = ContextNeed.exactly(entry.max_context)
         entry.max_context = min(need.wanted, engine.fit_context(self._with_users_context(need)))
 
         others = (other for other in self.waiting.copy() if other is not entry)
@@ -275,7 +290,9 @@ class Admission:
         next_prompts = [other.task.reusable_prompt for other in awaited]
         # A lone task takes all its memory at once, so that no other program can take it halfway.
         is_alone = not (next_prompts or self.running or entry.consumer.expects_others)
-        context = entry.max_context if is_alone else entry.grown_context
+        context = entry.grown_context
+        if is_alone:
+            context = max(context, engine.context_before_reload(entry.max_context))
         if swapped:
             entry.cached = prefix_cache.swap_in(swapped, context)
             entry.swapped = None

@@ -69,9 +69,7 @@ class SwappedSequence(NamedTuple):
 
     tokens: list[int]
     pieces: list[Bytes]
-
-    def read_piece(self, index: int, destination: Bytes) -> None:
-        np.copyto(destination, self.pieces[index])
+    pieces_without_drafter: list[Bytes]  # The weights may be loaded again in the meantime.
 
 
 class CachedSequence:
@@ -124,7 +122,7 @@ class CachedSequence:
         if sequence.tokens:
             pieces = [piece.copy() for piece in sequence.save(sequence.snapshot())]
         self.is_busy = False
-        return SwappedSequence(list(sequence.tokens), pieces)
+        return SwappedSequence(list(sequence.tokens), pieces, sequence.without_drafter(pieces))
 
 
 class PrefixStore(Protocol):
@@ -292,8 +290,9 @@ class PrefixCache:
     def swap_in(self, swapped: SwappedSequence, context: int) -> CachedSequence:
         """Returns a busy sequence that holds what `CachedSequence.swap_out` copied."""
         cached = self.acquire(np.zeros(0, np.int32), context, None, [])
+        pieces = swapped.pieces if self.engine.max_drafts else swapped.pieces_without_drafter
         if swapped.tokens:
-            cached.sequence.load(swapped.tokens, swapped.read_piece)
+            cached.sequence.load(swapped.tokens, lambda index, out: np.copyto(out, pieces[index]))
         return cached
 
     def save(self) -> None:

@@ -22,6 +22,7 @@ from bonsai_run.scheduler.batch import Batch, BatchMember, PendingBatches
 from bonsai_run.scheduler.prefix_cache import PrefixCache
 from bonsai_run.scheduler.task import Consumer, Task
 from bonsai_run.speculate.drafters import SharedDrafters
+from bonsai_run.timing import DraftCosts
 
 INTERRUPTED = "the run was interrupted"
 # A task stays in the batch for this many steps after its consumer last asked. Otherwise threads
@@ -250,18 +251,29 @@ class Scheduler:
                 entry.cached.take_snapshot()
         return True
 
+    def _batch_rows(self, task_count: int, depth: int) -> int:
+        """Returns the rows of the next step. On some cards, a few tasks are quicker in turn."""
+        engine = self._engine
+        rows = task_count
+        if 1 < task_count <= 2 * STEP_ROWS:
+            choices = (1, min(task_count, engine.base_batch_rows), task_count)
+            rows = engine.times.best_rows(choices, depth)
+        return rows if rows < task_count else engine.reserve_batch(rows)
+
     def _decode(self, tasks: list[Task]) -> bool:
         """Queues a decode step if the tasks are ready for one, and returns whether they were."""
         tasks = [task for task in tasks if task.wants_row]
         if not tasks:
             return False
         engine = self._engine
-        batch_rows = engine.reserve_batch(len(tasks))
+        depth = sum(len(task.history) for task in tasks) // len(tasks)
+        batch_rows = self._batch_rows(len(tasks), depth)
         tasks.sort(key=lambda task: (task.pending_steps, -task.steering.room))
         tasks = tasks[:batch_rows]
-        free_rows = batch_rows - len(tasks)  # These cost next to nothing.
+        free_rows = batch_rows - len(tasks)  # Drafts may take these without a wider kind of step.
+        costs = DraftCosts(engine.times, len(tasks), depth)
         # A step costs much the same however full it is, so all tasks wait for one that must.
-        if not all(task.can_queue_row(free_rows) for task in tasks):
+        if not all(task.can_queue_row(free_rows, costs) for task in tasks):
             return False
 
         earned_drafts = sum(task.earned_drafts for task in tasks)
@@ -272,12 +284,13 @@ class Scheduler:
             tasks_left = len(tasks) - index
             fair_part = min(STEP_ROWS - 1, -(-max(0, free_rows) // tasks_left))
             max_drafts = min(rows_for_drafts, max(fair_part, task.earned_drafts))
-            task_rows = task.next_rows(max_drafts, len(tasks))
+            task_rows = task.next_rows(max_drafts, costs)
             drafts = [row.token or 0 for row in task_rows[1:]]
             free_rows -= len(drafts)
             rows_for_drafts -= len(drafts)
             rows += task_rows
             members.append(BatchMember(task, drafts))
+        costs.drafts = len(rows) - len(tasks)
         self._prefilled_since_decode = 0
-        self._pending.add(Batch(engine.decode(rows), members))
+        self._pending.add(Batch(engine.decode(rows, depth), members))
         return True

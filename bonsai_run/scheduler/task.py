@@ -26,6 +26,7 @@ from bonsai_run.errors import NotFiniteError
 from bonsai_run.scheduler.prefix_cache import SnapshotMarks
 from bonsai_run.speculate.drafters import Drafter
 from bonsai_run.speculate.speculator import Speculator
+from bonsai_run.timing import DraftCosts
 
 
 @dataclass(eq=False)
@@ -210,7 +211,9 @@ class Task:
         """Gives the task a sequence, and the drafters to use after its own."""
         self._sequence = sequence
         all_drafters = self.drafters + drafters
-        self._speculator = Speculator(all_drafters) if can_verify and all_drafters else None
+        self._speculator = None
+        if can_verify and all_drafters:
+            self._speculator = Speculator(all_drafters, len(self.history))
         self.statistics.has_drafters = self._speculator is not None
 
     def detach(self) -> None:
@@ -271,7 +274,7 @@ class Task:
             return False
         return not (self.pending_steps and self.steering.may_stop_next())
 
-    def can_queue_row(self, spare_rows: int) -> bool:
+    def can_queue_row(self, spare_rows: int, costs: DraftCosts) -> bool:
         """Returns False if the task must see its pending tokens before it queues another row.
 
         It must if the device will not pass the last token on, or if it is about to draft.
@@ -280,9 +283,11 @@ class Task:
             return True
         if not self._is_chained:
             return False
-        return not (spare_rows and self._speculator and self._speculator.is_ready(self.history))
+        if not spare_rows or not self._speculator:
+            return True
+        return not self._speculator.is_ready(self.history, costs)
 
-    def next_rows(self, max_drafts: int, tasks_in_step: int) -> list[DecodeRow[Any]]:
+    def next_rows(self, max_drafts: int, costs: DraftCosts) -> list[DecodeRow[Any]]:
         """Returns the task's row for the next step, followed by up to `max_drafts` drafts."""
         if self.pending_steps:
             return [DecodeRow(self.sequence, None, self.params)]
@@ -290,7 +295,7 @@ class Task:
         limit = min(max_drafts, room_for_drafts)
         drafts = []
         if self._speculator and limit > 0:
-            drafts = self._speculator.draft(self.history, limit, room_for_drafts, tasks_in_step)
+            drafts = self._speculator.draft(self.history, limit, room_for_drafts, costs)
         self._is_chained = not drafts
         rows = [DecodeRow(self.sequence, self.history[-1], self.params)]
         rows += [DecodeRow(self.sequence, token, self.params, is_draft=True) for token in drafts]

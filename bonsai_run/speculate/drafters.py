@@ -1,7 +1,6 @@
 """The drafters, which guess a sequence's next tokens.
 
 A step checks each guess against what the model itself samples, so drafts never change the text.
-Costs are given in plain decode steps.
 """
 
 from collections.abc import Callable
@@ -14,10 +13,8 @@ from bonsai_run.files.checkpoint import Checkpoint
 from bonsai_run.files.drafter import DraftModel
 from bonsai_run.options.settings import MTP, Speculation
 from bonsai_run.speculate.ngram import NgramTable
+from bonsai_run.timing import DraftCosts
 
-VERIFY_COST = 0.5  # What each STEP_ROWS rows of drafts add to a lone sequence's step.
-_MTP_PASS_COST = 0.2  # An MTP block drafts one token a pass.
-_BLOCK_COST = 0.6  # DFlash2 and DSpark draft a whole block in one pass.
 _ACCEPTANCE_DECAY = 0.95  # How much of its record of acceptance an MTP drafter keeps each round.
 _PROVEN_TOKENS = 8  # Once this much of an n-gram draft came true, the next may be below the n-min.
 _INSERTION_LAG = 32  # This many new tokens gather before they go into the n-gram table.
@@ -49,13 +46,14 @@ class Guess:
 class Drafter(Protocol):
     """Drafts for one sequence. The last token of `history`, the anchor, has not been run yet."""
 
-    cost: float = 0.0  # What the last call of `draft` cost.
+    passes: int = 0  # The passes of the draft model that the last call of `draft` took.
+    is_paced: bool = True  # If False, it is asked in every step, whether that pays or not.
 
     def is_ready(self, history: list[int]) -> bool:
         """Returns whether a draft is likely, so that plain decoding should stop running ahead."""
         return True
 
-    def draft(self, history: list[int], limit: int, room: int) -> list[int]:
+    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> list[int]:
         """Returns up to `limit` tokens for the next step. No guess may go over `room` tokens."""
 
     def learn(self, history: list[int]) -> None:
@@ -72,7 +70,7 @@ class ForcedDrafter(Drafter):
     def is_ready(self, history: list[int]) -> bool:
         return len(self.forced_tokens()) > 1  # A queued step is sampling the first already.
 
-    def draft(self, history: list[int], limit: int, room: int) -> list[int]:
+    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> list[int]:
         return self.forced_tokens()[:limit]
 
 
@@ -114,7 +112,7 @@ class NgramDrafter(Drafter):
             self._inserted = 0
             self._poor_drafts = 0
 
-    def draft(self, history: list[int], limit: int, room: int) -> list[int]:
+    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> list[int]:
         agreed = self._guess.agreed_length(history)
         if agreed >= _PROVEN_TOKENS:
             self._proven_at = self._guess.start + agreed
@@ -147,21 +145,21 @@ class BlockDrafter(Drafter):
         self._min_probability = min_probability
         self._guess = Guess([])
 
-    def _choose_length(self, history: list[int]) -> int:
+    def _choose_length(self, history: list[int], costs: DraftCosts) -> int:
         return self._max_length
 
-    def _cost_of(self, length: int) -> float:
-        return _BLOCK_COST
+    def _passes_for(self, length: int) -> int:
+        return 1
 
-    def draft(self, history: list[int], limit: int, room: int) -> list[int]:
-        self.cost = 0.0
+    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> list[int]:
+        self.passes = 0
         tokens = self._guess.unverified(history)
         if not tokens:
-            length = min(self._choose_length(history), room)
+            length = min(self._choose_length(history, costs), room)
             tokens = self._engine.draft(self._sequence, history[-1], length, self._min_probability)
             if len(tokens) < self._min_length:
                 tokens = []
-            self.cost = self._cost_of(length)
+            self.passes = self._passes_for(length)
             self._guess = Guess(tokens, len(history))
         return tokens[:limit]
 
@@ -175,11 +173,12 @@ class MtpDrafter(BlockDrafter):
     # Accepted and attempted draft tokens, as moving sums. They start from a guess.
     _accepted = 2.0
     _attempted = 3.0
+    _longest = 1  # The longest draft that the last round could choose.
 
-    def _cost_of(self, length: int) -> float:
-        return _MTP_PASS_COST * length
+    def _passes_for(self, length: int) -> int:
+        return length
 
-    def _choose_length(self, history: list[int]) -> int:
+    def _choose_length(self, history: list[int], costs: DraftCosts) -> int:
         agreed = self._guess.agreed_length(history)
         attempted = min(agreed + 1, len(self._guess.tokens))
         self._accepted = _ACCEPTANCE_DECAY * self._accepted + agreed
@@ -188,10 +187,12 @@ class MtpDrafter(BlockDrafter):
 
         def tokens_per_cost(length: int) -> float:
             expected_tokens = sum(acceptance**ahead for ahead in range(length + 1))
-            return expected_tokens / (1 + VERIFY_COST + self._cost_of(length))
+            return expected_tokens / (1 + costs.of_drafting(length) + costs.of_verifying(length))
 
+        # A draft grows by one token a round, so no untimed length can lose much.
         shortest = min(max(1, self._min_length), self._max_length)
-        return max(range(shortest, self._max_length + 1), key=tokens_per_cost)
+        self._longest = min(self._max_length, max(shortest, self._longest + 1))
+        return max(range(shortest, self._longest + 1), key=tokens_per_cost)
 
 
 class SharedDrafters:

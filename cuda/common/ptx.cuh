@@ -16,7 +16,8 @@
 #define IN_TWINS
 #endif
 
-constexpr u32 MAX_TRIES = 1 << 24;  // This turns an endless wait into a launch error after some seconds.
+// This turns an endless wait into a launch error within about a second. Windows resets a GPU after two.
+constexpr u32 MAX_TRIES = 1 << 22;
 
 constexpr int COPY_LANES = BULK_COPIES ? 1 : 32;  // One lane drives bulk copies, but a whole warp drives cp.async.
 

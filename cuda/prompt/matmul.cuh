@@ -9,13 +9,19 @@ constexpr int WARP_PAIRS = WARP_TILES / 2;
 constexpr int BLOCK_TILES = MATMUL_WARPS * WARP_TILES;
 constexpr int PREPARE_WARPS = PREPARE_THREADS / 32;
 
-// A token's input, on its way to that form.
+// A token's input, on its way to that form. The widest input fills all of Turing's shared memory. So the warps'
+// results lie behind it, and only norms and folded matrices touch those.
 struct PrepareScratch {
-    float sums[FEW_PREPARE_THREADS / 32];
-    float tops[PREPARE_WARPS];
-    uint4 packets[MAX_PROMPT_WIDTH / 8];  // In bf16. Only as many exist as the matrix is wide.
+    uint4* packets;  // In bf16.
+    float* sums;
+    float* tops;
+
+    DEVICE explicit PrepareScratch(const Matrix& matrix)
+        : packets((uint4*)shared_memory()), sums((float*)(packets + matrix.columns * CHUNK_WIDTH / 8)),
+          tops(sums + FEW_PREPARE_THREADS / 32) {}
 };
-static_assert(sizeof(PrepareScratch) == PREPARE_HEADER_BYTES + 2 * MAX_PROMPT_WIDTH, "gpu/abi.py disagrees");
+static_assert(sizeof(float) * (FEW_PREPARE_THREADS / 32 + PREPARE_WARPS) == PREPARE_RESULT_BYTES,
+              "gpu/abi.py disagrees");
 
 // Inputs lie in stages, each a few of the inputs for all tokens, in whole blocks of them.
 DEVICE u8* stage_of(u8* inputs, u32 tokens, int stage, int token) {

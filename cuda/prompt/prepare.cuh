@@ -129,10 +129,12 @@ template <int BLOCK> DEVICE float stage_source(const PrepareArgs& args, int toke
     else
         stage_inputs<BLOCK, 1>(args, shared.packets,
                                [&](int at, float (&x)[8]) { load_mixed(args, token, at < width ? at : at % 128, x); });
-    shared.sums[warp_id()] = lane_sum(squares);
+    const bool is_norm = args.source == FROM_RESIDUAL;
+    if (is_norm) shared.sums[warp_id()] = lane_sum(squares);
     __syncthreads();
+    if (!is_norm) return 1;
     squares = lane_sum<BLOCK / 32>(shared.sums[lane_id() % (BLOCK / 32)]);
-    return args.source == FROM_RESIDUAL ? inverse_rms(squares, width, args.shape.eps) : 1;
+    return inverse_rms(squares, width, args.shape.eps);
 }
 
 template <int BLOCK> DEVICE void keep_normed(const PrepareArgs& args, int token, const uint4* packets, float scale) {
@@ -165,7 +167,7 @@ template <int BLOCK> DEVICE void rotate_packets(const PrepareArgs& args, uint4* 
 
 // `store` gives the inputs their form, as `store_inputs` does.
 template <int BLOCK, class Store> DEVICE void prepare_token(const PrepareArgs& args, Store store) {
-    PrepareScratch& shared = *(PrepareScratch*)shared_memory();
+    PrepareScratch shared(args.matrix);
     const int token = args.first == LAST_TOKENS ? last_token(args.chunks, blockIdx.x) : args.first + blockIdx.x;
     float scale = stage_source<BLOCK>(args, token, shared);
     if (args.normed) keep_normed<BLOCK>(args, token, shared.packets, scale);

@@ -28,7 +28,7 @@ struct Windows {
     static constexpr int FEEDERS = 1;
     static constexpr bool WRITES_SLOTS = true;
     static constexpr bool PREFETCHES_CACHE = false;
-    static constexpr int LOOK_AHEAD = 80 << 10;
+    static constexpr bool LOOKS_AHEAD = true;
 
     static DEVICE int key(const Phase& phase) { return phase.matrix.columns; }
     static DEVICE int piece_chunks(const Phase& phase) {

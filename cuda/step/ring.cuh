@@ -118,7 +118,7 @@ struct TileOrder {
     static constexpr int FEEDERS = BULK_COPIES ? 1 : 2;  // cp.async is slow to issue, so two warps may take turns.
     static constexpr bool WRITES_SLOTS = false;
     static constexpr bool PREFETCHES_CACHE = true;
-    static constexpr int LOOK_AHEAD = 0;  // This many bytes go into L2 while the ring is full.
+    static constexpr bool LOOKS_AHEAD = false;  // Whether weights go into L2 while the ring is full.
 
     static DEVICE int key(const Phase& phase) { return phase.tile_split.round_tiles * phase.matrix.columns; }
     static DEVICE int piece_chunks(const Phase& phase) { return phase.matrix.slot_chunks; }
@@ -140,14 +140,14 @@ DEVICE void open_ring(const Step& step) {
 
 // Asks for the first tiles that `attention.cuh` will give this block, in a step of one row.
 OP void prefetch_cache(const Phase& phase) {
-    constexpr int TILES = 3;
     const Step& step = header().step;
     const Row& row = header().rows.all[0];
     const int split = first_item() / step.kv_heads;
     const int tile = TILE_VALUES / step.head_size;
     const int stride = step.max_splits * tile;
+    const int tiles = step.look_ahead_bytes / int(2 * TILE_VALUES * sizeof(u16));
     if (!split || split > step.max_splits) return;
-    for (int first = (split - 1) * tile; first < min(row.position, TILES * stride); first += stride)
+    for (int first = (split - 1) * tile; first < min(row.position, tiles * stride); first += stride)
         for (int is_keys = 1; is_keys >= 0; --is_keys) {
             const KvCache cache(step, phase.attention, row, is_keys, first_item() % step.kv_heads);
             const int key_bytes = step.head_size / 8 * cache.piece_bytes();
@@ -173,6 +173,7 @@ template <class Order> OP void feed_ring(int feeder = 0) {
     const Step& step = header().step;
     const int slots = step.slots;
     const int slot_bytes = step.slot_bytes;
+    const int look_ahead = Order::LOOKS_AHEAD ? step.look_ahead_bytes : 0;
     u8* const ring = shared_memory() + step.ring_offset;
     Cursor next = {0, 0};
     // A team must never wait on a slot whose last copy, for another team, may still be under way. Only bulk copies
@@ -244,8 +245,9 @@ template <class Order> OP void feed_ring(int feeder = 0) {
             } else {
                 int asked = 0;
                 Order::cut(bytes, key, piece, [&](const Piece(&pieces)[Order::COPIES]) {
-                    const int end = min(bytes, pieces[0].offset + Order::LOOK_AHEAD);
-                    for (asked = max(asked, pieces[0].offset); Order::LOOK_AHEAD && asked < end; asked += PACED_BYTES) {
+                    const int end = min(bytes, pieces[0].offset + look_ahead);
+                    for (asked = max(asked, pieces[0].offset); Order::LOOKS_AHEAD && asked < end;
+                         asked += PACED_BYTES) {
                         if (barrier_passed(header().empty + next.slot, next.lap ^ 1)) break;
                         prefetch_paced(source + asked, min(PACED_BYTES, end - asked));
                     }

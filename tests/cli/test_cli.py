@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import os
-import pty
 import re
 import signal
 import subprocess
@@ -27,6 +26,7 @@ from tests.support.command import (
     THINKING,
     as_json,
     cli,
+    posix_only,
     prompt_tokens,
 )
 from tests.support.devices import devices
@@ -129,7 +129,9 @@ def test_batch_answers_each_line_as_it_arrives():
             assert json.loads(process.stdout.readline())["text"] == ANSWER
 
 
-@pytest.mark.parametrize(("how", "status"), [("pipe", 0), ("interrupt", 130)])
+@pytest.mark.parametrize(
+    ("how", "status"), [("pipe", 0), pytest.param("interrupt", 130, marks=posix_only)]
+)
 def test_closed_pipe_and_ctrl_c_end_the_run_quietly(how, status, demo):
     arguments = [*COMMAND, *demo, "-p", "Hello", "--ignore-eos", "-n", "-1"]
     with subprocess.Popen(
@@ -211,7 +213,7 @@ def test_users_text_stays_text(tmp_path):
         (["-f", "absent"], b"", 1, "cannot read absent"),
         (["-f", "-"], b"caf\xe9", 1, "not text"),
         (["-f", "-"], b"\x7fELF\2\1\1\0\0\0", 1, "not text"),
-        (["-f", "/dev/zero"], b"", 1, "over the limit of 4,194,304"),
+        pytest.param(["-f", "/dev/zero"], b"", 1, "over the limit of 4,194,304", marks=posix_only),
         (["--ids", "1,2,3,4,5", "-c", "4"], b"", 1, "prompt has 5 tokens but the context holds 4"),
         (["-p", "a", "-c", "99999"], b"", 1, "limit of 32768"),
         (["-p", "a", "--logits-out", "absent/logits.npy"], b"", 1, "cannot write"),
@@ -254,8 +256,9 @@ def test_llama_cpp_command_line():
     assert cli("-m", "demo", *ignored, "-p", QUESTION) == (ANSWER + "\n", "")
 
 
+@posix_only
 def test_a_terminal_also_gets_thinking_and_statistics():
-    reader, writer = pty.openpty()
+    reader, writer = os.openpty()
     environment, seen = ENVIRONMENT | {"NO_COLOR": "1"}, b""
     out = subprocess.check_output(
         [*COMMAND, *CPU, "-p", QUESTION], stdin=writer, stderr=writer, env=environment
@@ -308,6 +311,16 @@ def test_info():
     ] < 2e6
     assert facts[1]["vram_bytes"] - facts[0]["vram_bytes"] >= 1024 * 2 * 2 * 128
     assert "rotation      none" in cli("info", "-m", "demo")[0]
+
+
+def test_info_says_what_fits_a_card():
+    def fits(size):
+        return json.loads(cli("info", "-m", "demo", "--json", "--vram", size)[0])["fits"]
+
+    tight = fits("1222M")
+    assert 0 < tight["f16"]["context"] < tight["q8_0"]["context"] and tight["f16"]["items"] < 64
+    assert fits("8G") == fits("8GiB") and fits("8 gb")["f16"] == {"context": 32768, "items": 64}
+    assert "such as 8G" in cli("info", "-m", "demo", "--vram", "8", status=2)[1]
 
 
 def test_bench(demo):

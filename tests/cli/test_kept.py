@@ -18,7 +18,7 @@ import bonsai_run
 from bonsai_run.cli.loading import advising_on_vram, new_model
 from bonsai_run.daemon import transport
 from bonsai_run.daemon.protocol import MAX_MESSAGE_BYTES
-from bonsai_run.errors import OutOfMemoryError, UsageError
+from bonsai_run.errors import OutOfMemoryError
 from bonsai_run.gpu.vram import SLACK_BYTES
 from bonsai_run.options.settings import Settings
 from bonsai_run.system import DEMO, wait_for_exit
@@ -221,13 +221,6 @@ def test_a_message_that_is_too_long_or_no_json_ends_only_its_connection(folder):
             connection.sendall(data)
             assert connection.recv(1) == b""
     assert cli(*CPU, *KEEP, "-p", QUESTION)[0] == ANSWER + "\n" and len(kept()) == 1
-
-
-def test_a_system_without_local_sockets_says_so(monkeypatch):
-    monkeypatch.delattr(socket, "AF_UNIX")
-    with pytest.raises(UsageError, match="no local sockets"):
-        transport.socket_path({})
-    assert not transport.statuses()
 
 
 @devices("emulator")

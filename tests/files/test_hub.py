@@ -75,7 +75,10 @@ def hub(tmp_path):
                 status, body = (
                     200,
                     json.dumps(
-                        [{"type": "file", "path": f, "size": 1, "oid": "0"} for f in LISTED]
+                        [
+                            {"type": "file", "path": f, "size": 7_200_000_000, "oid": "0"}
+                            for f in LISTED
+                        ]
                     ).encode(),
                 )
             elif self.path.startswith("/prism/demo/resolve/"):
@@ -128,7 +131,8 @@ def test_downloads_once(hub):
         cli(*arguments[2:], "-m", "demo", BONSAI_HF_REPO="prism/absent", **environment)[0]
         == ANSWER + "\n"
     )
-    assert "several models" in cli("info", "-hf", "prism/demo", status=1, **environment)[1]
+    choices = cli("info", "-hf", "prism/demo", status=1, **environment)[1]
+    assert "several models" in choices and "PQ2_0 (7.20 GB)" in choices
     assert (
         "cannot find prism/absent" in cli("info", "-hf", "prism/absent", status=1, **environment)[1]
     )

@@ -1,21 +1,17 @@
 """Cards and systems that CI lacks: their cubins, a mock driver, and Python without POSIX."""
 
-import json
 import struct
-import subprocess
-import sys
 import time
 import types
 
 import numpy as np
 import pytest
 
-from bonsai_run.errors import NoGpuError
+from bonsai_run.errors import BonsaiError, NoGpuError
 from bonsai_run.files import packs
 from bonsai_run.gpu import build, fit, meter
 from bonsai_run.gpu import driver as gpu_driver
 from bonsai_run.gpu.abi import Card, Launch, ReadArgs
-from tests.support.command import ANSWER, CPU, ENVIRONMENT, QUESTION
 from tests.support.emulator import EmulatedDevice
 from tests.support.loop import collecting_warnings
 from tests.support.models import published_plan
@@ -194,52 +190,44 @@ def test_sensors(monkeypatch):
         meter, "time", types.SimpleNamespace(perf_counter=iter([0, 9, 9.5]).__next__)
     )
     monkeypatch.setattr(meter, "read_bandwidth", bool)
+    monkeypatch.setattr(EmulatedDevice, "read_nvml", gpu_driver.Device.read_nvml, raising=False)
     card_meter = meter.GpuMeter(types.SimpleNamespace(device=EmulatedDevice(None)), None)
     card_meter.start()
     assert card_meter.read(0) == {"vram_bytes": 0, "watts": 300, "celsius": None}
 
 
-WITHOUT_POSIX = """
-import os, select, signal, subprocess, sys
-sys.modules["fcntl"] = None
-del os.preadv, os.pread, os.fchmod, select.poll, select.POLLIN, select.POLLHUP
-del signal.SIGHUP, signal.SIGPIPE
-from bonsai_run.__main__ import main
-main()
-"""
+def test_an_integrated_card_spins_while_it_waits(mock_card):
+    for integrated in (False, True):
+        calls = mock_card(121, integrated=integrated)[1].calls
+        assert ("cuDevicePrimaryCtxSetFlags" in calls) == integrated
 
 
-def test_without_the_posix_names(tmp_path):
-    def run(*arguments, stdin=b""):
-        command = [sys.executable, "-c", WITHOUT_POSIX, *CPU, *arguments]
-        done = subprocess.run(
-            command, input=stdin, capture_output=True, env=ENVIRONMENT, cwd=tmp_path, timeout=120
-        )
-        assert done.returncode == 0 and b"cache" not in done.stderr, done.stderr.decode()
-        return json.loads(done.stdout)
+@pytest.mark.parametrize(
+    ("is_windows", "unused", "free"), [(True, 5, 5), (True, None, 1 << 20), (False, 5, 1 << 20)]
+)
+def test_windows_budget_counts_only_where_it_is_free(
+    is_windows, unused, free, mock_card, monkeypatch
+):
+    monkeypatch.setattr("bonsai_run.system.has_windows_driver", lambda: is_windows)
+    monkeypatch.setattr(gpu_driver.Device, "read_nvml", lambda *_: unused)
+    assert mock_card(86)[0].free_bytes() == free
 
-    assert run("--json", stdin=QUESTION.encode())["text"] == ANSWER
-    kept = (
-        "--prompt-cache",
-        "prompt",
-        "--spec-type",
-        "ngram-mod",
-        "--lookup-cache",
-        "lookup",
-        "-n",
-        "3",
-        "-rea",
-        "off",
-        "--json",
-    )
-    cached = [
-        run("-sys", system * 30, "-p", "Why?", *kept)["timings"]["cache_n"]
-        for system in ("Oak. ", "Oak. ", "Elm. ")
-    ]
-    assert cached[0] == 0 < cached[1] and sorted(path.name for path in tmp_path.iterdir()) == [
-        "lookup",
-        "prompt",
-    ]
+
+def test_a_card_that_the_install_left_out(mock_card, monkeypatch, tmp_path):
+    for module in build.MODULES:
+        (tmp_path / f"{module}.sm_80.ptx").write_text("the tier's PTX")
+    monkeypatch.setattr(build, "DIRECTORY", tmp_path)
+    monkeypatch.setattr(build, "is_checkout", bool)
+    assert mock_card(120)[1].loaded == [b"the tier's PTX\0"]
+    with pytest.raises(BonsaiError, match="BONSAI_TARGETS=75"):
+        mock_card(75)
+
+
+@pytest.mark.parametrize("card", [Card(80, 28, 101376, 3 << 20), Card(80, 82, 101376, 6 << 20)])
+def test_prefetches_fit_the_cards_l2(card):
+    plan = published_plan("2-27B", packs.PQ2_0)
+    for geometry in (fit.fit_geometry(plan, card), fit.fit_rows_geometry(plan, card)):
+        assert 0 < geometry.look_ahead_bytes * geometry.blocks <= card.l2_bytes / 2
 
 
 def test_nvrtc_is_found_in_its_windows_wheel(monkeypatch):

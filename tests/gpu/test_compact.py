@@ -17,7 +17,7 @@ from bonsai_run.files.synth import RandomDrafter, RandomModel
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.plan import COMPACT_EVICTIONS, Plan
-from bonsai_run.gpu.vram import HEADROOM_BYTES, VramUse, choose_plan, vram_needed
+from bonsai_run.gpu.vram import HEADROOM_BYTES, PlanChooser, VramUse, vram_needed
 from bonsai_run.options.sampling import GREEDY
 from bonsai_run.options.settings import MTP
 from tests.support.command import cli
@@ -86,7 +86,7 @@ def test_the_rotated_27b_fits_an_8_gb_card():
         7_400_000_000 - 560_000_000,
         published_plan("2-27B", packs.PTQ1_0, kv=Q4),
     )  # The driver takes 0.56 GB.
-    plan = choose_plan(plain, SMALL_CARD, "auto", free, ContextNeed.exactly(32768))
+    plan = PlanChooser(SMALL_CARD).choose(plain, free, ContextNeed.exactly(32768))
     assert (
         plan.evicted == COMPACT_EVICTIONS
         and VramUse(plan, SMALL_CARD).fit_context(free, ContextNeed(32768, 32768)) == 32768
@@ -105,13 +105,13 @@ def test_the_rotated_27b_fits_an_8_gb_card():
 )
 def test_it_gives_up_only_what_it_must(compact, free, evicted):
     assert (
-        choose_plan(
+        PlanChooser(SMALL_CARD, compact)
+        .choose(
             published_plan("27B", packs.PTQ1_0),
-            SMALL_CARD,
-            compact,
             free,
             ContextNeed.exactly(4096),
-        ).evicted
+        )
+        .evicted
         == evicted
     )
 
@@ -201,6 +201,48 @@ def test_a_later_request_gets_the_layout_that_a_fresh_process_would(device, tmp_
         assert model.scheduler.engine.plan.evicted and long.task.sequence.context == 302
         del long
         assert paused.read() == model.generate([1, 2], max_tokens=9, ignore_eos=True).text
+        assert "2 bits a weight, because 302 tokens" in model.scheduler.engine.given_up
+        for _ in range(3):
+            model.generate([1, 2], max_tokens=1, ignore_eos=True).read()
+        assert model.scheduler.engine.plan.evicted == NOTHING, "short requests get the speed back"
+
+
+def test_an_8_gb_card_keeps_the_mtp_block_and_loses_no_context():
+    plain = published_plan("2-27B", packs.PTQ1_0)
+    first = published_plan("2-27B", packs.PTQ1_0, drafter_kind=MTP)
+    free, need = 7_400_000_000, ContextNeed(30, 30 + 16384)
+    plan = PlanChooser(SMALL_CARD).choose(first, free, need)
+    assert (
+        plan.drafter and plan.evicted == PlanChooser(SMALL_CARD).choose(plain, free, need).evicted
+    )
+    assert not PlanChooser(SMALL_CARD).choose(first, free, need._replace(least=5000)).drafter
+
+
+@devices("emulator", "gpu")
+def test_the_mtp_block_goes_when_the_cache_needs_its_room(device, on_device, monkeypatch):
+    def answer(**settings):
+        with bonsai_run.load("demo", device=on_device, compact="off", **settings) as model:
+            reply = model.generate([5] * 60, max_tokens=12, ignore_eos=True, logprobs=2)
+            next(reply)
+            drafted_at_first = bool(model.scheduler.engine.max_drafts)
+            if drafted_at_first:
+                shrink_card_to(model.scheduler.engine, reply.task)
+            reply.read()
+            return reply.logprobs, drafted_at_first, model.scheduler.engine
+
+    def shrink_card_to(engine, task):
+        """Leaves the sequence no room to grow, and the card none for the drafter."""
+        task.sequence.context = len(task.history)
+        monkeypatch.setattr(task.sequence, "resize", run_out_of_memory)
+        monkeypatch.setattr("bonsai_run.gpu.vram.HEADROOM_BYTES", 1 << 50)
+
+    def run_out_of_memory(_context):
+        raise OutOfMemoryError
+
+    want, *_ = answer(speculation=bonsai_run.Speculation(["none"]))
+    got, drafted_at_first, engine = answer()
+    assert got == want and drafted_at_first and not engine.max_drafts
+    assert "MTP block's drafts" in engine.given_up
 
 
 @devices("emulator")

@@ -25,7 +25,15 @@ from bonsai_run.options.settings import DFLASH, DSPARK, MTP
 from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS, PROMPTS, draft_count, open_pair, small
 from tests.support.loop import prefill, run, submit, task_on
-from tests.support.models import CASES, KINDS, cut, edited, random_blocks, relative_error
+from tests.support.models import (
+    CASES,
+    KINDS,
+    cut,
+    edited,
+    published_plan,
+    random_blocks,
+    relative_error,
+)
 from tests.tools.oracle_drafts import DATA
 
 MAX_ROUNDING = 0.05  # The most that rounding inputs to int8 may excuse of a drafter's error.
@@ -145,6 +153,21 @@ def test_a_block_of_16(device, tmp_path):
     target, model = open_pair(drafter, tmp_path)
     assert model.max_drafts == 15
     check_drafter(device, (target, model), PROMPTS[0][:5], 15)
+
+
+def test_the_9bs_dflash_is_planned():
+    drafter = published_plan("2-9B", packs.PTQ1_0, drafter_kind=DFLASH).drafter
+    assert drafter.projections["fc.weight"].matrix.width == 32768
+    assert (len(drafter.layers), drafter.model.max_drafts) == (6, 15)
+
+
+@devices("gpu", "gpu-75-68")
+def test_the_9bs_dflash_fills_turings_shared_memory(device, tmp_path):
+    target = RandomModel(cut("2-9B", 8, feed_forward=4096), packs.PQ2_0)
+    drafter = RandomDrafter.published(DFLASH, target)
+    config = replace(drafter.model.config, recurrent=(False,))
+    model = replace(drafter.model, config=config, target_layers=tuple(range(8)), windows=(2048,))
+    check_drafter(device, open_pair(replace(drafter, model=model), tmp_path), PROMPTS[2], 2)
 
 
 @devices("gpu")

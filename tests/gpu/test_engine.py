@@ -122,7 +122,8 @@ def test_the_graph_runs_a_batch_without_a_cooperative_launch(device, on_device, 
 
 def test_a_changed_source_has_other_binaries(tmp_path, monkeypatch):
     def names():
-        build._digest.cache_clear()
+        for cached in (build._digest, build._source, build._headers_of):
+            cached.cache_clear()
         return {module: build.BINARIES[0].path(module).name for module in build.MODULES}
 
     before = names()

@@ -421,7 +421,7 @@ def test_hoppers_matmuls_and_streamed_state_emulated(name, device, tmp_path):
     inspect(device, MODELS[name], tmp_path, [(0, 5)])
 
 
-@devices("emulator", "emulator-90", "emulator-75", "emulator-70")
+@devices("emulator", "emulator-90", "emulator-120", "emulator-75", "emulator-70")
 def test_wide_batch_emulated(device, tmp_path):
     inspect(device, ATTENTION[256], tmp_path, [(0, 66)])
 

@@ -134,15 +134,13 @@ def test_emulated_prefill_then_decode(name, device, checkpoint_of, oracle):
         check_parity(name, logits_of(engine, CASES[name].tokens, read=16), oracle)
 
 
-@devices("emulator-90")
-def test_a_streamed_state_gives_the_same_bits_in_both_engines_and_in_rows(device, checkpoint_of):
+@devices("emulator-90", "emulator-120")
+def test_bulk_copies_give_the_same_bits_in_both_engines_and_in_rows(device, checkpoint_of):
     checkpoint, runs = checkpoint_of("qwen35-Q1_0"), []
     for mega in (False, True):
         with engine_for(device, checkpoint, mega) as engine:
-            assert (
-                engine.geometry.slots >= 16
-                and engine.geometry.blocks >= checkpoint.config.value_heads
-            )
+            streams = engine.geometry.slots >= 16 and engine.geometry.blocks >= 6
+            assert streams == (device.architecture == 90) and checkpoint.config.value_heads == 6
             runs.append(logits_of(engine, [3, 1, 4], read=0))
             check_against_plain(engine, [7], [(1, 2)], GREEDY)
     assert np.array_equal(*runs)

@@ -211,8 +211,8 @@ def test_a_line_holds_only_the_cache_that_it_uses(device, on_device):
 def test_16_lines_of_the_27b_fit_into_12_gb_with_a_snapshot():
     """The driver's context takes up to 0.6 of them."""
     card, free = Card(90, 132, 232448), 11_400_000_000
-    plan = vram.choose_plan(
-        published_plan("27B", packs.PQ2_0), card, "auto", free, ContextNeed(1, 8192, sequences=64)
+    plan = vram.PlanChooser(card).choose(
+        published_plan("27B", packs.PQ2_0), free, ContextNeed(1, 8192, sequences=64)
     )
     others = 15 * plan.sequence.size(319) + plan.sequence.snapshot_bytes
     wide = total_size(wide_sizes(plan, fit_geometry(plan, card), 16))

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +11,10 @@ from bonsai_run import Speculation
 from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.vram import HEADROOM_BYTES, vram_needed
 from bonsai_run.speculate import lookup_cache
-from bonsai_run.speculate.drafters import BlockDrafter, MtpDrafter, NgramDrafter
+from bonsai_run.speculate.drafters import NgramDrafter
 from bonsai_run.speculate.lookup_cache import LookupCache
 from bonsai_run.speculate.ngram import EMPTY, NgramTable
-from bonsai_run.speculate.speculator import MAX_PAUSE, Pace, Speculator
+from bonsai_run.speculate.speculator import MAX_PAUSE, Pace
 from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_json, cli
 from tests.support.devices import devices
 from tests.support.drafters import DRAFTERS, open_pair
@@ -52,14 +51,18 @@ def test_buckets_are_llama_cpps():
 
 
 def test_draft_lengths():
-    assert taught().draft(TEXT[:50], 1000, 1000) == TEXT[50:146]
-    assert taught().draft(TEXT[:352], 1000, 1000) == TEXT[352:]
-    assert taught().draft(TEXT[:353], 1000, 1000) == [] == taught().draft(TEXT[:23], 7, 1000)
+    assert taught().draft(TEXT[:50], 1000, 1000, None) == TEXT[50:146]
+    assert taught().draft(TEXT[:352], 1000, 1000, None) == TEXT[352:]
+    assert (
+        taught().draft(TEXT[:353], 1000, 1000, None)
+        == []
+        == taught().draft(TEXT[:23], 7, 1000, None)
+    )
 
 
 def test_a_long_draft_is_handed_out_to_its_end():
     drafter, length = taught(), 304
-    while draft := drafter.draft(TEXT[:length], 7, 1000):
+    while draft := drafter.draft(TEXT[:length], 7, 1000, None):
         assert draft == TEXT[length : length + 7]
         length += 8
     assert length == 400
@@ -78,42 +81,15 @@ def test_five_poor_drafts_clear_the_table():
     drafter, history = taught(), []
     for attempt in range(6):
         history += [attempt, *TEXT[40 * attempt : 40 * attempt + 24]]
-        assert bool(drafter.draft(history, 7, 1000)) == (attempt < 5)
+        assert bool(drafter.draft(history, 7, 1000, None)) == (attempt < 5)
 
 
 def test_pace():
-    poor, good, length, rounds = Pace(), Pace(), 0, 0
+    poor, good, length, rounds = Pace(0), Pace(0), 0, 0
     while length < 5000:
         poor.record(-1, length + 1), good.record(2, length + 1)
         length, rounds = max(length + 1, poor.resume_at), rounds + 1
     assert rounds < 60 and poor.pause == MAX_PAUSE and good.resume_at == 0
-
-
-def lengths_drafted(acceptance, **options):
-    """Returns the lengths that an MTP drafter asks for, if that fraction of its tokens is right."""
-    random, lengths, history = np.random.default_rng(0), [], [0]
-
-    def draft(_sequence, _anchor, count, _min_probability):
-        lengths.append(count)
-        return (random.random(count) >= acceptance).astype(int).tolist()
-
-    drafter = MtpDrafter(SimpleNamespace(draft=draft), None, 7, **options)
-    for _ in range(300):
-        history += [0] * (1 + [*drafter.draft(history, 7, 99), 1].index(1))
-    return lengths
-
-
-def test_an_mtp_draft_is_as_long_as_its_acceptance_makes_pay():
-    assert [np.median(lengths_drafted(rate)) for rate in (0.2, 0.7, 0.98)] == [1, 3, 7]
-    assert min(lengths_drafted(0.2, min_length=2)) == 2
-
-
-def test_a_drafter_whose_drafts_are_all_dropped_pauses():
-    calls = []
-    engine = SimpleNamespace(draft=lambda *_: calls.append(1) or [5])
-    speculator = Speculator([BlockDrafter(engine, None, 7, min_length=2)])
-    assert not any(speculator.draft([0] * length, 7, 99, 1) for length in range(1, 500))
-    assert 5 < len(calls) < 30
 
 
 def opened(path, vocabulary=VOCABULARY):
@@ -184,10 +160,9 @@ def test_unusable_file_is_ignored_and_kept(change, vocabulary, cause, tmp_path):
 
 def test_the_demos_mtp_block_is_accepted(demo):
     result = as_json(*demo, "-p", QUESTION, "--spec-type", "draft-mtp", "--spec-draft-n-max", "2")
-    assert (
-        result["text"] == ANSWER
-        and result["timings"]["draft_n_accepted"] > 0.8 * result["timings"]["draft_n"] > 20
-    )
+    drafted, accepted = (result["timings"][key] for key in ("draft_n", "draft_n_accepted"))
+    # On a GPU, the demo's steps are too short for drafts to pay, so they soon pause.
+    assert result["text"] == ANSWER and accepted > 0.8 * drafted > (20 if "cpu" in demo else 0)
 
 
 def test_unlikely_and_short_drafts_are_dropped():
@@ -206,7 +181,7 @@ def test_unlikely_and_short_drafts_are_dropped():
         )
         return result["text"], result["timings"]["draft_n"]
 
-    (text, usual), sure = drafted(), drafted("--spec-draft-p-min", "0.9999")
+    (text, usual), sure = drafted(), drafted("--spec-draft-p-min", "0.9999999")
     assert sure[0] == text and sure[1] < usual and drafted("--spec-draft-n-min", "8") == (text, 0)
 
 

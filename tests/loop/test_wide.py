@@ -80,6 +80,7 @@ def ragged(count, lengths):
     [
         ("emulator-90", "rotated-tied", "q8_0", COMPACT_EVICTIONS),
         ("emulator", "qwen3-Q1_0", "f16", frozenset()),
+        ("emulator-120", "rotated-tied", "f16", frozenset()),
         ("emulator-70", "mixed-inputs", "q4_0", frozenset()),
     ],
     indirect=["device"],

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 COMMAND = [sys.executable, "-m", "bonsai_run"]
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
@@ -17,6 +19,8 @@ ENVIRONMENT.pop(
 )  # compiling the package would be a third of each command
 QUESTION, THINKING = "What is a bonsai?", "They ask about the tree, not the model."
 ANSWER = "A bonsai is a tree kept small in a pot.\nIn Japanese it is written 盆栽 🌳."
+posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows has no such thing")
+windows_only = pytest.mark.skipif(os.name != "nt", reason="`make test-windows` runs it")
 CPU = ("-m", "demo", "--device", "cpu")
 
 

@@ -26,6 +26,7 @@ EMULATORS = {"emulator": Card(80, 3, 101376), "emulator-70": Card(70, 2, 65536)}
 _MORE_EMULATORS = {
     "emulator-90": Card(90, 6, 232448),
     "emulator-75": Card(75, 2, 65536),
+    "emulator-120": Card(80, 3, 101376),  # An RTX 50 runs tier 80 with bulk copies.
 }  # for tests that name them
 
 
@@ -42,11 +43,10 @@ def devices(*names):
 def _open(name):
     from bonsai_run.gpu.driver import Device
 
-    return (
-        Device(0, GPUS[name])
-        if name in GPUS
-        else emulator.EmulatedDevice((EMULATORS | _MORE_EMULATORS)[name])
-    )
+    if name in GPUS:
+        return Device(0, GPUS[name])
+    architecture = int(name.partition("-")[2] or 80)
+    return emulator.EmulatedDevice((EMULATORS | _MORE_EMULATORS)[name], architecture=architecture)
 
 
 def open_or_skip(name):
@@ -64,4 +64,6 @@ def engine_for(device, checkpoint, mega=True, kv=KvTypes(), multi_row=True, **op
     """On the CPU if `device` is None."""
     if device is None:
         return closing(CpuEngine(checkpoint, kv, options.get("drafter")))
-    return closing(GpuEngine(device, Plan(checkpoint, kv, **options), mega, multi_row))
+    return closing(
+        GpuEngine(device, Plan(checkpoint, kv, **options), mega, multi_row, times_steps=False)
+    )

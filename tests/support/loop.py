@@ -109,7 +109,7 @@ def cold(model, line):
 class Forced:
     """Drafts the true continuation, spoiled after as many tokens as `lengths` says in turn."""
 
-    cost = -9  # never paused
+    is_paced = False
 
     def __init__(self, truth, lengths):
         self.truth, self.lengths = truth, iter(lengths)
@@ -120,7 +120,7 @@ class Forced:
     def is_ready(self, history):
         return True
 
-    def draft(self, history, limit, room):
+    def draft(self, history, limit, room, costs):
         right, size = next(self.lengths, (7, 7))
         return [
             token ^ (i == right)

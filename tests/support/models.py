@@ -10,8 +10,9 @@ import numpy as np
 
 from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import Checkpoint, Tensor, open_checkpoint
+from bonsai_run.files.drafter import drafter_shapes
 from bonsai_run.files.rotation import Rotation, can_rotate
-from bonsai_run.files.synth import SHAPES, PublishedShape, RandomModel
+from bonsai_run.files.synth import SHAPES, PublishedShape, RandomDrafter, RandomModel
 from bonsai_run.files.vocabulary import USER_DEFINED
 from bonsai_run.files.writer import write_gguf
 from bonsai_run.gpu.plan import Plan
@@ -243,17 +244,32 @@ def write_scripted(path, *chains, **keys):
     return path
 
 
-def published_plan(name, pack, **options):
-    """A plan for a whole published model, without its gigabytes."""
-    shape, tensors = SHAPES[name], {}
-    for tensor, (dims, kind) in RandomModel(shape, pack).table.items():
-        tensors[tensor] = Tensor(
+def _without_data(table):
+    """Returns tensors of the right sizes that take no memory."""
+    return {
+        name: Tensor(
             kind, dims[0], 0, np.broadcast_to(np.uint8(0), ((*dims, 1)[1], kind.size(dims[0])))
         )
+        for name, (dims, kind) in table.items()
+    }
+
+
+def published_plan(name, pack, drafter_kind=None, **options):
+    """A plan for a whole published model, without its gigabytes."""
+    shape = SHAPES[name]
+    model = RandomModel(shape, pack)
+    tensors = _without_data(model.table)
     rotated = frozenset(name for name in tensors if shape.rotation_block and can_rotate(name))
-    return Plan(
-        Checkpoint(None, shape.config, Rotation(shape.rotation_block, rotated), tensors), **options
-    )
+    if drafter_kind:
+        block = RandomDrafter.published(drafter_kind, model).model
+        shapes = drafter_shapes(block).items()
+        table = {name: (dims, packs.Q8_0 if dims[1:] else packs.F32) for name, dims in shapes}
+        options |= {
+            "drafter": replace(block, tensors=_without_data(table), container=object()),
+            "is_drafter_optional": True,
+        }
+    checkpoint = Checkpoint(None, shape.config, Rotation(shape.rotation_block, rotated), tensors)
+    return Plan(checkpoint, **options)
 
 
 def damaged(case, folder, tensor, change):

@@ -20,7 +20,7 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 @cache
-def _library(module, tier):
+def _library(module, tier, architecture):
     files = {
         path.relative_to(SOURCES).as_posix(): path.read_text()
         for path in sorted(SOURCES.rglob("*.cu*"))
@@ -44,7 +44,7 @@ def _library(module, tier):
             f"matmul_{tokens}_{layout.name}" for tokens in (16, 32) for layout in abi.LAYOUTS
         ]
     files["main.cpp"] = files[f"{module}.cu"] + "".join(f"EXPORT({name})\n" for name in kernels)
-    digest = hashlib.sha256(repr((files, tier)).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((files, tier, architecture)).encode()).hexdigest()[:16]
     library = SOURCES.parent / ".emulator_cache" / f"{module}-{digest}.so"
     if not library.exists():
         library.parent.mkdir(exist_ok=True)
@@ -54,7 +54,9 @@ def _library(module, tier):
                 Path(folder, name).write_text(text)
             flags = "-std=c++17 -O2 -march=native -ffp-contract=off -fno-strict-aliasing -I."
             # Each library must keep its globals apart, and fibers switch stacks.
-            flags += f" -fno-gnu-unique -U_FORTIFY_SOURCE -DTIER={tier}"
+            flags += (
+                f" -fno-gnu-unique -U_FORTIFY_SOURCE -DTIER={tier} -DARCHITECTURE={architecture}"
+            )
             subprocess.run(
                 ["g++", *flags.split(), "-w", "-shared", "-fPIC", "main.cpp"],
                 cwd=folder,
@@ -69,10 +71,13 @@ def available():
 
 
 class EmulatedDevice:
-    name = arithmetic = "emulator"
+    name = arithmetic = description = identity = "emulator"
     cooperative = True
+    can_time = False
+    setup_seconds = 0.0
 
-    def __init__(self, card, vram=1 << 34):
+    def __init__(self, card, vram=1 << 34, architecture=None):
+        self.architecture = architecture
         self.card, self.vram, self.allocations = card, vram, {}
 
     def _nothing(self, *_):
@@ -82,10 +87,11 @@ class EmulatedDevice:
 
     def kernel(self, qualified_name):
         module, name = qualified_name.split(".")
-        tier = (
-            self.card.tier if module in ("prefill", "wide") else min(self.card.tier, 80)
-        )  # only its assembly differs
-        return getattr(_library(module, tier), f"launch_{name}")
+        tier = self.card.tier
+        architecture = min(self.architecture or tier, 90)  # Later ones only add instructions.
+        if module not in ("prefill", "wide"):  # The others differ on tier 90 only in assembly.
+            tier = min(tier, 80)
+        return getattr(_library(module, tier, architecture), f"launch_{name}")
 
     def bus_id(self):
         return ""
@@ -99,6 +105,8 @@ class EmulatedDevice:
 
     def allocate_pinned(self, size):
         return np.full(size, 0xFF, np.uint8)
+
+    allocate_staging = allocate_pinned
 
     def allocate(self, size):
         if size > self.free_bytes():

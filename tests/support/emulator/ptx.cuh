@@ -15,7 +15,7 @@
 #define KERNEL(...) extern "C" void
 #define IN_TWINS
 #define PARAMETER const
-#define BULK_COPIES (TIER >= 90)
+#define BULK_COPIES (ARCHITECTURE >= 90)
 #define __host__
 #define __device__
 #define __align__(n) __attribute__((aligned(n)))
