@@ -268,7 +268,9 @@ def published_plan(name, pack, drafter_kind=None, **options):
             "drafter": replace(block, tensors=_without_data(table), container=object()),
             "is_drafter_optional": True,
         }
-    checkpoint = Checkpoint(None, shape.config, Rotation(shape.rotation_block, rotated), tensors)
+    signs = {tensors[name].width: np.ones(tensors[name].width) for name in rotated}
+    rotation = Rotation(shape.rotation_block, rotated, signs=signs)
+    checkpoint = Checkpoint(None, shape.config, rotation, tensors)
     return Plan(checkpoint, **options)
 
 
