@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install -q --disable-pip-version-check
 override PROMPT := $(value PROMPT)
 export PROMPT MODEL
 
-.PHONY: setup run test test-windows test-gpu test-trained sanitize bench bench-jobs lint kernels wheel oracle oracle-drafts oracle-logits demo
+.PHONY: setup run test test-windows test-plugins test-gpu test-trained sanitize bench bench-jobs lint kernels wheel oracle oracle-drafts oracle-logits demo
 
 setup: .venv/developing
 
@@ -35,6 +35,10 @@ test: setup
 
 test-windows: setup
 	.ci/windows $(PYTEST_FLAGS)
+
+test-plugins: setup .models/trained.gguf
+	$(INSTALL) -e ".[plugins]" "lm-eval[hf]"
+	$(BIN)/python -m pytest tests/plugins/hosts.py $(PYTEST_FLAGS)
 
 test-gpu: setup
 	BONSAI_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -111,6 +111,34 @@ class Sampled(NamedTuple):
     logprobs: TokenLogprobs = ()
 
 
+class Scores(NamedTuple):
+    """What the model's logits at one position say of the next token. They are NaN if those are."""
+
+    logprobs: tuple[float, ...]  # One for each target.
+    likeliest: TokenLogprobs
+
+
+class ScoreQuery(NamedTuple):
+    """Asks a prefill chunk for scores, which go into `results` when its pass is collected."""
+
+    first: int  # The index in the chunk of the first token after which targets are scored.
+    targets: list[tuple[int, ...]]  # For that token and each later one.
+    likeliest: int  # How many of the likeliest tokens to report.
+    results: list[Scores]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Asks for the scores of given tokens in place of sampling. It always goes through prefill."""
+
+    first: int  # The position of the first token after which targets are scored.
+    targets: list[tuple[int, ...]]  # For that position and each later one.
+    branch: list[int] = field(default_factory=list)  # These run behind the history, and are undone.
+    likeliest: int = 0
+    then_samples: bool = False  # If set, the token after the history is sampled too.
+    shows_logits: bool = False  # If set, the branch's logits go to the task's sink.
+
+
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """The part of a sequence that cannot rewind, as it was after `length` tokens."""
@@ -130,6 +158,7 @@ class Sequence(ABC):
         self.tokens: list[int] = []  # The tokens that have been run.
         self.queued = 0  # Rows in steps that have not been collected yet.
         self._next_token = NO_TOKEN  # What the last row sampled, unless that was a stop token.
+        self._mark: Snapshot | None = None
 
     # Engines keep the books with the next five methods.
 
@@ -179,6 +208,14 @@ class Sequence(ABC):
     def restore(self, snapshot: Snapshot, source: Self) -> None:
         """Makes this sequence what `source` was at the snapshot. `source` may be this sequence."""
 
+    def mark(self) -> None:
+        """Remembers the present length, for `rewind`."""
+        self._mark = self.snapshot()
+
+    def rewind(self) -> None:
+        assert self._mark
+        self.restore(self._mark, self)
+
     @abstractmethod
     def save(self, snapshot: Snapshot, start: int = 0) -> Iterator[Bytes]:
         """Yields the KV cache from token `start` to the snapshot, and then the snapshot's state.
@@ -224,6 +261,7 @@ class PrefillChunk(Generic[S]):
     tokens: list[int]
     params: SampleParams | None  # For the token that follows, or None if the prompt goes on.
     on_logits: LogitsSink | None = None
+    query: ScoreQuery | None = None
 
 
 class PendingStep(Protocol):

@@ -6,14 +6,17 @@ as in `max_tokens` or `device=cpu`, and the command respells that as the flag.
 
 import json
 import math
+import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 MAX_CHARACTERS = 4 << 20  # 16 for each token of the largest context
 MAX_JSON_NESTING = 48
+_MIN_MISSPELT = 6  # letters
 Json = dict[str, Any]
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Bytes that did not decode have become surrogates.
 
@@ -138,8 +141,8 @@ def check_json(value: Any, what: str, max_characters: int = MAX_CHARACTERS) -> N
         raise BonsaiError(f"{what} is over the limit of {max_characters:,} characters")
 
 
-def _finite_number(digits: str) -> float:
-    value = float(digits)
+def _finite_number(digits: str, float_class: Callable[[str], float] = float) -> float:
+    value = float_class(digits)
     if not math.isfinite(value):
         raise ValueError(f"{digits[:20]} is no finite number")
     return value
@@ -154,7 +157,9 @@ def _object_with_unique_keys(pairs: list[tuple[str, Any]]) -> Json:
     return result
 
 
-def parse_json(text: str, what: str, strict: bool = True) -> Any:
+def parse_json(
+    text: str, what: str, strict: bool = True, float_class: Callable[[str], float] = float
+) -> Any:
     """Parses JSON, and refuses repeated keys and numbers that are not finite.
 
     Unless `strict` is set, strings may hold control characters.
@@ -162,7 +167,7 @@ def parse_json(text: str, what: str, strict: bool = True) -> Any:
     try:
         return json.loads(
             text,
-            parse_float=_finite_number,
+            parse_float=partial(_finite_number, float_class=float_class),
             parse_constant=_finite_number,
             object_pairs_hook=_object_with_unique_keys,
             strict=strict,
@@ -172,7 +177,35 @@ def parse_json(text: str, what: str, strict: bool = True) -> Any:
         raise BonsaiError(f"{what} is not JSON ({error}){remedy}") from error
 
 
-def missing_extra(feature: str, extra: str) -> BonsaiError:
-    """Returns the error for a feature whose optional packages are not installed."""
+def _is_one_edit_apart(first: str, second: str) -> bool:
+    """Returns whether one letter was added, dropped, changed or swapped with its neighbour."""
+    same = len(os.path.commonprefix([first, second]))  # noqa: RUF071
+    one, other = first[same:], second[same:]
+    is_swap = one[:2] == other[1::-1] and one[2:] == other[2:]
+    return is_swap or one[1:] in (other, other[1:]) or one == other[1:]
+
+
+def near_miss(key: str, names: Iterable[str]) -> str | None:
+    """Returns the name that a key misspells, if any. Short names are too alike for a typo."""
+
+    def letters(text: str) -> str:
+        return re.sub("[-_ ]", "", text.lower())
+
+    given = letters(key)
+    by_letters = {letters(name): name for name in names}
+    close = (
+        name
+        for each, name in by_letters.items()
+        if len(each) >= _MIN_MISSPELT and _is_one_edit_apart(given, each)
+    )
+    return by_letters.get(given) or next(close, None)
+
+
+def missing_extra(feature: str, extra: str, error: ImportError) -> BonsaiError:
+    """Returns the error for a feature whose optional packages could not be imported."""
+    if not isinstance(error, ModuleNotFoundError):
+        return BonsaiError(
+            f"{feature} needs a library that is installed but fails to load: {error}"
+        )
     ways = f'`pip install ".[{extra}]"` or `uv tool install --reinstall ".[{extra}]"`'
     return BonsaiError(f"{feature} needs the `{extra}` extra: in the checkout, run {ways}")

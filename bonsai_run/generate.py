@@ -3,16 +3,20 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bonsai_run.engine import WIDE_ROWS, Progress, ignore
 from bonsai_run.errors import BonsaiError, Json, message_of
+from bonsai_run.scheduler.admission import CANCELLED
 from bonsai_run.scheduler.prefix_cache import SnapshotMarks, SnapshotPolicy
 from bonsai_run.scheduler.scheduler import INTERRUPTED, Scheduler
 from bonsai_run.scheduler.task import Consumer, Task
 from bonsai_run.speculate.drafters import ForcedDrafter
 from bonsai_run.text.answer import Answer
 from bonsai_run.text.verdict import EmptyAnswerError, judge
+
+if TYPE_CHECKING:
+    from bonsai_run.text.choices import Chooser
 
 _MAX_WAITING_LOGITS = 128  # A prompt's logits wait for the caller, so limit their positions a pass.
 _TOKENISING_SECONDS = 0.02  # The longest pause between two steps, once some items are waiting.
@@ -59,6 +63,7 @@ class Generation:
         self._consumer = Consumer()
         self._has_ended = False
         self._parsed: Any = None
+        self.later_samples: list[Generation] = []  # The request's other answers, if it has several.
 
     def schedule(self, scheduler: Scheduler, consumer: Consumer) -> None:
         """Hands the task to the scheduler, which runs it while `consumer` asks for steps."""
@@ -66,6 +71,21 @@ class Generation:
         if not self.task.is_done:
             self._scheduler = scheduler
             scheduler.add(self.task, consumer)
+        for sample in self.later_samples:
+            sample.schedule(scheduler, consumer)
+
+    @property
+    def all_samples(self) -> list["Generation"]:
+        """This generation and the request's other answers, as far as they have got."""
+        return [self, *self.later_samples]
+
+    @property
+    def samples(self) -> list["Generation"]:
+        """All of the request's answers, run to their ends. One that failed has its `error` set."""
+        for sample in self.all_samples:
+            while not sample.poll() and sample._scheduler:
+                sample._scheduler.advance(self._consumer)
+        return self.all_samples
 
     def _run_if_unread(self) -> None:
         if not self._consumer.has_asked and not self.task.is_done:
@@ -87,12 +107,37 @@ class Generation:
         self._run_if_unread()
         return self._parsed
 
+    def _ended_chooser(self) -> "Chooser | None":
+        self._run_if_unread()
+        has_chosen = self.stop_reason and not self.failure and self.answer.has_whole_choice
+        return self.answer.chooser if has_chosen else None
+
+    @property
+    def probabilities(self) -> dict[str, float] | None:
+        """How likely each choice was among them, once the answer has ended."""
+        chooser = self._ended_chooser()
+        return chooser.probabilities if chooser else None
+
     @property
     def probability(self) -> float | None:
-        """How likely the answer was among the choices, once it has ended."""
+        """How likely the answer was among the choices."""
+        chooser = self._ended_chooser()
+        return (chooser.probabilities or {})[str(chooser.chosen)] if chooser else None
+
+    @property
+    def coverage(self) -> float | None:
+        """How likely the model was to begin with any of the choices."""
+        chooser = self._ended_chooser()
+        return chooser.coverage if chooser else None
+
+    @property
+    def prompt_logprobs(self) -> list[Json | None] | None:
         self._run_if_unread()
-        is_choice = self.stop_reason and not self.failure and not self.answer.reply.tool_calls
-        return self.answer.probability if is_choice else None
+        return self.answer.prompt_logprobs
+
+    @property
+    def thinking_closed(self) -> bool:
+        return self.answer.thinking_closed
 
     @property
     def reasoning(self) -> str:
@@ -118,7 +163,14 @@ class Generation:
     def error(self) -> str | None:
         """Why there is no answer, or none that fits."""
         failure = self.failure or self.task.failure
+        if not failure and self.task.is_cancelled and not self.task.is_done:
+            return CANCELLED
         return message_of(failure) if failure else None
+
+    @property
+    def first_error(self) -> str | None:
+        """The error of the first of the request's answers that has one."""
+        return next(filter(None, (sample.error for sample in self.all_samples)), None)
 
     @property
     def message(self) -> Json:
@@ -198,30 +250,49 @@ class Generation:
 
     def close(self) -> None:
         """Cancels the generation, unless it has ended. Any thread may call this."""
-        self.task.cancel()
+        for sample in self.all_samples:
+            sample.task.cancel()
 
     __del__ = close
 
-    def as_json(self) -> Json:
-        """Returns the object that `--json` prints."""
+    def poll_all(self) -> bool:
+        """Like `poll`, for all of the request's answers."""
+        return sum(sample.poll() for sample in self.all_samples) == len(self.all_samples)
+
+    def as_json(self, with_ids: bool = True) -> Json:
+        """Returns the object that `--json` prints, with or without its lists of token ids."""
+        samples = [sample._as_json(with_ids) for sample in self.all_samples]
+        if len(samples) == 1:
+            return samples[0]
+        error = self.first_error
+        return samples[0] | {"samples": samples} | ({"error": error} if error else {})
+
+    def _as_json(self, with_ids: bool) -> Json:
         if self.stop_reason is None:
             return {"error": self.error}
         sampling = self.answer.request.sampling
         optional = {
             "seed": sampling.seed if sampling.temperature else None,
             "logprobs": self.logprobs,
+            "prompt_logprobs": self.prompt_logprobs,
             "probability": self.probability,
+            "probabilities": self.probabilities,
+            "coverage": self.coverage,
+            "thinking_closed": self.thinking_closed or None,
             "error": self.error,
         }
+        ids = {"prompt_tokens": self.prompt_tokens, "tokens": self.tokens} if with_ids else {}
+        has_value = self.answer.request.json_schema is not None and not self.failure
+        parsed = {"parsed": self._parsed} if has_value and not self.answer.reply.tool_calls else {}
         return {
             "text": self.text,
             "reasoning": self.reasoning,
-            "prompt_tokens": self.prompt_tokens,
-            "tokens": self.tokens,
+            **ids,
             "stop_reason": self.stop_reason,
             "timings": self.timings,
             "message": self.message,
             **{key: value for key, value in optional.items() if value is not None},
+            **parsed,
         }
 
 
@@ -271,7 +342,7 @@ class GenerationQueue:
             self.unreported.append(generation)
             self._unfinished.append(generation)
             if not generation.task.is_done:
-                unstarted.append(generation.task)
+                unstarted += (sample.task for sample in generation.all_samples)
             if len(unstarted) >= 2 and time.perf_counter() > deadline:
                 return
 
@@ -279,11 +350,11 @@ class GenerationQueue:
         unreported = self.unreported
         while unreported or not self._is_exhausted:
             self._read_ahead()
-            if unreported and not unreported[0].task.is_done:
+            if unreported and not all(each.task.is_done for each in unreported[0].all_samples):
                 self._scheduler.advance(self._consumer)
                 self.on_step()
-            self._unfinished = [item for item in self._unfinished if not item.poll()]
-            while unreported and unreported[0].poll():
+            self._unfinished = [item for item in self._unfinished if not item.poll_all()]
+            while unreported and unreported[0].poll_all():
                 yield unreported[0]
                 unreported.popleft()  # Only now, so that an interrupt cannot lose the result.
         if self._source_failure:

@@ -1,12 +1,13 @@
 """The Python API: load a model, generate from it, and close it."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from bonsai_run.engine import WIDE_ROWS, ContextNeed, Progress, Vram, ignore
-from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError
+from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError, message_of
 from bonsai_run.generate import Generation, GenerationQueue, GenerationSource
 from bonsai_run.loader import Loader
 from bonsai_run.options.batch_line import request_for_line
@@ -23,9 +24,25 @@ from bonsai_run.text.prompt import Prompt, check_template, encode_prompt
 from bonsai_run.text.rules import rules_of
 from bonsai_run.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from bonsai_run.scoring import Score
+
 LONG_TEXT = 20_000  # From this many characters, tokenising is worth hiding behind the upload.
 _MAX_MEAN_TOKEN_LENGTH = 8  # Few texts have more characters than this to a token.
 _USUAL_TOKEN_LENGTH = 4
+
+
+def _find_model(path: FilePath | None, hf_repo: str | None) -> FilePath:
+    if path is not None and hf_repo is not None:
+        raise UsageError("give either a path or hf_repo, not both")
+    if hf_repo is not None:
+        from bonsai_run.files.hub import download
+
+        return download(hf_repo, show_progress=False)
+    path = os.environ.get("BONSAI_MODEL_PATH") if path is None else path
+    if not path:
+        raise UsageError("give a model: a path, hf_repo, or $BONSAI_MODEL_PATH")
+    return path
 
 
 class Model:
@@ -35,9 +52,11 @@ class Model:
     known. `docs/python.md` describes the keywords of each method.
     """
 
-    def __init__(self, path: FilePath, **settings: Any) -> None:
+    def __init__(
+        self, path: FilePath | None = None, *, hf_repo: str | None = None, **settings: Any
+    ) -> None:
         self.settings = Settings(**normalise_keywords(settings, Settings))
-        self.loader = Loader(path, self.settings)
+        self.loader = Loader(_find_model(path, hf_repo), self.settings)
         self.checkpoint = self.loader.checkpoint
         speculation = self.settings.speculation
         self.drafters = SharedDrafters(speculation, self.checkpoint, self.loader.drafter)
@@ -100,6 +119,17 @@ class Model:
 
         return iter(self.start_many(shared, next_generation, parallel))
 
+    def score(self, pairs: Iterable[Any]) -> Iterator["Score"]:
+        """Yields how likely each continuation is after its context, in order.
+
+        Each part of a pair is token ids, or text that is read as a raw prompt is.
+        """
+        from bonsai_run.scoring import PairScorer
+
+        if not is_list(pairs):
+            raise UsageError("score takes a list of pairs")
+        return PairScorer(self.scheduler, self.tokenizer, self.context).score(iter(pairs))
+
     # The methods below are not public. The command's backend uses them too.
 
     def save_caches(self) -> None:
@@ -121,11 +151,19 @@ class Model:
         tokenizer = self.tokenizer
         if request.must_call and not request.tools:
             raise UsageError("`tool_choice` needs `tools`")
+        request.check_samples()
         rules = rules_of(request)
         prompt = encode_prompt(request, tokenizer, self.context, rules.instruction)
-        answer = Answer(request, prompt, tokenizer, rules)
-        generation = Generation(answer, self.context, progress, snapshots)
+        if request.n > 1 and snapshots is SnapshotPolicy.NONE:  # The answers share the prompt.
+            snapshots = SnapshotPolicy.SHARED_ONLY
+        answers = (
+            Answer(request.for_sample(i), prompt, tokenizer, rules) for i in range(request.n)
+        )
+        generation = Generation(next(answers), self.context, progress, snapshots)
         self._check_fits(len(prompt.tokens), generation.task.need.least)
+        generation.later_samples = [
+            Generation(answer, self.context, ignore, snapshots) for answer in answers
+        ]
         return generation
 
     def _check_fits(self, prompt_length: int, least_context: int) -> None:
@@ -133,7 +171,7 @@ class Model:
             return
         could_fit = least_context <= self.checkpoint.config.context
         remedy = "raise `context` or shorten it" if could_fit else "shorten it"
-        note = " and the answer must fit too" if prompt_length == self.context else ""
+        note = " and the answer must fit too" if prompt_length <= self.context else ""
         raise BonsaiError(
             f"the prompt has {prompt_length} tokens but the context holds {self.context}{note}; "
             f"{remedy}"
@@ -145,7 +183,8 @@ class Model:
             return self.prepare(make_request())
         except Exception as error:
             generation = Generation(Answer(Request(), Prompt([]), self.tokenizer), self.context)
-            generation.task.fail(error)
+            # The error itself would keep the item's text alive, through its traceback.
+            generation.task.fail(BonsaiError(message_of(error)))
             return generation
 
     def _prepare_while_loading(
@@ -155,7 +194,12 @@ class Model:
         prepare_once = cache(partial(self.prepare, request, progress, snapshots))
         fewest_prompt_tokens = request.text_length // _MAX_MEAN_TOKEN_LENGTH
         wanted = min(fewest_prompt_tokens + request.token_limit, self.context)
-        need = ContextNeed(1, wanted, likely_prompt=request.text_length // _USUAL_TOKEN_LENGTH)
+        need = ContextNeed(
+            1,
+            wanted,
+            min(request.n, WIDE_ROWS),
+            likely_prompt=request.text_length // _USUAL_TOKEN_LENGTH,
+        )
         try:
             self.scheduler.load(need, progress, overlap=prepare_once)
         except OutOfMemoryError:
@@ -181,7 +225,9 @@ class Model:
             generation = self._prepare_while_loading(request, progress, snapshots)
         else:
             generation = self.prepare(request, progress, snapshots)
-            self.scheduler.load(generation.task.need, progress)
+            self.scheduler.load(
+                generation.task.need._replace(sequences=min(request.n, WIDE_ROWS)), progress
+            )
         generation.schedule(self.scheduler, Consumer(expects_others=expects_others))
         return generation
 

@@ -39,6 +39,15 @@ _REPLACE_SECONDS = 2.0
 gpu_fault = threading.Event()  # It is set once this process has lost its GPU for good.
 
 
+# Native code calls these functions, and would swallow an interrupt that was raised in one.
+NATIVE_CALLBACKS: set[object] = set()
+
+
+def expand_home(name: str) -> str:
+    """Expands `~/` where a shell has not. Any other name with a tilde is a file's own."""
+    return os.path.expanduser(name) if name.startswith(("~/", f"~{os.sep}")) else name
+
+
 def model_path(name: str | os.PathLike[str]) -> Path:
     """Returns a model's path. `demo` is the bundled model, unless a file has that name."""
     is_demo = os.fspath(name) == "demo" and not os.path.isfile("demo")

@@ -3,7 +3,7 @@
 #include "step/deltanet.cuh"
 #include "step/embed.cuh"
 #include "step/matvec.cuh"
-#include "step/sample.cuh"
+#include "step/score.cuh"
 #include "weights/repack.cuh"
 
 // Runs phases first..last-1 of a step: all of them for the megakernel, one at a time for the graph.
@@ -58,6 +58,8 @@ KERNEL(SAMPLE_THREADS, 1) sample(PARAMETER SampleArgs args) {
     await_last_kernel();
     sample_token(args);
 }
+
+KERNEL(SAMPLE_THREADS, 1) score(PARAMETER ScoreArgs args) { score_row(args); }
 
 KERNEL(32 * REPACK_WARPS, 1) repack(PARAMETER RepackArgs args) {
     repack_chunk(args, blockIdx.x * REPACK_WARPS + warp_id());

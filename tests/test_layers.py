@@ -21,7 +21,7 @@ def parse_all(folder):
 MODULES = parse_all("bonsai_run")
 TESTS = parse_all("tests")
 BASICS = {"errors", "system", "options", "timing"}
-FRONT_ENDS = {"__main__", "cli", "jobs", "daemon"}
+FRONT_ENDS = {"__main__", "cli", "jobs", "daemon", "plugins"}
 MAY_IMPORT = {  # What each sub-package may import, beside itself.
     "options": {"errors", "system"},
     "files": BASICS,

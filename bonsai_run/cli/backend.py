@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from bonsai_run.cli.frontend import AnswerFrontend, AnswerOutcome, Description, JobFrontend
 from bonsai_run.cli.loading import in_gigabytes
-from bonsai_run.cli.parser import with_flags
+from bonsai_run.cli.parser import keywords_in, with_flags
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files.packs import Floats
 from bonsai_run.model import LONG_TEXT, Model
@@ -75,20 +75,26 @@ class ModelBackend:
         with closing(generation):
             if is_watched:
                 frontend.ready(self._describe(generation.answer.request.sampling))
-            try:
-                for piece in generation:
-                    frontend.text(piece)
-            except BonsaiError:
-                is_verdict = generation.stop_reason is not None and generation.failure
-                if not is_verdict:
-                    raise
+            for sample in generation.all_samples:
+                try:
+                    for piece in sample:
+                        frontend.text(piece)
+                except BonsaiError:
+                    is_verdict = sample.stop_reason is not None and sample.failure
+                    if not is_verdict:
+                        raise
         result = generation.as_json()
-        if generation.error:
-            result["error"] = with_flags(generation.error)
+        if error := generation.first_error:
+            result["error"] = with_flags(error, except_for=keywords_in(str(request)))
         device = self._model.loader.device
         vram_in_use = device.used_bytes() if device and is_watched else None
         given_up = "" if self._given_up() == given_up_before else self._given_up()
-        return AnswerOutcome(result, generation.is_cut_by_user, vram_in_use, given_up)
+        return AnswerOutcome(
+            result,
+            any(each.is_cut_by_user for each in generation.all_samples),
+            vram_in_use,
+            given_up,
+        )
 
     def job(
         self,

@@ -10,10 +10,11 @@ import numpy as np
 from bonsai_run.cli import output
 from bonsai_run.cli.console import Console
 from bonsai_run.cli.loading import open_model, read_settings
-from bonsai_run.cpu.reference import Reference, SequenceState
+from bonsai_run.cpu.reference import Reference, SequenceState, hadamard
 from bonsai_run.engine import ContextNeed, Progress, ignore
 from bonsai_run.errors import BonsaiError, Json, NotFiniteError, UsageError
 from bonsai_run.files.packs import Floats
+from bonsai_run.gpu import abi
 from bonsai_run.gpu.engine import GpuEngine
 from bonsai_run.gpu.sequence_plan import HiddenStates
 from bonsai_run.model import Model
@@ -28,10 +29,11 @@ CHECK_TEXT = (
 )
 CHECK_TOKENS = 48
 PATHS = ("reading a prompt", "decoding", "decoding several rows")  # Each has a third of the tokens.
-# Rounding to int8 stays far inside these three limits, and a wrong op does not.
-MAX_DIVERGENCE = 0.02
-MIN_AGREEMENT = 0.8
-MAX_PART_ERROR = 0.12
+# What rounding costs depends on the model, so the reference measures that on the same tokens. The
+# GPU may err this many times as much, and a little more for the roundings that are not imitated.
+_ROUNDING_FACTOR = 2.5
+_PART_ALLOWANCE = 0.015
+_DIVERGENCE_ALLOWANCE = 0.002
 
 
 def log_softmax(logits: Floats) -> np.ndarray:
@@ -43,10 +45,6 @@ class Comparison(NamedTuple):
     positions: int
     agreement: float
     divergence: float  # mean KL divergence, in nats
-
-    @property
-    def passed(self) -> bool:
-        return self.divergence <= MAX_DIVERGENCE and self.agreement >= MIN_AGREEMENT
 
 
 def compare(got: Floats, want: Floats) -> Comparison:
@@ -62,19 +60,21 @@ class PartError(NamedTuple):
     part: str
     path: str
     error: float
+    limit: float
 
     @property
     def passed(self) -> bool:
-        return self.error <= MAX_PART_ERROR
+        return self.error <= self.limit
 
 
 class Report(NamedTuple):
     logits: Comparison
-    worst: PartError  # The first part that is off, or else the one with the largest error.
+    max_divergence: float
+    worst: PartError  # The first part that is off, or else the one that is nearest its limit.
 
     @property
     def passed(self) -> bool:
-        return self.logits.passed and self.worst.passed
+        return self.logits.divergence <= self.max_divergence and self.worst.passed
 
 
 class _Trace(NamedTuple):
@@ -115,44 +115,70 @@ def _trace(engine: GpuEngine, tokens: list[int]) -> _Trace:
     return _Trace(logits, hidden_states, finds_argmax)
 
 
-class _TwoSequences(Reference):
-    """Runs two sequences, one stacked on the other, so that each weight is decoded only once."""
+def _to_int8(x: Floats) -> Floats:
+    groups = x.reshape(-1, abi.GROUP)
+    scales = np.abs(groups).max(axis=1, keepdims=True) / 127 + np.float32(1e-30)
+    return np.asarray(np.rint(groups / scales) * scales).reshape(x.shape)
+
+
+class _FourSequences(Reference):
+    """Runs four sequences, stacked on each other, so that each weight is decoded only once.
+
+    The last two round each matmul's input to int8, as the GPU does.
+    """
 
     def __init__(self, model: Model, tokens: int) -> None:
         super().__init__(model.checkpoint, model.loader.kv)
-        self._second = SequenceState(self.config, tokens)
+        self._others = [SequenceState(self.config, tokens) for _ in range(3)]
 
-    def _halves(self, state: SequenceState, inputs: tuple[Floats, ...]) -> Any:
-        """Yields each sequence's state, followed by its half of each input."""
-        return zip((state, self._second), *(np.split(x, 2) for x in inputs), strict=True)
+    def _quarters(self, state: SequenceState, inputs: tuple[Floats, ...]) -> Any:
+        """Yields each sequence's state, followed by its quarter of each input."""
+        return zip((state, *self._others), *(np.split(x, 4) for x in inputs), strict=True)
+
+    def project(self, x: Floats, name: str) -> Floats:
+        exact, to_round = np.split(x, 2)
+        rotation = self.checkpoint.rotation
+        if name in rotation.names:  # The GPU rounds after the rotation, which is its own inverse.
+            signs = rotation.signs[x.shape[1]]
+            rounded = _to_int8(hadamard(to_round * signs, rotation.block))
+            rounded = hadamard(rounded, rotation.block) * signs
+        else:
+            rounded = _to_int8(to_round)
+        return super().project(np.concatenate([exact, rounded]), name)
 
     def attention(self, state: SequenceState, start: int, layer: int, *inputs: Floats) -> Floats:
-        halves = self._halves(state, inputs)
-        return np.vstack([Reference.attention(self, one, start, layer, *x) for one, *x in halves])
+        parts = self._quarters(state, inputs)
+        return np.vstack([Reference.attention(self, one, start, layer, *x) for one, *x in parts])
 
     def delta_net(self, state: SequenceState, layer: int, *inputs: Floats) -> Floats:
-        halves = self._halves(state, inputs)
-        return np.vstack([Reference.delta_net(self, one, layer, *x) for one, *x in halves])
+        parts = self._quarters(state, inputs)
+        return np.vstack([Reference.delta_net(self, one, layer, *x) for one, *x in parts])
 
 
-def _errors(part: str, got: Floats, want: Floats, residual: Floats) -> list[PartError]:
-    """Returns a part's mean error on each path."""
+def _errors(
+    part: str, got: Floats, want: Floats, rounded: Floats, residual: Floats
+) -> list[PartError]:
+    """Returns a part's mean error on each path, with the limit that its rounding earns it."""
     # A part may add nothing, so the residual's size sets a floor.
     size = np.linalg.norm(want, axis=1) + 1e-4 * np.linalg.norm(residual, axis=1)
     third = len(got) // 3
-    by_path = np.split(np.linalg.norm(got - want, axis=1) / size, [third, 2 * third])
-    pairs = zip(PATHS, by_path, strict=True)
-    return [PartError(part, path, float(errors.mean())) for path, errors in pairs]
+
+    def by_path(result: Floats) -> list[float]:
+        errors = np.linalg.norm(result - want, axis=1) / size
+        return [float(part.mean()) for part in np.split(errors, [third, 2 * third])]
+
+    limit = _PART_ALLOWANCE + _ROUNDING_FACTOR * max(by_path(rounded))
+    return [PartError(part, *each, limit) for each in zip(PATHS, by_path(got), strict=True)]
 
 
 def _run_reference(
     model: Model, tokens: list[int], trace: _Trace, progress: Progress
-) -> tuple[Floats, list[PartError]]:
-    """Returns the reference's own logits, and the GPU's error in each part.
+) -> tuple[Floats, Floats, list[PartError]]:
+    """Returns the reference's own logits, exact and rounded, and the GPU's error in each part.
 
-    Each part runs twice: on the GPU's input to it, and on the reference's own.
+    Each part runs on the GPU's input to it and on the reference's own, exactly and with rounding.
     """
-    reference = _TwoSequences(model, len(tokens))
+    reference = _FourSequences(model, len(tokens))
     state = SequenceState(model.checkpoint.config, len(tokens))
     parts: list[tuple[str, Callable[[Floats], Floats]]] = []
     for layer, recurrent in enumerate(reference.config.recurrent):
@@ -161,15 +187,20 @@ def _run_reference(
         parts.append((f"layer {layer}'s feed-forward", partial(reference.feed_forward, layer)))
 
     on_gpu = trace.hidden_states
-    residual = reference.embed(tokens)
-    errors = _errors("the embedding", on_gpu[0], residual, on_gpu[0])
+    exact = rounded = reference.embed(tokens)
+    errors = _errors("the embedding", on_gpu[0], exact, exact, on_gpu[0])
     for index, (name, run_part) in enumerate(parts):
         progress("checking each layer", index / len(parts))
-        want, added = np.split(run_part(np.concatenate([on_gpu[index], residual])), 2)
-        errors += _errors(name, on_gpu[index + 1] - on_gpu[index], want, on_gpu[index])
-        residual = residual + added
-    want, logits = np.split(reference.head(np.concatenate([on_gpu[-1], residual])), 2)
-    return logits, errors + _errors("the head", trace.logits, want, trace.logits)
+        before = on_gpu[index]
+        results = run_part(np.concatenate([before, exact, before, rounded]))
+        want, added_exactly, want_rounded, added_rounded = np.split(results, 4)
+        errors += _errors(name, on_gpu[index + 1] - before, want, want_rounded, before)
+        exact = exact + added_exactly
+        rounded = rounded + added_rounded
+    results = reference.head(np.concatenate([on_gpu[-1], exact, on_gpu[-1], rounded]))
+    want, exact_logits, want_rounded, rounded_logits = np.split(results, 4)
+    errors += _errors("the head", trace.logits, want, want_rounded, trace.logits)
+    return exact_logits, rounded_logits, errors
 
 
 @np.errstate(all="ignore")
@@ -181,12 +212,14 @@ def check(model: Model, progress: Progress = ignore) -> Report:
     need = ContextNeed.exactly(2 * len(tokens))
     with closing(model.loader.load_gpu_engine(need, progress, hidden_states=everywhere)) as engine:
         trace = _trace(engine, tokens)
-    want, errors = _run_reference(model, tokens, trace, progress)
+    want, rounded, errors = _run_reference(model, tokens, trace, progress)
     for path, finds_argmax in zip(PATHS, trace.finds_argmax, strict=True):
-        errors.append(PartError("the sampler", path, float(not finds_argmax)))
-    largest = max(errors, key=lambda part: part.error)
+        errors.append(PartError("the sampler", path, float(not finds_argmax), 0.5))
+    largest = max(errors, key=lambda part: part.error / part.limit)
     first_off = next((part for part in errors if not part.passed), None)
-    return Report(compare(trace.logits, want), first_off or largest)
+    # A divergence grows with the square of the logits' error.
+    max_divergence = _DIVERGENCE_ALLOWANCE + _ROUNDING_FACTOR**2 * compare(rounded, want).divergence
+    return Report(compare(trace.logits, want), max_divergence, first_off or largest)
 
 
 def run(given: Json, console: Console) -> None:
@@ -200,6 +233,8 @@ def run(given: Json, console: Console) -> None:
     output.write(
         f"top-1 agreement: {logits.agreement:.1%} of {logits.positions} positions\n"
         f"KL divergence: {logits.divergence:.6f}\n"
+        f"allowed by this model's rounding: {report.max_divergence:.6f}, "
+        f"and {worst.limit:.1%} in the next line\n"
         f"{'largest error' if worst.passed else 'off'}: "
         f"{worst.part}, by {worst.error:.1%} when {worst.path}\n"
         f"{'pass' if report.passed else 'fail'}\n"

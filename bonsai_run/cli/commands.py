@@ -141,6 +141,22 @@ class RunOptions(Declared):
         "Put each file after -p, and print a JSON line for each.",
         metavar="FILE...",
     )
+    each_from: str | None = _job_option(
+        None, PATH, "--each-from", "Like --each, with the files' names in this file, one a line."
+    )
+    rows: str | None = _job_option(
+        None,
+        PATH,
+        "--rows",
+        "Fill in -p from each JSON row, and add the answer to it.",
+    )
+    key: str | None = _job_option(
+        None,
+        TEXT,
+        "--key",
+        "Under --rows, give the answer this name. Default: answer.",
+        metavar="NAME",
+    )
     output: str | None = _job_option(
         None, PATH, "-o --output", "Write a job's JSON lines to this file."
     )
@@ -160,6 +176,9 @@ class RunOptions(Declared):
     as_json: bool = option(
         False, FLAG, "--json", "Print one object with the text, thinking, tokens and timings."
     )
+    dry_run: bool = option(
+        False, FLAG, "--dry-run", "Print the prompt as the model would get it, and load no weights."
+    )
     logits_out: str | None = option(
         None,
         PATH,
@@ -170,7 +189,34 @@ class RunOptions(Declared):
 
     @property
     def is_job(self) -> bool:
-        return self.batch is not None or self.lines is not None or bool(self.each)
+        return bool(self.job_inputs)
+
+    @property
+    def job_inputs(self) -> dict[str, tuple[str, ...]]:
+        """The files that give a job its items, by flag."""
+        lists = {
+            "--batch": self.batch,
+            "--lines": self.lines,
+            "--rows": self.rows,
+            "--each-from": self.each_from,
+        }
+        inputs: dict[str, tuple[str, ...]] = {
+            flag: (name,) for flag, name in lists.items() if name is not None
+        }
+        return inputs | ({"--each": self.each} if self.each else {})
+
+    @property
+    def list_file(self) -> str | None:
+        """The file with a line for each of the job's items."""
+        return self.batch or self.lines or self.rows or self.each_from
+
+    @property
+    def source(self) -> str:
+        return "batch" if self.batch else "lines" if self.lines else "rows" if self.rows else "each"
+
+    @property
+    def writes_lines_of_text(self) -> bool:
+        return bool(self.lines) and not (self.as_json or self.output or self.dry_run)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ from contextlib import suppress
 from enum import Enum, auto
 
 from bonsai_run import system
+from bonsai_run.cli import signals
+from bonsai_run.cli.commands import MAIN
 from bonsai_run.cli.frontend import Description
 from bonsai_run.cli.output import without_controls
-from bonsai_run.cli.parser import with_flags
+from bonsai_run.cli.parser import keywords_in, with_flags, without_foreign_advice
 
 _MAX_WARNINGS = 100
 _FIRST_STATUS_SECONDS = 0.3  # A shorter wait needs no progress.
@@ -29,6 +31,8 @@ class Console:
 
     def __init__(self) -> None:
         self.needs_stdout = True  # If set, a run ends as soon as stdout's reader has gone.
+        self.command = MAIN
+        self.users_texts: list[object] = []  # A message may quote these, and must not respell them.
         self._started_at = time.monotonic()
         self._next_status_at = self._started_at + _FIRST_STATUS_SECONDS
         self._open_line = _OpenLine.NOTHING
@@ -50,6 +54,8 @@ class Console:
         return time.monotonic() - self._started_at
 
     def check_reader(self) -> None:
+        """Raises if the run should end: a signal has come, or stdout's reader has gone."""
+        signals.raise_if_pending()
         if self.needs_stdout:
             system.check_stdout_reader()
 
@@ -73,7 +79,11 @@ class Console:
             self.say(f"{description.model}, ready in {seconds:.2f} s; {description.settings}")
 
     def error(self, message: str) -> None:
-        self.say(without_controls(f"bonsai-run: {with_flags(message)}"))
+        if "`" in message:
+            users_keywords = keywords_in(str(self.users_texts))
+            message = without_foreign_advice(message, self.command, users_keywords)
+            message = with_flags(message, except_for=users_keywords)
+        self.say(without_controls(f"bonsai-run: {message}"))
 
     def warn(self, warning: object) -> None:
         """Shows a warning, unless it has been shown before."""

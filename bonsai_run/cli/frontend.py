@@ -35,11 +35,11 @@ class ItemOutcome(NamedTuple):
     place: int
     result: Json  # The object that is written for the item.
     error: str | None  # What the user is told. A blank line has none, though it has no answer.
-    has_answer: bool
-    token_count: int
-    is_cut_by_user: bool
-    has_line_limit: bool  # True if the item's own line set `max_tokens`.
-    has_met_limit: bool
+    has_answer: bool = False
+    token_count: int = 0
+    is_cut_by_user: bool = False
+    has_line_limit: bool = False  # True if the item's own line set `max_tokens`.
+    has_met_limit: bool = False
 
 
 class AnswerFrontend(Protocol):
@@ -86,4 +86,4 @@ class Backend(Protocol):
         parallel: int | None,
         has_output_file: bool,
     ) -> None:
-        """Runs a job. `source` is "batch", "lines" or "each", after the option that gave it."""
+        """Runs a job. `source` is "batch", "lines", "rows" or "each", after its option."""

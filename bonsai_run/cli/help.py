@@ -11,16 +11,15 @@ _INDENT = " " * 36
 # `--help` shows these beside a command's own options. In `--help-all` they come first.
 _COMMON_OPTIONS = """
     text files documents system messages tools models repo device max_tokens reasoning context
-    json_schema choices temperature seed batch lines each output resume prompt_cache keep_alive
+    json_schema choices temperature seed batch lines rows each output resume prompt_cache keep_alive
     as_json quiet help help_all
     """.split()
 _EXAMPLES = (
     'bonsai-run -m demo -p "Hello"',
     'bonsai-run -hf prism-ml/Bonsai-8B-gguf:Q1_0 -p "Name three trees"',
-    'git diff | bonsai-run -m model.gguf -p "Write a commit message" -f -',
-    'bonsai-run -m model.gguf -p "Is this spam?" -f mail.txt --choice yes --choice no',
+    'git diff | bonsai-run -m model.gguf -p "Write a commit message"',
     'bonsai-run -m model.gguf -p "Translate to French" --lines words.txt | paste words.txt -',
-    "bonsai-run -m model.gguf --batch prompts.jsonl -o answers.jsonl --resume",
+    'bonsai-run -m model.gguf -p "Spam? {{ text }}" --choice yes --choice no --rows mail.jsonl',
 )
 
 

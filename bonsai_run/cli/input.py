@@ -1,15 +1,17 @@
 """Reads text from arguments, files and pipes."""
 
+import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
 from bonsai_run.errors import MAX_CHARACTERS, BonsaiError, check_text, parse_json
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 STDIN_NAMES = ("-", "/dev/stdin")
 
 
@@ -34,7 +36,8 @@ def display_name(name: str) -> str:
 def open_text(name: str, newline: str | None) -> Iterator[TextIO]:
     try:
         with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
-            encoding = json.detect_encoding(file.peek(4)[:4])
+            start = file.peek(4)[:4]
+            encoding = json.detect_encoding(start) if start.startswith(_BOMS) else "utf-8"
             with io.TextIOWrapper(file, encoding, "surrogateescape", newline) as text:
                 yield text
     except UnicodeError as error:
@@ -56,6 +59,20 @@ def read_whole(name: str, newline: str | None = None) -> str:
 def read_text(name: str, raw: bool = False) -> str:
     """Returns a file's text. Unless `raw` is set, line ends become LF, and the last are dropped."""
     return read_whole(name, "") if raw else read_whole(name).rstrip("\n")
+
+
+def read_texts(names: Iterable[str], raw: bool, what: str) -> list[str]:
+    """Returns several files' texts, and refuses them as soon as they are too long together."""
+    texts = []
+    total = 0
+    for name in names:
+        texts.append(read_text(name, raw))
+        total += len(texts[-1])
+        if total > MAX_CHARACTERS:
+            raise BonsaiError(
+                f"{what} are over the limit of {MAX_CHARACTERS:,} characters; split them"
+            )
+    return texts
 
 
 def read_json(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -62,7 +63,7 @@ def read_settings(given: Json, **overrides: Any) -> Settings:
     draft_model = given.get("draft_model", source.draft_repo)
     speculation = Speculation.from_given(given, draft_model=draft_model)
     settings = Settings.from_given(given | overrides, engine=engine, speculation=speculation)
-    if not given.get("keep_alive"):
+    if not given.get("keep_alive") and not given.get("dry_run"):
         system.warm_up(settings.device)
     return settings
 
@@ -71,6 +72,9 @@ def find_files(given: Json, settings: Settings, console: Console) -> tuple[str, 
     """Downloads what is missing. Returns the model's path, and settings with the drafter's."""
     source = _source_options(given)
     path = last_file("-m", list(source.models)) if source.models else ""
+    is_like_a_repo = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:\w+)?", path) and ".gguf" not in path.lower()
+    if is_like_a_repo and not os.path.exists(path):
+        raise BonsaiError(f"there is no file {path}; for a repository on Hugging Face, use -hf")
     if not source.repo and not source.draft_repo:
         return path, settings
     from bonsai_run.files.hub import download

@@ -18,6 +18,9 @@ from bonsai_run.errors import BonsaiError, Json, UsageError, about
 
 # A terminal obeys some of these characters, and some readers take others as line ends.
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")
+_STREAMED_FLAGS = ("--batch", "--lines", "--rows", "--each", "--each-from")
+_TYPED_MARK = "\udfff\udffe"  # No valid text holds lone surrogates.
+_TYPED_NUMBER = re.compile(f'"{_TYPED_MARK}([-+.0-9eE]+)"')
 _CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
@@ -32,9 +35,32 @@ def write(text: str) -> None:
         system.write_all(1, text.encode(errors="backslashreplace"))
 
 
+class TypedNumber(float):
+    """A number from a user's JSON, which prints with the digits that it was typed with."""
+
+    def __init__(self, digits: str) -> None:
+        self._digits = digits
+
+    def __str__(self) -> str:
+        return self._digits
+
+
+def with_typed_numbers(value: Any) -> Any:
+    """Returns a value in which `as_json_line` writes each `TypedNumber` as it was typed."""
+    if isinstance(value, dict):
+        return {key: with_typed_numbers(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return list(map(with_typed_numbers, value))
+    return f"{_TYPED_MARK}{value}" if isinstance(value, TypedNumber) else value
+
+
+def _escape_unsafe(json_text: str) -> str:
+    return _UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", json_text)
+
+
 def as_json_line(value: Any, indent: int | None = None) -> str:
     text = json.dumps(value, ensure_ascii=False, allow_nan=False, indent=indent)
-    return _UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+    return _escape_unsafe(_TYPED_NUMBER.sub(r"\1", text)) + "\n"
 
 
 def write_json(value: Any, indent: int | None = None) -> None:
@@ -42,10 +68,13 @@ def write_json(value: Any, indent: int | None = None) -> None:
         write(as_json_line(value, indent))
 
 
-def write_on_one_line(text: str, tool_calls: list[Json]) -> None:
-    parts = text.strip("\n").splitlines()
-    parts += [as_json_line(call).rstrip() for call in tool_calls]
-    line = " ".join(parts)
+def write_on_one_line(result: Json) -> None:
+    """Writes an answer, given as its `--json` object, so that it fills one cell of a table."""
+    text = result.get("text", "")
+    parts = (_escape_unsafe(text) if "parsed" in result else text).strip("\n").splitlines()
+    calls = result["message"]["tool_calls"] if "message" in result else []
+    parts += [as_json_line(call).rstrip() for call in calls]
+    line = " ".join(parts).replace("\t", " ")
     write((without_controls(line) if system.is_terminal(1) else line) + "\n")
 
 
@@ -97,6 +126,10 @@ def check_distinct_files(inputs: list[tuple[str, str]], outputs: dict[str, Any])
     stdin_flags = [flag for flag, name in inputs if name in STDIN_NAMES]
     if len(stdin_flags) > 1:
         raise UsageError(f"{' and '.join(stdin_flags)} all read stdin, but only one of them can")
+    for flag, name in inputs:
+        is_streamed = flag in _STREAMED_FLAGS and os.path.isfile(1)
+        if is_streamed and inode_of(0 if name == "-" else name) == inode_of(1):
+            raise UsageError(f"stdout is the file of {flag}, so the job would read its own output")
     written = [(flag, name) for flag, name in outputs.items() if name]
     in_use: list[tuple[str, str | int]] = [
         (flag, 0 if name == "-" else name) for flag, name in inputs

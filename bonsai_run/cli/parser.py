@@ -12,9 +12,38 @@ from typing import Annotated, Any, NamedTuple
 from bonsai_run.cli.commands import COMMANDS, MAIN, Command
 from bonsai_run.errors import Json, UsageError, parse_json, warn
 from bonsai_run.options.declare import NAMES, OBJECT, PATH, Option
-from bonsai_run.system import expand_wildcards
+from bonsai_run.system import expand_home, expand_wildcards
 
 _FLASH_ATTENTION_FLAGS = ("-fa", "--flash-attn")  # llama.cpp takes these with or without a value.
+
+
+_KEYWORD = re.compile(r"`(\w+)(?:=([^`]+))?`")
+_INPUT_OPTIONS = ("batch", "lines", "rows", "each_from", "file")
+
+
+def keywords_in(users_text: str) -> set[str]:
+    """Returns the keywords in backticks in a user's text, which a message must not respell."""
+    return {match[1] for match in _KEYWORD.finditer(users_text)} & MAIN.options.keys()
+
+
+def without_foreign_advice(message: str, command: Command, except_for: Container[str]) -> str:
+    """Drops the clauses of a message that advise an option which this command does not take."""
+    spellings = {flag for each in command.options.values() for flag in each.flags.split()}
+
+    def is_taken(name: str) -> bool:
+        if name not in MAIN.options or name in command.options or name in except_for:
+            return True
+        return name == "context" and "-c" in spellings
+
+    cause, *parts = re.split("(; |, or )", message)
+    kept = cause
+    needs_semicolon = False
+    for separator, clause in zip(parts[::2], parts[1::2], strict=True):
+        needs_semicolon |= separator == "; "
+        if all(is_taken(match[1]) for match in _KEYWORD.finditer(clause)):
+            kept += ("; " if needs_semicolon else separator) + clause
+            needs_semicolon = False
+    return kept
 
 
 def file_key(name: str) -> str:
@@ -39,7 +68,7 @@ def with_flags(
             return match[0]
         return f"{flags[0]} {value}" if value and not declared.type.is_flag else flags[0]
 
-    return re.sub(r"`(\w+)(?:=([^`]+))?`", respell, message)
+    return _KEYWORD.sub(respell, message)
 
 
 class _Parameter(NamedTuple):
@@ -80,6 +109,19 @@ def _typer_command(command_name: str) -> Any:
     return typer.main.get_command(app)
 
 
+def _explained(error: Any, command_name: str) -> str:
+    """Returns the message for an error of Typer's. A keyword given as a flag names its flag."""
+    from bonsai_run.options.batch_line import OPTION_OF_KEY
+
+    given = str(getattr(error, "option_name", ""))
+    name = OPTION_OF_KEY.get(given.lstrip("-").replace("-", "_"), "")
+    declared = COMMANDS.get(command_name, MAIN).options.get(name)
+    flags = (declared.flags or declared.file_flags).split() if declared else []
+    if flags and given not in flags:
+        return f"there is no option {given}; use {flags[0]}"
+    return f"{error.format_message()} (see --help)"
+
+
 def parse_with_typer(command_name: str, words: list[str]) -> tuple[Json, list[str]]:
     """Returns all values of each option as text, and the words that belong to no option.
 
@@ -92,7 +134,7 @@ def parse_with_typer(command_name: str, words: list[str]) -> tuple[Json, list[st
     except Exception as error:  # Typer does not export the class of its usage errors.
         if not hasattr(error, "format_message"):
             raise
-        raise UsageError(f"{error.format_message()} (see --help)") from error
+        raise UsageError(_explained(error, command_name)) from error
     return values, arguments
 
 
@@ -103,12 +145,21 @@ def last_file(flag: str, names: list[str]) -> str:
     return names[-1]
 
 
+def _only_file(flag: str, names: list[str]) -> str:
+    """Returns an input's one file. Taking the last of several would lose the others' text."""
+    if len(set(names)) > 1:
+        raise UsageError(f"{flag} takes one file, but is given {len(names)}; join them first")
+    return names[0]
+
+
 def _convert(name: str, declared: Option, texts: list[str]) -> Any:
     """Turns all uses of an option into one value, which has yet to be normalised."""
     value_type, flag = declared.type, declared.flags.split()[0]
     if (declared.metavar or value_type.metavar).startswith("FILE"):
-        paths = [os.path.expanduser(text) for text in texts]
-        return last_file(flag, paths) if value_type is PATH else paths
+        paths = [expand_home(text) for text in texts]
+        if value_type is not PATH:
+            return paths
+        return _only_file(flag, paths) if name in _INPUT_OPTIONS else last_file(flag, paths)
     # Whatever the locale could not decode is taken as UTF-8.
     texts = [
         text.encode(errors="surrogateescape").decode(errors="surrogateescape") for text in texts
@@ -139,6 +190,10 @@ def _take_file_list(unread: deque[str]) -> list[str]:
         unread.clear()
     if not names:
         raise UsageError("--each needs some files")
+    if "-" in names:
+        raise UsageError(
+            "--each takes no stdin; use `--each-from -` for a list of names, or `-f -` for one text"
+        )
     return [file for name in names for file in expand_wildcards(name)]
 
 
@@ -223,8 +278,8 @@ class CommandLine:
                 except UsageError as error:
                     raise UsageError(with_flags(str(error), self.command.options)) from error
             if file_key(name) in given:
-                files = [os.path.expanduser(file) for file in given[file_key(name)]]
+                files = [expand_home(file) for file in given[file_key(name)]]
                 if not declared.type.is_repeatable:
-                    files = [last_file(declared.file_flags.split()[0], files)]
+                    files = [_only_file(declared.file_flags.split()[0], files)]
                 given[file_key(name)] = files
         return given

@@ -3,8 +3,9 @@
 import math
 import os
 import sys
+from array import array
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,21 +19,27 @@ from bonsai_run.cli.console import Console
 from bonsai_run.cli.input import read_text
 from bonsai_run.cli.loading import open_model, read_settings
 from bonsai_run.cpu.reference import hadamard
-from bonsai_run.engine import ContextNeed, Progress, ignore
-from bonsai_run.errors import BonsaiError, Json, UsageError, about, warn
+from bonsai_run.engine import ContextNeed, Probe, Progress, Sequence
+from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError, about, warn
 from bonsai_run.files import logits as file_logits
 from bonsai_run.files.logits import LogitsFile, scored_positions
 from bonsai_run.files.means import holds_means, write_means
 from bonsai_run.files.packs import Floats
 from bonsai_run.model import Model
-from bonsai_run.scheduler.task import FixedLength, Task
+from bonsai_run.scheduler.task import FixedLength, Probing, Task
+
+_TOKENS_AT_ONCE = 16384  # Windows of this many tokens in all run together, to fill the passes.
+_MAX_WINDOWS_AT_ONCE = 32
 
 
-def _standard_error(values: list[float]) -> float:
+RowSink = Callable[[np.ndarray], None]
+
+
+def _standard_error(values: "list[float] | array[float]") -> float:
     return float(np.std(values)) / math.sqrt(max(1, len(values) - 1))
 
 
-def _estimate(losses: list[float]) -> str:
+def _estimate(losses: "list[float] | array[float]") -> str:
     mean = float(np.mean(losses))
     if mean > math.log(sys.float_info.max):
         raise BonsaiError(
@@ -50,27 +57,47 @@ class Scorer:
     _means_file: str | None = None
     _key_sum: Any = 0  # [attention layer, KV head, channel]
 
-    def _score(self, windows: np.ndarray, take: Callable[[np.ndarray], None]) -> str:
-        """Returns the report's first line. `take` gets the log-probabilities at each position."""
-        losses: list[float] = []
-        positions = scored_positions(windows.shape[1])
-        targets = iter(windows[:, positions.start + 1 :].flat)
+    def _open_sequences(self, stack: ExitStack, length: int, count: int) -> list[Sequence]:
+        """Opens up to `count` sequences, and at least one."""
+        engine = self._model.scheduler.load(ContextNeed.exactly(length), self._progress)
+        sequences = [stack.enter_context(closing(engine.open_sequence(length)))]
+        engine.reserve_prefill(count * length)
+        with suppress(OutOfMemoryError):
+            while len(sequences) < count:
+                sequences.append(stack.enter_context(closing(engine.open_sequence(length))))
+        return sequences
+
+    def _task_for(self, window: list[int], sequence: Sequence, take: RowSink | None) -> Task:
+        first = scored_positions(len(window)).start
+        steering = Probing([Probe(first, [(token,) for token in window[first + 1 :]])])
+        sequence.clear()
+        if not take:
+            return Task(window[:-1], steering, sequence=sequence)
 
         def on_logits(logits: Floats) -> None:
             for logprobs in map(log_softmax, logits):
-                losses.append(-logprobs[next(targets)])
                 take(logprobs)
 
+        self._model.scheduler.run(Task(window[:first], FixedLength(0), sequence=sequence))
+        return Task(window[first:-1], steering, sequence=sequence, on_logits=on_logits)
+
+    def _score(self, windows: np.ndarray, take: RowSink | None = None) -> str:
+        """Returns the report's first line. `take` gets all log-probabilities at each position."""
         scheduler, length = self._model.scheduler, windows.shape[1]
-        engine = scheduler.load(ContextNeed.exactly(length), self._progress)
-        for done, window in enumerate(windows, 1):
-            with closing(engine.open_sequence(len(window))) as sequence:
-                unscored, scored = window[: positions.start].tolist(), window[positions].tolist()
-                scheduler.run(Task(unscored, FixedLength(0), sequence=sequence))
-                scheduler.run(Task(scored, FixedLength(0), sequence=sequence, on_logits=on_logits))
-                if self._means_file:
-                    self._key_sum += engine.mean_keys(sequence) / len(windows)
-            self._progress(_estimate(losses), done / len(windows))
+        losses = array("d")
+        at_once = min(len(windows), _MAX_WINDOWS_AT_ONCE, -(-_TOKENS_AT_ONCE // length))
+        with ExitStack() as stack:
+            sequences = self._open_sequences(stack, length, 1 if take else at_once)
+            for done in range(0, len(windows), len(sequences)):
+                group = list(zip(windows[done:], sequences, strict=False))
+                tasks = [self._task_for(window.tolist(), one, take) for window, one in group]
+                scheduler.run(*tasks)
+                for task in tasks:
+                    assert isinstance(task.steering, Probing) and scheduler.engine
+                    losses.extend(-scored.logprobs[0] for scored in task.steering.results[0])
+                    if self._means_file:
+                        self._key_sum += scheduler.engine.mean_keys(task.sequence) / len(windows)
+                self._progress(_estimate(losses), (done + len(group)) / len(windows))
         return f"Final estimate: {_estimate(losses)}\n"
 
     def measure(self, text: str, window: int, chunks: int | None, base: str | None) -> str:
@@ -84,7 +111,7 @@ class Scorer:
             )
         windows = np.reshape(tokens[: count * window], (count, window))
         if base is None:
-            return self._score(windows, ignore)
+            return self._score(windows)
         with output.output_file(base) as file:
             append = file_logits.start_file(file, windows, self._model.checkpoint.config.vocabulary)
             return self._score(windows, append)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 
 from bonsai_run import system
+from bonsai_run.cli import stdin
 from bonsai_run.cli.commands import RunOptions
 from bonsai_run.cli.input import (
     STDIN_NAMES,
@@ -11,10 +12,12 @@ from bonsai_run.cli.input import (
     expand_backslashes,
     read_json,
     read_text,
+    read_texts,
     read_whole,
 )
 from bonsai_run.cli.output import inode_of
 from bonsai_run.cli.parser import file_key
+from bonsai_run.cli.stdin import StdinKind
 from bonsai_run.errors import BonsaiError, Json, UsageError, about, warn
 from bonsai_run.options.declare import OBJECTS, SOURCE, TEXTS
 from bonsai_run.options.request import OPTIONS, Request
@@ -33,54 +36,55 @@ def _prompt_files(options: RunOptions, given: Json) -> tuple[str, ...]:
 def input_files(options: RunOptions, given: Json) -> list[tuple[str, str]]:
     """Returns each file that the run reads, with the flag that names it."""
     files = [("-f", name) for name in _prompt_files(options, given)]
-    if options.batch is not None:
-        files.append(("--batch", options.batch))
-    if options.lines is not None:
-        files.append(("--lines", options.lines))
-    files += [("--each", name) for name in options.each]
+    files += [(flag, name) for flag, names in options.job_inputs.items() for name in names]
     for name, declared in OPTIONS.items():
         files += [(declared.file_flags.split()[0], file) for file in given.get(file_key(name), ())]
     return files
 
 
-def stdin_check(inputs: list[tuple[str, str]]) -> Callable[[], None]:
-    """Returns a function that raises if stdin holds input which the run would ignore.
-
-    Reading that input unasked would swallow the lines of a `while read` loop.
-    """
-    reads_stdin = any(name in STDIN_NAMES or inode_of(name) == inode_of(0) for _, name in inputs)
-
-    def check_stdin() -> None:
-        if not reads_stdin and system.stdin_holds_data():
-            raise UsageError(
-                "stdin holds input that this run ignores; "
-                "add `-f -` to use it, or `</dev/null` to leave it"
-            )
-
-    return check_stdin
+def reads_stdin(inputs: list[tuple[str, str]]) -> bool:
+    return any(name in STDIN_NAMES or inode_of(name) == inode_of(0) for _, name in inputs)
 
 
-def _read_prompt(options: RunOptions, files: tuple[str, ...], raw: bool) -> str:
-    """Returns the text of `-p` and of each file, with blank lines between."""
+def read_piped_text(options: RunOptions, given: Json, say: Callable[[str], None]) -> str:
+    """Returns text on stdin that is meant for a lone prompt, although no option asks for it."""
+    if options.is_job or options.ids or file_key("messages") in given:
+        return ""
+    kind = stdin.stdin_kind()
+    if kind is StdinKind.UNWAITED:
+        return ""
+    with stdin.announcing_a_long_wait(say):
+        if kind is StdinKind.SHARED:
+            stdin.wait_for_data_or_end()
+            return ""
+        text = read_text("-", given.get("raw", False))
+    return text if text.strip() else ""
+
+
+def _read_prompt(
+    options: RunOptions, files: tuple[str, ...], raw: bool, read_piped: Callable[[], str]
+) -> str:
+    """Returns the text of `-p`, of each file and of a pipe, with blank lines between."""
     defaults_to_stdin = files and not options.files
     if defaults_to_stdin and (sys.stdin is None or system.is_terminal(0)):
         raise UsageError(_GIVE_A_PROMPT)
-    if options.text == "" and not files:
-        raise UsageError("the prompt is empty")
     parts = []
     if options.text is not None:
         parts.append(expand_backslashes(options.text) if options.escapes else options.text)
     empty_files = []
-    for name in files:
-        text = read_text(name, raw)
+    for name, text in zip(files, read_texts(files, raw, "the prompt's files"), strict=True):
         if text:
             parts.append(text)
         if not (text if raw else text.strip()):
             empty_files.append(name)
     if files and files[-1] in empty_files:
-        raise UsageError(f"{display_name(files[-1])} is empty; {_GIVE_A_PROMPT}")
+        advice = "" if options.text else f"; {_GIVE_A_PROMPT}"
+        raise UsageError(f"{display_name(files[-1])} is empty{advice}")
     for name in empty_files:
         warn(f"{display_name(name)} is empty")
+    parts = [part for part in (*parts, read_piped()) if part]
+    if options.text == "" and not parts:
+        raise UsageError("the prompt is empty")
     return "\n\n".join(parts)
 
 
@@ -111,7 +115,7 @@ def _read_option_files(name: str, files: list[str], raw: bool) -> Json:
         return {name: read_whole(files[0])}
     if value_type is not TEXTS:
         return {name: read_text(files[0])}
-    texts = [read_text(file, raw) for file in files]
+    texts = read_texts(files, raw, "the documents")
     for file, text in zip(files, texts, strict=True):
         if not text.strip():
             raise UsageError(f"`{name}` {display_name(file)} is empty")
@@ -138,11 +142,15 @@ def _read_keywords(options: RunOptions, given: Json) -> Json:
 
 
 def read_request(
-    options: RunOptions, given: Json, check_rules: Callable[[Request], None]
+    options: RunOptions,
+    given: Json,
+    check_rules: Callable[[Request], None],
+    read_piped: Callable[[], str],
 ) -> Request:
     """Returns the run's request. In a job it is shared, and its prompt goes before each item.
 
-    `check_rules` refuses a broken schema, grammar or tool.
+    `check_rules` refuses a broken schema, grammar or tool. `read_piped` gives any text that goes
+    behind the prompt.
     """
     request = Request.from_keywords(_read_keywords(options, given))
     # Broken rules should be refused before any wait for stdin or a download. With no such wait
@@ -157,5 +165,7 @@ def read_request(
         return request
     if options.ids:
         return request.with_options({"prompt": list(options.ids)})
-    prompt = _read_prompt(options, _prompt_files(options, given), given.get("raw", False))
+    prompt = _read_prompt(
+        options, _prompt_files(options, given), given.get("raw", False), read_piped
+    )
     return request.with_options({"prompt": prompt})

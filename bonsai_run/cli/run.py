@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
-from bonsai_run.cli import output
+from bonsai_run.cli import output, stdin
 from bonsai_run.cli.commands import MAIN, RunOptions
 from bonsai_run.cli.console import Console
 from bonsai_run.cli.frontend import Backend, Description
 from bonsai_run.cli.loading import advising_on_vram, find_files, new_model, read_settings
-from bonsai_run.cli.read_request import input_files, read_request, stdin_check
+from bonsai_run.cli.read_request import input_files, read_piped_text, read_request, reads_stdin
 from bonsai_run.cli.signals import uninterrupted
 from bonsai_run.errors import BonsaiError, Json, UsageError, warn
 from bonsai_run.options.request import Request
@@ -20,6 +20,7 @@ from bonsai_run.options.settings import Settings
 from bonsai_run.text.rules import rules_of
 
 if TYPE_CHECKING:
+    from bonsai_run.cli.dry_run import DryRun
     from bonsai_run.daemon.client import DaemonBackend
 
 _models_until_exit: list[object] = []  # The driver frees a process's VRAM faster than we can.
@@ -60,7 +61,7 @@ class AnswerPrinter:
         self._has_text = True
         self._console.check_reader()
         self._console.end_line()
-        if not self._options.as_json:
+        if not self._options.as_json and self._request.n == 1:
             self._writer.write(piece)
 
     def logits(self, vocabulary: int, floats: bytes) -> None:
@@ -70,6 +71,10 @@ class AnswerPrinter:
     def _print_end(self, result: Json) -> None:
         if self._options.as_json:
             output.write_json(result)
+            return
+        if "samples" in result:
+            for sample in result["samples"]:
+                output.write_on_one_line({} if "error" in sample else sample)
             return
         calls = result["message"]["tool_calls"]
         has_output = calls or result["text"].strip("\n")
@@ -135,7 +140,7 @@ class _BackendOpener:
     @cached_property
     def _daemon(self) -> "DaemonBackend | None":
         keep_alive = self._given.get("keep_alive")
-        if keep_alive:
+        if keep_alive and not self._given.get("dry_run"):
             from bonsai_run.daemon.client import DaemonBackend
 
             path, settings = self._files
@@ -148,6 +153,11 @@ class _BackendOpener:
             self._daemon.check_rules(request)
         else:
             rules_of(request)
+
+    def dry_run(self) -> "DryRun":
+        from bonsai_run.cli.dry_run import DryRun
+
+        return DryRun(new_model(*self._files))
 
     @contextmanager
     def open(self) -> Iterator[Backend]:
@@ -184,23 +194,31 @@ def _read_options(given: Json) -> RunOptions:
     has_text = options.text is not None or options.files
     if sum(map(bool, (has_text, options.ids, options.batch))) > 1:
         raise UsageError("give the prompt in one way: -p and -f, or --ids, or --batch")
-    if sum(map(bool, (options.ids, options.batch, options.lines, options.each))) > 1:
-        raise UsageError("give one of --ids, --batch, --lines and --each")
-    if "" in (options.batch, options.lines, options.output):
+    if bool(options.ids) + len(options.job_inputs) > 1:
+        raise UsageError("give one of --ids, --batch, --lines, --rows, --each and --each-from")
+    if "" in (options.batch, options.lines, options.rows, options.each_from, options.output):
         raise UsageError("a file's name is empty")
     if options.is_job and options.logits_out:
-        raise UsageError(
-            "--logits-out holds one sequence, so it does not go with --batch, --lines or --each"
-        )
+        raise UsageError("--logits-out holds one sequence, so it does not go with a job")
     if options.output is not None and not options.is_job:
-        raise UsageError("-o is for --batch, --lines and --each; use > FILE for one answer")
+        raise UsageError("-o is for --batch, --lines, --rows and --each; use > FILE for one answer")
     if options.resume and not options.output:
         raise UsageError("--resume needs -o FILE")
+    if options.key is not None and not (options.rows and options.key):
+        raise UsageError("--key needs a name, and --rows")
+    if options.dry_run and (options.output or options.logits_out):
+        raise UsageError("--dry-run writes no files; leave out -o and --logits-out")
+    if given.get("n", 1) > 1 and options.writes_lines_of_text:
+        raise UsageError("--samples would shift the lines of --lines; add --json")
     if options.resume and options.each:  # On the second run, a glob may list the output file too.
         output_inode = output.inode_of(str(options.output))
         inputs = tuple(name for name in options.each if output.inode_of(name) != output_inode)
         options = replace(options, each=inputs or options.each)
     return options
+
+
+def _do_nothing() -> str:
+    return ""
 
 
 def run(given: Json, console: Console) -> None:
@@ -219,20 +237,33 @@ def run(given: Json, console: Console) -> None:
     output.check_distinct_files(inputs, outputs)
 
     opener = _BackendOpener(given, settings, console)
-    request = read_request(options, given, opener.check_rules)
-    check_stdin = stdin_check(inputs)
+    check_stdin: Callable[[], Any] = _do_nothing
+    read_piped: Callable[[], str] = _do_nothing
+    if not reads_stdin(inputs):
+        check_stdin = stdin.refuse_waiting_data
+        read_piped = partial(read_piped_text, options, given, console.warn)
+    request = read_request(options, given, opener.check_rules, read_piped)
+    console.users_texts.append(request)
     check_stdin()
-    writes_json = options.as_json or options.batch or options.each or options.output
-    if request.logprobs is not None and not writes_json:
-        warn("--logprobs shows only with --json")
+    if not options.batch:
+        request.check_samples()
+    writes_json = options.as_json or (
+        options.source != "rows" and options.is_job and not options.writes_lines_of_text
+    )
+    for name in ("logprobs", "prompt_logprobs"):
+        if getattr(request, name) is not None and not writes_json:
+            warn(f"`{name}` shows only with --json")
     if options.logits_out and settings.prompt_cache:
         warn("--logits-out needs the whole prompt read, so --prompt-cache is ignored")
 
     if options.is_job:
         from bonsai_run.jobs.job import Job
 
-        run_on = Job(options, request, console, check_stdin).run
+        job = Job(options, request, console, check_stdin)
+        with nullcontext(opener.dry_run()) if options.dry_run else opener.open() as backend:
+            job.run(backend)
+    elif options.dry_run:
+        opener.dry_run().show(request, options.as_json)
     else:
-        run_on = AnswerPrinter(options, request, console, check_stdin).run
-    with opener.open() as backend:
-        run_on(backend)
+        with opener.open() as backend:
+            AnswerPrinter(options, request, console, check_stdin).run(backend)

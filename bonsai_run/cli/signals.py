@@ -1,12 +1,15 @@
 """Turns Ctrl-C, SIGTERM and SIGHUP into an exception, but never inside a line of output."""
 
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
+from typing import Any
 
-from bonsai_run.system import STOP_SIGNALS
+from bonsai_run.system import NATIVE_CALLBACKS, STOP_SIGNALS
 
 GRACE_SECONDS = 2.0  # After any signal but a first Ctrl-C, a slow reader gets this long for a line.
 
@@ -40,7 +43,32 @@ def _on_alarm(_number: int, _frame: object) -> None:
         _raise_interrupt()
 
 
-def _on_signal(number: int, _frame: object) -> None:
+def _is_called_from_native_code(frame: FrameType | None) -> bool:
+    while frame and frame.f_code not in NATIVE_CALLBACKS:
+        frame = frame.f_back
+    return frame is not None
+
+
+def raise_if_pending() -> None:
+    """Raises for a signal that came where no exception could be raised."""
+    if _state.is_pending and not _state.is_deferring:
+        _raise_interrupt()
+
+
+def raise_if_received() -> None:
+    if _state.number:
+        _raise_interrupt()
+
+
+def _on_unraisable(unraisable: Any) -> None:
+    """Keeps an interrupt that was raised in a finaliser, where Python would only print it."""
+    if isinstance(unraisable.exc_value, Interrupt):
+        _state.is_pending = True
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
     is_first_ctrl_c = number == signal.SIGINT and not _state.number
     if not is_first_ctrl_c and hasattr(signal, "setitimer"):
         _state.deadline = min(_state.deadline, time.monotonic() + GRACE_SECONDS)
@@ -48,11 +76,12 @@ def _on_signal(number: int, _frame: object) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
     _state.number = number
     _state.is_pending = True
-    if not _state.is_deferring:
-        _raise_interrupt()
+    if not _is_called_from_native_code(frame):
+        raise_if_pending()
 
 
 def install() -> None:
+    sys.unraisablehook = _on_unraisable
     for number in (signal.SIGINT, *STOP_SIGNALS):
         if signal.getsignal(number) != signal.SIG_IGN:  # Under `nohup`, SIGHUP stays ignored.
             signal.signal(number, _on_signal)

@@ -9,7 +9,7 @@ import numpy as np
 
 from bonsai_run.cpu.drafter import ReferenceDrafter, likely_part
 from bonsai_run.cpu.reference import ROWS_AT_ONCE, Reference, SequenceState, attend
-from bonsai_run.cpu.sampler import masked, rank, sample_token
+from bonsai_run.cpu.sampler import masked, rank, sample_token, score
 from bonsai_run.engine import (
     NO_TOKEN,
     STEP_ROWS,
@@ -23,6 +23,7 @@ from bonsai_run.engine import (
     PrefillChunk,
     Sampled,
     SampleParams,
+    ScoreQuery,
     Sequence,
     Snapshot,
     ignore,
@@ -191,12 +192,25 @@ class CpuEngine(Engine[CpuSequence]):
         on_logits(logits.copy())
         return logits
 
+    def _score(self, query: ScoreQuery, residuals: Floats, position: int) -> None:
+        """Scores a chunk's residuals, the first of which is at that position."""
+        for done in range(0, len(query.targets), ROWS_AT_ONCE):
+            targets = query.targets[done : done + ROWS_AT_ONCE]
+            first = query.first + done
+            reference = _PaddedReference(self._reference, position + first, len(targets))
+            logits = reference.head(residuals[first : first + len(targets)])
+            query.results.extend(
+                score(*row, query.likeliest) for row in zip(logits, targets, strict=True)
+            )
+
     def _prefill_chunk(self, chunk: PrefillChunk[CpuSequence]) -> Floats:
         """Runs a prefill chunk, and returns its last token's logits."""
         sequence = chunk.sequence
         sequence.check_room(len(chunk.tokens))
         reference = _PaddedReference(self._reference, len(sequence.tokens), len(chunk.tokens))
         residuals = sequence.forward(reference, chunk.tokens)
+        if chunk.query:
+            self._score(chunk.query, residuals, len(sequence.tokens))
         sequence.tokens += chunk.tokens
         # The last token takes the head alone, so that its bits do not depend on `on_logits`.
         earlier, last = residuals[:-1], residuals[-1:]

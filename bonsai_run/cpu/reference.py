@@ -6,6 +6,7 @@ Activations are [tokens, channels]. Weights stay packed in the mapped file.
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 
@@ -18,7 +19,12 @@ from bonsai_run.files.packs import Floats
 SLICE_WEIGHTS = 1 << 20
 ROWS_AT_ONCE = 64  # Matmuls, attention and the head take this many tokens at a time.
 _THREADS = min(16, os.cpu_count() or 1)
-_POOL = ThreadPoolExecutor(_THREADS)
+
+
+@cache
+def _pool_of(_process: int) -> ThreadPoolExecutor:
+    """Returns a process's threads. A forked child has none of its parent's."""
+    return ThreadPoolExecutor(_THREADS)
 
 
 def sigmoid(x: Floats) -> Floats:
@@ -71,7 +77,7 @@ def matmul(x: Floats, weights: Tensor) -> Floats:
                 y[rows, start : start + step] = x[rows] @ part
 
     if len(starts) > 1:
-        list(_POOL.map(multiply, range(min(_THREADS, len(starts)))))
+        list(_pool_of(os.getpid()).map(multiply, range(min(_THREADS, len(starts)))))
     else:
         multiply(0)
     return y

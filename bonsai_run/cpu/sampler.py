@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bonsai_run.engine import Mask, TokenLogprobs
+from bonsai_run.engine import Mask, Scores, TokenLogprobs
 from bonsai_run.files.packs import Floats
 from bonsai_run.options.sampling import Sampling
 
@@ -32,6 +32,17 @@ def rank(logits: Floats, sampled: int, count: int) -> TokenLogprobs:
     values = logits - np.logaddexp.reduce(logits, dtype=np.float64)
     tokens = [sampled, *np.argsort(-logits, kind="stable")[:count].tolist()]
     return tuple((token, float(values[token])) for token in tokens if values[token] > -np.inf)
+
+
+def score(logits: Floats, targets: tuple[int, ...], likeliest: int) -> Scores:
+    """Returns the log-probabilities of the targets, and of that many of the likeliest tokens."""
+    shifted = logits.astype(np.float64) - logits.max()
+    values = shifted - np.log(np.exp(shifted).sum())
+    ranked = np.argsort(-logits, kind="stable")[:likeliest].tolist() if likeliest else []
+    return Scores(
+        tuple(values[list(targets)].tolist()),
+        tuple(zip(ranked, values[ranked].tolist(), strict=True)),
+    )
 
 
 def sample_token(logits: Floats, history: Sequence[int], sampling: Sampling) -> int:

@@ -10,7 +10,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -33,6 +33,14 @@ if TYPE_CHECKING:
 _SECONDS_WITHOUT_A_MODEL = 10.0  # A daemon that has loaded nothing leaves after at most this long.
 _MAX_SLEEP_SECONDS = 3600.0
 _ACCEPT_RETRY_SECONDS = 0.02
+_SPARE_DESCRIPTORS = 12
+
+
+def _check_spare_descriptors() -> None:
+    """Raises OSError unless a new call would leave enough descriptors for files and imports."""
+    with ExitStack() as stack:
+        for _ in range(_SPARE_DESCRIPTORS):
+            stack.callback(os.close, os.dup(2))
 
 
 class _RemoteFrontend:
@@ -241,8 +249,9 @@ class Daemon:
     def _accept_all(self) -> None:
         while True:
             try:
+                _check_spare_descriptors()
                 connection = Connection(self._listener.accept())
-            except OSError:  # With no descriptor left, calls wait in line until one ends.
+            except OSError:  # With few descriptors left, calls wait in line until one ends.
                 time.sleep(_ACCEPT_RETRY_SECONDS)
             else:
                 threading.Thread(target=self._serve, args=[connection], daemon=True).start()

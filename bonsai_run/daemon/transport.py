@@ -31,6 +31,7 @@ Listener = endpoints.Listener
 start_daemon = endpoints.start_daemon
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _REPLY_SECONDS = 5.0  # How long to wait for a reply that takes the daemon no work.
+_BRIEF_SECONDS = 0.15  # The same, where a suspended daemon must not hold up another model's call.
 
 
 def _is_usable(parent: str) -> bool:
@@ -117,9 +118,9 @@ def remove_if_stale(path: str) -> bool:
         return True
 
 
-def _ask(path: str, question: ClientMessage) -> Message | None:
+def _ask(path: str, question: ClientMessage, seconds: float = _REPLY_SECONDS) -> Message | None:
     """Returns a daemon's reply, or None if none comes."""
-    connection = connect(path, _REPLY_SECONDS)
+    connection = connect(path, seconds)
     if connection:
         with closing(connection), suppress(BrokenPipeError):
             connection.send(question)
@@ -131,15 +132,15 @@ def parse_remotely(question: ParseWords) -> ParsedWords | None:
     """Has any daemon of this install parse a command line. Returns None if none could."""
     with suppress(BonsaiError):
         for path in socket_paths(of_this_install=True):
-            reply = _ask(path, question)
+            reply = _ask(path, question, _BRIEF_SECONDS)
             if isinstance(reply, ParsedWords):
                 return reply
     return None
 
 
-def statuses() -> dict[str, Status]:
+def statuses(seconds: float = _REPLY_SECONDS) -> dict[str, Status]:
     """Returns the status of each living daemon, by its socket."""
-    replies = {path: _ask(path, GetStatus()) for path in socket_paths()}
+    replies = {path: _ask(path, GetStatus(), seconds) for path in socket_paths()}
     return {path: reply for path, reply in replies.items() if isinstance(reply, Status)}
 
 
@@ -155,7 +156,7 @@ def stop_daemon(path: str, pid: int, only_if_idle: bool = False) -> bool:
 def end_idle_daemon(bus_id: str | None) -> bool:
     """Ends one idle daemon on that card, or on any card for None. Returns whether there was one."""
     with suppress(BonsaiError):  # A run that keeps no model must not depend on the directory.
-        for path, status in statuses().items():
+        for path, status in statuses(_BRIEF_SECONDS).items():
             is_on_card = status.card is not None and bus_id in (None, status.card)
             if is_on_card and stop_daemon(path, status.pid, only_if_idle=True):
                 return True

@@ -90,7 +90,7 @@ def download(
         import huggingface_hub as hub
         from huggingface_hub.utils.tqdm import disable_progress_bars
     except ImportError as error:
-        raise missing_extra("-hf", "hub") from error
+        raise missing_extra("-hf", "hub", error) from error
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     if not show_progress:
         disable_progress_bars()

@@ -77,6 +77,7 @@ PREFILL_TOKENS = 512  # A pass takes this many, unless there is VRAM to spare fo
 LONG_PASS_TOKENS = 2048
 TOKENS_PER_PREFILL_CHUNK = engine.TOKENS_PER_PREFILL_CHUNK
 LAST_TOKENS = -1  # In place of a first token, it stands for the last token of each prefill chunk.
+LISTED_TOKENS = -2  # And this stands for the tokens in a list.
 MAX_PROMPT_WIDTH = 64 * CHUNK_WIDTH  # In bf16, a matmul's input must fit Turing's shared memory.
 PREPARE_THREADS = 256
 PREPARE_RESULT_BYTES = 160  # See `PrepareScratch` in cuda/prompt/matmul.cuh.
@@ -482,6 +483,16 @@ SampleArgs = _struct(
     "int blocks",  # The step's blocks, if they left candidates, or else 0.
     "const uint4* candidates",  # One for each row and block. See cuda/step/argmax.cuh.
 )
+ScoreArgs = _struct(
+    "ScoreArgs",  # Each block takes one row of logits. All the lists are in the host's memory.
+    "Vectors logits",
+    "int vocabulary",
+    "int likeliest",
+    "const int* starts",  # Where each row's targets start, and where the last one's end.
+    "const int* targets",
+    "float* logprobs",  # One for each target.
+    "LogprobReport* reports",  # For each row, its likeliest tokens.
+)
 
 # The arguments of `wide.cu`. A kernel may finish the phase `before` its phase, and may quantise its
 # output for the matrix `reader`.
@@ -540,9 +551,10 @@ PrepareArgs = _struct(
     "const float* gain",
     "float* chosen",  # Gets a copy of these tokens' residuals, end to end. It may be null.
     "u16* normed",  # Gets a copy of the input for dense gates. It may be null.
+    "const int* listed",  # For LISTED_TOKENS, in the host's memory.
     "InputSource source",
     *_all("int", "k_slices whole_tokens"),  # As the last matmul left them in `parts`.
-    "int first",  # The first token, or LAST_TOKENS.
+    "int first",  # The first token, LAST_TOKENS or LISTED_TOKENS.
     *_all("int", "is_folded regroup hidden_state"),
 )
 MatmulArgs = _struct(

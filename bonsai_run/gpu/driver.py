@@ -8,6 +8,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import copy_context
 from dataclasses import astuple
 from functools import lru_cache
 from typing import Any
@@ -29,8 +30,10 @@ from bonsai_run.gpu.build import MODULES, TIERS, choose_binary
 
 try:
     from cuda.bindings import driver as cu
-except ImportError as error:
+except ModuleNotFoundError as error:
     raise NoGpuError("this system has no CUDA driver") from error
+except ImportError as error:
+    raise NoGpuError(f"cuda-python is installed but fails to load: {error}") from error
 
 _SLOW_SECONDS = 1.0
 OLDEST_DRIVER = 12000
@@ -57,6 +60,17 @@ _DESTROYERS = {
 Handle = Any  # A stream, event, graph or function.
 
 
+_started_in: set[int] = set()  # The process that has started the driver.
+
+
+def _check_not_forked() -> None:
+    if _started_in - {os.getpid()}:
+        raise BonsaiError(
+            "CUDA cannot be used in a process that was forked after its parent used it; "
+            'start workers with multiprocessing.get_context("spawn")'
+        )
+
+
 def _call(name: str, *arguments: Any) -> Any:
     try:
         status, *results = getattr(cu, name)(*arguments)
@@ -64,6 +78,7 @@ def _call(name: str, *arguments: Any) -> Any:
         raise NoGpuError(f"the NVIDIA driver is too old ({name} is missing); {_UPDATE}") from error
     if not status:
         return results[0] if len(results) == 1 else results
+    _check_not_forked()
     if status.name.endswith(_TOO_OLD):
         raise NoGpuError(
             f"the NVIDIA driver is too old for these kernels ({status.name}); {_UPDATE}"
@@ -85,6 +100,7 @@ def _call(name: str, *arguments: Any) -> Any:
 
 def _start(index: int) -> int:
     """Starts the driver, checks that it has that GPU, and returns its CUDA version."""
+    _check_not_forked()
     try:
         (status,) = cu.cuInit(0)
     except (RuntimeError, OSError) as error:  # The bindings raise these if there is no library.
@@ -94,6 +110,7 @@ def _start(index: int) -> int:
             f"the NVIDIA driver offers no GPU ({status.name}); "
             "check nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
+    _started_in.add(os.getpid())
     version: int = _call("cuDriverGetVersion")
     if version < OLDEST_DRIVER:
         raise NoGpuError(
@@ -248,9 +265,9 @@ class Device:
     @contextmanager
     def _saying_if_slow(self) -> Iterator[None]:
         """Tells the user if the block is slow. The driver does not say whether it must compile."""
-        notice = threading.Timer(
-            _SLOW_SECONDS, warn, ["compiling the kernels for this card; later runs are quick"]
-        )
+        message = "compiling the kernels for this card; later runs are quick"
+        # A daemon finds the call that a warning is for in the context.
+        notice = threading.Timer(_SLOW_SECONDS, copy_context().run, [warn, message])
         notice.start()
         try:
             yield

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ from bonsai_run.gpu.ops import Handoff
 from bonsai_run.gpu.pending import PendingDecode, PendingPrefill
 from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.prefill import Passes
+from bonsai_run.gpu.scores import ScoreBoard
 from bonsai_run.gpu.sequence import GpuSequence, Sequences
 from bonsai_run.gpu.step import OneRowStep, RowsStep, write_tables
 from bonsai_run.gpu.timer import StepTimer
@@ -105,6 +106,10 @@ class GpuEngine(Engine[GpuSequence]):
         self._close = weakref.finalize(self, stream.close)
         self._close.atexit = False
         self._timer = StepTimer(stream, self.times)
+        vocabulary = plan.config.vocabulary
+        self._score_boards = cycle(
+            ScoreBoard(stream, vocabulary) for _ in range(self.max_pending_steps)
+        )
         try:
             self._use.fit_context(
                 self._usable_bytes(least_context), ContextNeed.exactly(least_context)
@@ -300,6 +305,11 @@ class GpuEngine(Engine[GpuSequence]):
             chunk.sequence.tokens += chunk.tokens
             if chunk.on_logits:
                 self._send_logits(range(end - len(chunk.tokens), end), chunk.on_logits)
+        starts = zip([0, *ends], chunks, strict=False)
+        queries = [(start, chunk.query) for start, chunk in starts if chunk.query]
+        score_board = next(self._score_boards) if queries else None
+        if score_board:
+            score_board.queue(passes, queries)
         sequences = [chunk.sequence for chunk in chunks if chunk.params]
         head: list[Launch] = []
         if len(sequences) == 1:
@@ -315,6 +325,7 @@ class GpuEngine(Engine[GpuSequence]):
             passes.buffers["activations"],
             sequences,
             [chunk.params for chunk in chunks if chunk.params],
+            score_board,
         )
 
     def _queue_row(self, row: DecodeRow[GpuSequence], run_length: int, is_wide: bool) -> Any:

@@ -10,6 +10,7 @@ from bonsai_run.gpu.mailbox import Mailbox, Mailboxes
 from bonsai_run.gpu.memory import Stream
 from bonsai_run.gpu.ops import Handoff
 from bonsai_run.gpu.plan import Plan
+from bonsai_run.gpu.scores import ScoreBoard
 from bonsai_run.gpu.sequence import GpuSequence
 from bonsai_run.gpu.step import OneRowStep, RowsStep, sample_args, sample_launch, write_tables
 from bonsai_run.gpu.timer import StepTimer, Timing
@@ -53,6 +54,7 @@ class PendingPrefill:
     logits: Buffer
     sequences: list[GpuSequence]
     params: list[SampleParams]
+    score_board: ScoreBoard | None  # It is set if any of the pass's chunks has a query.
     _mailbox: Mailbox = field(init=False)
 
     def sample(self, masks: list[Mask | None]) -> None:
@@ -70,6 +72,8 @@ class PendingPrefill:
 
     def collect(self) -> list[Sampled | None]:
         results = self._mailbox.collect(self.params, [None] * len(self.params))
+        if self.score_board:
+            self.score_board.deliver()
         for sequence, params, sampled in zip(self.sequences, self.params, results, strict=True):
             sequence.note_sampled(sampled.token, params)
         return [*results]

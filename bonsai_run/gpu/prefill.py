@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from bonsai_run.gpu import abi, encode, split_k
 from bonsai_run.gpu.abi import Buffers, Card, InputSource, Launch, OpKind, ceil_div
 from bonsai_run.gpu.layers import Layers
-from bonsai_run.gpu.ops import FusedMatrix, Op
+from bonsai_run.gpu.ops import FusedMatrix, Handoff, Op
 from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.split_k import SplitK
 
@@ -307,6 +307,18 @@ class Passes:
         builder.next_input = NextInput(InputSource.FROM_RESIDUAL, self._body_ops[-1].gain)
         builder.run_on_chosen(self._head_ops, first)
         return builder.launches
+
+    @property
+    def logits(self) -> Any:
+        """The `abi.Vectors` in which a head leaves its logits."""
+        stride = self._plan.handoffs[Handoff.LOGITS] // 4
+        return abi.Vectors(self.buffers["activations"].address, stride)
+
+    def listed_head(self, address: int, count: int) -> list[Launch]:
+        """Returns a head for the tokens in a list of ints. Launch it before the next call."""
+        launches = self.head(abi.LISTED_TOKENS, count)
+        launches[0].argument.listed = address
+        return launches
 
     def body(self, tokens: int, chunks: int = 1) -> list[Launch]:
         """Returns a body's launches. Several chunks are padded, so that few lists serve all."""

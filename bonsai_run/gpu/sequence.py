@@ -68,6 +68,7 @@ class GpuSequence(Sequence):
     def __init__(self, shared: Sequences, context: int) -> None:
         super().__init__(context)
         self._deferring_from: int | None = None  # The position at which its log of updates began.
+        self._mark_memory: Buffer | None = None
         self._shared = shared
         self._stream = shared.stream
         self._plan = plan = shared.plan
@@ -180,17 +181,28 @@ class GpuSequence(Sequence):
         for part in self._recurrent(0):
             self._stream.zero(part)
 
-    def snapshot(self) -> Snapshot:
+    def _allocate_snapshot(self) -> Buffer:
         try:
-            state = self._stream.allocate(self._plan.snapshot_bytes, HEADROOM_BYTES)
+            return self._stream.allocate(self._plan.snapshot_bytes, HEADROOM_BYTES)
         except OutOfMemoryError:  # No kernel reads a snapshot, so it may lie on the host.
-            state = self._stream.allocate_on_host(self._plan.snapshot_bytes, must_pin=False)
-        snapshot = Snapshot(len(self.tokens), state)
-        weakref.finalize(snapshot, self._stream.free, state).atexit = False
+            return self._stream.allocate_on_host(self._plan.snapshot_bytes, must_pin=False)
+
+    def _fill(self, snapshot: Snapshot) -> Snapshot:
         self._shared.feed_drafter(self)
         self.apply_deferred()
-        self._stream.copy(self._parts_of(state), self._recurrent(snapshot.length))
+        self._stream.copy(self._parts_of(snapshot.state), self._recurrent(snapshot.length))
         return snapshot
+
+    def snapshot(self) -> Snapshot:
+        snapshot = Snapshot(len(self.tokens), self._allocate_snapshot())
+        weakref.finalize(snapshot, self._stream.free, snapshot.state).atexit = False
+        return self._fill(snapshot)
+
+    def mark(self) -> None:
+        # Freeing memory waits for the stream, so the sequence keeps this for its later tasks.
+        self._mark_memory = self._mark_memory or self._allocate_snapshot()
+        self._stream.device.enter()
+        self._mark = self._fill(Snapshot(len(self.tokens), self._mark_memory))
 
     def restore(self, snapshot: Snapshot, source: Self) -> None:
         self._stream.device.enter()
@@ -235,5 +247,7 @@ class GpuSequence(Sequence):
     def close(self) -> None:
         self._stream.free(self.state)
         self._stream.free(self.kv)
+        if self._mark_memory:
+            self._stream.free(self._mark_memory)
         self._shared.open.discard(self)
         self.context = 0

@@ -1,13 +1,14 @@
-"""Reads a job's items: the lines of `--batch` or `--lines`, or the files of `--each`."""
+"""Reads a job's items: the lines of `--batch`, `--rows` or `--lines`, or the files of `--each`."""
 
 import os
 import queue
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TextIO
 
 from bonsai_run.cli.input import display_name, open_text, read_text
+from bonsai_run.cli.output import TypedNumber
 from bonsai_run.errors import MAX_CHARACTERS, BonsaiError, Json, check_json, check_text, parse_json
 
 _MAX_LINE = MAX_CHARACTERS + len("\r\n")
@@ -55,14 +56,30 @@ def is_blank(line: str) -> bool:
     return len(line) <= MAX_CHARACTERS and not line.strip()
 
 
+def _line_item(place: int, number: int, text: str) -> Item:
+    if len(text) > MAX_CHARACTERS:
+        return Item(
+            place,
+            number,
+            "",
+            f"the line is over the limit of {MAX_CHARACTERS:,} characters; split it",
+        )
+    return Item(place, number, text)
+
+
 def text_lines(name: str) -> Iterator[Item]:
     """Yields the items of `--lines`. A lone CR ends no line, because `paste` would not count it."""
     for place, text in enumerate(_read_lines(name, "\n")):
-        yield Item(place, place + 1, text)
+        yield _line_item(place, place + 1, text)
 
 
-def _check_is_json_lines(name: str, first_line: str) -> None:
+def _check_is_json_lines(name: str, first_line: str, source: str) -> None:
     text = first_line.strip()
+    is_table = name.lower().endswith((".csv", ".tsv")) or re.search("[,;\t]", text)
+    if source == "rows" and is_table and not text.startswith(("{", "[")):
+        raise BonsaiError(
+            f"{display_name(name)} is CSV, not JSON Lines; `mlr --icsv --ojsonl cat` converts it"
+        )
     if re.match(r"\[\s*(\{|$)", text) and not text.endswith("]"):
         raise BonsaiError(f"{display_name(name)} {_IS_ARRAY}")
     if text == "{":
@@ -71,19 +88,28 @@ def _check_is_json_lines(name: str, first_line: str) -> None:
         )
 
 
-def json_lines(name: str) -> Iterator[Item]:
-    """Yields the items of `--batch`, which skips blank lines."""
+def json_lines(name: str, source: str) -> Iterator[Item]:
+    """Yields the items of `--batch` or `--rows`, which skip blank lines."""
     place = 0
     for number, line in enumerate(_read_lines(name, None), 1):
         if is_blank(line):
             continue
         if place == 0:
-            _check_is_json_lines(name, line)
-        yield Item(place, number, line)
+            _check_is_json_lines(name, line, source)
+        yield _line_item(place, number, line)
         place += 1
 
 
-def files(names: list[str], raw: bool) -> Iterator[Item]:
+def listed_names(name: str) -> Iterator[str]:
+    """Yields the names of `--each-from`. One that is a dash is a file's, and not stdin."""
+    for line in _read_lines(name, "\n"):
+        if "\0" in line:
+            raise BonsaiError(f"{display_name(name)} holds NUL bytes; give one name a line")
+        if line.strip():
+            yield "./-" if line == "-" else line
+
+
+def files(names: Iterable[str], raw: bool) -> Iterator[Item]:
     """Yields the items of `--each`."""
     for place, name in enumerate(names):
         try:
@@ -96,17 +122,28 @@ def files(names: list[str], raw: bool) -> Iterator[Item]:
             yield Item(place, name, text)
 
 
-def parse_line(line: str) -> Json:
-    """Returns the keys of a batch's line."""
+def _parse_object(line: str, advice: str, float_class: type[float] = float) -> Json:
     check_text(line, "the line")
     try:
-        keys = parse_json(line, "the line")
+        keys = parse_json(line, "the line", float_class=float_class)
     except BonsaiError as error:
-        raise BonsaiError(f"not JSON ({error.__cause__}); {_LINE_ADVICE}") from error
+        raise BonsaiError(f"not JSON ({error.__cause__}); {advice}") from error
     if isinstance(keys, list):
         raise BonsaiError(f"the line {_IS_ARRAY}")
     if not isinstance(keys, dict):
-        raise BonsaiError(f"not a JSON object; {_LINE_ADVICE}")
+        raise BonsaiError(f"not a JSON object; {advice}")
+    return keys
+
+
+def parse_row(line: str) -> Json:
+    row = _parse_object(line, "write one object a line", TypedNumber)
+    check_json(row, "the row")
+    return row
+
+
+def parse_line(line: str) -> Json:
+    """Returns the keys of a batch's line."""
+    keys = _parse_object(line, _LINE_ADVICE)
     for key in keys.keys() & {"id", "custom_id"}:  # These are copied to the output.
         check_json(keys[key], f'"{key}"')
     return keys

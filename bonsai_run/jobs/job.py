@@ -1,20 +1,29 @@
-"""The frontend of `--batch`, `--lines` and `--each`: it reads the items, and writes the results."""
+"""The frontend of a job: it reads the items, and writes the results."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from bonsai_run import system
-from bonsai_run.cli import output
+from bonsai_run.cli import output, signals
 from bonsai_run.cli.commands import RunOptions
 from bonsai_run.cli.console import Console
-from bonsai_run.cli.frontend import Backend, Description, ItemOutcome, NoItem
-from bonsai_run.cli.signals import uninterrupted
+from bonsai_run.cli.frontend import Description, ItemOutcome, NoItem
 from bonsai_run.errors import BonsaiError, warn
 from bonsai_run.jobs import items
 from bonsai_run.jobs.items import Item, Prefetcher
+from bonsai_run.jobs.labels import BatchLabeller, Label, Labeller, RowLabeller
 from bonsai_run.jobs.progress import JobProgress
 from bonsai_run.options.request import Request
+
+
+def _labeller_for(options: RunOptions, shared: Request) -> Labeller:
+    if options.dry_run and options.source != "batch":
+        return Labeller()
+    if options.source == "rows":
+        return RowLabeller(options.key or "answer", shared, options.as_json, bool(options.output))
+    return BatchLabeller() if options.source == "batch" else Labeller()
 
 
 class Job:
@@ -34,36 +43,43 @@ class Job:
         self._shared = shared
         self._console = console
         self._check_stdin = check_stdin
-        self._lines_file = options.batch or options.lines  # It is None for `--each`.
-        self._source = "batch" if options.batch else "lines" if options.lines else "each"
-        if self._lines_file and self._lines_file != "-" and not os.path.exists(self._lines_file):
+        self._labeller = _labeller_for(options, shared)
+        self._list_file = options.list_file  # It is None for `--each`.
+        if self._list_file and self._list_file != "-" and not os.path.exists(self._list_file):
             next(self._read_items())  # This raises the usual message for a missing file.
         self._file = None
         if options.output is not None:
             from bonsai_run.jobs.resume import OutputFile
 
-            self._file = OutputFile(options.output, options.resume)
+            self._file = OutputFile(options.output, options.resume, shared, self._labeller)
             console.needs_stdout = False
-        self._writes_text = bool(options.lines and not options.as_json and not self._file)
         self._items_to_run = self._read_items()
-        self._running: dict[int, Item] = {}  # by place
+        self._running: dict[int, tuple[Label, str]] = {}  # Each label and digest, by place.
         self._input_failure: BonsaiError | None = None
         self._is_file_checked = False  # True once the output file is known to be this job's.
 
+    def _file_names(self) -> Iterator[str]:
+        options = self._options
+        names = items.listed_names(options.each_from) if options.each_from else iter(options.each)
+        if not options.output:
+            return names
+        # A pattern or a search that is run again finds the job's own files too.
+        own_files = {output.inode_of(options.output + suffix) for suffix in ("", ".old")}
+        return (name for name in names if output.inode_of(name) not in own_files)
+
     def _read_items(self) -> Iterator[Item]:
-        if not self._lines_file:
-            return items.files(list(self._options.each), self._shared.raw)
-        if self._options.batch:
-            return items.json_lines(self._lines_file)
-        return items.text_lines(self._lines_file)
+        source, name = self._options.source, str(self._list_file)
+        if source == "each":
+            return items.files(self._file_names(), self._shared.raw)
+        return items.text_lines(name) if source == "lines" else items.json_lines(name, source)
 
     def _count_items(self) -> int | None:
         """Returns the number of items for the progress bar, if it can be known in advance."""
-        if not self._lines_file:
-            return len(self._options.each)
-        if self._console.is_live and os.path.isfile(self._lines_file):
-            with suppress(BonsaiError):
-                return sum(1 for _ in self._read_items())
+        if self._list_file and not (self._console.is_live and os.path.isfile(self._list_file)):
+            return None
+        with suppress(BonsaiError):
+            is_of_files = self._options.source == "each"
+            return sum(1 for _ in (self._file_names() if is_of_files else self._read_items()))
         return None
 
     def progress(self, activity: str, fraction: float) -> None:
@@ -71,34 +87,32 @@ class Job:
 
     def resume(self, job_identity: str) -> None:
         assert self._file
-        self._items_to_run = self._file.items_to_run(
-            self._items_to_run,
-            job_identity,
-            has_names=self._source != "batch",
-            token_limit=self._shared.token_limit,
-        )
+        self._items_to_run = self._file.items_to_run(self._items_to_run, job_identity)
         self._is_file_checked = True
 
     def ready(self, description: Description) -> None:
-        inputs = [self._lines_file] if self._lines_file else self._options.each
+        inputs = [self._list_file] if self._list_file else self._options.each
         may_block = not all(map(items.is_regular_file, inputs))
         self._prefetcher = Prefetcher(self._items_to_run, may_block)
-        unit = "lines" if self._lines_file else "files"
+        unit = {"each": "files", "rows": "rows"}.get(self._options.source, "lines")
         kept = self._file.kept_count if self._file else 0
         self._progress = JobProgress(unit, self._count_items(), kept)
         self._console.ready(description)
 
     def next_item(self, wait: bool) -> Item | NoItem:
+        signals.raise_if_pending()
         try:
             item = self._prefetcher.next_item(wait)
+            if not item:
+                return NoItem(is_end=False)
+            label = self._labeller.label(item)
         except StopIteration:
             return NoItem(is_end=True)
         except BonsaiError as error:  # The items before it are answered first.
             self._input_failure = error
             return NoItem(is_end=True)
-        if not item:
-            return NoItem(is_end=False)
-        self._running[item.place] = item
+        digest = self._file.digest_of(label) if self._file else ""
+        self._running[item.place] = label._replace(content=""), digest
         return item
 
     def on_step(self) -> None:
@@ -106,35 +120,34 @@ class Job:
         if self._console.is_live:
             self._console.status(self._progress.bar())
 
-    def _write_result(self, item: Item, outcome: ItemOutcome) -> None:
-        result = outcome.result
+    def _write_result(self, label: Label, digest: str, outcome: ItemOutcome) -> None:
+        result = self._labeller.shaped(outcome.result)
         if self._file:
-            self._file.write(item, outcome)
-        elif self._writes_text:
-            calls = result["message"]["tool_calls"] if "message" in result else []
-            output.write_on_one_line("" if outcome.error else result["text"], calls)
+            self._file.write(result, label, digest, outcome)
+        elif self._options.writes_lines_of_text:
+            output.write_on_one_line({} if outcome.error else result)
             if outcome.error:
-                self._console.error(f"line {item.name}: {outcome.error}")
+                self._console.error(f"line {label.name}: {outcome.error}")
         else:
-            output.write_json(result)
+            output.write_json(self._labeller.labelled(result, label))
 
     def write(self, outcome: ItemOutcome) -> None:
         if not self._progress.done:
             self._check_stdin()
-        with uninterrupted():
-            item = self._running.pop(outcome.place, None)
-            if not item:  # After an interrupt, an outcome may come a second time.
+        with signals.uninterrupted():
+            if outcome.place not in self._running:  # After an interrupt, it may come again.
                 return
+            label, digest = self._running.pop(outcome.place)
             if system.is_terminal(1):
                 self._console.end_line()
-            self._write_result(item, outcome)
-            self._progress.add(item, outcome)
+            self._write_result(label, digest, outcome)
+            self._progress.add(label.name, outcome)
 
-    def run(self, backend: Backend) -> None:
-        """Runs the whole job, and raises at the end if any item failed."""
-        file = self._file
+    def run(self, backend: Any) -> None:
+        """Runs the job on a backend or a dry run, and raises at the end if any item failed."""
+        file, options = self._file, self._options
         try:
-            backend.job(self, self._shared, self._source, self._options.parallel, bool(file))
+            backend.job(self, self._shared, options.source, options.parallel, bool(file))
             if self._input_failure:
                 raise self._input_failure
         except (KeyboardInterrupt, BonsaiError):
@@ -153,6 +166,6 @@ class Job:
         if progress.cut:
             warn(f"{progress.cut} of {progress.done} answers were cut; raise -n for more")
         if progress.failed:
-            hint = "" if self._writes_text else '; see "error" in their output'
+            hint = "" if options.writes_lines_of_text else "; their output has the errors"
             raise BonsaiError(progress.failures() + hint)
         self._check_stdin()

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from bonsai_run.cli.frontend import ItemOutcome
-from bonsai_run.jobs.items import Item
 
 _BAR_WIDTH = 16
 _MAX_NAMED_FAILURES = 20
@@ -14,7 +13,7 @@ _MAX_NAMED_FAILURES = 20
 
 @dataclass
 class JobProgress:
-    unit: str  # "lines" or "files"
+    unit: str  # "lines", "rows" or "files"
     total: int | None = None
     kept: int = 0  # Items whose answers come from an earlier run.
     done: int = 0
@@ -24,14 +23,14 @@ class JobProgress:
     _failed_names: list[str] = field(default_factory=list)
     _started_at: float = field(default_factory=time.monotonic)
 
-    def add(self, item: Item, outcome: ItemOutcome) -> None:
+    def add(self, name: int | str, outcome: ItemOutcome) -> None:
         self.done += 1
         self.tokens += outcome.token_count
         self.cut += outcome.is_cut_by_user
         if outcome.error:
             self.failed += 1
             if self.failed <= _MAX_NAMED_FAILURES:
-                self._failed_names.append(repr(item.name))
+                self._failed_names.append(repr(name))
 
     def _per_second(self, count: int) -> float:
         return count / max(time.monotonic() - self._started_at, 1e-9)

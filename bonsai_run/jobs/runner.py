@@ -1,19 +1,20 @@
 """The backend's side of a job: it turns items into generations, and those into outcomes."""
 
 import json
-from dataclasses import replace
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from bonsai_run.cli.frontend import ItemOutcome, JobFrontend, NoItem
-from bonsai_run.cli.parser import with_flags
-from bonsai_run.errors import BonsaiError, Json, check_text
+from bonsai_run.cli.parser import keywords_in, with_flags
+from bonsai_run.errors import BonsaiError, Json
 from bonsai_run.files.identity import FileIdentity
 from bonsai_run.generate import Generation, GenerationQueue
 from bonsai_run.jobs import openai
-from bonsai_run.jobs.items import Item, is_blank, parse_line
+from bonsai_run.jobs.items import Item
+from bonsai_run.jobs.labels import is_openai_line, parse_leniently
+from bonsai_run.jobs.requests import ItemReader
 from bonsai_run.model import Model
-from bonsai_run.options.batch_line import request_for_line
-from bonsai_run.options.request import Request
+from bonsai_run.options.request import OPTIONS, Request
 from bonsai_run.scheduler.scheduler import INTERRUPTED
 
 
@@ -34,35 +35,39 @@ def job_identity(model: Model, shared: Request, source: str) -> str:
     return json.dumps([source, weights, template, caches, sorted(options.items())])
 
 
+@dataclass
+class _Unreported:
+    """What is needed to report an item. Many may wait, so it does not hold the item's text."""
+
+    place: int
+    name: int | str
+    is_blank: bool
+    users_keywords: set[str]  # A message leaves these as the user spelled them.
+    form: openai.Form | None = None
+
+
 class ItemRunner:
     """Takes a job's items from its frontend, and gives their outcomes back."""
 
     def __init__(self, model: Model, frontend: JobFrontend, shared: Request, source: str) -> None:
         self._model = model
         self._frontend = frontend
-        self._shared = shared
         self._source = source
-        # Each unreported generation's item, with the keys of its line if it is a batch's.
-        self._unreported: dict[Generation, tuple[Item, Json]] = {}
+        self._reader = ItemReader(shared, source, model.tokenizer)
+        self._shared_keywords = keywords_in(str(shared))
+        self._unreported: dict[Generation, _Unreported] = {}
 
-    def _is_blank(self, item: Item) -> bool:
-        return self._source == "lines" and is_blank(item.text)
-
-    def _request_for(self, item: Item, line: Json) -> Request:
-        """Returns an item's request. A batch line's keys go into `line`, even if this raises."""
-        if item.failure:
-            raise BonsaiError(item.failure)
-        if self._is_blank(item):
-            raise BonsaiError("the line is blank")
-        if self._source != "batch":
-            parts = [str(self._shared.prompt), check_text(item.text, "the line")]
-            return self._shared.with_options({"prompt": "\n\n".join(filter(None, parts))})
-        line.update(parse_line(item.text))
-        if openai.is_request(line):
-            return request_for_line(self._shared, openai.keys_of(line))
-        if not isinstance(line.get("prompt"), str | None):
-            raise BonsaiError('"prompt" must be a string')
-        return request_for_line(self._shared, line)
+    def _note(self, item: Item) -> _Unreported:
+        keywords = keywords_in(f"{item.name} {item.text}") | self._shared_keywords
+        noted = _Unreported(item.place, item.name, self._reader.is_blank(item), keywords)
+        if self._source == "batch":
+            keys = parse_leniently(item.text)
+            if is_openai_line(keys):
+                noted.form = openai.Form()  # Even a line that cannot be read fails in this form.
+                keys = keys.get("body", {})
+            with suppress(TypeError):
+                keywords.update(OPTIONS.keys() & keys)
+        return noted
 
     def next_generation(self, wait: bool) -> Generation | None:
         """Serves as the job's `GenerationSource`."""
@@ -71,43 +76,43 @@ class ItemRunner:
             if item.is_end:
                 raise StopIteration
             return None
-        line: Json = {}
-        generation = self._model.prepare_or_fail(partial(self._request_for, item, line))
-        self._unreported[generation] = item, line
+        noted = self._note(item)
+
+        def read_request() -> Request:
+            request, noted.form = self._reader.read(item)
+            return request
+
+        generation = self._model.prepare_or_fail(read_request)
+        self._unreported[generation] = noted
         return generation
 
-    def _result(self, item: Item, line: Json, generation: Generation, error: str | None) -> Json:
-        if self._is_blank(item):
-            return {"id": item.name, "text": ""}
-        result = generation.as_json()
-        if error:
-            result["error"] = error
-        if self._source != "batch":
-            result.pop("prompt_tokens", None)
-            result.pop("tokens", None)
-            return {"id": item.name} | result
-        if openai.is_request(line):
-            result = openai.response(line, item.place + 1, generation, self._model, error)
-        if "id" in line:
-            result = {"id": line["id"]} | result
-        return result | {"line": item.name} if error else result
+    def _result(self, item: _Unreported, generation: Generation, error: str | None) -> Json:
+        if item.is_blank:
+            return {"text": ""}
+        if item.form:
+            result = openai.response(item.form, generation, self._model, error)
+        else:
+            result = generation.as_json(with_ids=self._source == "batch")
+            if error:
+                result["error"] = error
+        return result | {"line": item.name} if error and self._source == "batch" else result
 
     def report(self, generation: Generation) -> None:
         """Hands a generation's outcome to the frontend."""
-        item, line = self._unreported[generation]
-        error = None
-        if generation.error and not self._is_blank(item):
-            has_body = openai.is_request(line) and isinstance(line["body"], dict)
-            error = with_flags(generation.error, except_for=line["body"] if has_body else line)
+        item = self._unreported[generation]
+        error = None if item.is_blank else generation.first_error
+        if error:
+            error = with_flags(error, except_for=item.users_keywords)
+        samples = generation.all_samples
         outcome = ItemOutcome(
             item.place,
-            self._result(item, line, generation, error),
+            self._result(item, generation, error),
             error,
-            has_answer=not generation.failure,
-            token_count=len(generation.tokens),
-            is_cut_by_user=generation.is_cut_by_user,
+            has_answer=not any(sample.failure for sample in samples),
+            token_count=max(len(sample.tokens) for sample in samples),
+            is_cut_by_user=any(sample.is_cut_by_user for sample in samples),
             has_line_limit="max_tokens" in generation.answer.request.line_keys,
-            has_met_limit=generation.answer.has_met_limit,
+            has_met_limit=any(sample.answer.has_met_limit for sample in samples),
         )
         self._frontend.write(outcome)
         del self._unreported[generation]
@@ -116,8 +121,9 @@ class ItemRunner:
         """After an interrupt, reports the finished items, and an error for each gap before them."""
         generations = [item for item in queue.unreported if item in self._unreported]
         for generation in generations:
-            if not generation.poll():
-                generation.failure = BonsaiError(INTERRUPTED)
+            for sample in generation.all_samples:
+                if not sample.poll():
+                    sample.failure = BonsaiError(INTERRUPTED)
         while generations and generations[-1].stop_reason is None:
             generations.pop()
         for generation in generations:

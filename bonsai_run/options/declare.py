@@ -168,7 +168,6 @@ class Option:
     group: HelpGroup = HelpGroup.OUTPUT
     file_flags: str = ""  # Flags that name a file which holds the value.
     metavar: str = ""  # Replaces the type's.
-    aliases: tuple[str, ...] = ()  # The option's other keys in a batch's line.
     special_values: tuple[Any, ...] = ()  # Such as "auto", which is resolved before it is stored.
 
     def normalise(self, name: str, value: Any) -> Any:

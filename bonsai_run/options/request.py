@@ -32,6 +32,7 @@ from bonsai_run.options.sampling import GREEDY, MAX_LOGPROBS, Sampling
 
 CONSTRAINTS = ("json_schema", "grammar", "choices")
 DEFAULT_TOKENS = 16384
+MAX_SAMPLES = 1024
 _NO_LIMIT = 1 << 30
 _AUTO_TEMPERATURE = 0.7  # for a file that advises none
 _SAMPLING_OPTIONS = options_of(Sampling)
@@ -88,7 +89,6 @@ class Request(Declared):
         OBJECT,
         "--chat-template-kwargs",
         "Pass these variables to the chat template.",
-        aliases=("chat_template_kwargs",),
     )
     raw: bool = _prompt_option(
         False,
@@ -102,7 +102,6 @@ class Request(Declared):
         whole_number(-1),
         "-n --predict --n-predict",
         f"Generate at most N tokens. Default: {DEFAULT_TOKENS}. -1: no limit.",
-        aliases=("max_completion_tokens", "n_predict"),
     )
     stop: Sequence[str] = _length_option(
         (), TEXTS, "--stop -r --reverse-prompt", "End the answer before this text. Repeatable."
@@ -151,7 +150,19 @@ class Request(Declared):
         whole_number(0, MAX_LOGPROBS),
         "--logprobs",
         "With --json, report each token's log-probability and the N likeliest tokens.",
-        aliases=("n_probs",),
+    )
+    prompt_logprobs: int | None = _shape_option(
+        None,
+        whole_number(0, MAX_LOGPROBS),
+        "--prompt-logprobs",
+        "Like --logprobs, but for each token of the prompt.",
+    )
+    n: int = option(
+        1,
+        whole_number(1, MAX_SAMPLES),
+        "--samples",
+        "Give N answers, with seeds that count up. It needs --temp.",
+        HelpGroup.SAMPLING,
     )
 
     sampling: Sampling = option(GREEDY, instance_of(Sampling, "a Sampling"))
@@ -161,6 +172,7 @@ class Request(Declared):
     given: frozenset[str] = frozenset()  # The options that the caller set, sampling's included.
     line_keys: frozenset[str] = frozenset()  # Those of them that a batch's line set.
     has_auto_temperature: bool = False
+    has_escaped_prompt: bool = False  # True if parts of a raw prompt are marked as plain text.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -205,6 +217,9 @@ class Request(Declared):
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
             changes |= {"prompt": "", "messages": prompt}
             given |= {"messages"}
+        if changes.get("reasoning_effort") == "none":
+            changes |= {"reasoning": False, "reasoning_effort": None}
+            given |= {"reasoning"}
         if changes.get("reasoning_budget") == -1:
             changes["reasoning_budget"] = None
 
@@ -238,6 +253,19 @@ class Request(Declared):
             advised = _advice(metadata, "temp", float, 100)
             changes["temperature"] = _AUTO_TEMPERATURE if advised is None else advised
         return replace(self, sampling=replace(self.sampling, **changes))
+
+    def for_sample(self, index: int) -> Self:
+        """Returns the request of one of the `n` answers, after `with_model_defaults`."""
+        if not index:
+            return self
+        sampling = replace(self.sampling, seed=(self.sampling.seed + index) % (1 << 64))
+        return replace(self, sampling=sampling, on_reasoning=None, prompt_logprobs=None)
+
+    def check_samples(self) -> None:
+        if self.n > 1 and not (self.sampling.temperature or self.has_auto_temperature):
+            raise UsageError("greedy answers would all be the same; give `n` a `temperature`")
+        if self.n > 1 and self.on_logits:
+            raise UsageError("logits are those of one answer, so they do not go with `n`")
 
     def report_ignored(self, name: str, message: str) -> None:
         """Warns that an option cannot be obeyed, or fails if the batch's line itself set it."""

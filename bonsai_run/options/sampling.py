@@ -45,7 +45,6 @@ class Sampling(Declared):
         real_number(1e-6, 1e6),
         "--repeat-penalty",
         "Divide the logit of each recent token by this. Default: 1.",
-        aliases=("repetition_penalty",),
     )
     presence_penalty: float = _sampling_option(
         0.0,

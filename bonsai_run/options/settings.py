@@ -73,7 +73,10 @@ class Speculation(Declared):
         "Draft at most N tokens from the n-gram table. Default: 64.",
     )
     lookup_cache: FilePath | None = _draft_option(
-        None, PATH, "--lookup-cache", "Keep the n-gram table in this file between runs."
+        None,
+        PATH,
+        "--lookup-cache --lookup-cache-dynamic -lcd",
+        "Keep the n-gram table in this file between runs.",
     )
     draft_n_min: int = _draft_option(
         0,

@@ -24,7 +24,7 @@ from bonsai_run.scheduler.task import Consumer, Task
 from bonsai_run.speculate.drafters import SharedDrafters
 
 CLOSED = "the model has been closed; load it again"
-_CANCELLED = "this generation was cancelled; start it again"
+CANCELLED = "this generation was cancelled; start it again"
 # Queued rows, drafts and a draft model's guesses take a sequence this far past its task's history.
 _LOOKAHEAD_TOKENS = WIDE_ROWS + 16
 # A sequence grows by an eighth of its length, so copying it costs a constant time for each token.
@@ -48,13 +48,13 @@ class Entry:
 
     @property
     def needs_growth(self) -> bool:
-        needed = min(self.max_context, len(self.task.history) + _LOOKAHEAD_TOKENS)
+        needed = min(self.max_context, self.task.length + _LOOKAHEAD_TOKENS)
         return self.cached is not None and self.cached.sequence.context < needed
 
     @property
     def grown_context(self) -> int:
         """The context that leaves the sequence room for a good many more steps."""
-        length = len(self.task.history)
+        length = self.task.length
         growth = max(_MIN_GROWTH_TOKENS, length // _GROWTH_DIVISOR)
         return min(self.max_context, length + _LOOKAHEAD_TOKENS + growth)
 
@@ -140,7 +140,7 @@ class Admission:
         for entry in (*self.running, *self.waiting.copy()):
             task = entry.task
             if self.is_closed or task.is_cancelled:
-                task.fail(BonsaiError(CLOSED if self.is_closed else _CANCELLED))
+                task.fail(BonsaiError(CLOSED if self.is_closed else CANCELLED))
             if not task.is_done or task.pending_steps:
                 continue
             if entry in self.running:
@@ -167,6 +167,7 @@ class Admission:
 
     def _swap_out(self, entry: Entry) -> None:
         assert entry.cached
+        entry.task.leave_branch()
         entry.swapped = entry.cached.swap_out()
         entry.cached = None
         self.running.remove(entry)

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -75,6 +76,11 @@ class PendingBatches:
                     task.accept(task_results)
             except Exception as error:  # One task's trouble must not end the others.
                 task.fail(error)
+
+    def collect_while(self, is_wanted: Callable[[Task], bool]) -> None:
+        """Collects the oldest batches, for as long as they hold only tasks that are wanted."""
+        while self._batches and all(is_wanted(member.task) for member in self._batches[0].members):
+            self._collect(self._batches.popleft())
 
     def clear(self) -> None:
         """Forgets all batches without waiting for them."""

@@ -170,9 +170,20 @@ class Scheduler:
         self._pending.collect(keep=min(self._engine.max_pending_steps, max_pending) - 1)
 
     def _abort(self, error: BaseException) -> None:
-        """Fails all running tasks. After a fault or Ctrl-C inside a step, none can be trusted."""
+        """Fails the running tasks after a fault or Ctrl-C inside a step.
+
+        Ctrl-C spares those that are paused, because the step has not touched them.
+        """
+        admission = self._admission
+        paused = set()
+        if isinstance(error, KeyboardInterrupt):
+            paused = {entry.task for entry in admission.running if not admission.is_awaited(entry)}
+            if paused:
+                self._pending.collect_while(paused.__contains__)
         self._pending.clear()
-        for entry in self._admission.running:
+        for entry in admission.running:
+            if entry.task in paused and not entry.task.pending_steps and not entry.task.is_done:
+                continue
             entry.task.pending_steps = 0
             entry.task.fail(error if isinstance(error, BonsaiError) else BonsaiError(INTERRUPTED))
             if entry.cached:

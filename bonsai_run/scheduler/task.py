@@ -1,5 +1,6 @@
 """What the scheduler runs: a task, which continues one sequence token by token."""
 
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -16,9 +17,12 @@ from bonsai_run.engine import (
     LogitsSink,
     Mask,
     PrefillChunk,
+    Probe,
     Progress,
     Sampled,
     SampleParams,
+    ScoreQuery,
+    Scores,
     Sequence,
     ignore,
 )
@@ -52,6 +56,8 @@ class Steering(Protocol):
 
     tokens: list[int]  # All that has been generated.
     room: int  # How many tokens may be sampled before `take` must see one. At 0, the task ends.
+    probe: Probe | None  # If it is set, that is run next. It may change whenever `take` may force.
+    longest_branch: int  # The most tokens that a probe runs behind the history.
 
     @property
     def max_tokens(self) -> int:
@@ -71,11 +77,11 @@ class Steering(Protocol):
         `room` was 1, because no later row can have run then.
         """
 
+    def take_scores(self, scores: list[Scores]) -> list[int]:
+        """Takes the probe's scores, and returns any tokens that the sequence continues with."""
+
     def masks(self, drafts: list[int]) -> list[Mask | None]:
         """Returns the mask for the next token, and the mask after each draft."""
-
-    def may_stop_next(self) -> bool:
-        """Returns whether the next token is likely to be the last, so no row should run ahead."""
 
 
 class FixedLength(Steering):
@@ -84,6 +90,8 @@ class FixedLength(Steering):
     def __init__(self, count: int) -> None:
         self.tokens = []
         self.room = count
+        self.probe: Probe | None = None
+        self.longest_branch = 0
 
     @property
     def max_tokens(self) -> int:
@@ -104,8 +112,27 @@ class FixedLength(Steering):
     def masks(self, drafts: list[int]) -> list[Mask | None]:
         return [None] * (1 + len(drafts))
 
-    def may_stop_next(self) -> bool:
-        return False
+    def take_scores(self, scores: list[Scores]) -> list[int]:
+        return []
+
+
+class Probing(FixedLength):
+    """Steers a task that runs some probes in turn, and samples nothing.
+
+    Only the first may score the prompt itself, and it may have no branch.
+    """
+
+    def __init__(self, probes: list[Probe]) -> None:
+        super().__init__(0)
+        self.results: list[list[Scores]] = []
+        self.longest_branch = max(len(probe.branch) for probe in probes)
+        self._probes = iter(probes)
+        self.probe = next(self._probes)
+
+    def take_scores(self, scores: list[Scores]) -> list[int]:
+        self.results.append(scores)
+        self.probe = next(self._probes, None)
+        return []
 
 
 @dataclass
@@ -153,8 +180,9 @@ class Task:
         self.progress = progress
         # All tokens so far. The sequence has not run the last of them yet.
         self.history = sequence.tokens + prompt if sequence else list(prompt)
-        least_context = len(self.history) + bool(steering.max_tokens)
-        wanted_context = min(len(self.history) + steering.max_tokens, max_context)
+        least_context = len(self.history) + max(bool(steering.max_tokens), steering.longest_branch)
+        most_tokens = steering.max_tokens + steering.longest_branch
+        wanted_context = min(len(self.history) + most_tokens, max_context)
         self.need = ContextNeed(least_context, wanted_context)
         self.statistics = TaskStatistics(len(self.history))
 
@@ -169,6 +197,9 @@ class Task:
         self._max_chunk_tokens = max_chunk_tokens
         self._speculator: Speculator | None = None
         self._is_chained = True  # True if the device can pass a row's token on to the next row.
+        self._scores: list[Scores] = []  # Of the probe that is under way.
+        self._is_probe_queued = False
+        self._is_marked = False  # True if the sequence can rewind to the end of the history.
 
     @property
     def has_sequence(self) -> bool:
@@ -181,8 +212,10 @@ class Task:
 
     @cached_property
     def reusable_prompt(self) -> np.ndarray:
-        """The tokens that the prefix cache may supply: none, if all their logits are wanted."""
-        return np.array([] if self._on_logits else self.history, np.int32)
+        """The tokens that the prefix cache may supply. It runs the last, and any that matter."""
+        probe = self.steering.probe
+        end = 0 if self._on_logits else probe.first + 1 if probe else None
+        return np.array(self.history[:end], np.int32)
 
     def timings(self) -> dict[str, float]:
         """Returns the `timings` of `--json`, for a task that has ended."""
@@ -210,6 +243,7 @@ class Task:
     def attach(self, sequence: Sequence, drafters: list[Drafter], can_verify: bool) -> None:
         """Gives the task a sequence, and the drafters to use after its own."""
         self._sequence = sequence
+        self._is_marked = False
         all_drafters = self.drafters + drafters
         self._speculator = None
         if can_verify and all_drafters:
@@ -245,21 +279,69 @@ class Task:
     # Prefill
 
     @property
+    def length(self) -> int:
+        """The length of the history, with any branch behind it."""
+        probe = self.steering.probe
+        return len(self.history) + (len(probe.branch) if probe else 0)
+
+    @property
     def tokens_to_prefill(self) -> int:
-        return len(self.history) - len(self.sequence.tokens)
+        return self.length - len(self.sequence.tokens)
+
+    def leave_branch(self) -> None:
+        """Undoes any branch that the sequence has run, or has begun to."""
+        if self._is_marked and len(self.sequence.tokens) > len(self.history):
+            self.sequence.rewind()
+            self._scores = []
+
+    def _query(self, probe: Probe, start: int, end: int) -> ScoreQuery | None:
+        """Returns the part of a probe that falls between these positions."""
+        first = max(start, probe.first)
+        targets = probe.targets[first - probe.first : max(0, end - probe.first)]
+        return (
+            ScoreQuery(first - start, targets, probe.likeliest, self._scores) if targets else None
+        )
 
     def next_chunk(self, count: int) -> PrefillChunk[Any]:
-        """Returns the next `count` tokens of the history, or fewer, for a prefill pass."""
+        """Returns the next `count` tokens of the history or a branch, or fewer, for a pass."""
+        probe = self.steering.probe
         start = len(self.sequence.tokens)
-        end = start + min(count, self._max_chunk_tokens or count)
+        end = min(self.length, start + min(count, self._max_chunk_tokens or count))
         if not self.statistics.started_at:
             self.statistics.started_at = time.perf_counter()
         if not self.statistics.first_token_at:
             self.progress("reading the prompt", start / len(self.history))
-        self.needs_prefill = end < len(self.history)
+        self.needs_prefill = end < self.length
         self._is_chained = True
         params = None if self.needs_prefill else self.params
-        return PrefillChunk(self.sequence, self.history[start:end], params, self._on_logits)
+        tokens, on_logits = self.history[start:end], self._on_logits
+        if not probe:
+            return PrefillChunk(self.sequence, tokens, params, on_logits)
+
+        if probe.branch:
+            tokens = probe.branch[start - len(self.history) : end - len(self.history)]
+            on_logits = on_logits if probe.shows_logits else None
+            if not self._is_marked:
+                self.sequence.mark()
+                self._is_marked = True
+        self._is_probe_queued = not self.needs_prefill
+        if params and not probe.then_samples:
+            params = ARGMAX  # The token is dropped. It only tells that the pass has ended.
+        return PrefillChunk(
+            self.sequence, tokens, params, on_logits, self._query(probe, start, end)
+        )
+
+    def _accept_scores(self) -> None:
+        scores, self._scores = self._scores, []
+        self._is_probe_queued = False
+        if any(math.isnan(logprob) for scored in scores for logprob in scored.logprobs):
+            raise NotFiniteError
+        tokens = self.steering.take_scores(scores)
+        if not self._is_over:
+            self.leave_branch()
+            self._is_marked &= not tokens
+            self.needs_prefill = bool(tokens or self.steering.probe)
+        self.history += tokens
 
     # Decoding
 
@@ -270,9 +352,9 @@ class Task:
 
     @property
     def wants_row(self) -> bool:
-        if self.needs_prefill or self.pending_steps >= self.steering.room:
+        if self.needs_prefill or self.steering.probe:
             return False
-        return not (self.pending_steps and self.steering.may_stop_next())
+        return self.pending_steps < self.steering.room
 
     def can_queue_row(self, spare_rows: int, costs: DraftCosts) -> bool:
         """Returns False if the task must see its pending tokens before it queues another row.
@@ -307,10 +389,19 @@ class Task:
             return [None] * (1 + len(drafts))
         return self.steering.masks(drafts)
 
+    @property
+    def _is_over(self) -> bool:
+        steering = self.steering
+        return steering.has_stopped or not (steering.room or steering.probe)
+
     def accept(self, results: list[Sampled | None]) -> None:
         """Takes what the task's rows of one step sampled. A rejected draft's result is None."""
         if not self.statistics.first_token_at:
             self.statistics.first_token_at = time.perf_counter()
+        probe = self.steering.probe
+        if probe and self._is_probe_queued:
+            self._accept_scores()
+            results = results if probe.then_samples else []
         kept = [sampled for sampled in results if sampled][: self.steering.room]
         if len(results) > 1 and kept:
             self._record_drafts(accepted=len(kept) - 1, drafted=len(results) - 1)
@@ -318,7 +409,7 @@ class Task:
             self._take(sampled)
             if self.steering.has_stopped or not self.steering.room:
                 break
-        if self.steering.has_stopped or not self.steering.room:
+        if self._is_over:
             self._finish()
 
     def _record_drafts(self, accepted: int, drafted: int) -> None:
@@ -337,5 +428,5 @@ class Task:
             self._is_chained = False
         tokens = self.steering.take(sampled)
         self.history += tokens
-        if tokens != [sampled.token]:
+        if tokens != [sampled.token] or self.steering.probe:
             self.needs_prefill = True

@@ -1,19 +1,24 @@
 """One request's answer as it grows: it turns sampled tokens into text, and steers the thinking."""
 
-import math
+import hashlib
+from array import array
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from bonsai_run.engine import Mask, Sampled, SampleParams, ignore
+from bonsai_run.engine import Mask, Probe, Sampled, SampleParams, Scores, TokenLogprobs, ignore
 from bonsai_run.errors import Json, warn
 from bonsai_run.options.request import Request
-from bonsai_run.options.sampling import MAX_LOGPROBS
+from bonsai_run.options.sampling import Sampling
 from bonsai_run.text.prompt import Prompt
 from bonsai_run.text.reply import ReplyText
 from bonsai_run.text.rules import NO_RULES, Rules
-from bonsai_run.text.tokenizer import CLOSE_THINKING, THINK, TOOL_CALL, Tokenizer
+from bonsai_run.text.tokenizer import BLANK_LINE, CLOSE_THINKING, END_THINK, THINK, Tokenizer
+
+if TYPE_CHECKING:
+    from bonsai_run.text.choices import Chooser
 
 RESCUE_TOKENS = 1024  # The answer gets this many more if thinking has used up the default limit.
 TRY_SAMPLING = "`temperature=auto`, because greedy thinking can loop or end empty"
@@ -29,6 +34,23 @@ def _certain(token: int) -> Sampled:
     return Sampled(token, logprobs=((token, 0.0), (token, 0.0)))
 
 
+def logprob_entry(logprobs: TokenLogprobs, tokenizer: Tokenizer) -> Json:
+    """Returns an entry of `logprobs`, from a token's pair and those of the likeliest tokens."""
+    chosen, *likeliest = (
+        {"id": token, "token": tokenizer.name(token), "logprob": min(logprob, 0.0)}
+        for token, logprob in logprobs
+    )
+    return chosen | {"top_logprobs": likeliest}
+
+
+def _seeded_by_prompt(sampling: Sampling, prompt: list[int]) -> Sampling:
+    """Mixes the prompt into the seed. Otherwise one seed would give all prompts the same luck."""
+    if not sampling.temperature:
+        return sampling
+    digest = hashlib.sha256(sampling.seed.to_bytes(8, "little") + array("i", prompt).tobytes())
+    return replace(sampling, seed=int.from_bytes(digest.digest()[:8], "little"))
+
+
 class Answer:
     """The `Steering` of a request's task: see `scheduler/task.py` for those methods.
 
@@ -42,16 +64,29 @@ class Answer:
         self.request = request
         self.prompt = prompt
         self.rules = rules
-        constraint = rules.constraint
-        self.guide = constraint.guide(prompt, tokenizer, rules.toolbox) if constraint else None
+        self._sampling = _seeded_by_prompt(request.sampling, prompt.tokens)
+        self.guide = None
+        self.chooser: Chooser | None = None
+        self._call_token = None  # The tag that may open a tool call in place of the answer.
+        if constraint := rules.constraint:
+            prompt = self.prompt = constraint.adapted(prompt)
+            self._call_token = constraint.call_token(tokenizer, rules.toolbox)
+            self.chooser = constraint.chooser(tokenizer, self._sampling)
+            self.guide = (
+                None if self.chooser else constraint.guide(prompt, tokenizer, rules.toolbox)
+            )
         self.callbacks: deque[Callable[[], None]] = deque()
         on_reasoning = self.deferred(request.on_reasoning) if request.on_reasoning else ignore
         self.reply = ReplyText(request, prompt, tokenizer, on_reasoning, rules.toolbox)
         self.tokens: list[int] = []
         self.logprobs: list[Json] | None = None if request.logprobs is None else []
-        self.probability = 1.0 if request.choices else None
+        self.prompt_logprobs: list[Json | None] | None = None
+        self.thinking_closed = False  # True if the thinking was closed although no budget said so.
+        self.has_whole_choice = False
         self.stop_reason: str | None = None  # `finish` sets it to "eos", "stop" or "length".
         self.room = request.token_limit
+        self.longest_branch = self.chooser.longest if self.chooser and self.room else 0
+        self.probe = None if request.prompt_logprobs is None else self._prompt_probe()
 
         self._tokenizer = tokenizer
         self._stop_tokens = () if request.ignore_eos else tuple(tokenizer.stop_tokens)
@@ -61,6 +96,10 @@ class Answer:
         self._rescue_tokens = len(self._closing) + RESCUE_TOKENS if may_be_rescued else 0
         self._context_limit: int | None = None  # It is set if the context is the tighter limit.
         self._has_ended_turn = False
+        self._context_room = 0
+        self._is_calling = False  # True if a tool call has taken the place of the choices.
+        self._chosen: list[Sampled] = []
+        self._prompt_scores: list[Scores] = []
 
     def deferred(self, callback: Callable[..., None]) -> Callable[..., None]:
         """Returns a function that queues its calls of `callback` for the caller's thread."""
@@ -73,15 +112,13 @@ class Answer:
 
     @property
     def sample_params(self) -> SampleParams:
-        request, prompt = self.request, self.prompt
-        logprobs = request.logprobs
-        if request.choices:
-            # `probability` needs each token's logprob, and those of tags that could replace it.
-            may_open_thinking = prompt.may_think and not prompt.starts_thinking
-            logprobs = MAX_LOGPROBS if self.rules.toolbox or may_open_thinking else logprobs or 0
+        stop_tokens = self._stop_tokens
+        if self.chooser and END_THINK in self._tokenizer.special:
+            # No row may run ahead of the thinking's end, where prefill takes over to score.
+            stop_tokens += (self._tokenizer.special[END_THINK],)
         is_masked = self.guide is not None
         return SampleParams(
-            request.sampling, self._stop_tokens, logprobs=logprobs, is_masked=is_masked
+            self._sampling, stop_tokens, logprobs=self.request.logprobs, is_masked=is_masked
         )
 
     @property
@@ -109,18 +146,39 @@ class Answer:
             self._context_limit = context_room
         self._limit = min(self._limit, context_room)
         self._rescue_tokens = min(self._rescue_tokens, context_room - self._limit)
+        self._context_room = context_room
         self._limit_thinking()
+        prompt_probe, self.probe = self.probe, None
+        self._start_choosing()
+        if prompt_probe and self.probe:  # One probe serves both.
+            targets = [*prompt_probe.targets, *[()] * len(self.tokens), *self.probe.targets]
+            prompt_probe = replace(prompt_probe, targets=targets, then_samples=False)
+        self.probe = prompt_probe or self.probe
         return list(self.tokens) if self.room else []
 
     def take(self, sampled: Sampled) -> list[int]:
         start = len(self.tokens)
+        was_thinking = self.reply.is_thinking
         self._take_one(sampled)
-        # Once only one choice is left, its other tokens need no step, unless their logits do.
-        if self.guide and not self.request.on_logits:
-            for token in self.guide.rest_of_choice(self.tokens):
-                if self.has_stopped or not self.room:
-                    break
-                self._take_one(_certain(token))
+        is_closed_by_model = was_thinking and not self.reply.is_thinking
+        if self.chooser and is_closed_by_model and self.tokens[start:] == [sampled.token]:
+            self._force(list(map(_certain, self._tokenizer.encode(BLANK_LINE))))
+        self._start_choosing()
+        return self.tokens[start:]
+
+    def take_scores(self, scores: list[Scores]) -> list[int]:
+        assert self.probe
+        probe, self.probe = self.probe, None
+        if self.request.prompt_logprobs is not None and probe.first == 0 and not probe.branch:
+            self._prompt_scores = self._prompt_scores or scores[: len(self.prompt.tokens) - 1]
+            scores = scores[-1:]
+        if probe.then_samples:
+            return []
+        start = len(self.tokens)
+        if not self._chosen:
+            self._take_choices_scores(scores)
+        if self._chosen and not self.probe:
+            self.has_whole_choice = self._force(self._chosen) >= len(self._chosen) - 1
         return self.tokens[start:]
 
     def masks(self, drafts: list[int]) -> list[Mask | None]:
@@ -128,21 +186,61 @@ class Answer:
             return [None] * (1 + len(drafts))
         return [self.guide.mask(self.tokens, drafts[:count]) for count in range(1 + len(drafts))]
 
-    def may_stop_next(self) -> bool:
-        return self.guide is not None and self.guide.is_choosing(self.tokens)
-
     def forced_tokens(self) -> list[int]:
         """Returns the next tokens, as far as the constraint leaves no choice about them."""
         return self.guide.forced_tokens(self.tokens) if self.guide else []
 
+    def _force(self, tokens: list[Sampled]) -> int:
+        """Takes tokens that need no step, and returns how many there was room for."""
+        for count, sampled in enumerate(tokens):
+            if self.has_stopped or not self.room:
+                return count
+            self._take_one(sampled)
+        return len(tokens)
+
+    def _prompt_probe(self) -> Probe:
+        targets: list[tuple[int, ...]] = [(token,) for token in self.prompt.tokens[1:]]
+        return Probe(0, targets, likeliest=self.request.prompt_logprobs or 0, then_samples=True)
+
+    def _start_choosing(self) -> None:
+        """Asks for the choices' scores, if the answer is to begin now."""
+        is_due = not (self.reply.is_thinking or self._is_calling or self.has_stopped)
+        if not self.chooser or not is_due or not self.room:
+            return
+        if len(self.tokens) + self.longest_branch > self._context_room:
+            self._context_limit = len(self.tokens)
+            self.room = 0
+            return
+        may_open_thinking = self.prompt.may_think and not self.tokens
+        think_token = self._tokenizer.special.get(THINK) if may_open_thinking else None
+        openers = [token for token in (think_token, self._call_token) if token is not None]
+        position = len(self.prompt.tokens) + len(self.tokens) - 1
+        self.probe = self.chooser.first_probe(position, openers)
+
+    def _take_choices_scores(self, scores: list[Scores]) -> None:
+        assert self.chooser
+        opener = self.chooser.take_scores(scores)
+        if opener:
+            self._is_calling = opener.token == self._call_token
+            self._take_one(opener)
+            self._start_choosing()  # A budget of 0 closes the thinking at once.
+            return
+        self.probe = self.chooser.next_probe()
+        if self.probe:
+            return
+        self._chosen = self.chooser.choose()
+        if self.request.on_logits:
+            branch = [sampled.token for sampled in self._chosen[: self.room][:-1]]
+            self.probe = Probe(0, [], branch, shows_logits=True) if branch else None
+
     def _take_one(self, sampled: Sampled) -> None:
-        self._update_probability(sampled)
         if sampled.token not in self._stop_tokens:
             self._record(sampled)
             self.reply.take(sampled.token)
         elif self._can_answer_after_closing():
             message = "the model ended its turn while thinking, so the thinking was closed"
             self.deferred(warn)(f"{message} for it to answer")
+            self.thinking_closed = True
             self._close_thinking()
         else:
             self._record(sampled)
@@ -156,27 +254,9 @@ class Answer:
 
     def _record(self, sampled: Sampled) -> None:
         self.tokens.append(sampled.token)
-        if self.logprobs is None:
-            return
-        chosen, *likeliest = (
-            {"id": token, "token": self._tokenizer.name(token), "logprob": min(logprob, 0.0)}
-            for token, logprob in sampled.logprobs
-        )
-        self.logprobs.append(chosen | {"top_logprobs": likeliest[: self.request.logprobs]})
-
-    def _update_probability(self, sampled: Sampled) -> None:
-        """Multiplies in this token's probability among the tokens that lead to a choice."""
-        if self.probability is None or self.reply.is_thinking:
-            return
-        tags = [self._tokenizer.special.get(tag) for tag in (THINK, TOOL_CALL)]
-        if sampled.token in tags:
-            return
-        (_, logprob), *likeliest = sampled.logprobs
-        total = 1 - sum(math.exp(value) for token, value in likeliest if token in tags)
-        lists_all_allowed = len(likeliest) < MAX_LOGPROBS
-        if lists_all_allowed and total < 1:  # Adding up loses fewer digits than subtracting.
-            total = sum(math.exp(value) for token, value in likeliest if token not in tags)
-        self.probability *= min(1.0, math.exp(logprob) / max(total, 1e-300))
+        if self.logprobs is not None:
+            reported = sampled.logprobs[: 1 + (self.request.logprobs or 0)]
+            self.logprobs.append(logprob_entry(reported, self._tokenizer))
 
     def _close_thinking(self) -> None:
         for token in self._closing[: self._limit - len(self.tokens)]:
@@ -197,6 +277,7 @@ class Answer:
             )
             self._limit += self._rescue_tokens
             self._rescue_tokens = 0
+            self.thinking_closed = True
             self._close_thinking()
         elif reply.is_thinking and budget is not None and reply.thinking_tokens >= budget:
             self._close_thinking()
@@ -207,6 +288,11 @@ class Answer:
     def finish(self) -> None:
         """Completes the text and parses its tool calls, in the caller's thread."""
         self.reply.finish(self._has_ended_turn)
+        if self.request.prompt_logprobs is not None:
+            self.prompt_logprobs = [None]
+            for token, scored in zip(self.prompt.tokens[1:], self._prompt_scores, strict=False):
+                logprobs = ((token, scored.logprobs[0]), *scored.likeliest)
+                self.prompt_logprobs.append(logprob_entry(logprobs, self._tokenizer))
         if self.reply.has_met_stop_text:
             self.stop_reason = "stop"
         else:

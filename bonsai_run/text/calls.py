@@ -1,5 +1,6 @@
 """Finds the tool calls in an answer, in Qwen3's JSON or in tags. `tools.py` checks them."""
 
+import ast
 import json
 import re
 from bisect import bisect_left
@@ -18,13 +19,15 @@ _CALL_START = re.compile("|".join(map(re.escape, _CALL_STARTS)))
 _MARKUP = re.compile(
     r"""(?P<fence>^[ \t]*+(?:`{3,}+(?=[^`\n]*+$)|~{3,}+))
     |(?P<code>(?<!`)``?(?!`)[^`\n]*+`++)
-    |(?P<call><tool_call>(?=\s*+(?:[{<]|\Z))|<tool_call>(?=[ \t]*+\n)|<function=[^<>\n]++>
+    |(?P<call><tool_call>(?=\s*+(?:[{<\[]|[\w.-]++\(|\Z))|<tool_call>(?=[ \t]*+\n)
+        |<tool_call>(?=\S{1,200}?</tool_call>)|<function=[^<>\n]++>
         |\{"name":\s*+"[^"\n]*+",\s*+"(?:arguments|parameters)":)
     |(?P<stray>^[ \t]*+</(?:tool_call|function|parameter)>[ \t]*+$)""",
     re.VERBOSE | re.MULTILINE,
 )
 _FUNCTION = re.compile(r"<function=([^<>\n]++)>")
 _PARAMETER = re.compile(r"\s*+<parameter=([^<>\n]++)>\n?")
+_PYTHON_CALL = re.compile(r"([\w.-]++)(\([^\n]{0,65536}?\))\s*+</tool_call>")
 _CLOSING_TAGS = re.compile(r"\s*+(</function>)?\s*+(</tool_call>)?")
 _SPACE = re.compile(r"\s*+")
 _LINE_END = re.compile(r"[ \t\r]*+(?:\n|\Z|<tool_call>|<function=)")
@@ -48,6 +51,34 @@ class FoundCall(NamedTuple):
     call: ToolCall
     start: int
     end: int
+
+
+def _from_json(call: Any) -> ToolCall:
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        raise BonsaiError("it has no name")
+    name = call.pop("name")
+    arguments = call.pop("arguments" if "arguments" in call else "parameters", None) or {}
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments, "it", strict=False)
+    if not isinstance(arguments, dict) or call:
+        raise BonsaiError("it is not a name with an object of arguments")
+    return ToolCall(name, arguments, is_typed=True)
+
+
+def _from_python(name: str, in_parentheses: str) -> ToolCall:
+    """Reads a call that is written as in Python, with a name for each argument."""
+    try:
+        call = ast.parse(f"tool{in_parentheses}", mode="eval").body
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
+            raise ValueError
+        arguments = {
+            str(each.arg): ast.literal_eval(each.value) for each in call.keywords if each.arg
+        }
+        if len(arguments) < len(call.keywords):
+            raise ValueError
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+        raise BonsaiError("its arguments are not plain values with names") from error
+    return ToolCall(name, arguments, is_typed=True)
 
 
 class _CallParser:
@@ -100,35 +131,34 @@ class _CallParser:
             raise BonsaiError("it is not closed")
         return ToolCall(name, arguments, is_typed=False), closing.end(closing.lastindex)
 
-    def _parse_json(self, start: int) -> tuple[ToolCall, int]:
+    def _parse_json(self, start: int) -> tuple[list[ToolCall], int]:
         try:
             _, end = _DECODER.raw_decode(self._text, start)
         except (ValueError, RecursionError) as error:
             raise BonsaiError(f"it is not JSON ({getattr(error, 'msg', 'too large')})") from error
-        call: Any = parse_json(self._text[start:end], "it", strict=False)
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            raise BonsaiError("it has no name")
-        name = call.pop("name")
-        arguments = call.pop("arguments" if "arguments" in call else "parameters", None) or {}
-        if isinstance(arguments, str):
-            arguments = parse_json(arguments, "it", strict=False)
-        if not isinstance(arguments, dict) or call:
-            raise BonsaiError("it is not a name with an object of arguments")
+        value = parse_json(self._text[start:end], "it", strict=False)
+        calls = [
+            _from_json(call) for call in (value if value and isinstance(value, list) else [value])
+        ]
         after_space = self._skip_space(end)
         if self._text.startswith(CLOSE, after_space):
             end = after_space + len(CLOSE)
-        return ToolCall(name, arguments, is_typed=True), end
+        return calls, end
 
     def _skip_space(self, position: int) -> int:
         space = _SPACE.match(self._text, position)
         return space.end() if space else position
 
-    def parse_call(self, start: int) -> tuple[ToolCall, int]:
+    def parse_calls(self, start: int) -> tuple[list[ToolCall], int]:
+        """Parses the call that starts there, or the list of calls in one tag."""
         has_open_tag = self._text.startswith(OPEN, start)
         position = self._skip_space(start + len(OPEN)) if has_open_tag else start
         function = _FUNCTION.match(self._text, position)
         if function:
-            return self._parse_tags(function[1].strip(), function.end())
+            call, end = self._parse_tags(function[1].strip(), function.end())
+            return [call], end
+        if python := _PYTHON_CALL.match(self._text, position):
+            return [_from_python(python[1], python[2])], python.end()
         return self._parse_json(position)
 
 
@@ -180,13 +210,17 @@ def find_calls(text: str, has_parameter: HasParameter) -> list[FoundCall]:
                 raise BonsaiError(f"there are over {MAX_CALLS:,} calls")
             is_quoted = _is_in_a_sentence(text, start, found[-1].end if found else 0)
             try:
-                call, position = parser.parse_call(start)
+                calls, position = parser.parse_calls(start)
             except BonsaiError:
                 if is_quoted or is_bare_json:
                     continue
                 raise
-            if not is_quoted and _stands_alone(text, start, position):
-                found.append(FoundCall(call, start, position))
+            if is_quoted:
+                continue
+            if _stands_alone(text, start, position):
+                found += [FoundCall(call, start, position) for call in calls]
+            elif markup[0] == OPEN and not text[:start].rpartition("\n")[2].strip():
+                raise BonsaiError("words follow it on its line, so it may only be mentioned")
     if is_call_in_open_fence:
         raise BonsaiError("it stands in a code fence that is never closed")
     return found

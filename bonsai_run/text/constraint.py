@@ -1,5 +1,6 @@
 """Keeps an answer within a shape, by saying which tokens may come next once thinking has ended."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from bonsai_run.engine import Mask
 from bonsai_run.errors import BonsaiError, about, parse_json
 from bonsai_run.options.request import Request
+from bonsai_run.options.sampling import Sampling
+from bonsai_run.text.choices import Chooser
 from bonsai_run.text.prompt import Prompt
 from bonsai_run.text.reply import QUOTE_CONTEXT_TOKENS, is_quoted
 from bonsai_run.text.tokenizer import BLANK_LINE, END_THINK, THINK, TOOL_CALL, Tokenizer
@@ -53,52 +56,6 @@ class Matcher(Protocol):
         """Returns the next tokens, as far as there is no choice about them."""
 
 
-class ChoiceMatcher:
-    """A `Matcher` for an answer that must be one of some texts, as the tokenizer splits them."""
-
-    failure = ""
-
-    def __init__(self, choices: list[str], tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        escaped = (tokenizer.escape(text, tags=True) for text in choices)
-        whole_choices = [[*tokenizer.encode(text), tokenizer.end_of_turn] for text in escaped]
-        # After each token so far: what is left of each choice that is still possible.
-        self._stack = [whole_choices]
-
-    @property
-    def _remainders(self) -> list[list[int]]:
-        return self._stack[-1]
-
-    @property
-    def can_end(self) -> bool:
-        return [self._tokenizer.end_of_turn] in self._remainders
-
-    def take(self, token: int) -> bool:
-        remainders = [tokens[1:] for tokens in self._remainders if tokens[0] == token]
-        if remainders:
-            self._stack.append(remainders)
-        return bool(remainders)
-
-    def undo(self) -> None:
-        self._stack.pop()
-
-    def mask(self) -> Mask:
-        return mask_of([tokens[0] for tokens in self._remainders], self._tokenizer)
-
-    def only_remainder(self) -> list[int]:
-        """Returns the tokens up to the end of the turn, if only one choice is left."""
-        first = min(self._remainders)
-        return first if first == max(self._remainders) else []
-
-    def forced_tokens(self) -> list[int]:
-        # In sorted order, all remainders share what the first and the last share.
-        first, last = min(self._remainders), max(self._remainders)
-        for index, (one, other) in enumerate(zip(first, last, strict=False)):
-            if one != other:
-                return first[:index]
-        return first[:-1]  # The stop token is sampled, not drafted.
-
-
 class Guide:
     """Follows one reply through its thinking, and then through the matcher.
 
@@ -117,7 +74,9 @@ class Guide:
         self._end_think_token = tokenizer.special.get(END_THINK)
         self._answer_start = len(self._blank_line)  # The stage before the answer's first token.
         self._inside_answer = self._answer_start + 1
-        if prompt.starts_thinking:
+        if prompt.has_guided_thinking:
+            self._stage = self._answer_start
+        elif prompt.starts_thinking:
             self._stage = _THINKING
         else:
             self._stage = _UNDECIDED if prompt.may_think else self._answer_start
@@ -209,16 +168,6 @@ class Guide:
     def forced_tokens(self, tokens: list[int]) -> list[int]:
         return self.matcher.forced_tokens() if self._is_in_matcher(tokens) else []
 
-    def is_choosing(self, tokens: list[int]) -> bool:
-        """Returns whether the next token is part of one of the request's choices."""
-        return isinstance(self.matcher, ChoiceMatcher) and self._is_in_matcher(tokens)
-
-    def rest_of_choice(self, tokens: list[int]) -> list[int]:
-        """Returns the rest of the turn, if only one of the request's choices is left."""
-        if isinstance(self.matcher, ChoiceMatcher) and self._is_in_matcher(tokens):
-            return self.matcher.only_remainder()
-        return []
-
 
 class Constraint:
     """The schema, grammar, choices or forced tool call of a request.
@@ -231,6 +180,7 @@ class Constraint:
         self._request = request
         self._schema: Schema | None = None
         self._schema_lark = ""
+        self._closes_thinking = False
         if request.json_schema is not None:
             from bonsai_run.text import grammar, schema
 
@@ -247,11 +197,27 @@ class Constraint:
             from bonsai_run.text import grammar
 
             grammar.from_gbnf(request.grammar, None)
+            self._closes_thinking = (
+                grammar.closes_thinking(request.grammar) and not request.must_call
+            )
+        elif request.choices and not request.must_call:
+            listed = "\n".join(dict.fromkeys(request.choices))
+            self.instruction = f"Answer with exactly one of these choices:\n{listed}"
+
+    def adapted(self, prompt: Prompt) -> Prompt:
+        """Returns the prompt, with its thinking put under a grammar that closes that itself."""
+        if self._closes_thinking and prompt.may_think:
+            return replace(prompt, starts_thinking=True, has_guided_thinking=True)
+        return prompt
+
+    def chooser(self, tokenizer: Tokenizer, sampling: Sampling) -> Chooser | None:
+        request = self._request
+        if request.choices and not request.must_call:
+            return Chooser(request.choices, tokenizer, sampling)
+        return None
 
     def _matcher(self, prompt: Prompt, tokenizer: Tokenizer, toolbox: "Toolbox | None") -> Matcher:
         request = self._request
-        if request.choices and not request.must_call:
-            return ChoiceMatcher(list(request.choices), tokenizer)
         from bonsai_run.text.grammar import GrammarMatcher, from_gbnf
 
         if toolbox and request.must_call:
@@ -261,11 +227,11 @@ class Constraint:
         elif self._schema:
             lark = self._schema_lark
         else:
-            lark = from_gbnf(request.grammar, tokenizer)
+            lark = from_gbnf(request.grammar, tokenizer, prompt.has_guided_thinking)
         return GrammarMatcher(lark, tokenizer)
 
-    def guide(self, prompt: Prompt, tokenizer: Tokenizer, toolbox: "Toolbox | None") -> Guide:
-        """Returns a new guide for one answer to this prompt."""
+    def call_token(self, tokenizer: Tokenizer, toolbox: "Toolbox | None") -> int | None:
+        """Returns the tag that may open a call in place of the answer, or refuses the model."""
         if not tokenizer.stop_tokens:
             raise BonsaiError("this model has no stop token, so a constrained answer could not end")
         call_token = None
@@ -275,6 +241,11 @@ class Constraint:
                 raise BonsaiError(
                     "this model has no <tool_call> token to choose between a tool and a shape"
                 )
+        return call_token
+
+    def guide(self, prompt: Prompt, tokenizer: Tokenizer, toolbox: "Toolbox | None") -> Guide:
+        """Returns a new guide for one answer to this prompt."""
+        call_token = self.call_token(tokenizer, toolbox)
         return Guide(self._matcher(prompt, tokenizer, toolbox), prompt, tokenizer, call_token)
 
     def parse(self, text: str) -> Any:

@@ -10,6 +10,8 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from bonsai_run.errors import BonsaiError, check_text
+from bonsai_run.files.vocabulary import END_THINK, THINK
+from bonsai_run.text.shortest import check_shortest
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 MAX_RULES = 1000  # Groups count too. A longer chain could overflow llguidance's stack.
@@ -29,6 +31,7 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {sign: sign for sign in '\\"[]-'}
 _UTF8_RANGES = ((0, 0xD7FF), (0xE000, 0x10FFFF))  # All code points but the surrogates.
 _NO_CHARACTER = "/[^\\s\\S]/"
 _EMPTY_TEXT = '""'
+_THINK_TAGS = re.compile(f"({THINK}|{END_THINK})")
 
 Atom = str | int  # The Lark for one character or token, or the number of a rule.
 
@@ -36,6 +39,11 @@ Atom = str | int  # The Lark for one character or token, or the number of a rule
 class _Term(NamedTuple):
     atom: Atom
     repeat: str = ""
+
+    @property
+    def least_count(self) -> int:
+        count = re.match(r"\{([0-9]+)", self.repeat)
+        return int(count[1]) if count else 1
 
     @property
     def is_optional(self) -> bool:
@@ -96,7 +104,8 @@ def _translate_repeat(lexeme: re.Match[str]) -> str:
 class _GbnfParser:
     """Builds numbered rules from lexemes. Groups become rules too, so nothing here recurses."""
 
-    def __init__(self, token_of: Callable[[str], int]) -> None:
+    def __init__(self, token_of: Callable[[str], int], has_think_tags: bool) -> None:
+        self._has_think_tags = has_think_tags
         self.rule_numbers: dict[object, int] = {"root": _ROOT}
         self.rules: dict[int, _Rule] = {}
         self.open_rules: list[_Rule] = []  # The rule that is being read, then its open groups.
@@ -121,6 +130,13 @@ class _GbnfParser:
     def _add_atoms(self, *atoms: Atom) -> None:
         self._terms.extend(_Term(atom) for atom in atoms)
         self._repeatable = len(atoms)
+
+    def _add_literal(self, text: str) -> None:
+        parts = _THINK_TAGS.split(text) if self._has_think_tags else [text]
+        atoms = []
+        for index, part in enumerate(parts):
+            atoms += [f"<[{self._token_of(part)}]>"] if index % 2 else _translate_literal(part)
+        self._add_atoms(*atoms)
 
     def _add_repeat(self, lexeme: re.Match[str]) -> None:
         if not self._repeatable:
@@ -172,7 +188,7 @@ class _GbnfParser:
         elif lexeme["name"]:
             self._add_atoms(self._number_of(lexeme["name"]))
         elif lexeme["literal"] is not None:
-            self._add_atoms(*_translate_literal(lexeme["literal"]))
+            self._add_literal(lexeme["literal"])
         elif lexeme["set"] is not None:
             self._add_atoms(_translate_set(lexeme["set"]))
         elif lexeme["token"]:
@@ -185,8 +201,14 @@ class _GbnfParser:
             self._take_sign(lexeme["sign"])
 
 
-def _parse(text: str, token_of: Callable[[str], int]) -> dict[int, _Rule]:
-    parser = _GbnfParser(token_of)
+def closes_thinking(text: str) -> bool:
+    """Returns whether a grammar spells the tag that ends the thinking."""
+    lexemes = _LEXEME.finditer(text)
+    return any(END_THINK in (each["literal"] or "") or each[0] == END_THINK for each in lexemes)
+
+
+def _parse(text: str, token_of: Callable[[str], int], has_think_tags: bool) -> dict[int, _Rule]:
+    parser = _GbnfParser(token_of, has_think_tags)
     line = 1
     try:
         for lexeme in _LEXEME.finditer(text):
@@ -247,12 +269,46 @@ def _is_regular(rules: dict[int, _Rule]) -> bool:
     return not any("<[" in str(atom) for rule in rules.values() for atom in _atoms(rule))
 
 
-def to_lark(text: str, token_of: Callable[[str], int]) -> str:
-    """Translates a grammar. `token_of` gives the id of a token written as `<think>` or `<[7]>`."""
+def _check_counts(rules: dict[int, _Rule], written_length: int) -> None:
+    """Refuses a grammar whose counts demand a text that is far longer than the grammar itself."""
+    shortest: dict[Atom, int] = {}
+
+    def length_of(terms: list[_Term]) -> int:
+        needed = (term for term in terms if not term.is_optional)
+        return sum(
+            term.least_count
+            * (
+                shortest[term.atom]
+                if isinstance(term.atom, int)
+                else max(1, term.atom.count("/") // 2)
+            )
+            for term in needed
+        )
+
+    def is_known(terms: list[_Term]) -> bool:
+        return all(
+            term.is_optional or isinstance(term.atom, str) or term.atom in shortest
+            for term in terms
+        )
+
+    while len(shortest) < len(rules):  # No rule is a dead end, so each round finds some.
+        for number, rule in reversed(rules.items()):
+            if number not in shortest and any(map(is_known, rule)):
+                shortest[number] = max(1, min(map(length_of, filter(is_known, rule))))
+    for terms in (terms for rule in rules.values() for terms in rule):
+        check_shortest(length_of(terms) - written_length, "the grammar")
+
+
+def to_lark(text: str, token_of: Callable[[str], int], has_think_tags: bool = False) -> str:
+    """Translates a grammar. `token_of` gives the id of a token written as `<think>` or `<[7]>`.
+
+    With `has_think_tags`, those tags are tokens inside a literal too.
+    """
     check_text(text, "the grammar")
     if len(text) > MAX_GRAMMAR_CHARACTERS:
         raise BonsaiError(f"the grammar is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
-    rules = _without_dead_ends(_parse(text, token_of))
+    rules = _without_dead_ends(_parse(text, token_of, has_think_tags))
+    _check_counts(rules, len(text))
     prefix = "TERMINAL_" if _is_regular(rules) else "rule_"
 
     def spell_term(term: _Term) -> str:

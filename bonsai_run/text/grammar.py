@@ -11,16 +11,27 @@ import numpy as np
 
 from bonsai_run.engine import Mask
 from bonsai_run.errors import BonsaiError, Json, missing_extra
-from bonsai_run.text.gbnf import to_lark
+from bonsai_run.system import NATIVE_CALLBACKS
+from bonsai_run.text.gbnf import closes_thinking, to_lark
 from bonsai_run.text.tokenizer import Tokenizer
 
 try:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 except ImportError as error:
-    raise missing_extra("a schema or grammar", "schema") from error
+    raise missing_extra("a schema or grammar", "schema", error) from error
 
 if TYPE_CHECKING:
     from bonsai_run.text.schema import Schema
+
+__all__ = [
+    "GrammarMatcher",
+    "as_lark",
+    "closes_thinking",
+    "enforceable",
+    "from_gbnf",
+    "from_schema",
+    "problem_of",
+]
 
 # These are so high that a grammar within our own limits does not fail in the middle of an answer.
 _LIMITS = LLParserLimits(
@@ -74,7 +85,7 @@ def from_schema(schema: "Schema") -> str:
 
 
 @lru_cache(16)
-def from_gbnf(text: str, tokenizer: Tokenizer | None) -> str:
+def from_gbnf(text: str, tokenizer: Tokenizer | None, has_think_tags: bool = False) -> str:
     """Returns a GBNF grammar as Lark. Without a tokenizer, this only checks that it is valid."""
 
     def token_of(name: str) -> int:
@@ -85,7 +96,7 @@ def from_gbnf(text: str, tokenizer: Tokenizer | None) -> str:
             raise ValueError(f"{name[:40]} is not one of this model's tokens")
         return ids[0]
 
-    lark = to_lark(text, token_of)
+    lark = to_lark(text, token_of, has_think_tags)
     problem = problem_of(lark)
     if problem:
         raise BonsaiError(f"the grammar cannot be enforced: {problem}")
@@ -110,6 +121,9 @@ class _TokenizerAdapter:
 
     def __call__(self, text: bytes) -> list[int]:
         return self._tokenizer.encode(self._tokenizer.escape(text.decode(), tags=True))
+
+
+NATIVE_CALLBACKS.add(_TokenizerAdapter.__call__.__code__)
 
 
 @lru_cache(1)

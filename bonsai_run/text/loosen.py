@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
+from decimal import Decimal
 from typing import Any
 
 import regex
@@ -14,6 +15,7 @@ from bonsai_run.text.schema import resolved, subschemas
 from bonsai_run.text.validate import Validator
 
 _MAX_EXACT = 1 << 53  # llguidance holds numbers as doubles.
+_MAX_STEP_DIGITS = 5  # llguidance builds a state for each remainder of `multipleOf`.
 # Each bound, with the direction in which it allows more.
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 # For each type, the keywords that llguidance may refuse by themselves, with the likeliest first.
@@ -76,6 +78,9 @@ def _schema_near(value: Any) -> Json:
 
 def _widen_huge_numbers(part: Json) -> None:
     _widen_huge_bounds(part)
+    step = format(Decimal(str(part.get("multipleOf", 1))), "f")
+    if len(step.replace(".", "").lstrip("0")) > _MAX_STEP_DIGITS:
+        del part["multipleOf"]
     for key in ("enum", "const"):
         values = part.get(key, ()) if key == "enum" else [part.get(key)]
         if any(map(_is_huge_integer, values)):

@@ -3,8 +3,9 @@
 import json
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 from bonsai_run.errors import (
@@ -13,10 +14,12 @@ from bonsai_run.errors import (
     UsageError,
     check_json,
     check_text,
+    near_miss,
     parse_json,
     warn,
 )
-from bonsai_run.text.tokenizer import Tokenizer
+from bonsai_run.options.batch_line import other_form
+from bonsai_run.text.tokenizer import END_THINK, THINK, Tokenizer
 
 _ROLES = {
     "system": "system",
@@ -37,6 +40,8 @@ def _content_text(content: Any, what: str) -> str:
     texts = []
     for part in content if isinstance(content, list) else [content]:
         part_type = part.get("type", "text") if isinstance(part, dict) else "text"
+        if part_type in ("tool_use", "tool_result"):
+            raise other_form("Anthropic's")
         if part_type not in ("text", "input_text", "output_text"):
             raise BonsaiError(f"{what} has a part of type {part_type!r}; only text is supported")
         texts.append(part.get("text") if isinstance(part, dict) else part)
@@ -62,9 +67,14 @@ def _normalise_call(call: Any, what: str) -> Json:
     function = function_of(call, what)
     what = f'{what}\'s "arguments"'
     arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = parse_json(arguments, what)
-    if not isinstance(arguments, dict):
+    # The call is history. If its arguments were cut, the model is shown them as they stand.
+    decoded = arguments
+    with suppress(BonsaiError):
+        while isinstance(decoded, str):
+            decoded = parse_json(decoded, what)
+    if isinstance(decoded, dict):
+        arguments = decoded
+    if not isinstance(arguments, dict | str):
         raise BonsaiError(f"{what} must be an object, or one as JSON in a string")
     check_json(arguments, what)
     result = {"id": call["id"]} if "id" in call else {}
@@ -82,6 +92,8 @@ def _check_keys(message: Json, role: str, what: str) -> None:
             raise BonsaiError(
                 f'{what} has "{key}", which a {role} message cannot pass to the model'
             )
+        if meant := near_miss(key, known):
+            raise BonsaiError(f'{what} has {json.dumps(key[:40])}; spell it "{meant}"')
         warn(f"{json.dumps(key[:40])} in a {role} message is ignored")
     if "content" not in message and not message.get("tool_calls"):
         raise BonsaiError(f'{what} has no "content"')
@@ -90,6 +102,8 @@ def _check_keys(message: Json, role: str, what: str) -> None:
 def normalise_message(message: Any, what: str) -> Json:
     """Returns a message in the one form that templates read."""
     role = _ROLES.get(str(message.get("role"))) if isinstance(message, dict) else None
+    if not role and isinstance(message, dict) and message.keys() >= {"from", "value"}:
+        raise other_form("ShareGPT's")
     if not role:
         raise BonsaiError(f'{what} must be an object whose "role" is one of {", ".join(_ROLES)}')
     _check_keys(message, role, what)
@@ -99,7 +113,7 @@ def normalise_message(message: Any, what: str) -> Json:
     if role != "assistant":
         return result
     thinking = next((message[key] for key in _THINKING_KEYS if message.get(key)), None)
-    if thinking:
+    if thinking or message.get("reasoning_content") == "":
         result["reasoning_content"] = _content_text(thinking, what)
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list):
@@ -158,6 +172,16 @@ def _escape_json(value: Any, what: str, tokenizer: Tokenizer, tags: bool) -> Any
     return tokenizer.escape(check_text(value, what), tags) if isinstance(value, str) else value
 
 
+def _escape_message(message: Json, tokenizer: Tokenizer) -> Json:
+    tags = message["role"] in ("user", "tool")
+    escaped: Json = _escape_json(message, "a message", tokenizer, tags)
+    if "reasoning_content" in escaped:
+        # Its thinking is apart already, so a tag in its texts is text. Templates would split there.
+        for key, tag in product(("content", "reasoning_content"), (THINK, END_THINK)):
+            escaped[key] = escaped[key].replace(tag, tokenizer.escape(tag, tags=True))
+    return escaped
+
+
 def escaped_messages(messages: Sequence[Any], tokenizer: Tokenizer) -> list[Json]:
     """Returns messages as a template should get them: normalised, in order and escaped."""
     check_json(messages, "the list of messages")
@@ -166,10 +190,7 @@ def escaped_messages(messages: Sequence[Any], tokenizer: Tokenizer) -> list[Json
         for number, message in enumerate(messages, 1)
     ]
     _sort_tool_results(normalised)
-    return [
-        _escape_json(message, "a message", tokenizer, tags=message["role"] in ("user", "tool"))
-        for message in normalised
-    ]
+    return [_escape_message(message, tokenizer) for message in normalised]
 
 
 def escaped_tools(tools: Sequence[Any], tokenizer: Tokenizer) -> list[Json]:

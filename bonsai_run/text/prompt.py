@@ -1,6 +1,7 @@
 """Turns a request into tokens, and finds the places where the next prompt is likely to differ."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +13,8 @@ from bonsai_run.text.turns import Renderer, documents_text, turns_of
 
 _NEXT_REPLY = {"role": "assistant", "content": "Done."}
 _NEXT_QUESTION = {"role": "user", "content": "Next."}
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_CALL_IN_TAGS = "<function="
 _CHAT_OPTIONS = ("template", "template_kwargs", "reasoning", "reasoning_effort", "reasoning_budget")
 
 
@@ -23,6 +26,7 @@ class Prompt:
     is_chat: bool = False  # If so, think tags set the thinking apart from the answer.
     starts_thinking: bool = False
     may_think: bool = False
+    has_guided_thinking: bool = False  # True if the answer's grammar covers the thinking too.
     calls_in_tags: bool = False  # True if the template teaches tool calls in tags, and not in JSON.
     begun_message: Json = field(default_factory=dict)  # The assistant's turn that is continued.
     shared_ends: tuple[int, ...] = ()  # Lengths of prefixes that later prompts are likely to share.
@@ -78,6 +82,31 @@ def _check_template_obeys(source: str, request: Request, rendered: str) -> None:
             request.report_ignored("template_kwargs", f"this chat template does not use {name!r}")
     if request.reasoning and rendered.rstrip().endswith(END_THINK):
         request.report_ignored("reasoning", "this chat template always turns thinking off")
+
+
+def _with_nearest_effort(request: Request, source: str) -> Request:
+    """Replaces a standard level of effort by the template's nearest, or else by plain thinking."""
+    if request.reasoning_effort not in _EFFORTS:
+        return request
+    if "reasoning_effort" not in source:
+        reasoning = request.reasoning is not False
+        return replace(request, reasoning_effort=None, reasoning=reasoning)
+    wanted = _EFFORTS.index(request.reasoning_effort)
+    known = [rank for rank, level in enumerate(_EFFORTS) if re.search(f"['\"]{level}['\"]", source)]
+    if len(known) < 2:  # The template passes the level on, and at most names a default.
+        return request
+    nearest = min(known, key=lambda rank: (abs(rank - wanted), -rank))
+    return replace(request, reasoning_effort=_EFFORTS[nearest])
+
+
+def _teaches_calls_in_tags(request: Request, rendered: str) -> bool:
+    """Returns whether the template itself wrote such a call, beside any in the user's texts."""
+    if not request.tools:
+        return False
+    texts = str(
+        [request.prompt, request.system, request.documents, request.messages, request.tools]
+    )
+    return rendered.count(_CALL_IN_TAGS) > texts.count(_CALL_IN_TAGS)
 
 
 def _split_begun_message(request: Request) -> tuple[Request, Json]:
@@ -143,7 +172,7 @@ def _encode_chat(request: Request, tokenizer: Tokenizer, context: int, instructi
     if source is None:
         raise BonsaiError("the model has no chat template; use `template` or `raw`")
     request, begun_message = _split_begun_message(request)
-    request = _escaped(request, tokenizer)
+    request = _with_nearest_effort(_escaped(request, tokenizer), source)
     renderer = Renderer(source, request, tokenizer)
     rendered = renderer.render_all(turns_of(request, tokenizer.escape(instruction, tags=True)))
     _check_template_obeys(source, request, rendered)
@@ -168,7 +197,7 @@ def _encode_chat(request: Request, tokenizer: Tokenizer, context: int, instructi
         is_chat=True,
         starts_thinking=has_think_tags and starts_thinking,
         may_think=has_think_tags and may_think,
-        calls_in_tags="<function=" in source,
+        calls_in_tags=_teaches_calls_in_tags(request, rendered),
         begun_message=begun_message,
         shared_ends=shared_ends,
     )
@@ -185,7 +214,8 @@ def _encode_raw(request: Request, tokenizer: Tokenizer, context: int) -> Prompt:
             cause = "a raw prompt uses no template and sets no thinking apart"
             request.report_ignored(name, f"{cause}, so `{name}` is ignored")
     if isinstance(request.prompt, str):
-        text = check_text(documents_text(request) + request.prompt, "the prompt")
+        text = documents_text(request) + request.prompt
+        check_text(tokenizer.unescaped(text) if request.has_escaped_prompt else text, "the prompt")
         return _encode_text(text, request, tokenizer, context)
     if request.documents:
         raise UsageError("documents need a prompt that is text, not token ids")

@@ -89,6 +89,7 @@ class ReplyText:
         self._on_reasoning = on_reasoning
         self._toolbox = toolbox
         self._shows_thinking = request.shows_thinking
+        self._has_guided_thinking = prompt.has_guided_thinking
         self._continues_thinking = bool(prompt.begun_message)
         self._last_tokens: deque[int] = deque(maxlen=QUOTE_CONTEXT_TOKENS)
         drops_newlines = self.may_think and not request.is_constrained
@@ -147,7 +148,7 @@ class ReplyText:
         special = self._tokenizer.special
         if not self.may_think or token not in (special.get(THINK), special.get(END_THINK)):
             return False
-        if not self.is_thinking or not self._last_tokens:
+        if not self.is_thinking or not self._last_tokens or self._has_guided_thinking:
             return True
         return token == special.get(END_THINK) and not is_quoted(self._last_tokens, self._tokenizer)
 

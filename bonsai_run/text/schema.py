@@ -7,7 +7,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
-from bonsai_run.errors import BonsaiError, Json, check_json, check_text, parse_json, warn
+from bonsai_run.errors import BonsaiError, Json, check_json, check_text, near_miss, parse_json
+from bonsai_run.text.shortest import check_schema_counts
 from bonsai_run.text.validate import KEYWORDS, Validator, check_keywords
 
 MAX_SCHEMA_CHARACTERS = 1 << 18
@@ -23,11 +24,11 @@ _SINGLE_KEYWORDS = (
 )
 _NESTING_KEYWORDS = (*_MAP_KEYWORDS, *_LIST_KEYWORDS, *_SINGLE_KEYWORDS)
 _ANNOTATIONS = {
-    *("$schema", "$id", "$comment", "$defs", "definitions"),
-    *("title", "description", "default", "examples"),
+    *("$schema", "$id", "$comment", "title", "description", "default", "examples"),
+    *("deprecated", "readOnly", "writeOnly"),
 }
 _WRAPPER_KEYS = {"type", "name", "description", "strict", "schema"}
-_KEYWORD_BY_LOWER_CASE = {name.lower(): name for name in KEYWORDS}
+_SORTED_KEYWORDS = sorted(KEYWORDS)
 
 
 def _unwrapped(schema: Any) -> Any:
@@ -35,6 +36,8 @@ def _unwrapped(schema: Any) -> Any:
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     if isinstance(schema, str):
+        if schema.strip().lower().endswith(".json"):
+            raise BonsaiError(f"the schema is a file's name; give {schema[:80]} with -jf")
         schema = parse_json(schema, "the schema")
     check_json(schema, "the schema", MAX_SCHEMA_CHARACTERS)
     if isinstance(schema, dict) and schema.get("type") in ("json_schema", "json_object"):
@@ -186,8 +189,10 @@ class _Flattener:
         for key, value in _in_the_newest_draft(given).items():
             if key in KEYWORDS or key == "discriminator":
                 result[key] = self._flat_value(key, value, base, f"{path}/{key}")
-            elif meant := _KEYWORD_BY_LOWER_CASE.get(key.lower().replace("_", "")):
-                warn(f"the schema's {key!r} demands nothing; the keyword is {meant!r}")
+            elif key not in _ANNOTATIONS and (meant := near_miss(key, _SORTED_KEYWORDS)):
+                raise BonsaiError(
+                    f"the schema's {key[:40]!r} at {path} would demand nothing; spell it {meant!r}"
+                )
         check_keywords(result, path, _NESTING_KEYWORDS)
         return result
 
@@ -240,7 +245,9 @@ def _flattened(given: Any) -> Json:
         )
     if not _has_finite_value(root, _finite_definitions(definitions)):
         raise BonsaiError("the schema cannot be met: a $ref requires itself without end")
-    return ({} if root is True else root) | {"$defs": definitions}
+    flat = ({} if root is True else root) | {"$defs": definitions}
+    check_schema_counts(flat)
+    return flat
 
 
 class Schema:
@@ -255,9 +262,8 @@ class Schema:
             raise BonsaiError(f"the schema is invalid: {error}") from error
         # An example such as {"name": "string"} is a valid schema too, which demands nothing.
         demands_nothing = self.root.keys() == {"$defs"}
-        self.looks_like_an_example = (
-            demands_nothing and given not in (True, {}) and _ANNOTATIONS.isdisjoint(given)
-        )
+        has_other_keys = given is not True and not _ANNOTATIONS.issuperset(given)
+        self.looks_like_an_example = demands_nothing and has_other_keys
         self.validator = Validator(self.root)
 
 

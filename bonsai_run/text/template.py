@@ -10,7 +10,16 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateSyntaxError, nodes, pass_context
+from jinja2 import (
+    StrictUndefined,
+    Template,
+    TemplateSyntaxError,
+    Undefined,
+    UndefinedError,
+    meta,
+    nodes,
+    pass_context,
+)
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -149,19 +158,31 @@ def _limited() -> Iterator[None]:
         raise BonsaiError(
             f"the chat template failed in line {error.lineno}: {error.message}"
         ) from error
+    except UndefinedError as error:
+        raise BonsaiError(
+            f"the chat template lacks a value: {error}; try another `template`"
+        ) from error
     except Exception as error:  # A template is a program, and can raise anything.
         raise BonsaiError(f"the chat template failed ({error}); try another `template`") from error
 
 
 @lru_cache(4)
-def compile_template(source: str) -> Template:
+def compile_template(source: str, is_strict: bool = False) -> Template:
+    """Compiles a template. With `is_strict`, using a value that is absent is an error."""
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise BonsaiError(
             f"the chat template is over the limit of {MAX_SOURCE_CHARACTERS:,} characters; "
             "check the file"
         )
     extensions: Any = ["jinja2.ext.loopcontrols", _GenerationTag]
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
+    sandbox = _Sandbox(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=extensions,
+        optimized=False,
+        undefined=StrictUndefined if is_strict else Undefined,
+        keep_trailing_newline=is_strict,
+    )
     sandbox.filters.update(
         bounded=_bounded,
         bounded_argument=_bounded_argument,
@@ -178,8 +199,17 @@ def compile_template(source: str) -> Template:
         return sandbox.from_string(tree.set_environment(sandbox), functions)
 
 
-def render_template(source: str, variables: dict[str, Any]) -> str:
-    template = compile_template(source)
+def variables_of(source: str) -> set[str]:
+    """Returns the names that a template takes from outside."""
+    sandbox = compile_template(source, True).environment
+    with _limited():
+        return meta.find_undeclared_variables(
+            _LimitInserter().visit(sandbox.parse(source)).set_environment(sandbox)
+        )
+
+
+def render_template(source: str, variables: dict[str, Any], is_strict: bool = False) -> str:
+    template = compile_template(source, is_strict)
     with _limited():
         text = template.render(variables)
         _enforce_limits(len(text))

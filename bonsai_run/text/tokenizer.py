@@ -152,6 +152,10 @@ class Tokenizer:
         starts = self._special_starts if tags else self._control_starts
         return starts.sub(lambda match: match[0] + _ESCAPE_MARK, text)
 
+    @staticmethod
+    def unescaped(text: str) -> str:
+        return text.replace(_ESCAPE_MARK, "")
+
     def encode(self, text: str, nfc: bool = False, context: int | None = None) -> list[int]:
         """Returns a text's token ids. `nfc` normalises it first, as Qwen's own tokenizer does.
 
@@ -173,7 +177,9 @@ class Tokenizer:
             return
         if count > 2 * context + _LONG_WORD or self._has_more_tokens(next_word, context):
             raise BonsaiError(
-                f"the prompt has far more tokens than the context's {context}; shorten it"
+                f"the prompt has over {max(count, context)} tokens but the context "
+                f"holds {context}; "
+                "shorten it"
             )
 
     def _has_more_tokens(self, word: str, limit: int) -> bool:
@@ -187,7 +193,7 @@ class Tokenizer:
 
     def _encode_plain(self, text: str, nfc: bool, context: int | None) -> list[int]:
         """Encodes text in which no special token is looked for."""
-        text = text.replace(_ESCAPE_MARK, "")
+        text = self.unescaped(text)
         if nfc:
             if not text.isascii() and _TOO_MANY_MARKS.search(text):
                 raise BonsaiError(
@@ -256,6 +262,11 @@ class Tokenizer:
         """Returns a token's text for people to read, or a control token's spelling."""
         spelling = self._tokens[token] if token < len(self._tokens) else b""
         return (self.piece(token) or spelling).decode(errors="replace")
+
+    def spell(self, tokens: list[int]) -> str:
+        """Returns the text of some tokens, with control tokens spelled out."""
+        pieces = (self.piece(token) or self.name(token).encode() for token in tokens)
+        return b"".join(pieces).decode(errors="replace")
 
     def _batch_of_pieces(self, first: int) -> list[bytes]:
         """Returns the pieces of the tokens from `first` on, decoded together in NumPy."""

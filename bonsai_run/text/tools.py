@@ -69,7 +69,10 @@ def _interpretations(value: Any, is_typed: bool) -> Iterator[Any]:
     """Yields what an argument may mean, with the likeliest meaning first."""
     parsed = _parsed_values(value) if isinstance(value, str) else []
     # In tags every value is text, so there 3 more likely means the number than the string.
+    # But 1.10 would lose a digit as a number.
     preferred = [] if is_typed else [item for item in parsed if not isinstance(item, str)]
+    if preferred and isinstance(preferred[0], float) and repr(preferred[0]) != value.strip():
+        preferred = []
     for interpretation in (*preferred, value, *parsed):
         yield interpretation
         yield _with_integers(interpretation)

@@ -1,6 +1,8 @@
 """Puts a request's turns through a chat template, and makes sure that no text is lost."""
 
 import re
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from bonsai_run.errors import BonsaiError, Json, UsageError
@@ -63,6 +65,22 @@ def _without_system_turns(turns: list[Json], first: int) -> list[Json]:
     return result
 
 
+def _cut_arguments(turns: list[Json]) -> list[str]:
+    calls = (call for turn in turns for call in turn.get("tool_calls", ()))
+    return [each for call in calls if isinstance(each := call["function"]["arguments"], str)]
+
+
+def _with_objects_as_arguments(turn: Json) -> Json:
+    """Makes arguments that are text the one member of an object, for templates that need one."""
+    if "tool_calls" not in turn:
+        return turn
+    calls = deepcopy(turn["tool_calls"])
+    for function in (call["function"] for call in calls):
+        if isinstance(function["arguments"], str):
+            function["arguments"] = {"arguments": function["arguments"]}
+    return turn | {"tool_calls": calls}
+
+
 class Renderer:
     """Renders turns with one template, for a request whose texts have been escaped."""
 
@@ -82,6 +100,12 @@ class Renderer:
 
     def _apply_template(self, turns: list[Json], opens_reply: bool) -> str:
         variables = self._variables | {"messages": turns, "add_generation_prompt": opens_reply}
+        if cut_arguments := _cut_arguments(turns):
+            with suppress(BonsaiError):
+                text = render_template(self._source, variables)
+                if all(arguments in text for arguments in cut_arguments):
+                    return text
+            variables["messages"] = list(map(_with_objects_as_arguments, turns))
         return render_template(self._source, variables)
 
     def _render_continued(self, turns: list[Json]) -> str:

@@ -15,13 +15,14 @@ from urllib.parse import quote
 import regex
 
 from bonsai_run.errors import BonsaiError, Json, missing_extra
+from bonsai_run.text.shortest import check_shortest, unrolled_length
 
 try:
     from jsonschema import Draft202012Validator as Standard
     from jsonschema import FormatChecker, ValidationError, validators
     from jsonschema.exceptions import best_match
 except ImportError as error:
-    raise missing_extra("a schema or a tool's parameters", "schema") from error
+    raise missing_extra("a schema or a tool's parameters", "schema", error) from error
 
 MAX_SECONDS = 5  # of processor time, for one value
 KEYWORDS = {*Standard.VALIDATORS, "then", "else", "minContains", "maxContains"}
@@ -53,8 +54,7 @@ def _translate_piece(piece: regex.Match[str]) -> str:
 
 @lru_cache(1024)
 def _compile_pattern(pattern: str) -> regex.Pattern[str]:
-    if regex.search(r"\{[0-9]{6}", pattern):  # Compiling unrolls a repeat.
-        raise ValueError("it repeats too often")
+    check_shortest(unrolled_length(pattern) - len(pattern), "a pattern")
     return regex.compile(_PATTERN_PIECE.sub(_translate_piece, pattern))
 
 

@@ -25,12 +25,12 @@ def _what_cut(answer: Answer) -> str:
 def _check_blank(answer: Answer) -> None:
     """Raises for an answer without text or calls, unless the request makes that plausible."""
     reply, prompt, reason = answer.reply, answer.prompt, answer.stop_reason
-    error_class = BonsaiError if answer.guide else EmptyAnswerError
+    error_class = BonsaiError if answer.rules.constraint else EmptyAnswerError
     if reason == "length" and answer.tokens and (reply.is_thinking or reply.reasoning):
         remedy = remedy_for_long_thinking(answer.request, _limit_name(answer))
         raise error_class(f"thinking used every token and left no answer; {remedy}")
     expects_text = prompt.is_chat and answer.tokens and not prompt.begun_message.get("content")
-    if not answer.guide and not expects_text:
+    if not answer.rules.constraint and not expects_text:
         return
     if reason == "stop":
         warn("the answer is empty, because it begins with a `stop` text")
@@ -44,11 +44,12 @@ def _check_blank(answer: Answer) -> None:
 def _check_shape(answer: Answer) -> None:
     """Raises unless the answer's text is the whole of what its constraint asks for."""
     guide, reason = answer.guide, answer.stop_reason
-    assert guide
     is_whole = False
     if reason != "stop" and not answer.reply.began_with_call:
-        is_whole = guide.is_complete(answer.tokens, has_ended_turn=reason == "eos")
-    if guide.matcher.failure:
+        is_whole = answer.has_whole_choice
+        if guide:
+            is_whole = guide.is_complete(answer.tokens, has_ended_turn=reason == "eos")
+    if guide and guide.matcher.failure:
         raise BonsaiError(guide.matcher.failure)
     if not is_whole and reason != "eos":
         raise BonsaiError(f"{_what_cut(answer)}, so it does not fit")
@@ -58,10 +59,14 @@ def _check_shape(answer: Answer) -> None:
 
 def judge(answer: Answer) -> Any:
     """Raises BonsaiError if a finished answer is of no use. Under a schema, returns its value."""
-    reply, constraint = answer.reply, answer.rules.constraint
+    reply = answer.reply
+    constraint, toolbox = answer.rules
     cut = _what_cut(answer)
     if reply.call_failure:
         raise BonsaiError(f"{cut}, and {reply.call_failure}" if cut else reply.call_failure)
+    if cut and reply.tool_calls and toolbox and toolbox.allows_several_calls:
+        reply.tool_calls = []  # Running some of the calls could do harm without the others.
+        raise BonsaiError(f"{cut}, so it may lack tool calls")
 
     is_shaped = constraint is not None and not reply.tool_calls and not reply.is_thinking
     is_blank = not reply.answer.strip() and not reply.tool_calls

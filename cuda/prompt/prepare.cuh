@@ -168,7 +168,9 @@ template <int BLOCK> DEVICE void rotate_packets(const PrepareArgs& args, uint4* 
 // `store` gives the inputs their form, as `store_inputs` does.
 template <int BLOCK, class Store> DEVICE void prepare_token(const PrepareArgs& args, Store store) {
     PrepareScratch shared(args.matrix);
-    const int token = args.first == LAST_TOKENS ? last_token(args.chunks, blockIdx.x) : args.first + blockIdx.x;
+    int token = args.first + blockIdx.x;
+    if (args.first == LAST_TOKENS) token = last_token(args.chunks, blockIdx.x);
+    if (args.first == LISTED_TOKENS) token = args.listed[blockIdx.x];
     float scale = stage_source<BLOCK>(args, token, shared);
     if (args.normed) keep_normed<BLOCK>(args, token, shared.packets, scale);
     if (args.matrix.rotation) {

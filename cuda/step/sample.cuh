@@ -52,6 +52,17 @@ template <int BITS> DEVICE u32 kth_key(float value, int k) {
     return highest_key<BITS>([&](u32 key) { return __syncthreads_count(order_key(value) >= key) >= k; });
 }
 
+// Returns the best of all threads' values. `bests` has a place for each warp, and `threads` is a power of two.
+DEVICE Best best_of_block(Best best, Best* bests, int threads) {
+    best.across_warp();
+    __syncthreads();
+    if (!lane_id()) bests[warp_id()] = best;
+    __syncthreads();
+    best = bests[lane_id() & (threads / 32 - 1)];
+    best.across_warp();
+    return best;
+}
+
 struct Sampler {
     const SampleArgs& args;
     SampleScratch& shared = *(SampleScratch*)shared_memory();
@@ -81,15 +92,7 @@ struct Sampler {
         return shared.kth_key;
     }
 
-    DEVICE Best best_of_all(Best best) {
-        best.across_warp();
-        __syncthreads();
-        if (!lane_id()) shared.bests[warp_id()] = best;
-        __syncthreads();
-        best = shared.bests[lane_id() & (threads / 32 - 1)];
-        best.across_warp();
-        return best;
-    }
+    DEVICE Best best_of_all(Best best) { return best_of_block(best, shared.bests, threads); }
 
     DEVICE u64 sum_of_all(u64 sum) {
         sum = lane_sum(sum);

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import bonsai_run
+from bonsai_run.engine import Scores
 from bonsai_run.system import DEMO, gpu_index
 from tests.support.command import (
     ANSWER,
@@ -166,7 +167,6 @@ def test_repeated_files(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "stdin", "warning"),
     [
-        ("-p Hi -sysf a -sysf b", b"", "-sysf is given 2 times"),
         ("-p Hi -m demo", b"", "-m is given 2 times"),
         ("-p Hi --raw --chat-template-file a", b"", "no template"),
         ("--ids 1 --reasoning off", b"", "no template"),
@@ -240,7 +240,7 @@ def test_other_commands(tmp_path):
 def test_perplexity_past_any_float(monkeypatch):
     from bonsai_run.cli import perplexity
 
-    monkeypatch.setattr(perplexity, "log_softmax", lambda row: np.full_like(row, -1e4))
+    monkeypatch.setattr("bonsai_run.cpu.engine.score", lambda *_: Scores((-1e4,), ()))
     with pytest.raises(bonsai_run.BonsaiError, match="mean loss"):
         perplexity.Scorer(bonsai_run.load("demo", device="cpu"), print).measure(
             QUESTION * 4, 8, 1, None

@@ -8,7 +8,7 @@ from bonsai_run.cli import check
 from bonsai_run.gpu import encode, engine
 from bonsai_run.gpu.abi import OpKind
 from tests.support.command import ANSWER, QUESTION
-from tests.support.devices import devices
+from tests.support.devices import GPUS, devices
 
 
 @devices("emulator", "gpu")
@@ -75,8 +75,55 @@ def test_a_wrong_sampler_fails(device, on_device, checkpoint_of, monkeypatch):
         assert check.check(model).worst.part == "the sampler"
 
 
+@devices("emulator", "gpu")
+@pytest.mark.parametrize(
+    ("label", "buffer"),
+    [
+        ("down", "weights"),
+        ("delta output", "weights"),
+        ("attention output", "weights"),
+        ("head", "weights"),
+        ("gate and up", "gain"),
+        ("delta rule", "gain"),
+        ("merge", "gain"),
+        ("embed", "signs"),
+    ],
+)
+def test_a_small_fault_fails(label, buffer, device, on_device, checkpoint_of, monkeypatch):
+    """Each is an error of about 8% in one part."""
+
+    def upload_with_fault(stream, plan, *rest):
+        buffers, op = upload(stream, plan, *rest), next(op for op in plan.ops if op.label == label)
+        target = buffers[op.matrix.name if buffer == "weights" else getattr(op, buffer)]
+        if buffer == "weights":  # The chunks end in their scales.
+            layout = op.matrix.layout
+            values = stream.read(target, np.float16).reshape(-1, layout.chunk_bytes // 2)
+            values[:, layout.code_bytes // 2 :] *= 1.08
+        else:
+            values = stream.read(target, np.float32) * np.float32(1.08)
+        stream.write(target, values)
+        return buffers
+
+    upload = engine.upload_weights
+    monkeypatch.setattr(engine, "upload_weights", upload_with_fault)
+    monkeypatch.setattr(check, "CHECK_TOKENS", 9)
+    with bonsai_run.load(checkpoint_of("rotated-untied").path, device=on_device) as model:
+        assert not check.check(model).worst.passed
+
+
+@devices(*GPUS)
+@pytest.mark.parametrize("name", ["rotated-deep", "outliers-27B", "mixed-inputs"])
+def test_right_models_pass_however_they_amplify_rounding(name, device, on_device, checkpoint_of):
+    with bonsai_run.load(checkpoint_of(name).path, device=on_device) as model:
+        report = check.check(model)
+    assert report.passed, report
+
+
 def test_wrong_logits_fail():
     logits = 2 * np.random.default_rng(0).standard_normal((40, 500), np.float32)
-    assert check.compare(logits + 3, logits).passed
-    assert not check.compare(logits + 0.2 * logits[::-1], logits).passed
-    assert not check.compare(logits * np.nan, logits).passed
+
+    def passes(got):
+        return check.Report(check.compare(got, logits), 0.02, check.PartError("", "", 0, 1)).passed
+
+    assert passes(logits + 3) and not passes(logits + 0.2 * logits[::-1])
+    assert not passes(logits * np.nan)

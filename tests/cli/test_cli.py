@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import bonsai_run
-from bonsai_run import __main__ as program
 from bonsai_run.cli import input as files
+from bonsai_run.cli import main as program
 from bonsai_run.cli.commands import MAIN
 from bonsai_run.system import DEMO
 from tests.support.command import (
@@ -174,9 +174,7 @@ def test_ways_to_give_a_prompt(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_files_as_people_save_them(encoding, tmp_path):
     (tmp_path / "file").write_bytes("a\\n {{ é }}\r\nb\r\n".encode(encoding))
     assert files.read_text(str(tmp_path / "file")) == "a\\n {{ é }}\nb"

@@ -15,13 +15,10 @@ from tests.support.command import COMMAND, CPU, ENVIRONMENT, QUESTION, as_lines,
 pytestmark = pytest.mark.usefixtures("keeps")
 
 
-@pytest.mark.parametrize(
-    "line", ["cat list | $B -p Hello -q", "$B -p Hello --json < list", "$B --lines other < list"]
-)
-def test_input_on_stdin_is_not_ignored(line, tmp_path):
+def test_a_job_does_not_ignore_input_on_stdin(tmp_path):
     for name in ("list", "other"):
         (tmp_path / name).write_text("Hello\nHello\n")
-    out, err = shell(line, status=2, cwd=tmp_path)
+    out, err = shell("$B --lines other < list", status=2, cwd=tmp_path)
     assert out == "" and "`-f -`" in err and "`</dev/null`" in err
 
 

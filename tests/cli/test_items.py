@@ -49,8 +49,8 @@ def test_one_line_comes_out_for_each_line_in(encoding, end, last):
 
 def test_a_line_follows_the_prompt_and_fails_alone():
     lines, options = (
-        b"a\rb\ncaf\xe9\n" + b"x " * 99 + b"\n\nc",
-        ("-p", "Hi", "-c", "60", "--reasoning", "off"),
+        b"a\rb\ncaf\xe9\n" + b"x " * 199 + b"\n\nc",
+        ("-p", "Hi", "-c", "120", "--reasoning", "off"),
     )
     options += ("--choice", "+", "--choice", "#")
     out, err = cli(*CPU, *options, "--lines", "-", "-q", stdin=lines, status=1)
@@ -132,7 +132,7 @@ def test_a_key_is_obeyed_or_is_the_lines_error():
         ({"top_logprobs": 2}, None),
         ({"max_tokens": 1, "max_completion_tokens": 2}, None),
         ({"response_format": {"type": "yaml"}}, None),
-        ({"reasoning_effort": "low"}, None),
+        ({"reasoning_effort": "low"}, '"shared"'),
         ({"tool_choice": "required"}, None),
     ]
     asked = [{"prompt": QUESTION} | keys for keys, _ in lines]

@@ -246,7 +246,9 @@ def test_an_idle_daemon_gives_up_its_vram_and_a_busy_one_is_named(device, monkey
     monkeypatch.setattr(
         transport,
         "statuses",
-        lambda: {key: status._replace(card="card") for key, status in statuses().items()},
+        lambda *wait: {
+            key: status._replace(card="card") for key, status in statuses(*wait).items()
+        },
     )
     with pytest.raises(OutOfMemoryError, match=r"bonsai-run ps.*bonsai-run stop.*keep_alive"):
         answer()

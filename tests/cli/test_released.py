@@ -164,25 +164,20 @@ def test_mean_keys_version_1():
     )
 
 
-def test_resume_version_1(tmp_path):
+def test_resume_version_1_keeps_its_answers_wherever_their_items_move(tmp_path):
+    out = Path(shutil.copy(DATA / "resume-1-text", tmp_path))
+    stored = [json.loads(line) for line in out.read_bytes().splitlines()]
+    job = (*CPU, "--lines", "-", "--reasoning", "off", "-n", "60", "-o", out, "--resume")
+    assert "none of its answers" in cli(*job, stdin=b"Other\n", status=1)[1]
+    cli(*job, stdin=b"New\nHello\nWhat is a bonsai?\n")
+    _, second, third = (json.loads(line) for line in out.read_bytes().splitlines())
+    assert [third["timings"], second["timings"]] == [each["timings"] for each in stored]
+    assert (third["id"], third["text"]) == (3, stored[0]["text"])
+
+
+def test_resume_version_1_runs_its_choices_again_and_loses_none(tmp_path):
     out = Path(shutil.copy(DATA / "resume-1", tmp_path))
-    job = (
-        "-p",
-        "Hi",
-        "--choice",
-        "+",
-        "--choice",
-        "#",
-        "--reasoning",
-        "off",
-        "--lines",
-        "-",
-        "-o",
-        out,
-        "--resume",
-    )
-    cli(*CPU, *job, stdin=b"a\nb\nc\n")
-    assert (
-        out.read_bytes().startswith((DATA / "resume-1").read_bytes())
-        and out.read_bytes().count(b"\n") == 3
-    )
+    job = ("-p", "Hi", "--choice", "+", "--choice", "#", "--reasoning", "off", "--lines", "-")
+    cli(*CPU, *job, "-o", out, "--resume", stdin=b"a\nb\nc\n")
+    assert out.read_bytes().count(b'"coverage"') == 3
+    assert Path(f"{out}.old").read_bytes() == (DATA / "resume-1").read_bytes()

@@ -14,6 +14,7 @@ from tests.support.command import COMMAND, CPU, ENVIRONMENT, as_lines, cli, shel
 pytestmark = pytest.mark.usefixtures("keeps")
 
 JOB = ("-p", "Hi", "--choice", "+", "--choice", "#", "--reasoning", "off", "--lines", "in")
+PIPED_JOB = (*JOB[:-1], "-")
 TO_FILE = ("-o", "out", "--resume")
 
 
@@ -79,10 +80,10 @@ def test_failed_items_may_be_mended_and_others_appended(tmp_path, run):
     (tmp_path / "in").write_bytes(b"a\n\xff\n\nd\n")
     first = run(status=1)
     (tmp_path / "out").chmod(0o640)
-    second = run("--lines", "-", stdin=(mended := b"\xef\xbb\xbfa\r\nb\r\nc\r\nd\r\ne"))
+    second = run(job=PIPED_JOB, stdin=(mended := b"\xef\xbb\xbfa\r\nb\r\nc\r\nd\r\ne"))
     assert second[0::3] == first[0::3] and (tmp_path / "out").stat().st_mode & 0o777 == 0o640
-    assert answers(tmp_path / "out") == uninterrupted(tmp_path, "--lines", "-", stdin=mended)
-    assert run("--lines", "-", "--top-k", "20", "-c", "999", "-np", "2", stdin=mended) == second
+    assert answers(tmp_path / "out") == uninterrupted(tmp_path, job=PIPED_JOB, stdin=mended)
+    assert run("--top-k", "20", "-c", "999", "-np", "2", job=PIPED_JOB, stdin=mended) == second
 
 
 def test_a_higher_limit_runs_again_only_what_it_changes(tmp_path, run):
@@ -108,22 +109,12 @@ def test_a_higher_limit_runs_again_only_what_it_changes(tmp_path, run):
         ("--temp", "1"),
         ("-ctk", "q8_0"),
         "model",
-        b"a\nB\n\nd\n",
-        b"a\nb\n",
     ],
     ids=str,
 )
 def test_another_jobs_file_is_refused_and_left_whole(change, tmp_path, run, checkpoint_of):
     (tmp_path / "out").write_bytes(before := b"".join(run()) + b'{"resu')
-    if isinstance(change, bytes):
-        (tmp_path / "in").write_bytes(change)
-    arguments = (
-        ("-m", checkpoint_of("qwen3-Q1_0").path)
-        if change == "model"
-        else ()
-        if isinstance(change, bytes)
-        else change
-    )
+    arguments = ("-m", checkpoint_of("qwen3-Q1_0").path) if change == "model" else change
     assert b"".join(run(*arguments, status=1)) == before
 
 
@@ -149,7 +140,7 @@ def test_a_full_disk_loses_nothing(tmp_path, run):
 
 
 def test_two_runs_cannot_write_one_file(tmp_path, run):
-    command = [*COMMAND, *CPU, *JOB, "--lines", "-", *TO_FILE, "-q"]
+    command = [*COMMAND, *CPU, *PIPED_JOB, *TO_FILE, "-q"]
     with subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT, stdin=-1, bufsize=0) as first:
         first.stdin.write(b"a\n")
         while first.poll() is None and not any(
@@ -164,3 +155,41 @@ def test_a_glob_may_list_the_output_too(tmp_path, run):
     for _ in range(2):
         shell("$B --each * -o out --resume | true", *JOB[:-2], cwd=tmp_path)
     assert [row["id"] for row in answers(tmp_path / "out")] == ["in"]
+
+
+def test_answers_follow_their_items_and_unwanted_lines_are_moved_aside(tmp_path, run):
+    a, b, _, d = run()
+    (tmp_path / "out").write_bytes(b"".join([a, b"a note\n", b, d]))
+    (tmp_path / "in").write_bytes(b"new\nd\na\na\n")
+    timings = [json.loads(line)["timings"] for line in run()]
+    assert timings[1:3] == [json.loads(line)["timings"] for line in (d, a)] != timings[1::2]
+    assert answers(tmp_path / "out") == uninterrupted(tmp_path)
+    assert (tmp_path / "out.old").read_bytes() == b"a note\n" + b
+
+
+def test_rows_that_are_killed_edited_and_resumed_equal_a_fresh_job(tmp_path, run):
+    job = ("-p", "Hi {{ text }}", *JOB[2:-2], "--rows", "in")
+    rows, out = [{"text": f"row {i}"} for i in range(1500)], tmp_path / "out"
+    (tmp_path / "in").write_bytes(as_lines(*rows))
+    out.touch()
+    command = [*COMMAND, *CPU, *job, *TO_FILE, "-q"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=ENVIRONMENT, stdin=subprocess.DEVNULL
+    ) as first:
+        while first.poll() is None and out.read_bytes().count(b"\n") < 10:
+            time.sleep(0.01)
+        first.kill()
+    assert out.read_bytes().count(b"\n") < len(rows)
+    (tmp_path / "in").write_bytes(as_lines({"text": "edited"}, *rows[40:1:-1]))
+    run(job=job)
+    assert answers(out) == uninterrupted(tmp_path, job=job)
+    assert b'"row 0"' in (tmp_path / "out.old").read_bytes()
+
+
+@pytest.mark.parametrize("change", ["sed -i s/x/y/ out", "rm out", ": > out", "echo note >> out"])
+def test_a_file_that_changes_during_the_job_is_reported(change, tmp_path, run):
+    feed = f"echo a; until [ -s out ]; do sleep 0.02; done; {change}; printf 'b\\n\\nd\\n'"
+    _, err = shell(f"({feed}) | $B", *PIPED_JOB, *TO_FILE, cwd=tmp_path, status=1)
+    assert "another program changed out" in err
+    run()
+    assert answers(tmp_path / "out") == uninterrupted(tmp_path)

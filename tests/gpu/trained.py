@@ -117,3 +117,10 @@ def test_it_extracts_fields(device, on_device):
         ).read()
     print(f"\n{answer}", end=" ")
     assert json.loads(answer) == {"name": "Maria", "city": "Lisbon", "age": 34}
+
+
+@devices("cpu", "gpu")
+def test_a_choice_is_not_decided_by_its_first_token(device, on_device):
+    with bonsai_run.load(FORMS["plain"].path, device=on_device) as model:
+        choices = ["Paris", "The text does not say"]
+        assert model.generate("What is the capital of France?", choices=choices).read() == "Paris"

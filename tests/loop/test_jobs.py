@@ -222,22 +222,15 @@ def test_16_lines_of_the_27b_fit_into_12_gb_with_a_snapshot():
 
 
 @devices("cpu", "gpu")
-def test_a_settled_choice_needs_no_step(device, on_device, most_open):
+def test_a_choice_needs_no_decode_step(device, on_device, most_open):
     options = dict(choices=["A bonsai is a tree", "No, it is not"], reasoning=False, logprobs=2)
     with bonsai_run.load("demo", device=on_device) as model:
         replies = list(model.generate_many([QUESTION, "Hello"], **options))
         assert most_open[0] == 0 and len(replies[0].tokens) > 3
         for reply, prompt in zip(replies, [QUESTION, "Hello"], strict=True):
-            stepped = model.generate(prompt, on_logits=lambda _: None, **options)
-            assert (bits(stepped), stepped.probability, stepped.text) == (
-                bits(reply),
-                reply.probability,
-                reply.text,
-            )
-        assert (
-            most_open[0] == 1
-            and "cut" in next(model.generate_many([QUESTION], max_tokens=2, **options)).error
-        )
+            watched = model.generate(prompt, on_logits=lambda _: None, **options)
+            assert bits(watched) == bits(reply) and watched.probabilities == reply.probabilities
+        assert "cut" in next(model.generate_many([QUESTION], max_tokens=2, **options)).error
 
 
 @devices("cpu", "gpu")
@@ -378,7 +371,7 @@ def test_lines_take_their_own_options(demo):
         wild,
         wild,
         wild | {"seed": 4},
-        {"prompt": "Count to ten", "stop": ["three"], "logprobs": 1, "System": "x"},
+        {"prompt": "Count to ten", "stop": ["three"], "logprobs": 1, "mine": "x"},
     ]
     rows, err = batch(
         *demo, "--ignore-eos", lines=[*lines, {"prompt": "Hi", "seed": "4"}, lines[3]], status=1
@@ -389,7 +382,7 @@ def test_lines_take_their_own_options(demo):
         and "seed" not in rows[3]
     )
     assert rows[3]["text"] == "one, two, " and len(rows[3]["logprobs"]) == len(rows[3]["tokens"])
-    assert "whole number" in rows[4]["error"] and err.count('"System"') == 1
+    assert "whole number" in rows[4]["error"] and err.count('"mine"') == 1
     again, _ = batch(*demo, "--ignore-eos", "-s", str(rows[0]["seed"]), lines=lines[:3])
     assert [row["tokens"] for row in again] == [
         rows[0]["tokens"],

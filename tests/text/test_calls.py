@@ -84,7 +84,6 @@ def test_irregular_calls_with_one_meaning(text, arguments):
         f'It is written "{OSLO}',
         f"Write `{JSON_CALL.replace(chr(10), '')}`",
         f"Write {JSON_CALL.replace(chr(10), '')} to ask.",
-        f"{JSON_CALL.replace(chr(10), '')} is how one asks.",
         f"{OPEN} opens a call, <function=f> names it, and {CLOSE} ends it.",
         '{"name": "weather", "arguments": {}}',
     ],
@@ -92,6 +91,11 @@ def test_irregular_calls_with_one_meaning(text, arguments):
 def test_a_quoted_call_stays_text(text):
     assert split(text) == (text, [])
     assert split(f"{text}\n{JSON_CALL}") == (text, [ZURICH])
+
+
+def test_a_call_with_words_behind_it_is_neither_run_nor_taken_for_text():
+    with pytest.raises(BonsaiError, match="words follow it"):
+        split(f"{JSON_CALL.replace(chr(10), '')} is how one asks.")
 
 
 @pytest.mark.parametrize(

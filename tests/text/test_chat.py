@@ -119,7 +119,10 @@ def test_messages_as_clients_write_them(model):
         ([turn("user", "Hi"), {"role": "user", "text": "Hi"}], 'message 2 has no "content"'),
         ([turn("user", 5)], "must be text"),
         (
-            [turn("assistant", "", tool_calls=[{"function": {"name": "f", "arguments": "{"}}])],
+            [
+                turn("assistant", "", tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),
+                turn("tool", ""),
+            ],
             "not JSON",
         ),
         ([turn("user", "\ud800")], "not text"),

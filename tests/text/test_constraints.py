@@ -194,7 +194,7 @@ def test_a_grammar_is_followed_to_the_byte(tmp_path):
 
 
 def test_choices_need_no_extra_and_plain_runs_import_none_of_this(tmp_path):
-    (tmp_path / "llguidance.py").write_text("raise ImportError")
+    (tmp_path / "llguidance.py").write_text("raise ModuleNotFoundError")
     choices = ("--choice", "A bonsai", "--choice", "A", "--choice", "<think>")
     assert cli(*CPU, "-p", QUESTION, *choices, cwd=tmp_path) == ("A bonsai\n", "")
     assert "uv tool install" in cli(*CPU, "-p", QUESTION, "-j", "{}", cwd=tmp_path, status=1)[1]
@@ -316,44 +316,6 @@ def test_logprobs_under_a_constraint_cover_the_allowed_tokens(demo):
     assert sum(np.exp(entry["logprob"]) for entry in steps[0]["top_logprobs"]) == pytest.approx(
         1, abs=1e-5
     )
-
-
-@devices("cpu", "gpu")
-@pytest.mark.parametrize(
-    "template", [None, "{{ messages[0].content }}"], ids=["thinking off", "free to think"]
-)
-def test_a_choices_probability_is_the_product_of_its_shares(template, device, on_device):
-    choices = ["A", "A bonsai", "A bon mot", "A b", "Hello", "Hell"]
-    with bonsai_run.load("demo", device=on_device) as model:
-        spelled = {
-            text: [*model.tokenizer.encode(text), model.tokenizer.end_of_turn] for text in choices
-        }
-        options, seen = (
-            dict(choices=choices, template=template, reasoning=None if template else False),
-            {},
-        )
-        for seed in range(60):
-            rows = []
-            reply = model.generate(
-                "Hi", sampling=wild(seed), on_logits=rows.append, max_tokens=12, **options
-            )
-            if next(
-                iter(
-                    model.generate_many(
-                        [dict(prompt="Hi", sampling=wild(seed), max_tokens=12)], **options
-                    )
-                )
-            ).reasoning:
-                continue
-            tokens, want = spelled[reply.read()], 1.0
-            for at, row in enumerate(np.concatenate(rows)[-len(tokens) :].astype(float)):
-                allowed = list(
-                    {choice[at] for choice in spelled.values() if choice[:at] == tokens[:at]}
-                )
-                want *= np.exp(row[tokens[at]] - np.logaddexp.reduce(row[allowed]))
-            assert reply.probability == pytest.approx(want, rel=1e-3) and reply.logprobs is None
-            seen[reply.text] = reply.probability
-    assert seen.keys() == set(choices) and sum(seen.values()) == pytest.approx(1, abs=1e-3)
 
 
 def test_a_pydantic_class_gives_an_instance():

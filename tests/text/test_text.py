@@ -182,7 +182,7 @@ def test_a_text_far_over_the_context_is_given_up_early(tokenizer, monkeypatch):
         Tokenizer, "_merge", lambda self, word: (merged.append(len(word)), merge(self, word))[1]
     )
     word = "".join(map(chr, np.random.default_rng(0).integers(97, 123, 2_000_000)))
-    with pytest.raises(BonsaiError, match="far more tokens"):
+    with pytest.raises(BonsaiError, match="over 20000 tokens"):
         Tokenizer(open_checkpoint(DEMO).metadata, tokenizer.vocabulary).encode(word, context=20_000)
     assert sum(merged) < 50_000
 

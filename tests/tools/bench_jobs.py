@@ -144,17 +144,34 @@ class Jobs:
 
     def labels(self):
         system = self._saved("system", text_of(self._tokenizer, 300, 9999))
-        options = (
-            "--lines",
-            self._lines(1000, 45, 105),
-            "-sysf",
-            system,
-            "--choice",
-            "yes",
-            "--choice",
-            "no",
-        )
-        self._time("1,000 lines to label, 300 tokens shared and 45 to 105 of their own", *options)
+        job = ("--lines", self._lines(1000, 45, 105), "-sysf", system)
+        name = "1,000 lines to label, 300 tokens shared and 45 to 105 of their own"
+        self._time(name, *job, "--choice", "A", "--choice", "B")
+        labels = [f"--choice={text_of(self._tokenizer, 6, seed)}" for seed in range(2000, 2005)]
+        self._time("The same with five labels of six tokens", *job, *labels)
+
+    def perplexity(self):
+        text = self._saved("text", text_of(self._tokenizer, 128 * 512, 97))
+        command = [*COMMAND, "perplexity", "-m", self._model, "-f", text, "-c", "512", "--chunks"]
+
+        def seconds(chunks):
+            start = time.perf_counter()
+            subprocess.run([*command, str(chunks)], capture_output=True, check=True)
+            return time.perf_counter() - start
+
+        # The difference between two lengths leaves out the start.
+        extra = statistics.median(seconds(127) - seconds(7) for _ in range(RUNS))
+        print(f"perplexity -c 512: {120 * 512 / extra:.0f} tokens of text a second", flush=True)
+
+    def scores(self):
+        contexts = [text_of(self._tokenizer, 400, seed) for seed in range(500)]
+        endings = [" " + text_of(self._tokenizer, 8, seed) for seed in range(1000, 3000)]
+        pairs = [(contexts[index // 4], ending) for index, ending in enumerate(endings)]
+        with bonsai_run.load(self._model) as model:
+            start = time.perf_counter()
+            assert not any(score.error for score in model.score(pairs))
+            seconds = time.perf_counter() - start
+        print(f"500 contexts of 400 tokens, 4 continuations of 8 each: {seconds:.2f} s", flush=True)
 
     def shared(self):
         system = self._saved("system", text_of(self._tokenizer, 8000, 99))

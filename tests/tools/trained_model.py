@@ -298,8 +298,8 @@ def save_gguf(form):
     write_gguf(form.path, keys, table, lambda name: data[name.removesuffix(".weight")])
 
 
-def in_transformers(form):
-    """The original architecture on the same rounded weights, in float32."""
+def transformers_model(form):
+    """Return the original architecture with the same rounded weights, in float32."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -322,6 +322,14 @@ def in_transformers(form):
         if parameter.ndim > 1 and is_rotated(name, form):
             weights = weights @ form.rotation(parameter.shape[-1])[1].T
         parameter.data = torch.tensor(weights[..., : parameter.shape[-1]])
+    return model
+
+
+def in_transformers(form):
+    """Return a function from tokens to the logits of `transformers_model`."""
+    import torch
+
+    model = transformers_model(form)
     return lambda tokens: torch.no_grad()(model)(torch.tensor([tokens])).logits[0].numpy()
 
 
