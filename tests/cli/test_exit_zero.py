@@ -136,7 +136,8 @@ def test_our_own_message_survives_being_appended(model):
     [("none", "False "), ("minimal", " low"), ("high", " xhigh"), ("max", " xhigh"), ("my", " my")],
 )
 def test_a_standard_effort_becomes_the_templates_nearest(effort, shown, model):
-    source = "{# 'low' 'medium' 'xhigh' #}{{ messages[0].content }}|{{ enable_thinking }} {{ reasoning_effort }}"
+    source = "{# 'low' 'medium' 'xhigh' #}{{ messages[0].content }}"
+    source += "|{{ enable_thinking }} {{ reasoning_effort }}"
     assert prompt_of(model, prompt="a", template=source, reasoning_effort=effort) == f"a|{shown}"
 
 
@@ -317,7 +318,7 @@ def test_a_library_that_fails_to_load_is_not_called_missing(tmp_path):
 
 
 def peak_megabytes(command, **options):
-    """Returns a command's exit status and its memory. It may have 2 GB and 20 s of processor time."""
+    """Returns a command's exit status and memory. It may have 2 GB and 20 s of CPU time."""
 
     def limit():
         resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))

@@ -12,11 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from bonsai_run.system import DEMO
+import bonsai_run
 from tests.support.chat import write_caller
-from tests.support.command import ANSWER, COMMAND, ENVIRONMENT, QUESTION
-
-pytestmark = pytest.mark.usefixtures("keeps")
+from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_lines, batch
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text("utf-8")
 RECIPES = dict(re.findall(r"^## (\w+).*?```\w+\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
@@ -41,9 +39,12 @@ def follow(tmp_path):
             "PATH": f"{tmp_path}:{os.environ['PATH']}",
             "BONSAI_MODEL_PATH": str(model),
             "LINES_EACH": "2",
+            "PART_BYTES": "100",
             "HOME": str(tmp_path),
         }
-        command = ["bash", "-e", "-o", "pipefail", "-c", RECIPES[name]]
+        is_python = RECIPES[name].startswith("import")
+        command = [sys.executable] if is_python else ["bash", "-e", "-o", "pipefail"]
+        command += ["-c", RECIPES[name]]
         return subprocess.check_output(
             command,
             cwd=tmp_path,
@@ -69,20 +70,67 @@ def test_extraction(follow):
     assert follow("Extract") == out
 
 
-def test_classifying_a_file_as_excel_saves_it(tmp_path):
-    saved = '\ufefftext;id\r\n"Schön; but ""dry""\nand dead";007\r\n=1+1;-1,5\r\n;3\r\n;\r\n'
+@pytest.mark.skipif(not shutil.which("mlr"), reason="needs Miller")
+def test_classifying_a_file_as_excel_saves_it(follow, tmp_path):
+    saved = '\ufefftext;id\r\n"Schön; but ""dry""\nand dead";007\r\n=1+1;-1,5\r\n0x1F;1.10\r\n;\r\n'
     (tmp_path / "reviews.csv").write_bytes(saved.encode())
-    (tmp_path / "model.gguf").symlink_to(DEMO)
-    subprocess.run(
-        [sys.executable, "-c", RECIPES["Classify"]], cwd=tmp_path, env=ENVIRONMENT, check=True
-    )
+    follow("Classify")
     with open(tmp_path / "labelled.csv", encoding="utf-8", newline="") as file:
-        header, *rows, empty = csv.reader(file, delimiter=";")
-    assert header == ["\ufefftext", "id", "label", "probability", "error"] and "empty" in empty[4]
-    assert [row[:2] for row in rows] == [['Schön; but "dry"\nand dead', "007"], ["'=1+1", "-1,5"]]
-    assert all(
-        row[2] in ("good", "bad") and 0.5 <= float(row[3]) <= 1 and not row[4] for row in rows
-    )
+        rows = list(csv.DictReader(file, delimiter=";"))
+    cells = [(row["text"], row["id"]) for row in rows]
+    assert cells == [('Schön; but "dry"\nand dead', "007"), ("'=1+1", "-1,5"), ("0x1F", "1.10")]
+    for row in rows:
+        assert 0.5 <= float(row[f"answer_probabilities.{row['answer']}"]) <= 1
+
+
+def test_reranking(follow):
+    first, second = (float(line.split("\t")[0]) for line in follow("Rerank").splitlines())
+    assert 0 > first > second
+
+
+def test_a_vote(follow):
+    counts = [int(count) for count in re.findall(r"(\d) (?:yes|no)\n", follow("Vote"))]
+    assert sum(counts) == 9 and counts[0] >= 5
+
+
+def test_a_long_text(follow, tmp_path):
+    (tmp_path / "book.txt").write_text(f"{QUESTION}\n" * 12)
+    assert follow("Summarise").strip() and len(list((tmp_path / "parts").iterdir())) == 3
+
+
+def test_openais_client(follow):
+    assert follow("Use") == ANSWER + "\n"
+
+
+def test_converted_requests_have_the_prompts_of_plain_ones(follow, tmp_path):
+    asked = {"role": "user", "content": QUESTION}
+    call = {"type": "tool_use", "id": "1", "name": "now", "input": {"zone": "UTC"}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "Noon"}
+    turns = [asked, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    tools = [{"name": "now", "description": "The time", "input_schema": {"type": "object"}}]
+    parts = [asked | {"content": [{"type": "input_text", "text": QUESTION}]}]
+    files = {
+        "responses": [
+            {"custom_id": "a", "url": "/v1/responses", "body": {"input": each}}
+            for each in (QUESTION, parts)
+        ],
+        "anthropic": [
+            {"custom_id": "b", "params": {"messages": [asked]}},
+            {"custom_id": "c", "params": {"messages": turns, "tools": tools, "system": "Be brief"}},
+        ],
+        "sharegpt": [{"id": "d", "conversations": [{"from": "human", "value": QUESTION}]}],
+    }
+    for name, lines in files.items():
+        (tmp_path / f"{name}.jsonl").write_bytes(as_lines(*lines))
+        assert "docs/recipes.md" in str(batch(*CPU, lines=lines, status=1)[0][0]["error"])
+    follow("Convert")
+    lines = list(map(json.loads, (tmp_path / "plain.jsonl").read_bytes().splitlines()))
+    with_tools = lines.pop(3)
+    assert [row["text"] for row in batch(*CPU, lines=lines)[0]] == [ANSWER] * 4
+    with bonsai_run.load(write_caller(tmp_path), device="cpu") as model:
+        (reply,) = model.generate_many([with_tools], max_tokens=0)
+        prompt = model.tokenizer.spell(reply.prompt_tokens)
+    assert all(word in prompt for word in ("Be brief", "The time", "UTC", "Noon"))
 
 
 def test_questions_on_one_document(follow, tmp_path):

@@ -186,7 +186,7 @@ def test_rows_that_are_killed_edited_and_resumed_equal_a_fresh_job(tmp_path, run
     assert b'"row 0"' in (tmp_path / "out.old").read_bytes()
 
 
-@pytest.mark.parametrize("change", ["sed -i s/x/y/ out", "rm out", ": > out", "echo note >> out"])
+@pytest.mark.parametrize("change", ["sed -i s/x/x/ out", "rm out", ": > out", "echo note >> out"])
 def test_a_file_that_changes_during_the_job_is_reported(change, tmp_path, run):
     feed = f"echo a; until [ -s out ]; do sleep 0.02; done; {change}; printf 'b\\n\\nd\\n'"
     _, err = shell(f"({feed}) | $B", *PIPED_JOB, *TO_FILE, cwd=tmp_path, status=1)

@@ -16,7 +16,8 @@ def rows(*arguments, stdin, status=0):
 
 
 def test_a_row_comes_back_as_it_was_typed_with_its_answer():
-    row = '{"max_tokens": "no option", "price": 1.10, "big": [1e2, 12345678901234567890.1], "text": "é"'
+    row = '{"max_tokens": "no option", "price": 1.10, '
+    row += '"big": [1e2, 12345678901234567890.1], "text": "é"'
     out, _ = cli(*CPU, *LABEL, "--rows", "-", stdin=f"\ufeff{row}}}\r\n\r\n".encode())
     want = as_json(*CPU, *LABEL, "-p", "Is é good?")
     added = {

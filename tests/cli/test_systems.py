@@ -142,7 +142,13 @@ for _ in range(50):
 
 
 def test_piped_text_is_never_ignored():
-    assert "-f -" in cli(*CPU, "-p", "Summarise", stdin=b"A report", status=2)[1]
+    reader, writer = os.pipe()
+    os.write(writer, b"A report")
+    command = [*COMMAND, *CPU, "-p", "Summarise"]
+    done = subprocess.run(command, stdin=reader, capture_output=True, env=ENVIRONMENT)
+    os.close(reader)
+    os.close(writer)
+    assert done.returncode == 2 and b"-f -" in done.stderr
     assert cli(*CPU, "-f", "-", stdin=QUESTION.encode())[0] == ANSWER + "\n"
 
 

@@ -153,7 +153,7 @@ def test_choices_keep_their_bits_in_a_job_and_through_swaps(device, on_device, m
         alone = [model.generate(**line, **options).probabilities for line in lines]
         assert [reply.probabilities for reply in model.generate_many(lines, **options)] == alone
 
-        admission, swaps = model.scheduler._admission, []
+        admission, in_branch = model.scheduler._admission, []
         grow = admission.grow
 
         def swap_then_grow():
@@ -161,14 +161,16 @@ def test_choices_keep_their_bits_in_a_job_and_through_swaps(device, on_device, m
             admission.retire()
             # A swap undoes a branch, so some steps in a row must go without.
             if admission.running and admission.step_count % 12 < 3:
-                swaps.append(admission._swap_out_youngest())
+                task = admission.running[-1].task
+                in_branch.append(len(task.sequence.tokens) > len(task.history))
+                admission._swap_out_youngest()
             grow()
 
         monkeypatch.setattr(admission, "grow", swap_then_grow)
         monkeypatch.setattr(model.scheduler.engine, "base_prefill_tokens", 32)
         monkeypatch.setattr("bonsai_run.scheduler.scheduler._MAX_PASS_SECONDS", 0)
-        replies = model.generate_many(lines[:4], **options)
-        assert [reply.probabilities for reply in replies] == alone[:4] and len(swaps) > 20
+        replies = model.generate_many(lines, parallel=2, **options)
+        assert [reply.probabilities for reply in replies] == alone and any(in_branch)
 
 
 @devices(*EVERYWHERE)

@@ -57,7 +57,8 @@ def test_llm_streams_converses_and_takes_schemas(llm):
 
 
 def test_llm_runs_tools(llm, tmp_path):
-    function = f"def weather(city: str):\n    open({str(tmp_path / 'called')!r}, 'w').write(city)\n    return 'Sun'"
+    record = f"open({str(tmp_path / 'called')!r}, 'w').write(city)"
+    function = f"def weather(city: str):\n    {record}\n    return 'Sun'"
     out = llm("-m", "bonsai", "--functions", function, "Umbrella?", model=write_caller(tmp_path))
     assert out.endswith("It is sunny.\n") and (tmp_path / "called").read_text() == "Zürich"
 
@@ -104,9 +105,12 @@ def test_the_trained_model_scores_as_in_transformers(in_chat, tasks):
             for name, samples in results["samples"].items()
         }
 
-    ours = responses(BonsaiLM(FORMS["plain"].path, device="cpu"))
+    model = BonsaiLM(FORMS["plain"].path, device="cpu")
+    ours = responses(model)
+    # The test's GGUF names no BOS token, so a text starts after another one than in the original.
+    options = dict(device="cpu", prefix_token_id=model.prefix_token_id)
     tokenizer = AutoTokenizer.from_pretrained(NAME)
-    theirs = responses(HFLM(transformers_model(FORMS["plain"]), tokenizer=tokenizer, device="cpu"))
+    theirs = responses(HFLM(transformers_model(FORMS["plain"]), tokenizer=tokenizer, **options))
     assert [score for score, _ in ours["choose"]] == pytest.approx(
         [score for score, _ in theirs["choose"]], abs=0.01
     )

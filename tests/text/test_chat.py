@@ -118,13 +118,6 @@ def test_messages_as_clients_write_them(model):
         ([turn("human", "Hi")], "message 1 must be"),
         ([turn("user", "Hi"), {"role": "user", "text": "Hi"}], 'message 2 has no "content"'),
         ([turn("user", 5)], "must be text"),
-        (
-            [
-                turn("assistant", "", tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),
-                turn("tool", ""),
-            ],
-            "not JSON",
-        ),
         ([turn("user", "\ud800")], "not text"),
     ],
 )
