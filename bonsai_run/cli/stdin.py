@@ -50,9 +50,9 @@ def stdin_kind() -> StdinKind:
     is_pipe = stat.S_ISFIFO(mode)
     if not is_pipe and not (stat.S_ISREG(mode) and system.stdin_holds_data()):
         return StdinKind.UNWAITED
-    ancestor = os.getppid()
     is_shared = False
     try:
+        ancestor = _parent_of(os.getpid())
         while _is_our_stdin(f"/proc/{ancestor}/fd/0"):
             if is_pipe and _can_write_to_our_stdin(ancestor):
                 return StdinKind.UNWAITED

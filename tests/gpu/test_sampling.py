@@ -147,6 +147,7 @@ def test_device_draws_as_numpy_does(device, vocabulary, tmp_path):
                 buffers["activations"],
                 [sequence],
                 [params],
+                score_board=None,
             )
             pending.sample([mask if seed % 3 else None])
             (sampled,) = pending.collect()

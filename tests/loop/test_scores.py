@@ -9,7 +9,7 @@ import pytest
 import bonsai_run
 from bonsai_run.cli.check import log_softmax
 from bonsai_run.errors import OutOfMemoryError
-from bonsai_run.scheduler.task import Consumer
+from bonsai_run.scheduler.task import Consumer, Task
 from tests.support.command import CPU, QUESTION, as_json, batch, cli
 from tests.support.devices import GPUS, devices
 from tests.support.loop import SYSTEM, TOKENS, record_calls
@@ -167,8 +167,10 @@ def test_choices_keep_their_bits_in_a_job_and_through_swaps(device, on_device, m
             grow()
 
         monkeypatch.setattr(admission, "grow", swap_then_grow)
-        monkeypatch.setattr(model.scheduler.engine, "base_prefill_tokens", 32)
-        monkeypatch.setattr("bonsai_run.scheduler.scheduler._MAX_PASS_SECONDS", 0)
+        next_chunk = Task.next_chunk
+        monkeypatch.setattr(
+            Task, "next_chunk", lambda task, count: next_chunk(task, min(count, 16))
+        )
         replies = model.generate_many(lines, parallel=2, **options)
         assert [reply.probabilities for reply in replies] == alone and any(in_branch)
 
