@@ -186,7 +186,8 @@ def _compile(nvrtc: ctypes.CDLL, module: str, architecture: int) -> str:
         _strings(headers),
     )
     suffix = "a" if architecture == 90 else ""  # Only sm_90a has wgmma.
-    options = [f"-arch=sm_{architecture}{suffix}", f"-DTIER={tier}", *_FLAGS]
+    # NVRTC's own cache lies in the driver, which a build should not depend on.
+    options = [f"-arch=sm_{architecture}{suffix}", f"-DTIER={tier}", "--no-cache", *_FLAGS]
     failed = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
     report = output("ProgramLog").rstrip(b"\0").decode()
     if failed:
