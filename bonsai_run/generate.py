@@ -253,7 +253,9 @@ class Generation:
         for sample in self.all_samples:
             sample.task.cancel()
 
-    __del__ = close
+    def __del__(self) -> None:
+        if hasattr(self, "task"):  # Ctrl-C may have ended `__init__` early.
+            self.task.cancel()
 
     def poll_all(self) -> bool:
         """Like `poll`, for all of the request's answers."""

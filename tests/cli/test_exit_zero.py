@@ -430,7 +430,7 @@ def test_every_signal_is_obeyed(tmp_path):
     schema = json.dumps({"properties": fields, "required": [*fields], "type": "object"})
     command = [*COMMAND, *CPU, "-rea", "off", "-j", schema, "--lines", tmp_path / "in"]
 
-    def outcome(seed):
+    def failure(seed):
         draw = random.Random(seed)
         streams = dict(stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
         with subprocess.Popen(command, env=ENVIRONMENT, **streams) as process:
@@ -442,10 +442,11 @@ def test_every_signal_is_obeyed(tmp_path):
                 errors = process.communicate(timeout=30)[1]
             finally:
                 process.kill()
-        return process.returncode in (128 + number, -signal.SIGTERM) and not errors
+        is_obeyed = process.returncode in (128 + number, -signal.SIGTERM) and not errors
+        return None if is_obeyed else f"{number!r}: {process.returncode}, {errors.decode()}"
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        assert all(pool.map(outcome, range(FUZZ or 16)))
+        assert not list(filter(None, pool.map(failure, range(FUZZ or 16))))
 
 
 def test_calls_queue_when_a_daemon_is_short_of_descriptors():
