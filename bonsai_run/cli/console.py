@@ -55,7 +55,7 @@ class Console:
 
     def check_reader(self) -> None:
         """Raises if the run should end: a signal has come, or stdout's reader has gone."""
-        signals.raise_if_pending()
+        signals.raise_if_received()
         if self.needs_stdout:
             system.check_stdout_reader()
 

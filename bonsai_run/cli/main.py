@@ -70,7 +70,7 @@ def run(words: list[str]) -> int:
     try:
         try:
             _dispatch(words, console)
-        finally:  # A library may have swallowed the interrupt, or made another error of it.
+        finally:  # A library may have made another error of the interrupt.
             signals.raise_if_received()
     except KeyboardInterrupt as interrupt:
         console.end_line()

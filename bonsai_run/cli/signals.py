@@ -49,14 +49,9 @@ def _is_called_from_native_code(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def raise_if_pending() -> None:
-    """Raises for a signal that came where no exception could be raised."""
-    if _state.is_pending and not _state.is_deferring:
-        _raise_interrupt()
-
-
 def raise_if_received() -> None:
-    if _state.number:
+    """Raises if any signal has come, since a library may have swallowed its exception."""
+    if _state.number and not _state.is_deferring:
         _raise_interrupt()
 
 
@@ -77,7 +72,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     _state.number = number
     _state.is_pending = True
     if not _is_called_from_native_code(frame):
-        raise_if_pending()
+        raise_if_received()
 
 
 def install() -> None:

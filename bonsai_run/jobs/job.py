@@ -100,7 +100,7 @@ class Job:
         self._console.ready(description)
 
     def next_item(self, wait: bool) -> Item | NoItem:
-        signals.raise_if_pending()
+        signals.raise_if_received()
         try:
             item = self._prefetcher.next_item(wait)
             if not item:

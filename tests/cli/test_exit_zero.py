@@ -442,7 +442,8 @@ def test_every_signal_is_obeyed(tmp_path):
                 errors = process.communicate(timeout=30)[1]
             finally:
                 process.kill()
-        is_obeyed = process.returncode in (128 + number, -signal.SIGTERM) and not errors
+        # A shell reports both of these as 128 plus the signal's number.
+        is_obeyed = process.returncode in (128 + number, -number) and not errors
         return None if is_obeyed else f"{number!r}: {process.returncode}, {errors.decode()}"
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
