@@ -2,9 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from bonsai_run.engine import (
     STEP_ROWS,
@@ -32,6 +31,8 @@ _MAX_STALL_SECONDS = 0.2  # After this much prefill, the tasks that are decoding
 _MAX_PASS_SECONDS = 1.0  # Ctrl-C waits for two prefill passes, so none should take longer.
 _LONE_PENDING_STEPS = 4  # A lone task keeps this many steps queued, to hide the host's work.
 _SHARED_PENDING_STEPS = 2  # Fewer for several, since a task that ends wastes its queued rows.
+
+T = TypeVar("T")
 
 
 class Scheduler:
@@ -81,8 +82,7 @@ class Scheduler:
             if self._step_lock.locked():
                 self._step_ended.wait()
                 return
-        with self._stepping():
-            self.step(consumer)
+        self._under_step_lock(lambda: self.step(consumer))
 
     def run(self, *tasks: Task) -> list[list[int]]:
         """Runs tasks to their end, and returns the tokens that each one generated."""
@@ -106,31 +106,38 @@ class Scheduler:
         engine = self.engine
         if engine:
             return engine
-        with self._stepping():
-            return self._admission.load(need, progress, overlap).engine
+        return self._under_step_lock(lambda: self._admission.load(need, progress, overlap).engine)
 
     def save_caches(self) -> None:
         """Writes the prompt cache and the lookup cache."""
-        with self._stepping():
+
+        def save() -> None:
             self._admission.retire()
             if self.prefix_cache:
                 self.prefix_cache.save()
             if self._drafters:
                 self._drafters.save()
 
+        self._under_step_lock(save)
+
     def close(self, saves: bool = True) -> None:
         """Ends all tasks, writes the prompt cache if `saves` is set, and frees the engine."""
         self._admission.is_closed = True
-        with self._stepping():
+
+        def unload() -> None:
             self._admission.retire()
             self._admission.unload(saves)
 
-    @contextmanager
-    def _stepping(self) -> Iterator[None]:
-        """Holds the step lock, and then wakes the threads that waited in `advance`."""
+        self._under_step_lock(unload)
+
+    def _under_step_lock(self, work: Callable[[], T]) -> T:
+        """Does work under the step lock, and then wakes the threads that waited in `advance`.
+
+        This is no context manager, because Ctrl-C can land in one and leave its lock held.
+        """
         try:
             with self._step_lock:
-                yield
+                return work()
         finally:
             with self._step_ended:
                 self._step_ended.notify_all()
