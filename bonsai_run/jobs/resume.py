@@ -118,7 +118,7 @@ class OutputFile:
 
     # Keeping stored answers
 
-    def _keep(self, file: BinaryIO, start: int, item: Item, label: Label) -> bool:
+    def _keep(self, file: BinaryIO, start: int, item: Item, label: Label, digest: str) -> bool:
         """Gives an item the stored answer that starts there, unless that would now differ."""
         stored_line = _line_at(file, start)
         result = json.loads(stored_line.decode("utf-8-sig"))
@@ -131,7 +131,7 @@ class OutputFile:
             return False
         self._stored.claim(start)
         limits = {key: record[key] for key in ("tokens", "is_cut") if key in record}
-        line = self._encode(result, label, {"digest": digest_of(label.content)} | limits)
+        line = self._encode(result, label, {"digest": digest} | limits)
         if line != stored_line:
             start = _FIRST_REWRITTEN - self._rewritten.tell()
             self._rewritten.write(line)
@@ -142,11 +142,12 @@ class OutputFile:
         label = self._labeller.label(item)
         if item.failure:
             return False
-        starts = self._stored.candidates(digest_of(label.content))
+        digest = self.digest_of(label)
+        starts = self._stored.candidates(digest)
         if not starts and self._stored.version_1_count:
             has_name = not isinstance(self._labeller, BatchLabeller)
             starts = self._stored.version_1_candidates(item, self._job_identity, has_name)
-        return any(self._keep(file, start, item, label) for start in starts)
+        return any(self._keep(file, start, item, label, digest) for start in starts)
 
     def items_to_run(self, items: Iterator[Item], job_identity: str) -> Iterator[Item]:
         """Returns the items that have no answer to keep.
