@@ -7,6 +7,7 @@ reading a loop's stdin would swallow its lines.
 import os
 import select
 import stat
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -46,6 +47,8 @@ def _can_write_to_our_stdin(pid: int) -> bool:
 
 def stdin_kind() -> StdinKind:
     """Looks at the ancestors that have the same stdin, and at the one above them."""
+    if sys.platform != "linux":  # Elsewhere, any `/proc` says nothing about this process.
+        return StdinKind.UNWAITED
     mode = os.fstat(0).st_mode
     is_pipe = stat.S_ISFIFO(mode)
     if not is_pipe and not (stat.S_ISREG(mode) and system.stdin_holds_data()):
@@ -60,7 +63,7 @@ def stdin_kind() -> StdinKind:
             ancestor = _parent_of(ancestor)
         if _can_write_to_our_stdin(ancestor) and is_pipe:
             return StdinKind.UNWAITED
-    except OSError:  # The ancestor cannot be looked at, or the system has no /proc.
+    except OSError:  # The ancestor cannot be looked at.
         return StdinKind.UNWAITED
     return StdinKind.SHARED if is_shared else StdinKind.OURS
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from bonsai_run import system
+from bonsai_run.cli import stdin
 from bonsai_run.gpu import build
 from tests.support.command import (
     ANSWER,
@@ -150,6 +152,14 @@ def test_piped_text_is_never_ignored():
     os.close(writer)
     assert done.returncode == 2 and b"-f -" in done.stderr
     assert cli(*CPU, "-f", "-", stdin=QUESTION.encode())[0] == ANSWER + "\n"
+
+
+def test_only_linux_asks_proc_about_stdin(monkeypatch):
+    """Under Wine, `/proc` describes other processes, whose numbers may equal ours."""
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(stat, "S_ISFIFO", lambda _: True)
+    monkeypatch.setattr(stdin, "_parent_of", lambda _: pytest.fail("it read /proc"))
+    assert stdin.stdin_kind() is stdin.StdinKind.UNWAITED
 
 
 PRESS_CTRL_C = """
