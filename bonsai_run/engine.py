@@ -32,6 +32,13 @@ def ignore(*_: object) -> None:
     """Does nothing. It is the default for callbacks."""
 
 
+class MaskSource(Protocol):
+    """What a row's mask will come from."""
+
+    def compute_with(self, others: list[Self]) -> None:
+        """Works out this mask and the others on several cores, ahead of their being asked for."""
+
+
 class KvType(IntEnum):
     """A type of KV cache, as llama.cpp defines it. Each has half the bits of the one before."""
 
@@ -160,6 +167,16 @@ class Sequence(ABC):
         self._next_token = NO_TOKEN  # What the last row sampled, unless that was a stop token.
         self._mark: Snapshot | None = None
 
+    @property
+    def shared_length(self) -> int:
+        """How many of its first tokens lie in memory that other sequences may read too."""
+        return 0
+
+    @property
+    def sharing_key(self) -> int:
+        """Names that memory, or is 0. A step is quickest if rows with one key are neighbours."""
+        return 0
+
     # Engines keep the books with the next five methods.
 
     def check_room(self, count: int) -> None:
@@ -197,8 +214,11 @@ class Sequence(ABC):
         """Makes room for `context` tokens in all. If that fails, the sequence is unchanged."""
 
     @abstractmethod
-    def clear(self) -> None:
-        """Forgets all tokens."""
+    def clear(self, context: int | None = None) -> None:
+        """Forgets all tokens, and takes a new context if one is given.
+
+        If that raises OutOfMemoryError, the sequence is left empty, with no room.
+        """
 
     @abstractmethod
     def snapshot(self) -> Snapshot:
@@ -207,6 +227,16 @@ class Sequence(ABC):
     @abstractmethod
     def restore(self, snapshot: Snapshot, source: Self) -> None:
         """Makes this sequence what `source` was at the snapshot. `source` may be this sequence."""
+
+    def continue_from(self, snapshot: Snapshot, source: Self, context: int) -> None:
+        """Does as `restore`, with room for `context` tokens. It may share the source's memory.
+
+        If that raises OutOfMemoryError, `source` is unchanged, and any other sequence is empty.
+        """
+        if source is not self:
+            self.clear(context)
+        self.restore(snapshot, source)
+        self.resize(context)
 
     def mark(self) -> None:
         """Remembers the present length, for `rewind`."""
@@ -223,8 +253,8 @@ class Sequence(ABC):
         Each piece is valid only until the next is yielded.
         """
 
-    def without_drafter(self, pieces: list[Bytes]) -> list[Bytes]:
-        """Returns those of the pieces of a whole `save` that an engine without drafter loads."""
+    def without_drafter(self, pieces: list[Bytes], positions: int) -> list[Bytes]:
+        """Returns those pieces of a `save` of that many positions that are not a drafter's."""
         return pieces
 
     @abstractmethod

@@ -65,11 +65,14 @@ KERNEL(32 * REPACK_WARPS, 1) repack(PARAMETER RepackArgs args) {
     repack_chunk(args, blockIdx.x * REPACK_WARPS + warp_id());
 }
 
-// Copies the first positions of one KV cache into another. Each block takes part of a strip: see `Strip` in Python.
+// Copies positions from one segment of a KV cache to another. Each block takes part of a strip: see `Strip` in Python.
 KERNEL(THREADS, 2) copy_cache(PARAMETER CopyArgs args) {
     const int* strip = args.strips + 2 * (blockIdx.x / args.parts);
-    const uint4* source = (const uint4*)(args.source.kv + u64(args.source.capacity) * strip[0]);
-    uint4* destination = (uint4*)(args.destination.kv + u64(args.destination.capacity) * strip[0]);
+    auto start_in = [&](const KvSegment& segment) {
+        return (uint4*)(segment.kv + u64(segment.capacity) * strip[0] + (args.first - segment.start) * strip[1]);
+    };
+    const uint4* source = start_in(args.source);
+    uint4* destination = start_in(args.destination);
     const int pieces = (args.positions * strip[1] + 15) / 16;
 #pragma unroll 4
     for (int i = blockIdx.x % args.parts * THREADS + threadIdx.x; i < pieces; i += args.parts * THREADS)

@@ -1,6 +1,7 @@
 // The kernels that drafters need beside prefill's, which run their layers. Unless a kernel says otherwise, a block
 // takes VECTOR_THREADS channels of one token.
 #include "draft/matmul.cuh"
+#include "prompt/flash.cuh"
 #include "step/sample.cuh"
 
 DEVICE int block_token(int tokens) { return blockIdx.x % tokens; }
@@ -15,6 +16,19 @@ KERNEL(FEW_PREPARE_THREADS, 1) prepare(PARAMETER PrepareArgs args) {
 KERNEL(32 * FEW_WARPS, 3) multiply(PARAMETER MatmulArgs args) {
     release_next_kernel();
     with_layout(args.matrix.layout, [&](auto layout) { multiply_few<decltype(layout)>(args); });
+}
+
+KERNEL(FLASH_THREADS, 1) flash_128(PARAMETER AttentionArgs args) {
+    overlap_with_neighbours();
+    flash<128, true>(args);
+}
+KERNEL(FLASH_THREADS, 1) flash_256(PARAMETER AttentionArgs args) {
+    overlap_with_neighbours();
+    flash<256, true>(args);
+}
+KERNEL(256, 1) join_splits(PARAMETER AttentionArgs args) {
+    overlap_with_neighbours();
+    join_flash_splits(args);
 }
 
 // Copies the target model's hidden states out of the sequence's ring.

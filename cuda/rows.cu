@@ -54,13 +54,25 @@ struct CacheItem {
     SplitItem part;  // Past the last item, its split is 0.
 };
 
+// Returns whether two runs have as many items as each other, and begin in the same segment.
+DEVICE bool are_alike(const MultiRowOp& first, const MultiRowOp& second) {
+    return segment_at(first.row(), 0).kv == segment_at(second.row(), 0).kv &&
+           first.run_length() == second.run_length() && RunItems(first).count == RunItems(second).count;
+}
+
+// Runs that are alike take turns item by item, so they ask for a shared tile together, and VRAM gives it once.
 OP CacheItem cache_item(MultiRowOp step_op, int item) {
+    auto run_of = [&](int sequence) { return step_op.at(header().rows.firsts[sequence]); };
 #pragma unroll 1
-    for (int sequence = 0; sequence < header().rows.sequences; ++sequence) {
-        const MultiRowOp op = step_op.at(header().rows.firsts[sequence]);
-        const RunItems items(op);
-        if (item < items.count) return {op, items.at(op.step(), item)};
-        item -= items.count;
+    for (int sequence = 0, alike; sequence < header().rows.sequences; sequence += alike) {
+#pragma unroll 1
+        for (alike = 1; sequence + alike < header().rows.sequences; ++alike)
+            if (!are_alike(run_of(sequence), run_of(sequence + alike))) break;
+        const RunItems items(run_of(sequence));
+        if (item < alike * items.count)
+            return {run_of(sequence + small_remainder(item, alike)),
+                    items.at(step_op.step(), small_quotient(item, alike))};
+        item -= alike * items.count;
     }
     return {};
 }

@@ -9,6 +9,7 @@
 #include "wide/delta.cuh"
 #include "wide/inputs.cuh"
 #include "wide/matmul.cuh"
+#include "wide/sharing.cuh"
 
 constexpr WideOp THIS_PHASE = {{0, 0}};
 constexpr WideOp PHASE_BEFORE = {{1, 0}};
@@ -17,6 +18,9 @@ template <class T> DEVICE void copy_words(T& destination, const T& source) {
     static_assert(sizeof(T) / 4 <= THREADS, "a thread to a word");
     if (threadIdx.x < sizeof(T) / 4) ((u32*)&destination)[threadIdx.x] = ((const u32*)&source)[threadIdx.x];
 }
+
+static_assert(HEADER_BYTES + MIXER_BYTES + WIDE_ROWS * (sizeof(Row) + sizeof(int)) <= WIDE_OP_BYTES,
+              "gpu/abi.py disagrees");
 
 // Fills in what a WideOp reads.
 DEVICE void open_step(const WideArgs& args) {
@@ -155,9 +159,8 @@ DEVICE void prefetch_first_tile(const WideOp& op, SplitItem item) {
     const int first = (item.split - 1) * tile;
     if (item.first_query || first >= op.position()) return;
     for (int is_keys = 1; is_keys >= 0; --is_keys) {
-        const KvCache cache(step, op.phase().attention, op.row(), is_keys, item.kv_head);
-        const int key_bytes = step.head_size / 8 * cache.piece_bytes();
-        prefetch_range(cache.codes + first * key_bytes, min(tile, op.position() - first) * key_bytes);
+        const KvCache cache(step, op.phase().attention, segment_at(op.row(), first), is_keys, item.kv_head);
+        cache.prefetch(step, first, min(tile, op.position() - first));
     }
 }
 
@@ -174,6 +177,11 @@ template <class Op> DEVICE void attend_all(const WideArgs& args) {
 }
 KERNEL(THREADS, 1) attend_splits(PARAMETER WideArgs args) { attend_all<UndraftedOp>(args); }
 KERNEL(THREADS, 1) attend_with_drafts(PARAMETER WideArgs args) { attend_all<WideOp>(args); }
+
+KERNEL(THREADS, 1) attend_shared(PARAMETER WideArgs args) {
+    open_step(args);
+    args.step.head_size == 256 ? attend_teams<256>() : attend_teams<128>();
+}
 
 KERNEL(THREADS, 2) merge_splits(PARAMETER WideArgs args) {
     open_step(args);

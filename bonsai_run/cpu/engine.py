@@ -101,9 +101,10 @@ class CpuSequence(Sequence):
             self.state = resized.state
             self.drafter = resized.drafter
 
-    def clear(self) -> None:
+    def clear(self, context: int | None = None) -> None:
         self.tokens = []
         self.queued = 0
+        self.resize(self.context if context is None else context)
         for part in self._recurrent():
             part.fill(0)
 

@@ -38,9 +38,10 @@ ROUND_CHUNKS = 400  # A block holds the partial sums of this many chunks at once
 PARTIAL_BYTES = (ROUND_CHUNKS + 4) * TILE_ROWS * 4
 TEAMS = 4  # The warps of one team share a ring slot.
 MAX_SLOTS = 32
-HEADER_BYTES = 2176  # The start of shared memory, before the scratch area.
+HEADER_BYTES = 2304  # The start of shared memory, before the scratch area.
 MIXER_BYTES = 20480  # Attention and the delta net may use this much scratch.
 TILE_VALUES = 16384  # The keys that attention takes at once, times their channels.
+PREFIX_ALIGNMENT = TILE_VALUES // 128  # A shared prefix ends between two tiles of any head size.
 MAX_QUERY_GROUP = 8
 MERGED_AT_ONCE = 32  # The keys are split at most this many ways.
 DELTA_SIZE = 128
@@ -69,6 +70,10 @@ COLUMN_TOKEN_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 4  # One token's input
 MAX_STAGES = 8
 STAGE_ALIGNMENT = 1024  # wgmma's swizzle needs this.
 RING_HEADER_BYTES = STAGE_ALIGNMENT
+WIDE_OP_BYTES = HEADER_BYTES + MIXER_BYTES + 4096  # The shared memory of an op, with all rows.
+TEAM_QUERIES = 24  # A block scores a shared prefix's keys for this many queries at once,
+MAX_TEAM_ROWS = 16  # from at most this many rows.
+TEAM_SCRATCH_BYTES = 32 << 10
 DEFERRING_SHARED_BYTES = 10 << 10
 MAX_DEFERRED = 7  # A sequence logs this many updates, and the next one writes its recurrent state.
 
@@ -314,8 +319,11 @@ def _struct(name: str, *members: str, base: Any = ctypes.Structure) -> Any:
 Row = _struct(
     "Row",  # One token of a step, and where its sequence lies.
     "u8* state",  # See `SequencePlan` for this buffer and the next.
-    "u8* kv",
-    "int capacity",  # The tokens that the KV cache can hold.
+    "u8* kv",  # The KV cache's tail, which holds the positions from `prefix_length` on.
+    "u8* prefix",  # The earlier positions, which other sequences may read too.
+    "int capacity",  # The tokens that the tail can hold.
+    "int prefix_capacity",
+    "int prefix_length",
     "int position",
     # NO_TOKEN stands for the token at its position. That is NO_TOKEN again after a stop token.
     "int token",
@@ -465,8 +473,17 @@ KeepArgs = _struct(
     "KeepArgs", "const Phase* phases", "int heads", "const StepTable* tables", "int rows"
 )
 DeferredArgs = _struct("DeferredArgs", "const Phase* phases", "int heads", "Row row")
+KvSegment = _struct(
+    "KvSegment",  # A buffer with room for `capacity` positions of a KV cache, from `start` on.
+    "u8* kv",
+    "int capacity",
+    "int start",
+)
 CopyArgs = _struct(
-    "CopyArgs", "Row destination", "Row source", "const int* strips", "int positions", "int parts"
+    "CopyArgs",
+    *_all("KvSegment", "destination source"),
+    "const int* strips",
+    *_all("int", "first positions parts"),
 )
 ReadArgs = _struct("ReadArgs", "const uint4* data", "u64 count", "u32* sink")
 RepackArgs = _struct(
@@ -585,6 +602,7 @@ AttentionArgs = _struct(
     "int offset",
     "int window",  # The sliding window of a drafter's block, or 0 for causal attention.
     "int block_queries",
+    "int splits",  # A drafter splits the keys this many ways.
 )
 
 # The arguments of `draft.cu`.

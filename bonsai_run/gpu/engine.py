@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate, cycle
+from itertools import accumulate, cycle, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.prefill import Passes
 from bonsai_run.gpu.scores import ScoreBoard
 from bonsai_run.gpu.sequence import GpuSequence, Sequences
-from bonsai_run.gpu.step import OneRowStep, RowsStep, write_tables
+from bonsai_run.gpu.step import OneRowStep, RowsStep, StepForm, write_tables
 from bonsai_run.gpu.timer import StepTimer
 from bonsai_run.gpu.vram import HEADROOM_BYTES, SLACK_BYTES, PlanChooser, VramUse, vram_needed
 from bonsai_run.gpu.weights import upload_weights
@@ -49,11 +49,22 @@ if TYPE_CHECKING:
     from bonsai_run.gpu.driver import Device
 
 _PLENTY_BYTES = 8 << 30
+_MUCH_SHARED_TOKENS = 512  # A shorter prefix stays in L2 from one row to the next.
 
 
 class _LongPasses(NamedTuple):
     passes: Passes
     memory: Buffer
+
+
+def _shares_much(sequences: list[GpuSequence]) -> bool:
+    """Returns whether the sequences of a step share long prefixes with their neighbours."""
+    repeated = sum(
+        second.cache.prefix_length or first.cache.prefix_length
+        for first, second in pairwise(sequences)
+        if first.sharing_key == second.sharing_key
+    )
+    return repeated >= _MUCH_SHARED_TOKENS * len(sequences)
 
 
 class GpuEngine(Engine[GpuSequence]):
@@ -205,7 +216,7 @@ class GpuEngine(Engine[GpuSequence]):
         weights = self._use.empty.weights
         scratch = self._use.empty.scratch
         scratch += sum(reserved.memory.size for reserved in (self._wide, self._long) if reserved)
-        cache = sum(sequence.kv.size for sequence in self._sequences.open.copy())
+        cache = self._sequences.segments.held
         state_and_snapshots = self.stream.held + SLACK_BYTES - weights - scratch - cache
         return Vram(weights, cache, max(0, state_and_snapshots), scratch)
 
@@ -352,9 +363,10 @@ class GpuEngine(Engine[GpuSequence]):
         self.device.enter()
         run_lengths = Counter(row.sequence for row in rows)
         has_drafts = len(run_lengths) < len(rows)
+        form = StepForm(len(rows), has_drafts, _shares_much(list(run_lengths)))
         setup_seconds = self.device.setup_seconds
         step = self._step_for(len(rows))
-        step.set_up(len(rows), has_drafts)
+        step.set_up(form)
         encoded = [
             self._queue_row(
                 row, 0 if row.is_draft else run_lengths[row.sequence], step is self._wide
@@ -365,7 +377,7 @@ class GpuEngine(Engine[GpuSequence]):
         tables = self.mailboxes.tables(mailbox, encoded, [row.params for row in rows])
         kind = StepKind.of(Work.VERIFY if has_drafts else Work.PLAIN, len(rows), depth)
         timing = self._timer.start(kind, is_warm=self.device.setup_seconds == setup_seconds)
-        step.forward(tables, len(rows))
+        step.forward(tables, form)
         self._timer.stop(timing)
         # Logits are read now, because sampling applies masks and penalties to them in place.
         logits: list[Floats | None] = [

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -11,26 +12,32 @@ from bonsai_run.engine import KV_BLOCK, KvType, PieceReader, Sequence, Snapshot,
 from bonsai_run.errors import OutOfMemoryError
 from bonsai_run.files.packs import Bytes, Floats
 from bonsai_run.gpu import abi
-from bonsai_run.gpu.abi import Buffer, Buffers, Launch
+from bonsai_run.gpu.abi import Buffer, Buffers
+from bonsai_run.gpu.kv_cache import KvCache, Segments
 from bonsai_run.gpu.memory import Stream
 from bonsai_run.gpu.plan import Plan
-from bonsai_run.gpu.sequence_plan import Plane
+from bonsai_run.gpu.sequence_plan import Plane, Strip
 from bonsai_run.gpu.step import Replayer
 from bonsai_run.gpu.vram import HEADROOM_BYTES
 from bonsai_run.gpu.weights import PIECE_BYTES, UploadPiece, upload_pieces
 
-_COPIED_POSITIONS = 512  # A block copies this many positions of a strip.
 # Where each of eight channels lies in a word of q4_0. See cuda/common/kv.cuh.
 _NIBBLE_SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)
 
 
-def _pieces(parts: list[Buffer]) -> list[Buffer]:
-    """Cuts buffers into pieces that fit the pinned memory of an upload."""
-    return [
-        part.part(at, min(PIECE_BYTES, part.size - at))
-        for part in parts
-        for at in range(0, part.size, PIECE_BYTES)
-    ]
+def _pieces(parts: list[list[Buffer]]) -> list[list[Buffer]]:
+    """Cuts parts into pieces that fit an upload's pinned memory. Both are buffers end to end."""
+    pieces = []
+    for buffers in parts:
+        starts = list(accumulate((buffer.size for buffer in buffers), initial=0))
+        for first in range(0, starts[-1], PIECE_BYTES):
+            piece = []
+            for start, buffer in zip(starts, buffers, strict=False):
+                begin, end = max(0, first - start), min(buffer.size, first + PIECE_BYTES - start)
+                if begin < end:
+                    piece.append(buffer.part(begin, end - begin))
+            pieces.append(piece)
+    return pieces
 
 
 class Sequences:
@@ -43,43 +50,39 @@ class Sequences:
         self.replayer = Replayer(stream, plan, buffers)
         # With a drafter, this brings its part of a sequence's KV cache up to date.
         self.feed_drafter: Callable[[GpuSequence], None] = ignore
-        self.strips = plan.sequence.strips
-        self._strips_address = buffers["strips"].address
-        stream.write(buffers["strips"], np.array(self.strips, np.int32))
+        self.segments = Segments(stream, plan.sequence, buffers["strips"])
 
     def allocate(self, owner: "GpuSequence", size: int) -> Buffer:
         """Allocates VRAM for a sequence. Only a sequence that is alone may use the headroom."""
         is_alone = self.open <= {owner}
         return self.stream.allocate(size, 0 if is_alone else HEADROOM_BYTES)
 
-    def capacity(self, kv: Buffer) -> int:
-        return kv.size // self.plan.token_bytes
-
-    def copy_cache(self, destination: Buffer, source: Buffer, positions: int) -> None:
-        rows = (abi.Row(kv=kv.address, capacity=self.capacity(kv)) for kv in (destination, source))
-        parts = abi.ceil_div(positions, _COPIED_POSITIONS)
-        args = abi.CopyArgs(*rows, self._strips_address, positions, parts)
-        if positions:
-            blocks = len(self.strips) * parts
-            self.stream.launch(Launch("decode.copy_cache", blocks, abi.THREADS, 0, args))
-
 
 class GpuSequence(Sequence):
-    def __init__(self, shared: Sequences, context: int) -> None:
+    def __init__(self, sequences: Sequences, context: int) -> None:
         super().__init__(context)
         self._deferring_from: int | None = None  # The position at which its log of updates began.
         self._mark_memory: Buffer | None = None
-        self._shared = shared
-        self._stream = shared.stream
-        self._plan = plan = shared.plan
-        self.state = shared.allocate(self, plan.state_bytes)
+        self._sequences = sequences
+        self._stream = sequences.stream
+        self._plan = plan = sequences.plan
+        self.state = sequences.allocate(self, plan.state_bytes)
+        self.cache = KvCache(sequences.segments, partial(sequences.allocate, self))
+        sequences.open.add(self)
         try:
-            self.kv = shared.allocate(self, plan.cache_bytes(context))
+            self.clear(context)
         except BaseException:
-            self._stream.free(self.state)
+            self.close()
             raise
-        shared.open.add(self)
-        self.clear()
+
+    @property
+    def shared_length(self) -> int:
+        return self.cache.prefix_length or self.cache.tail.read_length
+
+    @property
+    def sharing_key(self) -> int:
+        shared = self.cache.shared
+        return shared.memory.address if shared else 0
 
     @property
     def unfed(self) -> int:
@@ -89,9 +92,19 @@ class GpuSequence(Sequence):
     def row(
         self, position: int, token: int = abi.NO_TOKEN, run_length: int = 1, deferred: int = 0
     ) -> Any:
-        capacity = self._shared.capacity(self.kv)
+        tail = self.cache.tail
+        prefix = self.cache.prefix or tail
         return abi.Row(
-            self.state.address, self.kv.address, capacity, position, token, run_length, deferred
+            self.state.address,
+            tail.address,
+            prefix.address,
+            tail.capacity,
+            prefix.capacity,
+            tail.start,
+            position,
+            token,
+            run_length,
+            deferred,
         )
 
     def defer(self, position: int) -> int:
@@ -107,24 +120,26 @@ class GpuSequence(Sequence):
             end = len(self.tokens) + self.queued
             first = min(end, max(self._deferring_from, len(self.tokens)))
             row = self.row(first, run_length=end - first, deferred=self.defer(first))
-            self._shared.replayer.keep_deferred(row)
+            self._sequences.replayer.keep_deferred(row)
             self._deferring_from = None
 
     def next_tokens(self, count: int) -> Buffer:
         """Returns the place for the tokens that follow those that have been run."""
-        return self.kv.part(4 * len(self.tokens), 4 * count)
+        return self.cache.ids(len(self.tokens), count)
 
     def write_tokens(self, tokens: list[int]) -> None:
         self._stream.write(self.next_tokens(len(tokens)), np.array(tokens, np.int32))
 
     def plane(self, plane: Plane) -> Buffer:
-        capacity = self._shared.capacity(self.kv)
-        return self.kv.part(capacity * plane.offset, capacity * plane.token_bytes)
+        """Returns one layer's keys or values, in a sequence that has no prefix."""
+        tail = self.cache.tail
+        assert not tail.start
+        return tail.memory.part(tail.capacity * plane.offset, tail.capacity * plane.token_bytes)
 
     def read_plane(self, plane: Plane, kind: KvType) -> Floats:
         """Returns one layer's keys or values, as [KV head, token, channel]."""
         data = self._stream.read(self.plane(plane), np.uint8)
-        shape = (plane.heads, self._plan.capacity(self.context), -1)
+        shape = (plane.heads, self.cache.tail.capacity, -1)
         codes, scales = np.split(data, [shape[0] * shape[1] * plane.widths[0]])
         codes = codes.reshape(shape)[:, : len(self.tokens)]
         if kind == KvType.F16:
@@ -144,13 +159,9 @@ class GpuSequence(Sequence):
         offset = plan.recurrent_bytes + place * plan.hidden_state_bytes
         return self.state.part(offset, plan.hidden_state_bytes)
 
-    def _cached(self, start: int, end: int) -> list[Buffer]:
-        """Returns all that the KV cache holds of these positions."""
-        capacity = self._shared.capacity(self.kv)
-        return [
-            self.kv.part(capacity * offset + start * width, (end - start) * width)
-            for offset, width in self._shared.strips
-        ]
+    def _cached(self, start: int, end: int) -> list[list[Buffer]]:
+        """Returns what each strip of the KV cache holds of these positions."""
+        return [self.cache.parts(strip, start, end) for strip in self._sequences.segments.strips]
 
     def _recurrent(self, length: int) -> list[Buffer]:
         """Returns what a snapshot copies. A drafter goes on from the last hidden states."""
@@ -165,21 +176,26 @@ class GpuSequence(Sequence):
         self.fed = len(tokens)  # The positions that the drafter has keys and values for.
         self._deferring_from = None
 
+    @property
+    def _positions_in_use(self) -> int:
+        return len(self.tokens) + self.queued + 1  # The token sampled last is there too.
+
     def resize(self, context: int) -> None:
-        size = self._plan.cache_bytes(context)
-        if size != self.kv.size:
-            resized = self._shared.allocate(self, size)
-            positions = len(self.tokens) + self.queued + 1  # The token sampled last is there too.
-            self._shared.copy_cache(resized, self.kv, positions)
-            old, self.kv = self.kv, resized
-            self._stream.free(old)
+        self.cache.keep(self._positions_in_use if self.context else 0, context)
         self.context = context
 
-    def clear(self) -> None:
+    def clear(self, context: int | None = None) -> None:
+        context = self.context if context is None else context
         self._stream.device.enter()
         self._reset_to([])
         for part in self._recurrent(0):
             self._stream.zero(part)
+        self.context = 0
+        if context:
+            self.cache.clear(context)
+        else:
+            self.cache.close()
+        self.context = context
 
     def _allocate_snapshot(self) -> Buffer:
         try:
@@ -188,7 +204,7 @@ class GpuSequence(Sequence):
             return self._stream.allocate_on_host(self._plan.snapshot_bytes, must_pin=False)
 
     def _fill(self, snapshot: Snapshot) -> Snapshot:
-        self._shared.feed_drafter(self)
+        self._sequences.feed_drafter(self)
         self.apply_deferred()
         self._stream.copy(self._parts_of(snapshot.state), self._recurrent(snapshot.length))
         return snapshot
@@ -204,50 +220,70 @@ class GpuSequence(Sequence):
         self._stream.device.enter()
         self._mark = self._fill(Snapshot(len(self.tokens), self._mark_memory))
 
-    def restore(self, snapshot: Snapshot, source: Self) -> None:
+    def _restore(self, snapshot: Snapshot, source: Self, context: int, may_share: bool) -> None:
         self._stream.device.enter()
-        if source is not self:
-            self._shared.copy_cache(self.kv, source.kv, snapshot.length)
+        if source is self:
+            self.cache.keep(snapshot.length, context)
+        else:
+            self._reset_to([])
+            self.context = 0
+            self.cache.take(source.cache, snapshot.length, context, may_share)
+        self.context = context
         self._stream.copy(self._recurrent(snapshot.length), self._parts_of(snapshot.state))
         self._reset_to(source.tokens[: snapshot.length])
+
+    def restore(self, snapshot: Snapshot, source: Self) -> None:
+        self._restore(snapshot, source, self.context, may_share=False)
+
+    def continue_from(self, snapshot: Snapshot, source: Self, context: int) -> None:
+        if source is not self:
+            source.cache.prepare_to_lend(snapshot.length, source._positions_in_use, source.context)
+        self._restore(snapshot, source, context, may_share=True)
 
     def save(self, snapshot: Snapshot, start: int = 0) -> Iterator[Bytes]:
         device = self._stream.device
         device.enter()
         pinned = device.allocate_staging(PIECE_BYTES)
         try:
-            parts = self._cached(start, snapshot.length) + self._parts_of(snapshot.state)
-            for piece in _pieces(parts):
-                yield device.read(piece.address, pinned[: piece.size], self._stream.handle)
+            state = [[part] for part in self._parts_of(snapshot.state)]
+            for piece in _pieces(self._cached(start, snapshot.length) + state):
+                size = 0
+                for part in piece:
+                    device.read(part.address, pinned[size : size + part.size], self._stream.handle)
+                    size += part.size
+                yield pinned[:size]
         finally:
             device.free(pinned)
 
-    def without_drafter(self, pieces: list[Bytes]) -> list[Bytes]:
-        if not pieces or not self._plan.hidden_state_bytes:
+    def without_drafter(self, pieces: list[Bytes], positions: int) -> list[Bytes]:
+        if not self._plan.hidden_state_bytes:
             return pieces
-        length = len(self.tokens)
-        strips = zip(self._shared.strips, self._cached(0, length), strict=True)
-        of_target = [part for strip, part in strips if strip.offset < self._plan.target_token_bytes]
-        cache_end = len(_pieces(self._cached(0, length)))
-        state_end = cache_end + len(_pieces(self._recurrent(length)[:1]))
-        return pieces[: len(_pieces(of_target))] + pieces[cache_end:state_end]
+
+        def count(strips: list[Strip]) -> int:
+            return sum(abi.ceil_div(positions * strip.width, PIECE_BYTES) for strip in strips)
+
+        strips = self._sequences.segments.strips
+        of_target = [strip for strip in strips if strip.offset < self._plan.target_token_bytes]
+        state_pieces = abi.ceil_div(self._plan.recurrent_bytes, PIECE_BYTES)
+        return pieces[: count(of_target)] + pieces[count(strips) :][:state_pieces]
 
     def load(self, tokens: list[int], read_piece: PieceReader) -> None:
         self.check_room(len(tokens))
         self._stream.device.enter()
         length = len(self.tokens) + len(tokens)
-        destinations = _pieces(self._cached(len(self.tokens), length) + self._recurrent(length))
+        state = [[part] for part in self._recurrent(length)]
+        destinations = _pieces(self._cached(len(self.tokens), length) + state)
         pieces = [
             UploadPiece(part.size, partial(read_piece, i), part)
-            for i, part in enumerate(destinations)
+            for i, (part,) in enumerate(destinations)
         ]
         upload_pieces(self._stream, pieces)
         self._reset_to(self.tokens + tokens)
 
     def close(self) -> None:
         self._stream.free(self.state)
-        self._stream.free(self.kv)
+        self.cache.close()
         if self._mark_memory:
             self._stream.free(self._mark_memory)
-        self._shared.open.discard(self)
+        self._sequences.open.discard(self)
         self.context = 0

@@ -7,7 +7,7 @@ from bonsai_run.engine import KvType
 from bonsai_run.files.config import Config
 from bonsai_run.gpu.abi import ceil_div
 
-_TOKEN_ID_BYTES = 4
+TOKEN_ID_BYTES = 4
 _CAPACITY_ALIGNMENT = 64  # In tokens. It keeps every plane aligned.
 
 
@@ -54,8 +54,8 @@ class SequencePlan:
         self.hidden_state_bytes = 4 * hidden * len(hidden_states.points)  # For one position.
         self.recurrent_bytes = 0
         self.log_bytes = 0
-        self.planes = [Plane(0, 1, (_TOKEN_ID_BYTES,))]
-        self.token_bytes = _TOKEN_ID_BYTES
+        self.planes = [Plane(0, 1, (TOKEN_ID_BYTES,))]
+        self.token_bytes = TOKEN_ID_BYTES
         self.target_token_bytes = 0  # The part of `token_bytes` before a drafter's planes.
 
     def add_recurrent(self, size: int) -> int:
@@ -98,6 +98,10 @@ class SequencePlan:
     def capacity(context: int) -> int:
         """Returns the tokens that a cache must hold: the context, and the token sampled last."""
         return ceil_div(context + 1, _CAPACITY_ALIGNMENT) * _CAPACITY_ALIGNMENT
+
+    def capacity_in(self, size: int) -> int:
+        """Returns the tokens that a cache of that many bytes can hold."""
+        return size // self.token_bytes // _CAPACITY_ALIGNMENT * _CAPACITY_ALIGNMENT
 
     def cache_bytes(self, context: int) -> int:
         return self.token_bytes * self.capacity(context)

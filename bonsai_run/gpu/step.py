@@ -6,7 +6,7 @@ The launches are made once, because all that changes from step to step goes thro
 from ctypes import sizeof
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,14 @@ from bonsai_run.gpu.plan import Plan
 _LIGHT_SAMPLE_THREADS = 256
 _GRAPH_PREFETCH = 0.66  # In a graph, each kernel fills this fraction of L2 with the next matrix.
 _GRAPH_SLOTS = 12  # A graph's ring starts empty in each kernel. 8 and 23 are 3% slower on an H100.
+
+
+class StepForm(NamedTuple):
+    """All that decides which kernels a step runs."""
+
+    rows: int
+    has_drafts: bool = False
+    shares_prefixes: bool = False
 
 
 def write_tables(stream: Stream, buffer: Buffer, *tables: Any, count: int = 1) -> None:
@@ -176,13 +184,13 @@ class OneRowStep(NarrowStep):
             launches.append(self.launch(range(index, index + 1), prefetched_bytes, early=index > 0))
         return self.stream.capture(launches)
 
-    def set_up(self, rows: int, has_drafts: bool) -> None:
+    def set_up(self, form: StepForm) -> None:
         """Does the work that only the first such step needs, so that it is not timed."""
         self.stream.device.kernel(self._kernel)
         if not self._mega:
             self._graph  # noqa: B018
 
-    def forward(self, tables: list[Any], rows: int) -> None:
+    def forward(self, tables: list[Any], form: StepForm) -> None:
         if self._mega:
             self._launch_with(self._whole, *tables)
         else:
@@ -226,11 +234,11 @@ class RowsStep(NarrowStep):
             for rows in range(1, abi.STEP_ROWS + 1)
         }
 
-    def set_up(self, rows: int, has_drafts: bool) -> None:
+    def set_up(self, form: StepForm) -> None:
         self.stream.device.kernel(self._kernel)
 
-    def forward(self, tables: list[Any], rows: int) -> None:
-        self._launch_with(self._forward[rows], *tables)
+    def forward(self, tables: list[Any], form: StepForm) -> None:
+        self._launch_with(self._forward[form.rows], *tables)
 
     def keep_drafts(self, rows: int) -> None:
         self._replayer.keep_drafts(rows)

@@ -11,11 +11,17 @@ from bonsai_run.gpu.fit import Geometry, token_sizes, total_size
 from bonsai_run.gpu.memory import Stream, carve
 from bonsai_run.gpu.ops import Handoff, Op
 from bonsai_run.gpu.plan import Plan
-from bonsai_run.gpu.step import Replayer, sample_args, sample_launch, step_struct, write_tables
+from bonsai_run.gpu.step import (
+    Replayer,
+    StepForm,
+    sample_args,
+    sample_launch,
+    step_struct,
+    write_tables,
+)
 
 WIDTHS = (16, 32, abi.WIDE_ROWS)
 _STATE_PREFETCH = 0.44  # The matmul before a delta rule fills this fraction of L2 with its state.
-_OP_SHARED_BYTES = abi.HEADER_BYTES + abi.MIXER_BYTES + abi.WIDE_ROWS * (sizeof(abi.Row) + 4)
 
 
 def width_for(rows: int) -> int:
@@ -69,7 +75,18 @@ def _matmul_launch(args: Any, layout: abi.Layout, card: Card) -> Launch:
 
 
 def _op_launch(kernel: str, blocks: int, args: Any, early: bool = True) -> Launch:
-    return Launch(f"wide.{kernel}", blocks, abi.THREADS, _OP_SHARED_BYTES, args, early=early)
+    return Launch(f"wide.{kernel}", blocks, abi.THREADS, abi.WIDE_OP_BYTES, args, early=early)
+
+
+def _attention_launch(form: StepForm, blocks: int, args: Any) -> Launch:
+    if form.shares_prefixes:
+        shared_bytes = abi.WIDE_OP_BYTES + abi.TEAM_SCRATCH_BYTES
+        return Launch("wide.attend_shared", blocks, abi.THREADS, shared_bytes, args, early=True)
+    return _op_launch("attend_with_drafts" if form.has_drafts else "attend_splits", blocks, args)
+
+
+def _padded(form: StepForm) -> StepForm:
+    return form._replace(rows=width_for(form.rows))
 
 
 def _is_quantised_by_delta(op: Op, has_drafts: bool) -> bool:
@@ -102,7 +119,7 @@ class WideSteps:
         self._plan = plan
         self._max_splits = geometry.max_splits
         self._replayer = Replayer(stream, plan, self._buffers)
-        self._graphs: dict[tuple[int, bool], Any] = {}
+        self._graphs: dict[StepForm, Any] = {}
 
     def _matmul(self, op: Op, following: Op, width: int) -> Launch:
         assert op.matrix
@@ -129,11 +146,11 @@ class WideSteps:
         return _matmul_launch(args, op.matrix.layout, self._card)
 
     def _op_launches(
-        self, args: Any, before: Op, op: Op, following: Op, has_drafts: bool
+        self, args: Any, before: Op, op: Op, following: Op, form: StepForm
     ) -> Iterator[Launch]:
         """Yields the launches of one op, given the `abi.WideArgs` of it and the op before."""
         config = self._plan.config
-        width = args.step.tokens
+        width, has_drafts = form.rows, form.has_drafts
         resident = self._card.multiprocessors
         if op.kind == OpKind.DELTA:
             if following.matrix and _is_quantised_by_delta(following, has_drafts):
@@ -147,9 +164,7 @@ class WideSteps:
         elif op.kind == OpKind.ATTEND:
             args.phase.output = self._buffers["queries"].address
             yield _op_launch("append", width * config.kv_heads, args)
-            yield _op_launch(
-                "attend_with_drafts" if has_drafts else "attend_splits", resident, args
-            )
+            yield _attention_launch(form, resident, args)
         elif op.kind == OpKind.MERGE:
             yield _op_launch("merge_splits", 2 * resident, args)
         else:
@@ -166,7 +181,9 @@ class WideSteps:
                 )
             yield self._matmul(op, following, width)
 
-    def launches(self, width: int, has_drafts: bool) -> Iterator[Launch]:
+    def launches(self, form: StepForm) -> Iterator[Launch]:
+        """Yields the launches of a step whose rows are one of the WIDTHS."""
+        width = form.rows
         plan = self._plan
         buffers = self._buffers
         step = step_struct(
@@ -178,19 +195,18 @@ class WideSteps:
         )
         for before, op, following in zip(plan.ops, plan.ops[1:], plan.ops[2:], strict=False):
             args = abi.WideArgs(step, phase=encode.phase(op, buffers), before=args.phase)
-            yield from self._op_launches(args, before, op, following, has_drafts)
+            yield from self._op_launches(args, before, op, following, form)
 
-    def set_up(self, rows: int, has_drafts: bool) -> None:
-        width = width_for(rows)
-        if (width, has_drafts) not in self._graphs:
-            launches = list(self.launches(width, has_drafts))
-            self._graphs[width, has_drafts] = self._stream.capture(launches)
+    def set_up(self, form: StepForm) -> None:
+        form = _padded(form)
+        if form not in self._graphs:
+            self._graphs[form] = self._stream.capture(list(self.launches(form)))
 
-    def forward(self, tables: list[Any], rows: int) -> None:
-        width = width_for(rows)
-        has_drafts = sum(table.rows.sequences for table in tables) < rows
-        write_tables(self._stream, self._buffers["table"], *tables, count=width // abi.STEP_ROWS)
-        self._stream.replay(self._graphs[width, has_drafts])
+    def forward(self, tables: list[Any], form: StepForm) -> None:
+        form = _padded(form)
+        count = form.rows // abi.STEP_ROWS
+        write_tables(self._stream, self._buffers["table"], *tables, count=count)
+        self._stream.replay(self._graphs[form])
 
     def logits(self, row: int = 0) -> Buffer:
         address = self._buffers[Handoff.LOGITS].address + row * self._stride

@@ -18,8 +18,8 @@ from bonsai_run.scheduler.prefix_cache import (
     COMPARED_PROMPTS,
     CachedSequence,
     PrefixCache,
-    SwappedSequence,
 )
+from bonsai_run.scheduler.swap import SwappedSequence
 from bonsai_run.scheduler.task import Consumer, Task
 from bonsai_run.speculate.drafters import SharedDrafters
 
@@ -27,7 +27,8 @@ CLOSED = "the model has been closed; load it again"
 CANCELLED = "this generation was cancelled; start it again"
 # Queued rows, drafts and a draft model's guesses take a sequence this far past its task's history.
 _LOOKAHEAD_TOKENS = WIDE_ROWS + 16
-# A sequence grows by an eighth of its length, so copying it costs a constant time for each token.
+# A sequence grows by an eighth of what it does not share, so copying that costs a constant time for
+# each token.
 _GROWTH_DIVISOR = 8
 _MIN_GROWTH_TOKENS = 128
 # After this many lone requests in a row that could have had faster weights, those are loaded.
@@ -51,11 +52,10 @@ class Entry:
         needed = min(self.max_context, self.task.length + _LOOKAHEAD_TOKENS)
         return self.cached is not None and self.cached.sequence.context < needed
 
-    @property
-    def grown_context(self) -> int:
-        """The context that leaves the sequence room for a good many more steps."""
+    def grown_context(self, shared_length: int = 0) -> int:
+        """Returns the context that leaves the sequence room for a good many more steps."""
         length = self.task.length
-        growth = max(_MIN_GROWTH_TOKENS, length // _GROWTH_DIVISOR)
+        growth = max(_MIN_GROWTH_TOKENS, (length - shared_length) // _GROWTH_DIVISOR)
         return min(self.max_context, length + _LOOKAHEAD_TOKENS + growth)
 
     @property
@@ -166,9 +166,9 @@ class Admission:
         }
 
     def _swap_out(self, entry: Entry) -> None:
-        assert entry.cached
+        assert entry.cached and self.prefix_cache
         entry.task.leave_branch()
-        entry.swapped = entry.cached.swap_out()
+        entry.swapped = self.prefix_cache.swap_out(entry.cached)
         entry.cached = None
         self.running.remove(entry)
         self.waiting.appendleft(entry)
@@ -196,7 +196,8 @@ class Admission:
         """Gives each awaited task's sequence room for another step."""
         while entry := self._next_to_grow():
             try:
-                entry.task.sequence.resize(entry.grown_context)
+                sequence = entry.task.sequence
+                sequence.resize(entry.grown_context(sequence.shared_length))
             except OutOfMemoryError:
                 if self._pending:  # No sequence can be evicted while its rows are queued.
                     self._pending.collect()
@@ -276,7 +277,7 @@ class Admission:
             task.attach(task.sequence, [], can_verify=engine.base_batch_rows > 1)
             return
 
-        need = ContextNeed(entry.grown_context, entry.max_context) if swapped else task.need
+        need = ContextNeed(entry.grown_context(), entry.max_context) if swapped else task.need
         self._unload_if_unsuited(need)
         # A sequence that has run without the drafter lacks the drafter's KV cache.
         has_swapped = any(other.swapped for other in self.waiting.copy())
@@ -291,14 +292,14 @@ class Admission:
         next_prompts = [other.task.reusable_prompt for other in awaited]
         # A lone task takes all its memory at once, so that no other program can take it halfway.
         is_alone = not (next_prompts or self.running or entry.consumer.expects_others)
-        context = entry.grown_context
+        prompt = swapped.shared_prompt if swapped else task.reusable_prompt
+        context = entry.grown_context(prefix_cache.cached_length(prompt))
         if is_alone:
             context = max(context, engine.context_before_reload(entry.max_context))
         if swapped:
             entry.cached = prefix_cache.swap_in(swapped, context)
             entry.swapped = None
         else:
-            prompt = task.reusable_prompt
             entry.cached = prefix_cache.acquire(prompt, context, task.marks, next_prompts)
 
         sequence = entry.cached.sequence

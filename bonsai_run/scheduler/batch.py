@@ -32,6 +32,9 @@ class Batch:
         return any(member.task.params.is_masked for member in self.members)
 
     def masks(self) -> list[Mask | None]:
+        sources = [source for task, _ in self.members if (source := task.mask_source())]
+        if sources:
+            sources[0].compute_with(sources[1:])
         return [mask for task, drafts in self.members for mask in task.masks(drafts)]
 
 

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from bonsai_run.engine import Engine, Sequence, Snapshot
 from bonsai_run.errors import OutOfMemoryError
-from bonsai_run.files.packs import Bytes
+from bonsai_run.scheduler.swap import SavedPart, SwappedSequence
 
 MIN_SNAPSHOT_GAIN = 16  # A snapshot costs a pass, so it must save this many tokens.
 COMPARED_PROMPTS = 8  # A new prompt is compared with this many earlier ones, and as many that wait.
@@ -64,14 +65,6 @@ class SnapshotMarks(NamedTuple):
         return self._replace(last_turn_end=0) if policy is SnapshotPolicy.SHARED_ONLY else self
 
 
-class SwappedSequence(NamedTuple):
-    """A sequence in the host's memory. Prefilling its tokens again would change their bits."""
-
-    tokens: list[int]
-    pieces: list[Bytes]
-    pieces_without_drafter: list[Bytes]  # The weights may be loaded again in the meantime.
-
-
 class CachedSequence:
     """A sequence, with its snapshots along the last prompt that it prefilled."""
 
@@ -115,15 +108,6 @@ class CachedSequence:
             return False
         return self.planned_snapshots[0] <= self._reusable_length(prompt)
 
-    def swap_out(self) -> SwappedSequence:
-        """Copies the sequence to the host's memory, and marks it as idle."""
-        sequence = self.sequence
-        pieces = []
-        if sequence.tokens:
-            pieces = [piece.copy() for piece in sequence.save(sequence.snapshot())]
-        self.is_busy = False
-        return SwappedSequence(list(sequence.tokens), pieces, sequence.without_drafter(pieces))
-
 
 class PrefixStore(Protocol):
     """Keeps a prompt's snapshots between runs. `prompt_cache.PromptCache` is the one kind."""
@@ -148,6 +132,8 @@ class PrefixCache:
         self.sequences: list[CachedSequence] = []  # The most recently acquired comes last.
         self._open_store = open_store
         self._store: PrefixStore | None = None  # It is open from the first prompt until `save`.
+        # Swapped sequences hold a common prefix once in the host's memory too. Its tokens name it.
+        self._saved_prefixes: WeakValueDictionary[bytes, SavedPart] = WeakValueDictionary()
 
     def _drop(self, cached: CachedSequence) -> None:
         self.sequences.remove(cached)
@@ -180,19 +166,39 @@ class PrefixCache:
         useful = (cached for cached in distinct if covered[cached])
         return max(useful, key=lambda cached: (covered[cached], not cached.is_busy), default=None)
 
-    def _open_sequence(self, context: int) -> CachedSequence:
-        cached = CachedSequence(self.engine.open_sequence(context))
-        self.sequences.append(cached)
+    def cached_length(self, prompt: np.ndarray) -> int:
+        """Returns how many of the prompt's tokens a sequence could supply."""
+        source = self._best_source(prompt)
+        return covered_length(source.snapshots_for(prompt)) if source else 0
+
+    def _recycle(
+        self,
+        cached: CachedSequence,
+        source: CachedSequence | None,
+        prompt: np.ndarray,
+        context: int,
+    ) -> CachedSequence:
+        """Makes an idle sequence hold what `source` has of the prompt, with room for `context`."""
+        snapshots = source.snapshots_for(prompt) if source else []
+        if cached is not source:
+            cached.snapshots = []  # It loses its tokens even if there is no room.
+        if source:
+            cached.sequence.continue_from(snapshots[-1], source.sequence, context)
+        else:
+            cached.sequence.clear(context)
+        cached.snapshots = snapshots
         return cached
 
-    def _recycle(self, idle: CachedSequence, is_source: bool, context: int) -> CachedSequence:
-        """Gives an idle sequence room for `context` tokens."""
-        if idle.sequence.context < context and not is_source:
-            # Emptying it first spares copying tokens that are about to be overwritten.
-            idle.snapshots = []
-            idle.sequence.clear()
-        idle.sequence.resize(max(context, idle.sequence.context))
-        return idle
+    def _open_sequence(
+        self, source: CachedSequence | None, prompt: np.ndarray, context: int
+    ) -> CachedSequence:
+        cached = CachedSequence(self.engine.open_sequence(0))
+        self.sequences.append(cached)
+        try:
+            return self._recycle(cached, source, prompt, context)
+        except OutOfMemoryError:
+            self._drop(cached)
+            raise
 
     def _cheapest_to_overwrite(
         self, prompt: np.ndarray, source: CachedSequence | None
@@ -212,18 +218,18 @@ class PrefixCache:
         return idle[0] if len(idle) >= _MAX_VALUABLE_IDLE else None
 
     def _sequence_for(self, prompt: np.ndarray, context: int) -> CachedSequence:
-        """Returns an idle or new sequence with room for `context` tokens."""
+        """Returns an idle or new sequence that holds as much of the prompt as is cached."""
         source = self._best_source(prompt)
         cheapest = self._cheapest_to_overwrite(prompt, source)
         with suppress(OutOfMemoryError):
             if cheapest:
-                return self._recycle(cheapest, cheapest is source, context)
-            return self._open_sequence(context)
+                return self._recycle(cheapest, source, prompt, context)
+            return self._open_sequence(source, prompt, context)
         # Any idle sequence will do now. The one that holds this prompt's prefix is tried last.
         for cached in sorted(self._idle(), key=lambda cached: cached is source):
             with suppress(OutOfMemoryError):
-                return self._recycle(cached, cached is source, context)
-        return self._open_sequence(context)
+                return self._recycle(cached, source, prompt, context)
+        return self._open_sequence(source, prompt, context)
 
     def _plan_snapshots(
         self,
@@ -265,18 +271,8 @@ class PrefixCache:
             other_prompts += self._store.prefixes()
 
         cached = self._sequence_for(prompt, context)
-        source = self._best_source(prompt)
-        cached.snapshots = source.snapshots_for(prompt) if source else []
         cached.prompt = prompt
         cached.planned_snapshots = []
-        if source:
-            cached.sequence.restore(cached.snapshots[-1], source.sequence)
-        else:
-            cached.sequence.clear()
-        # Without shrinking, each sequence would end up as large as the largest task's.
-        if cached.sequence.context > 2 * context + _VALUABLE_TOKENS:
-            with suppress(OutOfMemoryError):
-                cached.sequence.resize(context)
         if self._store:
             self._store.load(cached)
         if marks:
@@ -287,12 +283,37 @@ class PrefixCache:
         cached.is_busy = True
         return cached
 
+    def _last_shared_snapshot(self, cached: CachedSequence) -> Snapshot | None:
+        others = (other for other in self.sequences if other is not cached)
+        of_others = {snapshot for other in others for snapshot in other.snapshots}
+        return next(filter(of_others.__contains__, reversed(cached.snapshots)), None)
+
+    def swap_out(self, cached: CachedSequence) -> SwappedSequence:
+        """Copies a sequence to the host's memory, and marks it as idle."""
+        sequence = cached.sequence
+        swapped = SwappedSequence()
+        if shared := self._last_shared_snapshot(cached):
+            key = cached.prompt[: shared.length].tobytes()
+            swapped.shared = self._saved_prefixes.get(key) or SavedPart.of(sequence, 0, shared)
+            self._saved_prefixes[key] = swapped.shared
+        start = shared.length if shared else 0
+        if len(sequence.tokens) > start:
+            swapped.rest = SavedPart.of(sequence, start, sequence.snapshot())
+        cached.is_busy = False
+        return swapped
+
     def swap_in(self, swapped: SwappedSequence, context: int) -> CachedSequence:
-        """Returns a busy sequence that holds what `CachedSequence.swap_out` copied."""
-        cached = self.acquire(np.zeros(0, np.int32), context, None, [])
-        pieces = swapped.pieces if self.engine.max_drafts else swapped.pieces_without_drafter
-        if swapped.tokens:
-            cached.sequence.load(swapped.tokens, lambda index, out: np.copyto(out, pieces[index]))
+        """Returns a busy sequence that holds what `swap_out` copied."""
+        cached = self.acquire(swapped.shared_prompt, context, None, [])
+        has_drafter = self.engine.max_drafts > 0
+        if swapped.shared and len(cached.sequence.tokens) < len(swapped.shared.tokens):
+            cached.is_busy = False  # It stays so if there is no room.
+            self._recycle(cached, None, cached.prompt, context)
+            cached.is_busy = True
+            swapped.shared.load_into(cached.sequence, has_drafter)
+            cached.take_snapshot()
+        if swapped.rest:
+            swapped.rest.load_into(cached.sequence, has_drafter)
         return cached
 
     def save(self) -> None:

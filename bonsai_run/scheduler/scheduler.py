@@ -287,7 +287,7 @@ class Scheduler:
         depth = sum(len(task.history) for task in tasks) // len(tasks)
         batch_rows = self._batch_rows(len(tasks), depth)
         tasks.sort(key=lambda task: (task.pending_steps, -task.steering.room))
-        tasks = tasks[:batch_rows]
+        tasks = sorted(tasks[:batch_rows], key=lambda task: task.sequence.sharing_key)
         free_rows = batch_rows - len(tasks)  # Drafts may take these without a wider kind of step.
         costs = DraftCosts(engine.times, len(tasks), depth)
         # A step costs much the same however full it is, so all tasks wait for one that must.

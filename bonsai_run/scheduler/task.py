@@ -16,6 +16,7 @@ from bonsai_run.engine import (
     DecodeRow,
     LogitsSink,
     Mask,
+    MaskSource,
     PrefillChunk,
     Probe,
     Progress,
@@ -79,6 +80,10 @@ class Steering(Protocol):
 
     def take_scores(self, scores: list[Scores]) -> list[int]:
         """Takes the probe's scores, and returns any tokens that the sequence continues with."""
+
+    def mask_source(self) -> MaskSource | None:
+        """Returns what the next token's mask will come from, if that takes time."""
+        return None
 
     def masks(self, drafts: list[int]) -> list[Mask | None]:
         """Returns the mask for the next token, and the mask after each draft."""
@@ -382,6 +387,9 @@ class Task:
         rows = [DecodeRow(self.sequence, self.history[-1], self.params)]
         rows += [DecodeRow(self.sequence, token, self.params, is_draft=True) for token in drafts]
         return rows
+
+    def mask_source(self) -> MaskSource | None:
+        return None if self.is_done else self.steering.mask_source()
 
     def masks(self, drafts: list[int]) -> list[Mask | None]:
         """Returns a mask or None for the task's row, and for each draft behind it."""

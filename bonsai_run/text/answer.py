@@ -8,7 +8,16 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from bonsai_run.engine import Mask, Probe, Sampled, SampleParams, Scores, TokenLogprobs, ignore
+from bonsai_run.engine import (
+    Mask,
+    MaskSource,
+    Probe,
+    Sampled,
+    SampleParams,
+    Scores,
+    TokenLogprobs,
+    ignore,
+)
 from bonsai_run.errors import Json, warn
 from bonsai_run.options.request import Request
 from bonsai_run.options.sampling import Sampling
@@ -180,6 +189,9 @@ class Answer:
         if self._chosen and not self.probe:
             self.has_whole_choice = self._force(self._chosen) >= len(self._chosen) - 1
         return self.tokens[start:]
+
+    def mask_source(self) -> MaskSource | None:
+        return self.guide.mask_source(self.tokens) if self.guide else None
 
     def masks(self, drafts: list[int]) -> list[Mask | None]:
         if not self.guide:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from bonsai_run.engine import Mask
+from bonsai_run.engine import Mask, MaskSource
 from bonsai_run.errors import BonsaiError, about, parse_json
 from bonsai_run.options.request import Request
 from bonsai_run.options.sampling import Sampling
@@ -32,7 +32,7 @@ def mask_of(tokens: list[int], tokenizer: Tokenizer) -> Mask:
     return mask
 
 
-class Matcher(Protocol):
+class Matcher(MaskSource, Protocol):
     """Follows an answer's tokens through a constraint."""
 
     @property
@@ -164,6 +164,9 @@ class Guide:
         """Returns whether the matcher alone decides the next token."""
         first_stage = self._answer_start if self._call_token is None else self._inside_answer
         return self._seek(tokens, []) and self._stage >= first_stage
+
+    def mask_source(self, tokens: list[int]) -> MaskSource | None:
+        return self.matcher if self._is_in_matcher(tokens) else None
 
     def forced_tokens(self, tokens: list[int]) -> list[int]:
         return self.matcher.forced_tokens() if self._is_in_matcher(tokens) else []

@@ -4,8 +4,8 @@ import json
 import math
 import re
 import time
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from bonsai_run.text.gbnf import closes_thinking, to_lark
 from bonsai_run.text.tokenizer import Tokenizer
 
 try:
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+    from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 except ImportError as error:
     raise missing_extra("a schema or grammar", "schema", error) from error
 
@@ -50,8 +50,8 @@ _JSON_STYLE: Any = {
     "lenient": True,
     "coerce_one_of": True,
 }
-_ALWAYS_HIDDEN_SECONDS = 3e-4  # Even a small model's step hides a mask that is this quick.
-_HIDDEN_PAUSES = 3  # A mask also counts as hidden within this multiple of the pause before it.
+_PARALLEL_MASKS = 4  # Fewer masks are not worth waking other threads for.
+_HIDDEN_PAUSES = 3  # A step hides a mask that takes up to this multiple of the pause before it.
 
 
 def _cause_in_one_line(message: str) -> str:
@@ -143,12 +143,20 @@ class _VocabularyTrie:
     def note_mask(self, start: float, end: float) -> None:
         """Counts the part of a mask's time that held up a step, and builds the slices when due."""
         pause = start - self._last_mask_end  # It is short if masks are what the steps wait for.
-        hidden = max(_ALWAYS_HIDDEN_SECONDS, _HIDDEN_PAUSES * pause)
-        self._seconds_until_slices -= max(0, end - start - hidden)
+        self._seconds_until_slices -= max(0, end - start - _HIDDEN_PAUSES * pause)
         self._last_mask_end = end
         if self._seconds_until_slices < 0:
             self._seconds_until_slices = math.inf
             self.current = self.current.with_slices(LLTokenizer.general_slices())
+
+
+@lru_cache(4)
+def _compiled(lark: str, trie: LLTokenizer) -> LLMatcher:
+    """Returns a matcher to copy. A job's items share a grammar, and a copy is 20 times quicker."""
+    return LLMatcher(trie, lark, log_level=0, limits=_LIMITS)
+
+
+_thread_pool = cache(LLExecutor)
 
 
 class GrammarMatcher:
@@ -159,6 +167,7 @@ class GrammarMatcher:
         self._shared_trie = _VocabularyTrie(tokenizer)
         self._tokens: list[int] = []
         self._mask_words = -(-tokenizer.vocabulary // 32)  # llguidance may give one more.
+        self._mask: Mask | None = None  # It is kept until the next token is taken or undone.
         self._restart()
         self.mask()  # Some grammars fail only at their first mask.
         if self.failure:
@@ -166,7 +175,7 @@ class GrammarMatcher:
 
     def _restart(self) -> None:
         self._trie = self._shared_trie.current
-        self._matcher = LLMatcher(self._trie, self._lark, log_level=0, limits=_LIMITS)
+        self._matcher = _compiled(self._lark, self._trie).deep_copy()
         self._matcher.try_consume_tokens(self._tokens)
 
     @property
@@ -182,19 +191,39 @@ class GrammarMatcher:
         is_allowed = bool(self._matcher.try_consume_tokens([token]))
         if is_allowed:
             self._tokens.append(token)
+            self._mask = None
         return is_allowed
 
     def undo(self) -> None:
         self._tokens.pop()
+        self._mask = None
         self._matcher.rollback(1)
 
-    def mask(self) -> Mask:
+    def _use_current_trie(self) -> None:
         if self._trie is not self._shared_trie.current and not self.failure:
             self._restart()
+
+    def mask(self) -> Mask:
+        if self._mask is None:
+            self._use_current_trie()
+            start = time.perf_counter()
+            self._mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, self._mask_words)
+            self._shared_trie.note_mask(start, time.perf_counter())
+        return self._mask
+
+    def compute_with(self, others: list[Self]) -> None:
+        due = [matcher for matcher in (self, *others) if matcher._mask is None]
+        if len(due) < _PARALLEL_MASKS:
+            return
+        for matcher in due:
+            matcher._use_current_trie()
+        masks = np.empty((len(due), self._mask_words), np.uint32)
+        places = [(matcher._matcher, index) for index, matcher in enumerate(due)]
         start = time.perf_counter()
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, self._mask_words)
+        _thread_pool().unsafe_compute_mask_ptr(places, masks.ctypes.data, masks[0].nbytes, len(due))
         self._shared_trie.note_mask(start, time.perf_counter())
-        return mask
+        for matcher, mask in zip(due, masks, strict=True):
+            matcher._mask = mask
 
     def forced_tokens(self) -> list[int]:
         return self._matcher.compute_ff_tokens()

@@ -6,19 +6,37 @@
 
 static_assert(KV_BLOCK == 32, "a scale serves four pieces");
 
+// It is below any score, and finite, so that a tile in which a query has no key changes nothing.
+constexpr float NO_SCORE = -1e37f;
+
+// A sequence may read its first positions from a prefix that it shares. It writes only to its tail.
+DEVICE KvSegment tail_of(const Row& row) { return {row.kv, row.capacity, row.prefix_length}; }
+DEVICE KvSegment segment_at(const Row& row, int position) {
+    return position < row.prefix_length ? KvSegment{row.prefix, row.prefix_capacity, 0} : tail_of(row);
+}
+
+// One head's keys or values in one segment. Its pointers are to where position 0 would lie.
 struct KvCache {
     u8* codes;
     u16* scales;
     int type;
 
-    DEVICE KvCache(const Shape& shape, const AttentionLayer& layer, const Row& row, bool is_keys, int kv_head)
+    DEVICE KvCache(const Shape& shape, const AttentionLayer& layer, const KvSegment& segment, bool is_keys, int kv_head)
         : type(is_keys ? shape.key_type : shape.value_type) {
-        const u64 pieces = u64(row.capacity) * (shape.head_size / 8);
-        u8* start = row.kv + u64(row.capacity) * (is_keys ? layer.keys : layer.values);
-        codes = start + kv_head * pieces * piece_bytes();
-        scales = (u16*)(start + shape.kv_heads * pieces * piece_bytes()) + kv_head * pieces / 4;
+        const int row = shape.head_size / 8;
+        const long long first = (long long)(kv_head * segment.capacity - segment.start) * row;
+        u8* plane = segment.kv + u64(segment.capacity) * (is_keys ? layer.keys : layer.values);
+        codes = plane + first * piece_bytes();
+        scales = (u16*)(plane + u64(shape.kv_heads * segment.capacity) * (row * piece_bytes())) + (first >> 2);
     }
     DEVICE int piece_bytes() const { return 16 >> type; }
+
+    DEVICE int key_bytes(const Shape& shape) const { return shape.head_size / 8 * piece_bytes(); }
+
+    // A whole warp asks for the codes of some positions in L2.
+    DEVICE void prefetch(const Shape& shape, int first, int count) const {
+        prefetch_range(codes + first * key_bytes(shape), count * key_bytes(shape));
+    }
 
     // Starts loading N pieces: `first + offset(i)` if `wanted(i)`, else zeros. A quantised piece has its scale in z.
     template <int N, class Offset, class Wanted>

@@ -2,7 +2,8 @@
 #pragma once
 #include "common/warp.cuh"
 
-DEVICE int* tokens_of(const Row& row) { return (int*)row.kv; }
+// A tail starts with its tokens, and those of the prefix lie in front of it.
+DEVICE int* tokens_of(const Row& row) { return (int*)row.kv - row.prefix_length; }
 
 // More than STEP_ROWS rows take several tables, end to end.
 DEVICE const Row& row_of(const StepTable* tables, u32 index) {

@@ -33,10 +33,11 @@ template <int D> DEVICE void append_heads(const AttentionArgs& args) {
     if (is_query)
         store_halves(args.queries + (token * shape.heads + head) * D, x);
     else
-        KvCache(shape, args.layer, sequence, !is_value, past_queries % shape.kv_heads).store(position, x);
+        KvCache(shape, args.layer, tail_of(sequence), !is_value, past_queries % shape.kv_heads).store(position, x);
 }
 
 constexpr int KEY_TILES = FLASH_KEYS / TILE_SIZE;
+static_assert(PREFIX_ALIGNMENT % FLASH_KEYS == 0, "a tile lies in one segment");
 
 // FLASH_KEYS keys or values on their way from the cache to shared memory, where they are fp16 whatever its type.
 template <int D> struct CacheTile {
@@ -63,7 +64,7 @@ template <int D> struct CacheTile {
 
 // The running softmax of a lane's two rows.
 template <int D> struct Softmax {
-    float top[2] = {-infinity(), -infinity()};
+    float top[2] = {NO_SCORE, NO_SCORE};
     float total[2] = {};
 
     // Turns scores into weights, and rescales the earlier sums to match.
@@ -97,9 +98,31 @@ template <int D> struct Softmax {
     }
 };
 
+// The splits' results lie behind the output, and after them the log2 of each one's softmax denominators.
+DEVICE float* split_results(const AttentionArgs& args, int split) {
+    return args.output + (1 + split) * args.tokens * args.shape.heads * args.shape.head_size;
+}
+DEVICE float* split_weights(const AttentionArgs& args, int split) {
+    return split_results(args, args.splits) + split * args.tokens * args.shape.heads;
+}
+
+// A block joins the splits of one head of one token, with a thread for each channel.
+DEVICE void join_flash_splits(const AttentionArgs& args) {
+    const float exponent = lane_id() < args.splits ? split_weights(args, lane_id())[blockIdx.x] : -infinity();
+    const float weight = fast_exp2(exponent - lane_max(exponent));
+    const int at = blockIdx.x * blockDim.x + threadIdx.x;
+    float sum = 0;
+#pragma unroll 8
+    for (int split = 0; split < args.splits; ++split)
+        sum = fmaf(from_lane(weight, split), split_results(args, split)[at], sum);
+    args.output[at] = __fdividef(sum, lane_sum(weight));
+}
+
 // A block takes up to FLASH_QUERIES pairs of token and query head that share a KV head, 16 to a warp. Tiles of keys
 // start at fixed positions and hidden keys weigh exactly nothing, so a token's bits do not depend on its batch.
-template <int D> DEVICE void flash(const AttentionArgs& args) {
+//
+// A drafter has too few queries to fill a card, so it SPLITS the keys, and `join_splits` adds up the results.
+template <int D, bool SPLITS = false> DEVICE void flash(const AttentionArgs& args) {
     constexpr int ROW = D / 8;
     const Halves queries = {shared_memory(), FLASH_QUERIES};
     const Halves keys = {queries.start + FLASH_QUERIES * D * sizeof(u16), FLASH_KEYS};
@@ -107,25 +130,33 @@ template <int D> DEVICE void flash(const AttentionArgs& args) {
     const Shape& shape = args.shape;
     const int group = shape.query_group;
     const int kv_head = blockIdx.x % shape.kv_heads;
-    const PrefillChunk chunk =
-        prefill_chunk_of(args.chunks, (gridDim.x - 1 - blockIdx.x) / shape.kv_heads,  // The longest come first.
-                         [&](int tokens) { return (tokens * group + args.block_queries - 1) / args.block_queries; });
+    const int splits = SPLITS ? args.splits : 1;
+    const int split = blockIdx.x / shape.kv_heads % splits;
+    const PrefillChunk chunk = prefill_chunk_of(
+        args.chunks, (gridDim.x - 1 - blockIdx.x) / shape.kv_heads / splits,  // The longest come first.
+        [&](int tokens) { return (tokens * group + args.block_queries - 1) / args.block_queries; });
     if (!chunk.row) return;
     const Row& sequence = *chunk.row;
     const int block_row = chunk.item * args.block_queries;
     const int end_row = min(block_row + args.block_queries, chunk.tokens * group);
     const int start = sequence.position + args.offset;
     // With a window, the tokens are a drafter's block, and all see each other.
-    const int length = start + (args.window ? chunk.tokens : (end_row - 1) / group + 1);
-    const int first_key = args.window ? max(0, start - args.window) : 0;
+    int length = start + (args.window ? chunk.tokens : (end_row - 1) / group + 1);
+    int first_key = args.window ? max(0, start - args.window) / FLASH_KEYS * FLASH_KEYS : 0;
+    if (SPLITS) {
+        const int split_keys = (length - first_key + splits * FLASH_KEYS - 1) / (splits * FLASH_KEYS) * FLASH_KEYS;
+        first_key += split * split_keys;
+        length = min(length, first_key + split_keys);
+    }
     const bool has_rows = TIER >= 90 || block_row + warp_id() * TILE_SIZE < end_row;  // Other warps only copy tiles.
     auto row_of = [&](int half) { return block_row + warp_id() * TILE_SIZE + 8 * half + tile_row(); };
     auto head_of = [&](int row) {
         return ((chunk.first + row / group) * shape.heads + kv_head * group + row % group) * D;
     };
 
-    const KvCache key_cache(shape, args.layer, sequence, true, kv_head);
-    const KvCache value_cache(shape, args.layer, sequence, false, kv_head);
+    KvCache key_cache(shape, args.layer, segment_at(sequence, first_key), true, kv_head);
+    KvCache value_cache(shape, args.layer, segment_at(sequence, first_key), false, kv_head);
+    const int last_of_prefix = sequence.prefix_length - FLASH_KEYS;
     CacheTile<D> staged;
     staged.request(key_cache, first_key, length);
 #pragma unroll 8
@@ -140,6 +171,10 @@ template <int D> DEVICE void flash(const AttentionArgs& args) {
     Tile sums[D / TILE_SIZE] = {};
     Softmax<D> softmax;
     for (int first = first_key; first < length; first += FLASH_KEYS) {
+        if (first == last_of_prefix) {  // This turn requests the tail's first tile.
+            key_cache = {shape, args.layer, tail_of(sequence), true, kv_head};
+            value_cache = {shape, args.layer, tail_of(sequence), false, kv_head};
+        }
         Tile scores[KEY_TILES] = {};
         Left weights[KEY_TILES];
         if (has_rows) start_dots<D>(scores, queries, keys);
@@ -168,9 +203,12 @@ template <int D> DEVICE void flash(const AttentionArgs& args) {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const float scale = __fdividef(1, sum_of_row(softmax.total[half]));
+        const float total = sum_of_row(softmax.total[half]);
+        const float scale = SPLITS && !total ? 0 : __fdividef(1, total);
         if (row_of(half) >= end_row) continue;
-        float* out = args.output + head_of(row_of(half)) + tile_column();
+        const int head = head_of(row_of(half));
+        float* out = (SPLITS ? split_results(args, split) : args.output) + head + tile_column();
+        if (SPLITS) split_weights(args, split)[head / D] = softmax.top[half] + __log2f(total);
 #pragma unroll
         for (int n = 0; n < D / 8; ++n)
             *(float2*)(out + 8 * n) = {sums[n / 2][n % 2][2 * half] * scale, sums[n / 2][n % 2][2 * half + 1] * scale};

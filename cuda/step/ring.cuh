@@ -149,8 +149,8 @@ OP void prefetch_cache(const Phase& phase) {
     if (!split || split > step.max_splits) return;
     for (int first = (split - 1) * tile; first < min(row.position, tiles * stride); first += stride)
         for (int is_keys = 1; is_keys >= 0; --is_keys) {
-            const KvCache cache(step, phase.attention, row, is_keys, first_item() % step.kv_heads);
-            const int key_bytes = step.head_size / 8 * cache.piece_bytes();
+            const KvCache cache(step, phase.attention, segment_at(row, first), is_keys, first_item() % step.kv_heads);
+            const int key_bytes = cache.key_bytes(step);
             prefetch_paced(cache.codes + first * key_bytes, min(tile, row.position - first) * key_bytes);
         }
 }

@@ -131,7 +131,10 @@ def test_a_changed_source_has_other_binaries(tmp_path, monkeypatch):
         patch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / "cuda"))
         with open(tmp_path / "cuda" / "prompt" / "halves.cuh", "a") as file:
             file.write("\n")
-        assert [module for module, name in names().items() if name != before[module]] == ["prefill"]
+        assert [module for module, name in names().items() if name != before[module]] == [
+            "prefill",
+            "draft",
+        ]
         patch.setattr(build, "_header", lambda: "")
         assert not set(names().values()) & set(before.values())
     assert names() == before

@@ -76,7 +76,9 @@ class Inspector:
 
     def aim_at(self, tokens):
         """Puts the tokens at the position, and the sequence into the table."""
-        self.stream.write(self.sequence.kv.part(4 * self.position), np.array(tokens, np.int32))
+        self.stream.write(
+            self.sequence.cache.ids(self.position, len(tokens)), np.array(tokens, np.int32)
+        )
         draws, buffers = (
             (encode.row_params(SampleParams(), self.config.vocabulary),),
             self.engine.buffers,
@@ -237,7 +239,9 @@ class Inspector:
             elif op.kind == OpKind.ARGMAX:
                 logits = self.read("logits", np.float32, self.config.vocabulary)
                 assert (
-                    self.stream.read(self.sequence.kv, np.int32, self.position + 2)[-1]
+                    self.stream.read(self.sequence.cache.tail.memory, np.int32, self.position + 2)[
+                        -1
+                    ]
                     == logits.argmax()
                 )
             elif op.matrix:
@@ -494,7 +498,7 @@ def test_end_of_the_largest_context_with_offsets_past_2_gib(device, tmp_path):
             inspector.sequence.plane(plane).size > 1 << 31
             for plane in engine.plan.sequence.planes[1:]
         )
-        engine.stream.zero(inspector.sequence.kv)
+        engine.stream.zero(inspector.sequence.cache.tail.memory)
         inspector.position = 262_140
         inspector.check_pass([1, 2, 3])
         inspector.check_step(4)

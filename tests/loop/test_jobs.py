@@ -23,7 +23,7 @@ from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.fit import fit_geometry, total_size
 from bonsai_run.gpu.wide import wide_sizes
 from bonsai_run.options.settings import MTP
-from bonsai_run.scheduler.prefix_cache import CachedSequence
+from bonsai_run.scheduler.prefix_cache import PrefixCache
 from bonsai_run.scheduler.task import Consumer, Task
 from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_lines, batch, cli
 from tests.support.devices import GPUS, devices
@@ -154,7 +154,7 @@ def test_fewer_run_when_vram_is_short(sequences, device, checkpoint_of, monkeypa
 
 @pytest.fixture
 def swaps(monkeypatch):
-    return record_calls(monkeypatch, CachedSequence, "swap_out", id)
+    return record_calls(monkeypatch, PrefixCache, "swap_out", id)
 
 
 @devices("emulator", "gpu", "gpu-70-28")

@@ -10,10 +10,11 @@ from bonsai_run.engine import WIDE_ROWS, DecodeRow, KvTypes, SampleParams
 from bonsai_run.gpu.plan import COMPACT_EVICTIONS
 from bonsai_run.options.sampling import Sampling
 from bonsai_run.scheduler.batch import PendingBatches
-from bonsai_run.scheduler.task import FixedLength, Task
+from bonsai_run.scheduler.task import Task
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.loop import (
     TOKENS,
+    KeepingLogprobs,
     check_against_plain,
     force_logits,
     prefill,
@@ -26,15 +27,6 @@ from tests.support.models import CASES
 
 pytestmark = pytest.mark.usefixtures("folds_early")
 SAMPLED = Sampling(temperature=1.5, presence_penalty=0.5, seed=3)
-
-
-class KeepingLogprobs(FixedLength):
-    """Keeps each token's logprobs, where `FixedLength` keeps only the token."""
-
-    def take(self, sampled):
-        tokens = super().take(sampled)
-        self.tokens[-1] = sampled
-        return tokens
 
 
 def check_mixed(engine, prompts, counts, monkeypatch):

@@ -26,6 +26,15 @@ def collecting_warnings():
             ]
 
 
+class KeepingLogprobs(FixedLength):
+    """Keeps each token's logprobs, where `FixedLength` keeps only the token."""
+
+    def take(self, sampled):
+        tokens = super().take(sampled)
+        self.tokens[-1] = sampled
+        return tokens
+
+
 def task_on(sequence, prompt, max_tokens, params=ARGMAX, **options):
     return Task(prompt, FixedLength(max_tokens), params, sequence=sequence, **options)
 

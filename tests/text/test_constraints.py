@@ -14,10 +14,12 @@ import pytest
 import bonsai_run
 from bonsai_run import Sampling, Speculation
 from bonsai_run.engine import ContextNeed
+from bonsai_run.files import packs
+from bonsai_run.files.synth import RandomModel
 from tests.support.command import CPU, QUESTION, THINKING, as_json, batch, cli
 from tests.support.devices import devices
 from tests.support.loop import bits, cold
-from tests.support.models import write_scripted
+from tests.support.models import cut, write_scripted
 
 jsonschema, pydantic, _ = map(pytest.importorskip, ("jsonschema", "pydantic", "llguidance"))
 SHORT = {"type": "string", "maxLength": 6}
@@ -150,6 +152,23 @@ def test_a_vocabulary_that_fills_its_last_word_of_the_mask(device, on_device, tm
     with bonsai_run.load(write_scripted(tmp_path / "model.gguf", "ab"), device=on_device) as model:
         assert model.tokenizer.vocabulary % 32 == 0
         assert model.generate([1], json_schema={"const": 7}, max_tokens=1).read() == "7"
+
+
+@pytest.mark.parametrize("vocabulary", [301, 320])
+def test_masks_that_are_computed_together_equal_lone_ones(vocabulary, tmp_path):
+    from bonsai_run.text.grammar import GrammarMatcher
+
+    shape = cut("4B", 1, vocabulary, hidden=128, feed_forward=128)
+    tokenizer = bonsai_run.load(RandomModel(shape, packs.Q1_0).write(tmp_path / "m")).tokenizer
+    text = tokenizer.encode('{"name": "abc"}')
+    lark = 'start: "{\\"name\\": " %json {"type": "string", "maxLength": 4} "}"'
+    lone, together = ([GrammarMatcher(lark, tokenizer) for _ in text] for _ in range(2))
+    for matchers in (lone, together):
+        for index, matcher in enumerate(matchers):
+            assert all(map(matcher.take, text[: index + 1]))
+    together[0].compute_with(together[1:])
+    for matcher, other in zip(together, lone, strict=True):
+        assert np.array_equal(matcher._mask, other.mask())
 
 
 def test_it_thinks_freely_first_and_keys_keep_their_order(demo):
@@ -346,8 +365,12 @@ def test_an_answer_that_breaks_what_decoding_cannot_enforce_fails():
     assert out == "[1, 1]\n" and "non-unique" in err
 
 
-@pytest.mark.parametrize(("pause", "is_built"), [(1e-4, True), (1e-3, False)])
-def test_slices_are_built_only_for_masks_that_hold_up_the_steps(pause, is_built):
+@pytest.mark.parametrize(
+    ("pause", "seconds", "is_built"),
+    [(1e-4, 2e-3, True), (1e-3, 2e-3, False), (2e-5, 2.5e-4, True)],
+    ids=["slow", "hidden", "many quick ones in a wide step"],
+)
+def test_slices_are_built_only_for_masks_that_hold_up_the_steps(pause, seconds, is_built):
     from bonsai_run.text.grammar import GrammarMatcher
 
     matcher = GrammarMatcher(
@@ -357,5 +380,5 @@ def test_slices_are_built_only_for_masks_that_hold_up_the_steps(pause, is_built)
     trie, mask = matcher._shared_trie, matcher.mask().copy()
     plain, now = trie.current, time.perf_counter()
     for _ in range(1000):
-        trie.note_mask(now + pause, now := now + pause + 2e-3)
+        trie.note_mask(now + pause, now := now + pause + seconds)
     assert (trie.current is not plain) == is_built and np.array_equal(matcher.mask(), mask)

@@ -12,11 +12,13 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
 import bonsai_run
+from bonsai_run.loader import open_device
 
 RUNS = int(os.environ.get("RUNS", 3))
 TEXT = {"type": "string", "minLength": 500, "maxLength": 9000}
@@ -24,6 +26,14 @@ FIELDS = {
     "name": {"type": "string", "maxLength": 30},
     "quantity": {"type": "integer", "minimum": 0, "maximum": 999},
     "in_stock": {"type": "boolean"},
+}
+SHORT_TEXT = {"type": "string", "minLength": 20, "maxLength": 60}
+ADDRESS = dict.fromkeys(("name", "street", "city", "region", "country", "remark"), SHORT_TEXT)
+SIX_STRINGS = {
+    "type": "object",
+    "properties": ADDRESS,
+    "required": list(ADDRESS),
+    "additionalProperties": False,
 }
 RECORDS = {
     "type": "array",
@@ -50,7 +60,8 @@ COMMAND = [sys.executable, "-m", "bonsai_run"]
 def run(model, *arguments):
     """The seconds that it took, and its answers."""
     command = [*COMMAND, "-m", model, "--reasoning", "off", "--json", "-q"]
-    command += ["--spec-type", "none"]  # random models loop, which would flatter drafts
+    if "--spec-type" not in arguments:
+        command += ["--spec-type", "none"]  # Random models loop, which would flatter drafts.
     start = time.perf_counter()
     done = subprocess.run([*command, *arguments], stdin=subprocess.DEVNULL, capture_output=True)
     assert done.stdout, done.stderr
@@ -177,6 +188,35 @@ class Jobs:
         system = self._saved("system", text_of(self._tokenizer, 8000, 99))
         options = ("--lines", self._lines(16, 20, 20), "-sysf", system, "-n", "8", "--ignore-eos")
         self._time("16 lines that share 8,000 tokens, 8 out", *options)
+
+    def questions(self):
+        document = self._saved("doc", text_of(self._tokenizer, 16000, 96))
+        job = ("--lines", self._lines(64, 20, 20), "--doc", document, "-n", "128", "--ignore-eos")
+        self._time("64 questions on 16,000 tokens, 128 out", *job)
+        with closing(open_device(0)) as device:
+            taken = device.free_bytes() - 12 * 10**9
+            if taken > 0:
+                ballast = device.allocate(taken)
+                self._time("The same with 12 GB free", *job)
+                device.free(ballast)
+
+    def schemas(self):
+        job = ("--lines", self._lines(256, 40, 80), "--temp", "0.7", "-s", "1")
+        for name, others in (
+            ("under a schema of six strings", ("-j", json.dumps(SIX_STRINGS), "-n", "400")),
+            ("with no schema", ("-n", "160", "--ignore-eos")),
+        ):
+            runs = [run(self._model, *job, *others) for _ in range(RUNS)]
+            rate = statistics.median(
+                sum(len(answer["tokens"]) for answer in answers) / seconds
+                for seconds, answers in runs
+            )
+            print(f"256 sampled lines {name}: {rate:.0f} tokens out a second", flush=True)
+
+    def long_prompts(self):
+        job = ("--lines", self._lines(24, 3000, 3000), "-n", "8", "--ignore-eos")
+        self._time("24 prompts of 3,000 tokens, 8 out", *job)
+        self._time("The same with the default drafters", *job, "--spec-type", "auto")
 
     def cached(self):
         document = self._saved("doc", text_of(self._tokenizer, 32000, 98))

@@ -89,7 +89,11 @@ class EmulatedDevice:
         module, name = qualified_name.split(".")
         tier = self.card.tier
         architecture = min(self.architecture or tier, 90)  # Later ones only add instructions.
-        if module not in ("prefill", "wide"):  # The others differ on tier 90 only in assembly.
+        if module not in (
+            "prefill",
+            "wide",
+            "draft",
+        ):  # The others differ on tier 90 only in assembly.
             tier = min(tier, 80)
         return getattr(_library(module, tier, architecture), f"launch_{name}")
 

@@ -97,6 +97,7 @@ inline float fast_exp2(float x) { return exp2f(x); }
 #define __sinf sinf
 #define __log2f log2f
 #define __popc __builtin_popcount
+#define __ffs __builtin_ffs
 inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
     u32 result = 0;
     for (int i = 0; i < 4; ++i) result |= u32((u64(b) << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
