@@ -1,9 +1,11 @@
 """The interface of the CPU and GPU engines: sequences, prefill passes and decode steps."""
 
 from abc import ABC, abstractmethod
+from collections import abc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cache
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -18,6 +20,7 @@ WIDE_ROWS = 64  # No step takes more rows than this.
 TOKENS_PER_PREFILL_CHUNK = 64  # A pass takes one prefill chunk for each 64 tokens of its capacity.
 MAX_STOP_TOKENS = 8
 NO_TOKEN = -1
+UNSEEN_DRAFT = -2  # In a row, it stands for the sequence's queued draft for that position.
 KV_BLOCK = 32  # In a quantised KV cache, this many channels share a scale.
 VALUE_ROTATION = 64  # Quantised values are rotated in blocks of this size, and keys as whole heads.
 
@@ -314,6 +317,35 @@ class PendingStep(Protocol):
         """
 
 
+class DraftRequest(NamedTuple):
+    """What a draft model is asked for."""
+
+    anchor: int  # The sequence's next token.
+    length: int
+    min_probability: float = 0  # The drafts end before the first one that is less likely.
+    uses_short_head: bool = False  # See `Engine.add_to_short_head`.
+
+
+class QueuedDrafts(abc.Sequence[int]):
+    """Drafts that the device may still be working on. Looking at one waits for them.
+
+    The next step can verify them unseen, so that the device need not wait for the host.
+    """
+
+    def __init__(self, count: int, wait: Callable[[], list[int]]) -> None:
+        self._count = count
+        self.wait = cache(wait)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.wait()[index]
+
+
+Drafts = list[int] | QueuedDrafts
+
+
 class Meter:
     """What `bench` reads off a device, beside the time. The CPU offers none of it."""
 
@@ -333,6 +365,10 @@ class Meter:
         """Returns the bytes that a step of one row at that position moves through memory."""
         return None
 
+    def round_bytes(self, position: int, drafts: int, uses_short_head: bool) -> int | None:
+        """Returns the same for a round of the draft model's drafts."""
+        return None
+
 
 class Engine(Protocol[S]):
     """Holds a model's weights, and runs prefill passes and decode steps on them.
@@ -346,6 +382,7 @@ class Engine(Protocol[S]):
     max_pending_steps: int  # This many steps may be queued before one is collected.
     alignment: int  # A prompt keeps its bits if it is cut only at multiples of this.
     max_drafts: int  # The most tokens that one call of `draft` gives, or 0 without a draft model.
+    has_short_head: bool = False
     times: StepTimes  # What its steps have taken so far.
     given_up: str = ""  # Tells the user what the engine did without to save VRAM, and why.
     gains_from_drafts: bool = False  # True if verifying tokens is quicker than decoding them.
@@ -409,11 +446,15 @@ class Engine(Protocol[S]):
         If the step is timed, its time is filed under `depth`.
         """
 
-    def draft(self, sequence: S, anchor: int, count: int, min_probability: float = 0) -> list[int]:
-        """Returns the draft model's guesses at what follows `anchor`, the sequence's next token.
+    def draft(self, sequence: S, request: DraftRequest) -> Drafts:
+        """Returns the draft model's guesses at what follows the anchor."""
 
-        The guesses end before the first one whose probability is below `min_probability`.
+    def add_to_short_head(self, tokens: list[int]) -> list[bool]:
+        """Makes the short head hold these tokens, and returns for each whether it had lacked that.
+
+        A short head has only the likelier tokens, so it is cheaper, but cannot draft the others.
         """
+        return [False] * len(tokens)
 
     def mean_keys(self, sequence: S) -> Floats:
         """Returns the mean of the keys in the KV cache, as [attention layer, KV head, channel]."""

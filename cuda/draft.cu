@@ -15,7 +15,7 @@ KERNEL(FEW_PREPARE_THREADS, 1) prepare(PARAMETER PrepareArgs args) {
 
 KERNEL(32 * FEW_WARPS, 3) multiply(PARAMETER MatmulArgs args) {
     release_next_kernel();
-    with_layout(args.matrix.layout, [&](auto layout) { multiply_few<decltype(layout)>(args); });
+    with_drafters_layout(args.matrix.layout, [&](auto layout) { multiply_few<decltype(layout)>(args); });
 }
 
 KERNEL(FLASH_THREADS, 1) flash_128(PARAMETER AttentionArgs args) {
@@ -93,7 +93,7 @@ DEVICE float successor_bonus(const Matrix& successors, const float4* factors, in
         const float scale = half_at(chunk + EightBit::scale_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
 #pragma unroll IN_FLIGHT
         for (int word = 0; word < 4; ++word) {
-            auto weight = [&](int byte) { return EightBit::weight_of(word_of(codes, word), byte, scale); };
+            auto weight = [&](int byte) { return byte_weight(word_of(codes, word), byte, scale); };
             bonus += dot(factors[k / 4 + word], {weight(0), weight(1), weight(2), weight(3)});
         }
     }
@@ -108,6 +108,10 @@ KERNEL(SAMPLE_THREADS, 1) select_draft(PARAMETER SelectArgs args) {
     for (int k = threadIdx.x; k < args.successors.width; k += blockDim.x)
         factors[k] = args.predecessor[k] * args.selector[k];
     auto bonus = [&](int token) { return successor_bonus(args.successors, (const float4*)factors, token); };
-    sampler.run(bonus);
+    // A broken drafter should only draft badly, so its draft is always a token.
+    sampler.run(bonus, [&](Best best) {
+        const int tile = args.listed_tiles ? args.listed_tiles[best.index / TILE_ROWS] : best.index / TILE_ROWS;
+        return Best{0, min(tile * TILE_ROWS + best.index % TILE_ROWS, args.last_token)};
+    });
     if (args.probability) *args.probability = sampler.params.top_k > 1 ? sampler.probability_of_best(bonus) : 1;
 }

@@ -30,6 +30,7 @@ KERNEL(PREPARE_THREADS, 4) prepare(PARAMETER PrepareArgs args) {
     MATMUL(matmul_many_##Layout, IN_TWINS, matmul<MATMUL_TOKENS, Layout>)                                              \
     MATMUL(matmul_few_##Layout, , matmul<FEW_TOKENS, Layout>)
 FOR_EACH_LAYOUT(MATMULS)
+MATMULS(FourBit)
 #if TIER >= 90
 #define FOLDED_MATMULS(Layout)                                                                                         \
     MATMUL(matmul_many_folded_##Layout, , matmul<MATMUL_TOKENS, Layout, true>)                                         \

@@ -15,7 +15,7 @@ from bonsai_run.cli import output
 from bonsai_run.cli.commands import BenchOptions
 from bonsai_run.cli.console import Console
 from bonsai_run.cli.loading import open_model, read_settings
-from bonsai_run.engine import STEP_ROWS, ContextNeed, Engine, SampleParams, Sequence
+from bonsai_run.engine import STEP_ROWS, ContextNeed, Drafts, Engine, SampleParams, Sequence
 from bonsai_run.errors import Json, UsageError
 from bonsai_run.model import Model
 from bonsai_run.options.sampling import Sampling
@@ -29,6 +29,7 @@ from bonsai_run.timing import DraftCosts
 Rewind = Callable[[], list[Sequence]]
 _DRAFTING_PROMPT_TOKENS = 32
 _ROUNDS = 16
+_TOKENS_PER_ROUND = 2.5  # About what the published MTP blocks yield.
 # Greedy text can fall into a loop, which would flatter the n-gram drafter.
 _VARIED = Sampling(temperature=2, top_k=40, top_p=1)
 
@@ -41,9 +42,16 @@ class _AlwaysDrafting(Drafter):
     rounds: int = 0
     is_paced = False
 
-    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> list[int]:
+    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> Drafts:
         self.rounds += 1
         return self.inner.draft(history, limit, room, costs) if self.inner else list(range(limit))
+
+
+class _ShortHeadDrafter(BlockDrafter):
+    """Drafts from the short head, whatever the tokens. A random model's would rule that out."""
+
+    def _wants_short_head(self, history: list[int]) -> bool:
+        return True
 
 
 class _FixedRounds(FixedLength):
@@ -203,6 +211,10 @@ def measure_drafting(
     engine = _load(model, context, console)
     model_drafts = drafters.max_model_drafts(engine)
     sampling = sampling if sampling.temperature else _VARIED
+    meter = engine.meter()
+    heads: dict[str, type[BlockDrafter]] = {"": BlockDrafter}
+    if engine.has_short_head:
+        heads = {", short head": _ShortHeadDrafter, ", whole head": BlockDrafter}
 
     def per_token(with_ngram: bool, count: int, sequences: list[Sequence], seed: int) -> float:
         tasks = []
@@ -215,22 +227,25 @@ def measure_drafting(
             tasks.append(task)
         return _seconds(scheduler, tasks) / count / len(sequences)
 
-    def per_round(drafts: int, sequences: list[Sequence], _seed: int) -> float:
-        drafter = BlockDrafter(engine, sequences[0], drafts) if drafts else None
+    def per_round(kind: type[BlockDrafter] | None, sequences: list[Sequence], _seed: int) -> float:
+        drafter = kind(engine, sequences[0], model_drafts) if kind else None
         return _seconds(scheduler, [_rounds_task(sequences[0], anchor, _ROUNDS, drafter)]) / _ROUNDS
 
     for depth, count, width in product(tests.depths, filter(None, tests.counts), tests.widths):
         *past, anchor = _random_tokens(model, depth + _DRAFTING_PROMPT_TOKENS)
         timers = {"plain token": partial(per_token, False, count)}
         if width == 1:
-            timers[f"verify {engine.base_batch_rows} tokens"] = partial(per_round, 0)
+            timers[f"verify {engine.base_batch_rows} tokens"] = partial(per_round, None)
         if drafters.table:
             drafters.table.clear()
             # The second test repeats the first one's seeds, and so its text.
             for test in ("n-gram token, fresh text", "n-gram token, text seen before"):
                 timers[test] = partial(per_token, True, count)
-        if model_drafts and width == 1:
-            timers[f"round of {model_drafts} drafts"] = partial(per_round, model_drafts)
+        round_bytes = {}
+        for label, kind in heads.items() if model_drafts and width == 1 else ():
+            test = f"round of {model_drafts} drafts{label}"
+            timers[test] = partial(per_round, kind)
+            round_bytes[test] = meter.round_bytes(depth, model_drafts, kind is _ShortHeadDrafter)
         with _sequences_at(scheduler, past, context, width) as rewind:
             plain_seconds = 0.0
             for test, timer in timers.items():
@@ -239,6 +254,7 @@ def measure_drafting(
                 )
                 mean = statistics.mean(samples)
                 plain_seconds = plain_seconds or mean
+                size = round_bytes.get(test)
                 yield {
                     "test": test,
                     "n_depth": depth,
@@ -247,6 +263,10 @@ def measure_drafting(
                     "stddev_ms": round(1000 * statistics.pstdev(samples), 3),
                     "plain_steps": round(mean / plain_seconds, 3),
                     "avg_ts": round(1 / mean, 1) if timer.func is per_token else None,
+                    "round_gb": size and round(size / 1e9, 3),
+                    f"derived_ts_at_{_TOKENS_PER_ROUND}": round(_TOKENS_PER_ROUND / mean, 1)
+                    if test in round_bytes
+                    else None,
                 }
 
 

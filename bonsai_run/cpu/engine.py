@@ -14,6 +14,7 @@ from bonsai_run.engine import (
     NO_TOKEN,
     STEP_ROWS,
     DecodeRow,
+    DraftRequest,
     Engine,
     KvTypes,
     LogitsSink,
@@ -251,10 +252,9 @@ class CpuEngine(Engine[CpuSequence]):
             row.sequence.queue_row()
         return _DeferredStep(lambda masks: list(map(self._decode_row, rows, masks)))
 
-    def draft(
-        self, sequence: CpuSequence, anchor: int, count: int, min_probability: float = 0
-    ) -> list[int]:
+    def draft(self, sequence: CpuSequence, request: DraftRequest) -> list[int]:
         assert sequence.drafter
+        anchor, count, min_probability, _ = request
         drafts = sequence.drafter.draft(len(sequence.tokens), anchor, count)
         if not min_probability:
             return drafts

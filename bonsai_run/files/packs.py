@@ -137,8 +137,9 @@ F32 = Plain("F32", 0, 4)
 F16 = Plain("F16", 1, 2)
 BF16 = Plain("BF16", 30, 2)
 Q8_0 = Plain("Q8_0", 8, 34, 32, scale_at=0)
+Q4_0 = Plain("Q4_0", 2, 18, 32, scale_at=0)
 _QUANTISED = (
-    Plain("Q4_0", 2, 18, 32, scale_at=0),
+    Q4_0,
     Plain("Q4_1", 3, 20, 32),
     Plain("Q2_K", 10, 84, 256),
     Plain("Q3_K", 11, 110, 256),

@@ -241,7 +241,7 @@ class RandomDrafter:
 
     model: DraftModel
     target: RandomModel
-    stored: Plain = packs.Q8_0  # It may also be F32.
+    stored: Plain = packs.Q8_0  # It may also be Q4_0 or F32.
 
     @classmethod
     def published(cls, kind: str, target: RandomModel) -> Self:
@@ -249,9 +249,8 @@ class RandomDrafter:
         config = target.shape.config
         layers = len(config.recurrent)
         if kind == MTP:
-            return cls(
-                DraftModel(MTP, replace(config, recurrent=(False,)), {}, (layers,), 7), target
-            )
+            block = DraftModel(MTP, replace(config, recurrent=(False,)), {}, (layers,), 7)
+            return cls(block, target, packs.Q4_0)
         is_dflash = kind == DFLASH
         is_long = is_dflash and target.shape.has_long_dflash
         depth = 5 if is_dflash and not is_long else 6
@@ -349,8 +348,10 @@ class RandomDrafter:
         random = self.target.generator(name)
         blocks = np.frombuffer(
             bytearray(random.bytes(stored.size(math.prod(shape)))), "<f2"
-        ).reshape(-1, 17)
-        blocks[:, 0] = gain / 74 / math.sqrt(shape[0])  # A random byte's deviation is 74.
+        ).reshape(-1, stored.block_bytes // 2)
+        deviation = 4.6 if stored is packs.Q4_0 else 74  # Of a random nibble, or byte.
+        # The scales keep their random signs, because codes alone have a mean of -1/2.
+        blocks[:, 0] = np.copysign(gain / deviation / math.sqrt(shape[0]), blocks[:, 0])
         return blocks
 
     def write(self, path: Path) -> Path:

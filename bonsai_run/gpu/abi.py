@@ -100,6 +100,7 @@ RECUR_SHARED_BYTES = 24 << 10
 # Drafters
 VECTOR_THREADS = 1024  # The size of a block of the elementwise kernels.
 FEW_PREPARE_THREADS = 1024  # These prepare one token for a matmul of few tokens.
+MAX_FLASH_SPLITS = 32  # One warp joins the splits of a drafter's attention.
 FEW_WARPS = 5  # That matmul's blocks have at most this many, so that three fit a multiprocessor.
 
 
@@ -121,7 +122,7 @@ class Layout:
     @property
     def folds(self) -> bool:
         """True if int8 has room for a code times a rounded scale."""
-        return self.code_bits < 8
+        return self.code_bits <= 2
 
     @property
     def chunk_bytes(self) -> int:
@@ -130,7 +131,7 @@ class Layout:
     @property
     def shift_mask(self) -> int:
         """Codes are masked in place, so those of group g come out shifted by g & this."""
-        return 8 - self.code_bits
+        return 8 - self.code_bits if self.code_bits <= 2 else 0
 
     def holds(self, kind: packs.Pack | packs.Plain) -> bool:
         """Returns whether the layout holds that type exactly or, in 8 bits, closely enough."""
@@ -150,6 +151,8 @@ LAYOUTS = BINARY, TERNARY, TERNARY_G64, EIGHT_BIT, COMPACT = (
     Layout("EightBit", id=3, code_bits=8, scale_width=32, slot_chunks=2),
     Layout("Compact", id=4, code_bits=2, scale_width=128, slot_chunks=8, base3=True),
 )
+# Drafters have this in place of EIGHT_BIT. Only their kernels and prefill's read it.
+FOUR_BIT = Layout("FourBit", id=5, code_bits=4, scale_width=32, slot_chunks=4)
 
 
 @dataclass(frozen=True)
@@ -567,6 +570,7 @@ PrepareArgs = _struct(
     "const float* parts",  # A residual matmul's split-K slices, or a mixer's output.
     "const float* gain",
     "float* chosen",  # Gets a copy of these tokens' residuals, end to end. It may be null.
+    "float* hidden_states",  # Gets the saved hidden states in the sequences' place. It may be null.
     "u16* normed",  # Gets a copy of the input for dense gates. It may be null.
     "const int* listed",  # For LISTED_TOKENS, in the host's memory.
     "InputSource source",
@@ -589,6 +593,7 @@ MatmulArgs = _struct(
     "int whole_tokens",  # This many tokens at the start have only one slice.
     "int is_swiglu",
     "float* residuals",  # Unless it is null, a token that has only one slice is added to these.
+    "const int* listed_tiles",  # For a short head, the tiles to multiply. It may be null.
 )
 MeasureArgs = _struct("MeasureArgs", "Matrix matrix", "float* row_scales", "float* tile_errors")
 GatesArgs = _struct("GatesArgs", *_PASS_MEMBERS, "const float* weights", "const u16* normed")
@@ -632,6 +637,8 @@ SelectArgs = _struct(
     "const float* predecessor",
     "const float* selector",
     "float* probability",  # Gets the probability of the choice. It may be null.
+    "const int* listed_tiles",  # For a short head, the tiles that its logits belong to.
+    "int last_token",
 )
 
 
@@ -655,7 +662,7 @@ def header() -> str:
         members = ", ".join(f"{member.name} = {member}" for member in enum)
         lines.append(f"enum {enum.__name__} : int {{ {members} }};")
     lines += _constants({f"GGML_{kind.name}": kind.type_id for kind in packs.ON_GPU})
-    for layout in LAYOUTS:
+    for layout in (*LAYOUTS, FOUR_BIT):
         names = (
             "id",
             "code_bits",

@@ -10,7 +10,7 @@ from typing import Any
 from bonsai_run.files.config import EMBEDDING, OUTPUT, OUTPUT_NORM, tensor_name
 from bonsai_run.gpu import abi, encode
 from bonsai_run.gpu.abi import Buffers, InputSource, Launch, Vectors, ceil_div
-from bonsai_run.gpu.draft_plan import DraftPlan, signed_gain
+from bonsai_run.gpu.draft_plan import HEAD_GAIN, SHORT_HEAD, DraftPlan, signed_gain
 from bonsai_run.gpu.ops import FusedMatrix, Op
 from bonsai_run.gpu.prefill import NextInput, PassBuilder
 from bonsai_run.gpu.step import RowsStep, sample_args
@@ -33,7 +33,7 @@ class DraftPass(PassBuilder):
 
     def _input_gain(self, matrix: FusedMatrix) -> str:
         gain = self.next_input.gain
-        return signed_gain(gain, matrix.width) if matrix.rotation else gain
+        return signed_gain(gain, matrix.width) if matrix.rotation and gain != HEAD_GAIN else gain
 
     def _prepare_kernel(self, count: int) -> tuple[str, int]:
         if count > abi.FEW_TOKENS:
@@ -47,9 +47,23 @@ class DraftPass(PassBuilder):
         if args.tokens > abi.FEW_TOKENS:
             super()._launch_matmul(matrix, args)
             return
+        if matrix.name == SHORT_HEAD:
+            args.listed_tiles = self.address("head tiles")
         blocks = ceil_div(matrix.tiles, 2) * ceil_div(args.tokens, abi.STEP_ROWS)
         warps = ceil_div(matrix.columns, ceil_div(matrix.columns, abi.FEW_WARPS))
         self.add("draft.multiply", blocks, 32 * warps, abi.COLUMN_SUM_BYTES * warps, args)
+
+    def _launch_flash(self, args: Any, queries: int, module: str = "draft") -> None:
+        """Splits the keys across the card. The splits' results go behind the output, in `parts`."""
+        config = self._plan.config
+        args.block_queries = min(self._card.tiling.flash_queries, 16 * ceil_div(queries, 16))
+        split_blocks = config.kv_heads * ceil_div(queries, args.block_queries)
+        room = abi.PREFILL_TOKENS // self.tokens - 2
+        args.splits = max(
+            1, min(self._card.multiprocessors // split_blocks, abi.MAX_FLASH_SPLITS, room)
+        )
+        super()._launch_flash(args, queries, module)
+        self.add("draft.join_splits", self.tokens * config.heads, config.head_size, 0, args)
 
     def _elementwise(self, kernel: str, args: Any) -> None:
         blocks = args.tokens * ceil_div(args.width, abi.VECTOR_THREADS)
@@ -151,7 +165,7 @@ class DraftPass(PassBuilder):
             self._to_logits(0, count, accumulates=False)
         else:
             residuals = self._buffers["residuals"].part(4 * first * self._hidden)
-            self.launches.append(self._target.head(residuals, self._buffers["head gain"], count))
+            self.launches.append(self._target.head(residuals, self._buffers[HEAD_GAIN], count))
 
     def _select(self, row: int, ahead: int, probabilities: int, **selector: Any) -> None:
         """Chooses draft number `ahead` from a row of logits.
@@ -165,8 +179,12 @@ class DraftPass(PassBuilder):
         if self._model.kind != DSPARK and OUTPUT not in self._plan.projections:
             sample.blocks = target.geometry.blocks
             sample.candidates = target.buffers["candidates"].address + 16 * row * sample.blocks
-        probability = probabilities + 4 * ahead if probabilities else None
-        args = abi.SelectArgs(sample, probability=probability, **selector)
+        self._launch_select(sample, probabilities, **selector)
+
+    def _launch_select(self, sample: Any, probabilities: int, **members: Any) -> None:
+        probability = probabilities + 4 * sample.ahead if probabilities else None
+        last_token = self._plan.config.vocabulary - 1
+        args = abi.SelectArgs(sample, probability=probability, last_token=last_token, **members)
         shared_bytes = abi.SAMPLE_SHARED_BYTES + 4 * args.successors.width
         self.add("draft.select_draft", 1, abi.SAMPLE_THREADS, shared_bytes, args)
 
@@ -193,7 +211,16 @@ class MtpPass(DraftPass):
         self._join_input()
         return self._fill_cache(tensor_name(0, "attn_norm"))
 
-    def draft(self, ahead: int, last_row: int, probabilities: int) -> list[Launch]:
+    def _select_from_short_head(self, head: Op, ahead: int, probabilities: int) -> None:
+        self.next_input = NextInput(InputSource.FROM_RESIDUAL, HEAD_GAIN)
+        self.matmul(head, self.tokens - 1, 1)
+        logits = self._buffers["activations"]
+        sample = sample_args(self._target.buffers, self.stride, logits, ahead=ahead)
+        self._launch_select(sample, probabilities, listed_tiles=self.address("head tiles"))
+
+    def draft(
+        self, ahead: int, last_row: int, probabilities: int, uses_short_head: bool
+    ) -> list[Launch]:
         """Lists the launches of draft number `ahead`.
 
         The first draft reads the target's hidden states. A later one reads the drafter's, from row
@@ -206,8 +233,11 @@ class MtpPass(DraftPass):
             self._target_hidden_states()
         self._join_input()
         self._run_layers()
-        self._head(self.tokens - 1, 1)
-        self._select(0, ahead, probabilities)
+        if uses_short_head and self._plan.short_head:
+            self._select_from_short_head(self._plan.short_head, ahead, probabilities)
+        else:
+            self._head(self.tokens - 1, 1)
+            self._select(0, ahead, probabilities)
         return self.launches
 
 

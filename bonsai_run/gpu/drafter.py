@@ -1,19 +1,21 @@
 """Runs a draft model on the GPU: it keeps the drafter's KV cache up to date, and drafts."""
 
 from abc import ABC, abstractmethod
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from bonsai_run.cpu.drafter import confidences, likely_part
-from bonsai_run.engine import SampleParams
+from bonsai_run.engine import DraftRequest, Drafts, QueuedDrafts, SampleParams
 from bonsai_run.gpu import abi, encode
 from bonsai_run.gpu.abi import Launch
 from bonsai_run.gpu.draft_pass import BlockPass, MtpPass
-from bonsai_run.gpu.draft_plan import DraftPlan
+from bonsai_run.gpu.draft_plan import SHORT_HEAD, DraftPlan
 from bonsai_run.gpu.sequence import GpuSequence
+from bonsai_run.gpu.short_head import ShortHead
 from bonsai_run.gpu.step import RowsStep, write_tables
+from bonsai_run.gpu.timer import StepTimer, Timing
 from bonsai_run.gpu.weights import upload_weights
 from bonsai_run.options.sampling import Sampling
 from bonsai_run.options.settings import DFLASH, MTP
@@ -28,12 +30,17 @@ class GpuDrafter(ABC):
     states. A sequence saves only its last few hundred of those, so feeding cannot wait for long.
     """
 
-    def __init__(self, plan: DraftPlan, target: RowsStep) -> None:
+    short_head: ShortHead | None = None
+
+    def __init__(self, plan: DraftPlan, target: RowsStep, timer: StepTimer) -> None:
         stream = target.stream
         self._plan = plan
         self._model = plan.model
         self._target = target
         self._stream = stream
+        self._timer = timer
+        self._drafted = stream.adopt(stream.device.event())
+        self._last_drafts: QueuedDrafts | None = None
         scratch = stream.allocate_zeroed(plan.scratch)
         self._buffers = target.buffers | scratch | upload_weights(stream, plan, target.geometry)
         stream.write(self._buffers["rope_turns"], plan.config.rope_turns())
@@ -48,10 +55,29 @@ class GpuDrafter(ABC):
     def _feed_launches(self, count: int) -> list[Launch]: ...
 
     @abstractmethod
-    def draft(
-        self, sequence: GpuSequence, anchor: int, count: int, min_probability: float
-    ) -> list[int]:
+    def _queue(self, sequence: GpuSequence, request: DraftRequest) -> None:
+        """Queues a round. It leaves its drafts in the mailbox, and behind the sequence's tokens."""
+
+    def _passes(self, count: int) -> int:
+        return 1
+
+    def _draft_probabilities(self, anchor: int, drafts: list[int]) -> list[float]:
+        return list(self._probabilities[: len(drafts)].tolist())
+
+    def draft(self, sequence: GpuSequence, request: DraftRequest) -> Drafts:
         """See `Engine.draft`."""
+        if self._last_drafts:
+            self._last_drafts.wait()  # They are read before the mailbox is used again.
+        queue = partial(self._queue, sequence, request)
+        depth = len(sequence.tokens) + 1
+        timing = self._timer.time_drafting(queue, self._passes(request.length), depth)
+        self._stream.device.record(self._drafted, self._stream.handle)
+        drafts = QueuedDrafts(request.length, partial(self._await_drafts, request.length, timing))
+        sequence.queued_drafts = self._last_drafts = drafts
+        if not request.min_probability:
+            return drafts
+        probabilities = self._draft_probabilities(request.anchor, drafts.wait())
+        return likely_part(drafts.wait(), probabilities, request.min_probability)
 
     def catch_up(self, sequence: GpuSequence) -> None:
         """Feeds all the positions that the target has run."""
@@ -84,18 +110,26 @@ class GpuDrafter(ABC):
     def _probabilities_address(self, is_wanted: bool) -> int:
         return self._probabilities.ctypes.data if is_wanted else 0
 
-    def _await_drafts(self, count: int) -> list[int]:
-        self._stream.synchronize()
-        # Logits that are not finite give NO_TOKEN, but a broken drafter should only draft badly.
-        return [max(0, token) for token in self._mailbox[:count].tolist()]
+    def _await_drafts(self, count: int, timing: Timing | None) -> list[int]:
+        self._stream.device.enter()
+        self._stream.device.wait(self._drafted)
+        self._timer.collect(timing)
+        return list(self._mailbox[:count].tolist())
 
 
 class GpuMtpDrafter(GpuDrafter):
     """Drafts one token in each pass. The first pass also feeds a few positions, at no cost."""
 
-    def __init__(self, plan: DraftPlan, target: RowsStep) -> None:
-        super().__init__(plan, target)
+    def __init__(self, plan: DraftPlan, target: RowsStep, timer: StepTimer) -> None:
+        super().__init__(plan, target, timer)
         self._graph = cache(self._capture)
+        if plan.short_head and plan.short_head.matrix:
+            self._buffers[SHORT_HEAD] = target.buffers[target.plan.config.head]
+            tiles = plan.short_head.matrix.tiles
+            self.short_head = ShortHead(self._stream, self._buffers["head tiles"], tiles)
+
+    def _passes(self, count: int) -> int:
+        return count
 
     def _pass(self, tokens: int, offset: int = 0) -> MtpPass:
         return MtpPass(self._plan, self._target, self._buffers, tokens, offset)
@@ -103,14 +137,15 @@ class GpuMtpDrafter(GpuDrafter):
     def _feed_launches(self, count: int) -> list[Launch]:
         return self._pass(count).feed()
 
-    def _capture(self, ahead: int, unfed: int, with_probabilities: bool) -> Any:
+    def _capture(
+        self, ahead: int, unfed: int, with_probabilities: bool, uses_short_head: bool
+    ) -> Any:
         mtp_pass = self._pass(1, ahead) if ahead else self._pass(unfed + 1, -unfed)
         probabilities = self._probabilities_address(with_probabilities)
-        return self._stream.capture(mtp_pass.draft(ahead, unfed, probabilities))
+        return self._stream.capture(mtp_pass.draft(ahead, unfed, probabilities, uses_short_head))
 
-    def draft(
-        self, sequence: GpuSequence, anchor: int, count: int, min_probability: float
-    ) -> list[int]:
+    def _queue(self, sequence: GpuSequence, request: DraftRequest) -> None:
+        anchor, count, min_probability, uses_short_head = request
         if sequence.unfed >= abi.STEP_ROWS:
             self.catch_up(sequence)
         with_probabilities = min_probability > 0
@@ -121,18 +156,15 @@ class GpuMtpDrafter(GpuDrafter):
         sequence.fed += unfed
         for ahead in range(count):
             # From the third on, passes are the same whatever the first one fed.
-            self._stream.replay(self._graph(ahead, unfed if ahead < 2 else 0, with_probabilities))
-        drafts = self._await_drafts(count)
-        if not with_probabilities:
-            return drafts
-        return likely_part(drafts, self._probabilities[:count], min_probability)
+            fed = unfed if ahead < 2 else 0
+            self._stream.replay(self._graph(ahead, fed, with_probabilities, uses_short_head))
 
 
 class GpuBlockDrafter(GpuDrafter):
     """Drafts all the tokens of a round in one pass."""
 
-    def __init__(self, plan: DraftPlan, target: RowsStep) -> None:
-        super().__init__(plan, target)
+    def __init__(self, plan: DraftPlan, target: RowsStep, timer: StepTimer) -> None:
+        super().__init__(plan, target, timer)
         self._graph = cache(self._capture)
 
     def _pass(self, tokens: int) -> BlockPass:
@@ -147,16 +179,17 @@ class GpuBlockDrafter(GpuDrafter):
             block_pass.draft(self._probabilities_address(with_probabilities))
         )
 
-    def _confidences(self, anchor: int, drafts: list[int]) -> list[float]:
+    def _draft_probabilities(self, anchor: int, drafts: list[int]) -> list[float]:
+        if not self._model.confidence_head:
+            return super()._draft_probabilities(anchor, drafts)
         hidden = self._model.config.hidden
         rows = len(drafts) + self._model.skips_anchor
         residuals = self._stream.read(self._buffers["residuals"], np.float32, rows * hidden)
         of_drafts = residuals.reshape(rows, hidden)[-len(drafts) :]
         return confidences(self._model, of_drafts, [anchor, *drafts[:-1]])
 
-    def draft(
-        self, sequence: GpuSequence, anchor: int, count: int, min_probability: float
-    ) -> list[int]:
+    def _queue(self, sequence: GpuSequence, request: DraftRequest) -> None:
+        anchor, count, min_probability, _ = request
         model = self._model
         self.catch_up(sequence)
         with_probabilities = min_probability > 0 and not model.confidence_head
@@ -164,14 +197,8 @@ class GpuBlockDrafter(GpuDrafter):
         self._start_round(sequence, anchor, count, model.candidates if needs_candidates else 1)
         self._stream.fill(sequence.next_tokens(count + 1).part(4), model.mask_token)
         self._stream.replay(self._graph(count, with_probabilities))
-        drafts = self._await_drafts(count)
-        if with_probabilities:
-            return likely_part(drafts, self._probabilities[:count], min_probability)
-        if min_probability:
-            return likely_part(drafts, self._confidences(anchor, drafts), min_probability)
-        return drafts
 
 
-def load_drafter(plan: DraftPlan, target: RowsStep) -> GpuDrafter:
+def load_drafter(plan: DraftPlan, target: RowsStep, timer: StepTimer) -> GpuDrafter:
     drafter_class = GpuMtpDrafter if plan.model.kind == MTP else GpuBlockDrafter
-    return drafter_class(plan, target)
+    return drafter_class(plan, target, timer)

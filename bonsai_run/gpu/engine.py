@@ -11,8 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from bonsai_run.engine import (
+    UNSEEN_DRAFT,
     ContextNeed,
     DecodeRow,
+    DraftRequest,
+    Drafts,
     Engine,
     LogitsSink,
     Meter,
@@ -32,7 +35,7 @@ from bonsai_run.gpu.folding import choose_folded
 from bonsai_run.gpu.mailbox import Mailboxes, in_tables
 from bonsai_run.gpu.memory import Stream, carve
 from bonsai_run.gpu.ops import Handoff
-from bonsai_run.gpu.pending import PendingDecode, PendingPrefill
+from bonsai_run.gpu.pending import PendingDecode, PendingPrefill, with_drafts_seen
 from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.prefill import Passes
 from bonsai_run.gpu.scores import ScoreBoard
@@ -42,7 +45,6 @@ from bonsai_run.gpu.timer import StepTimer
 from bonsai_run.gpu.vram import HEADROOM_BYTES, SLACK_BYTES, PlanChooser, VramUse, vram_needed
 from bonsai_run.gpu.weights import upload_weights
 from bonsai_run.gpu.wide import WideSteps
-from bonsai_run.options.settings import MTP
 from bonsai_run.timing import StepKind, StepTimes, Work
 
 if TYPE_CHECKING:
@@ -133,7 +135,8 @@ class GpuEngine(Engine[GpuSequence]):
             self.one_row_step = OneRowStep(stream, plan, self.geometry, self.buffers, mega)
             self.short_passes = Passes(plan, card, self.buffers, self.folded, abi.PREFILL_TOKENS)
             if plan.drafter:
-                self.drafter = load_drafter(plan.drafter, self.rows_step)
+                self.drafter = load_drafter(plan.drafter, self.rows_step, self._timer)
+                self.has_short_head = self.drafter.short_head is not None
                 self._sequences.feed_drafter = self.drafter.catch_up
         except BaseException:
             self.close()
@@ -262,11 +265,12 @@ class GpuEngine(Engine[GpuSequence]):
         return self._passes.tokens
 
     def reserve_prefill(self, tokens: int) -> None:
-        # A drafter keeps the hidden states of only one short pass, so it rules long passes out.
-        if tokens <= self.max_prefill_tokens or self._long or self.drafter:
+        if tokens <= self.max_prefill_tokens or self._long:
             return
         card = self.device.card
         sizes = fit.pass_sizes(self.plan, card, abi.LONG_PASS_TOKENS)
+        if self.drafter:
+            sizes["hidden states"] = abi.LONG_PASS_TOKENS * self.plan.sequence.hidden_state_bytes
         with suppress(OutOfMemoryError):
             memory = self.stream.allocate(fit.total_size(sizes), HEADROOM_BYTES)
             buffers = self.buffers | carve(memory, sizes)
@@ -305,15 +309,30 @@ class GpuEngine(Engine[GpuSequence]):
         self._sequences.feed_drafter(sequence)
         return sequence.row(len(sequence.tokens), run_length=len(chunk.tokens))
 
+    def _feed_drafter_from(self, staged: Buffer, chunks: list[PrefillChunk[GpuSequence]]) -> None:
+        """Hands a long pass's hidden states to the drafter, as many at once as a ring holds."""
+        for chunk in chunks:
+            for first in range(0, len(chunk.tokens), abi.PREFILL_TOKENS):
+                tokens = chunk.tokens[first : first + abi.PREFILL_TOKENS]
+                self._sequences.feed_drafter(chunk.sequence)
+                chunk.sequence.append(tokens, staged)
+                staged = staged.part(len(tokens) * self.plan.sequence.hidden_state_bytes)
+
     def prefill(self, chunks: list[PrefillChunk[GpuSequence]]) -> PendingStep:
         self.device.enter()
         passes = self._passes
         rows = [self._start_chunk(chunk) for chunk in chunks]
-        write_tables(self.stream, self.buffers["table"], *map(encode.table, in_tables(rows)))
+        tables = list(map(encode.table, in_tables(rows)))
+        write_tables(self.stream, self.buffers["table"], *tables)
         ends = list(accumulate(len(chunk.tokens) for chunk in chunks))
         self.stream.launch(*passes.body(ends[-1], len(chunks)))
+        if "hidden states" in passes.buffers:
+            self._feed_drafter_from(passes.buffers["hidden states"], chunks)
+            write_tables(self.stream, self.buffers["table"], *tables)  # Feeding has used the first.
+        else:
+            for chunk in chunks:
+                chunk.sequence.tokens += chunk.tokens
         for chunk, end in zip(chunks, ends, strict=True):
-            chunk.sequence.tokens += chunk.tokens
             if chunk.on_logits:
                 self._send_logits(range(end - len(chunk.tokens), end), chunk.on_logits)
         starts = zip([0, *ends], chunks, strict=False)
@@ -348,7 +367,7 @@ class GpuEngine(Engine[GpuSequence]):
         if not defers:
             sequence.apply_deferred()
         position = sequence.queue_row()
-        token = abi.NO_TOKEN if row.token is None else row.token
+        token = abi.NO_TOKEN if row.token is None or row.token == UNSEEN_DRAFT else row.token
         return sequence.row(position, token, run_length, sequence.defer(position) if defers else 0)
 
     def _step_for(self, rows: int) -> OneRowStep | RowsStep | WideSteps:
@@ -367,6 +386,8 @@ class GpuEngine(Engine[GpuSequence]):
         setup_seconds = self.device.setup_seconds
         step = self._step_for(len(rows))
         step.set_up(form)
+        if has_drafts and step is self._wide:  # Only a narrow step notes the drafts that it finds.
+            rows = with_drafts_seen(rows)
         encoded = [
             self._queue_row(
                 row, 0 if row.is_draft else run_lengths[row.sequence], step is self._wide
@@ -386,11 +407,12 @@ class GpuEngine(Engine[GpuSequence]):
         ]
         return PendingDecode(step, self.mailboxes, mailbox, rows, logits, self._timer, timing)
 
-    def draft(
-        self, sequence: GpuSequence, anchor: int, count: int, min_probability: float = 0
-    ) -> list[int]:
+    def draft(self, sequence: GpuSequence, request: DraftRequest) -> Drafts:
         assert self.drafter
         self.device.enter()
-        passes = count if self.plan.drafter and self.plan.drafter.model.kind == MTP else 1
-        with self._timer.drafting(passes, len(sequence.tokens) + 1):
-            return self.drafter.draft(sequence, anchor, count, min_probability)
+        return self.drafter.draft(sequence, request)
+
+    def add_to_short_head(self, tokens: list[int]) -> list[bool]:
+        assert self.drafter and self.drafter.short_head
+        self.device.enter()
+        return self.drafter.short_head.admit(tokens)

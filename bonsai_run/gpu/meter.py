@@ -79,6 +79,9 @@ class GpuMeter(Meter):
     def step_bytes(self, position: int) -> int:
         return self._plan.step_bytes(position)
 
+    def round_bytes(self, position: int, drafts: int, uses_short_head: bool) -> int:
+        return self._plan.round_bytes(position, drafts, uses_short_head)
+
 
 def read_timeline(step: NarrowStep) -> list[dict[str, Any]]:
     """Returns the timeline of the last step, averaged over the phases of each kind.

@@ -1,8 +1,8 @@
 """The GPU's pending steps, which queue their sampling and later collect its results."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from bonsai_run.engine import DecodeRow, Mask, Sampled, SampleParams
+from bonsai_run.engine import UNSEEN_DRAFT, DecodeRow, Mask, Sampled, SampleParams
 from bonsai_run.files.packs import Floats
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Buffer, Buffers, Launch
@@ -15,6 +15,17 @@ from bonsai_run.gpu.sequence import GpuSequence
 from bonsai_run.gpu.step import OneRowStep, RowsStep, sample_args, sample_launch, write_tables
 from bonsai_run.gpu.timer import StepTimer, Timing
 from bonsai_run.gpu.wide import WideSteps
+
+
+def with_drafts_seen(rows: list[DecodeRow[GpuSequence]]) -> list[DecodeRow[GpuSequence]]:
+    """Puts the tokens of queued drafts into their rows, which waits for those."""
+    seen = []
+    ahead = 0
+    for row in rows:
+        ahead = ahead + 1 if row.is_draft else 0
+        is_unseen = row.token == UNSEEN_DRAFT
+        seen.append(replace(row, token=row.sequence.queued_drafts[ahead - 1]) if is_unseen else row)
+    return seen
 
 
 @dataclass
@@ -36,9 +47,10 @@ class PendingDecode:
             self.step.keep_drafts(len(self.rows))
 
     def collect(self) -> list[Sampled | None]:
-        results = self.mailbox.collect([row.params for row in self.rows], self.logits)
+        rows = with_drafts_seen(self.rows)
+        results = self.mailbox.collect([row.params for row in rows], self.logits)
         self.timer.collect(self.timing)
-        pairs = zip(self.rows, results, strict=True)
+        pairs = zip(rows, results, strict=True)
         return [row.sequence.finish_row(row, sampled) for row, sampled in pairs]
 
 

@@ -15,6 +15,7 @@ from bonsai_run.gpu.draft_plan import DraftPlan
 from bonsai_run.gpu.layers import Layers, unsupported_by_kernels
 from bonsai_run.gpu.ops import Handoff, Op
 from bonsai_run.gpu.sequence_plan import HiddenStates, SequencePlan
+from bonsai_run.options.settings import MTP
 
 COMPACT_EVICTIONS = frozenset({Eviction.EMBEDDING, Eviction.TWO_BIT_LAYOUT})  # For `--compact on`.
 _HEAD_SERIAL = 1023  # Attention layers take the serial numbers below this one.
@@ -68,7 +69,8 @@ class Plan(Layers):
         self.forward = [self.embed, *self.layers, self.head]
         self.ops = [*self.forward, self.argmax]
         sequence.target_token_bytes = sequence.token_bytes
-        self.drafter = DraftPlan(drafter, checkpoint, self.sequence) if drafter else None
+        assert head.matrix
+        self.drafter = DraftPlan(drafter, self, head.matrix) if drafter else None
 
     def evicting(self, evictions: Set[Eviction]) -> "Plan":
         """Returns a plan that gives these things up too."""
@@ -142,3 +144,16 @@ class Plan(Layers):
         weights = sum(matrix.size for matrix in self.matmuls)
         vectors = sum(4 * vector.size for vector in self.vectors.values())
         return weights + vectors + 2 * self.sequence.recurrent_bytes + position * self.kv_bytes
+
+    def round_bytes(self, position: int, drafts: int, uses_short_head: bool) -> int:
+        """Returns the bytes that drafting and verifying must move through VRAM."""
+        assert self.drafter
+        model = self.drafter.model
+        layer_bytes = (self.sequence.token_bytes - self.sequence.target_token_bytes) // len(
+            model.windows
+        )
+        cache = sum(layer_bytes * min(position, window or position) for window in model.windows)
+        passes = drafts if model.kind == MTP else 1
+        # The recurrent state is read once more, when the accepted drafts are applied to it.
+        verifying = self.step_bytes(position) + self.sequence.recurrent_bytes
+        return verifying + passes * (self.drafter.pass_bytes(uses_short_head) + cache)

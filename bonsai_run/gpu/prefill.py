@@ -7,6 +7,7 @@ A pass has these buffers, with a vector for each token:
 - `activations` holds a matmul's result.
 - `parts` holds a mixer's result, or the split-K slices of a matmul that adds to the residuals.
 - `mixer` is scratch for attention and the delta rule.
+- `hidden states` holds those for a drafter, if the pass is too long for the sequences' rings.
 """
 
 from functools import lru_cache
@@ -100,6 +101,13 @@ class PassBuilder:
         """Returns the kernel that prepares that many tokens, and the threads in its blocks."""
         return "prefill.prepare", abi.PREPARE_THREADS
 
+    def _staged_hidden_states(self) -> int | None:
+        """Returns where a long pass leaves the hidden state that is due to be saved."""
+        offset = self.next_input.hidden_state
+        if offset == abi.NOT_SAVED or "hidden states" not in self._buffers:
+            return None
+        return self.address("hidden states") + offset - self._layers.sequence.recurrent_bytes
+
     def prepare(self, op: Op, first: int, count: int, copies_residuals: bool = False) -> None:
         """Turns the last op's result into the input of `op`, for `count` tokens from `first`."""
         assert op.matrix
@@ -112,6 +120,7 @@ class PassBuilder:
             parts=self.address("parts"),
             gain=encode.address(self._buffers, self._input_gain(op.matrix)),
             chosen=self.address("chosen") if copies_residuals else None,
+            hidden_states=self._staged_hidden_states(),
             normed=self.address("mixer") if op.gates else None,
             source=self.next_input.source,
             first=first,
@@ -219,15 +228,21 @@ class PassBuilder:
             output=self.address("parts"),
             offset=self.offset,
             window=window,
+            splits=1,
             block_queries=min(tiling.flash_queries, 16 * ceil_div(queries, 16 * blocks_per_head)),
         )
         heads = self.tokens * (config.heads + 2 * config.kv_heads)
         self.add("prefill.append", ceil_div(heads, abi.SMALL_WARPS), 32 * abi.SMALL_WARPS, 0, args)
         if only_append:
             return
-        blocks = config.kv_heads * self._max_items(queries, args.block_queries)
-        shared_bytes = tiling.flash_bytes(config.head_size)
-        self.add(f"prefill.flash_{config.head_size}", blocks, abi.FLASH_THREADS, shared_bytes, args)
+        self._launch_flash(args, queries)
+
+    def _launch_flash(self, args: Any, queries: int, module: str = "prefill") -> None:
+        config = self._layers.config
+        blocks = config.kv_heads * self._max_items(queries, args.block_queries) * args.splits
+        shared_bytes = self._card.tiling.flash_bytes(config.head_size)
+        kernel = f"{module}.flash_{config.head_size}"
+        self.add(kernel, blocks, abi.FLASH_THREADS, shared_bytes, args)
 
     def _delta_rule(self, op: Op) -> None:
         config = self._layers.config

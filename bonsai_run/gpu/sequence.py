@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bonsai_run.engine import KV_BLOCK, KvType, PieceReader, Sequence, Snapshot, ignore
+from bonsai_run.engine import KV_BLOCK, Drafts, KvType, PieceReader, Sequence, Snapshot, ignore
 from bonsai_run.errors import OutOfMemoryError
 from bonsai_run.files.packs import Bytes, Floats
 from bonsai_run.gpu import abi
@@ -63,6 +63,7 @@ class GpuSequence(Sequence):
         super().__init__(context)
         self._deferring_from: int | None = None  # The position at which its log of updates began.
         self._mark_memory: Buffer | None = None
+        self.queued_drafts: Drafts = []  # The draft model's last drafts.
         self._sequences = sequences
         self._stream = sequences.stream
         self._plan = plan = sequences.plan
@@ -158,6 +159,18 @@ class GpuSequence(Sequence):
         place = position % plan.hidden_states.positions
         offset = plan.recurrent_bytes + place * plan.hidden_state_bytes
         return self.state.part(offset, plan.hidden_state_bytes)
+
+    def append(self, tokens: list[int], hidden_states: Buffer) -> None:
+        """Takes tokens that a long pass has run, and puts their hidden states into the ring."""
+        size = self._plan.hidden_state_bytes
+        positions = self._plan.hidden_states.positions
+        first = len(self.tokens)
+        before_wrap = min(len(tokens), positions - first % positions)
+        sources = [hidden_states.part(0, before_wrap * size)]
+        sources.append(hidden_states.part(before_wrap * size, (len(tokens) - before_wrap) * size))
+        ring = self.state.part(self._plan.recurrent_bytes, positions * size)
+        self._stream.copy([ring.part(first % positions * size), ring], sources)
+        self.tokens += tokens
 
     def _cached(self, start: int, end: int) -> list[list[Buffer]]:
         """Returns what each strip of the KV cache holds of these positions."""

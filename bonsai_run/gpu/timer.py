@@ -1,8 +1,7 @@
 """Times some of the engine's steps as they run, for `timing.StepTimes`."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from bonsai_run.gpu.memory import Stream
@@ -15,7 +14,8 @@ class Timing(NamedTuple):
     kind: StepKind
     start: Any
     end: Any
-    idle_seconds: float  # How long the device waited for the host before the step.
+    extra_seconds: float  # How long the device waited for the host before it, less any setting up.
+    passes: int = 1
 
 
 class StepTimer:
@@ -24,7 +24,7 @@ class StepTimer:
         self._device = stream.device
         self._times = times
         self._spare_events: list[Any] = []
-        self._idle_since = 0.0
+        self._idle_since: float | None = None  # It is None while drafts keep the device busy.
 
     def _event(self) -> Any:
         if self._spare_events:
@@ -39,8 +39,9 @@ class StepTimer:
         if not self._times.is_due(kind):
             return None
         # Plain steps are queued ahead, but drafts need the tokens of the step before.
-        waits_for_host = kind.work is Work.VERIFY and is_warm
-        idle_seconds = time.perf_counter() - self._idle_since if waits_for_host else 0.0
+        idle_seconds = 0.0
+        if kind.work is not Work.PLAIN and is_warm and self._idle_since is not None:
+            idle_seconds = time.perf_counter() - self._idle_since
         timing = Timing(kind, self._event(), self._event(), idle_seconds)
         self._device.record(timing.start, self._stream.handle)
         return timing
@@ -54,15 +55,17 @@ class StepTimer:
         self._idle_since = time.perf_counter()
         if timing:
             seconds = self._device.seconds_between(timing.start, timing.end)
-            self._times.record(timing.kind, seconds + timing.idle_seconds)
+            self._times.record(timing.kind, (seconds + timing.extra_seconds) / timing.passes)
             self._spare_events += [timing.start, timing.end]
 
-    @contextmanager
-    def drafting(self, passes: int, depth: int) -> Iterator[None]:
-        """Times a block that drafts and waits, without the time that it spends on setting up."""
-        start = time.perf_counter() - self._device.setup_seconds
-        yield
-        self._idle_since = time.perf_counter()
-        seconds = self._idle_since - self._device.setup_seconds - start
-        if self._times.is_on:
-            self._times.record(StepKind.of(Work.DRAFT, 1, depth), seconds / passes)
+    def time_drafting(self, queue: Callable[[], None], passes: int, depth: int) -> Timing | None:
+        """Calls a function that queues passes of a draft model, and times those if that is due."""
+        setup_seconds = self._device.setup_seconds
+        timing = self.start(StepKind.of(Work.DRAFT, 1, depth), is_warm=True)
+        queue()
+        self.stop(timing)
+        self._idle_since = None
+        setup_seconds = self._device.setup_seconds - setup_seconds
+        return timing and timing._replace(
+            extra_seconds=timing.extra_seconds - setup_seconds, passes=passes
+        )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from bonsai_run.engine import Mask, PendingStep
+from bonsai_run.engine import Drafts, Mask, PendingStep
 from bonsai_run.scheduler.task import Task
 
 
@@ -15,7 +15,7 @@ class BatchMember(NamedTuple):
     """A task that gets a token from a step, with the drafts that the step verifies for it."""
 
     task: Task
-    drafts: list[int]
+    drafts: Drafts
 
 
 @dataclass

@@ -302,11 +302,10 @@ class Scheduler:
             tasks_left = len(tasks) - index
             fair_part = min(STEP_ROWS - 1, -(-max(0, free_rows) // tasks_left))
             max_drafts = min(rows_for_drafts, max(fair_part, task.earned_drafts))
-            task_rows = task.next_rows(max_drafts, costs)
-            drafts = [row.token or 0 for row in task_rows[1:]]
+            drafts = task.next_drafts(max_drafts, costs)
             free_rows -= len(drafts)
             rows_for_drafts -= len(drafts)
-            rows += task_rows
+            rows += task.next_rows(drafts)
             members.append(BatchMember(task, drafts))
         costs.drafts = len(rows) - len(tasks)
         self._prefilled_since_decode = 0

@@ -12,14 +12,17 @@ import numpy as np
 from bonsai_run.engine import (
     ARGMAX,
     NO_TOKEN,
+    UNSEEN_DRAFT,
     ContextNeed,
     DecodeRow,
+    Drafts,
     LogitsSink,
     Mask,
     MaskSource,
     PrefillChunk,
     Probe,
     Progress,
+    QueuedDrafts,
     Sampled,
     SampleParams,
     ScoreQuery,
@@ -374,28 +377,33 @@ class Task:
             return True
         return not self._speculator.is_ready(self.history, costs)
 
-    def next_rows(self, max_drafts: int, costs: DraftCosts) -> list[DecodeRow[Any]]:
-        """Returns the task's row for the next step, followed by up to `max_drafts` drafts."""
-        if self.pending_steps:
-            return [DecodeRow(self.sequence, None, self.params)]
+    def next_drafts(self, max_drafts: int, costs: DraftCosts) -> Drafts:
+        """Returns up to `max_drafts` drafts to follow the task's row in the next step."""
         room_for_drafts = self.steering.room - 1
         limit = min(max_drafts, room_for_drafts)
-        drafts = []
-        if self._speculator and limit > 0:
-            drafts = self._speculator.draft(self.history, limit, room_for_drafts, costs)
+        if self.pending_steps or not self._speculator or limit <= 0:
+            return []
+        return self._speculator.draft(self.history, limit, room_for_drafts, costs)
+
+    def next_rows(self, drafts: Drafts) -> list[DecodeRow[Any]]:
+        """Returns the task's row for the next step, followed by one for each draft."""
+        if self.pending_steps:
+            return [DecodeRow(self.sequence, None, self.params)]
         self._is_chained = not drafts
+        tokens = [UNSEEN_DRAFT] * len(drafts) if isinstance(drafts, QueuedDrafts) else drafts
         rows = [DecodeRow(self.sequence, self.history[-1], self.params)]
-        rows += [DecodeRow(self.sequence, token, self.params, is_draft=True) for token in drafts]
+        rows += [DecodeRow(self.sequence, token, self.params, is_draft=True) for token in tokens]
         return rows
 
     def mask_source(self) -> MaskSource | None:
         return None if self.is_done else self.steering.mask_source()
 
-    def masks(self, drafts: list[int]) -> list[Mask | None]:
+    def masks(self, drafts: Drafts) -> list[Mask | None]:
         """Returns a mask or None for the task's row, and for each draft behind it."""
-        if self.is_done:  # Its steering now belongs to the caller's thread.
+        # The steering of a task that is done belongs to the caller's thread.
+        if self.is_done or not self.params.is_masked:
             return [None] * (1 + len(drafts))
-        return self.steering.masks(drafts)
+        return self.steering.masks(list(drafts))
 
     @property
     def _is_over(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from bonsai_run.engine import STEP_ROWS, Engine, Sequence
+from bonsai_run.engine import STEP_ROWS, DraftRequest, Drafts, Engine, Sequence
 from bonsai_run.files.checkpoint import Checkpoint
 from bonsai_run.files.drafter import DraftModel
 from bonsai_run.options.settings import MTP, Speculation
@@ -16,6 +16,9 @@ from bonsai_run.speculate.ngram import NgramTable
 from bonsai_run.timing import DraftCosts
 
 _ACCEPTANCE_DECAY = 0.95  # How much of its record of acceptance an MTP drafter keeps each round.
+_MAX_LACKING = 0.02  # A short head may lack this fraction of the tokens,
+_COVERAGE_TOKENS = 512  # on average over about this many.
+_ADMITTED_PROMPT_TOKENS = 2048  # This much of a prompt's end is added to the short head.
 _PROVEN_TOKENS = 8  # Once this much of an n-gram draft came true, the next may be below the n-min.
 _INSERTION_LAG = 32  # This many new tokens gather before they go into the n-gram table.
 _POOR_FRACTION = 0.25  # An n-gram draft is poor if less than this much of it came true,
@@ -26,7 +29,7 @@ _MAX_POOR_DRAFTS = 5  # and this many poor drafts in a row clear the table.
 class Guess:
     """A draft of the tokens from position `start` on. A long one is verified over several steps."""
 
-    tokens: list[int]
+    tokens: Drafts
     start: int = 0
 
     def agreed_length(self, history: list[int]) -> int:
@@ -40,7 +43,7 @@ class Guess:
     def unverified(self, history: list[int]) -> list[int]:
         """Returns the rest of the guess, or nothing if the history has left it."""
         agreed = self.agreed_length(history)
-        return self.tokens[agreed:] if self.start + agreed == len(history) else []
+        return list(self.tokens[agreed:]) if self.start + agreed == len(history) else []
 
 
 class Drafter(Protocol):
@@ -53,7 +56,7 @@ class Drafter(Protocol):
         """Returns whether a draft is likely, so that plain decoding should stop running ahead."""
         return True
 
-    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> list[int]:
+    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> Drafts:
         """Returns up to `limit` tokens for the next step. No guess may go over `room` tokens."""
 
     def learn(self, history: list[int]) -> None:
@@ -151,29 +154,46 @@ class BlockDrafter(Drafter):
     def _passes_for(self, length: int) -> int:
         return 1
 
-    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> list[int]:
+    def _wants_short_head(self, history: list[int]) -> bool:
+        return False
+
+    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> Drafts:
         self.passes = 0
-        tokens = self._guess.unverified(history)
+        tokens: Drafts = self._guess.unverified(history)
         if not tokens:
             length = min(self._choose_length(history, costs), room)
-            tokens = self._engine.draft(self._sequence, history[-1], length, self._min_probability)
+            uses_short_head = self._wants_short_head(history)
+            request = DraftRequest(history[-1], length, self._min_probability, uses_short_head)
+            tokens = self._engine.draft(self._sequence, request)
             if len(tokens) < self._min_length:
                 tokens = []
             self.passes = self._passes_for(length)
             self._guess = Guess(tokens, len(history))
-        return tokens[:limit]
+        return tokens if len(tokens) <= limit else tokens[:limit]
 
 
 class MtpDrafter(BlockDrafter):
     """Drafts with an MTP block, which takes a pass for each token.
 
-    It drafts as many tokens as pay at the rate at which its drafts have lately been accepted.
+    It drafts as many tokens as pay at the rate at which its drafts have lately been accepted. It
+    drafts from the short head for as long as that has held nearly all of the latest tokens.
     """
 
     # Accepted and attempted draft tokens, as moving sums. They start from a guess.
     _accepted = 2.0
     _attempted = 3.0
     _longest = 1  # The longest draft that the last round could choose.
+    _lacking = 0.0  # The fraction of the latest tokens that the short head lacked.
+    _admitted = 0  # The history's length when its tokens were last added to the short head.
+
+    def _wants_short_head(self, history: list[int]) -> bool:
+        if not self._engine.has_short_head:
+            return False
+        tokens = history[max(self._admitted, len(history) - _ADMITTED_PROMPT_TOKENS) :]
+        self._admitted = len(history)
+        for was_lacking in self._engine.add_to_short_head(tokens):
+            self._lacking += (was_lacking - self._lacking) / _COVERAGE_TOKENS
+        return self._lacking <= _MAX_LACKING
 
     def _passes_for(self, length: int) -> int:
         return length

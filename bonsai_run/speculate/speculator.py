@@ -6,7 +6,7 @@ Costs and gains are given in tokens: a round costs what plain steps would have g
 import math
 from dataclasses import dataclass
 
-from bonsai_run.engine import STEP_ROWS, WIDE_ROWS
+from bonsai_run.engine import STEP_ROWS, WIDE_ROWS, Drafts
 from bonsai_run.speculate.drafters import Drafter
 from bonsai_run.timing import DraftCosts
 
@@ -67,7 +67,7 @@ class Speculator:
     def is_ready(self, history: list[int], costs: DraftCosts) -> bool:
         return any(drafter.is_ready(history) for drafter, _ in self._unpaused(history, costs))
 
-    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> list[int]:
+    def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> Drafts:
         """Returns up to `limit` drafts for the next step. No guess may go over `room` tokens."""
         self.earned_drafts = 0
         for drafter, pace in self._unpaused(history, costs):

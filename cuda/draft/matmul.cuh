@@ -24,8 +24,10 @@ DEVICE float store_chunks(const PrepareArgs& args, int token, PrepareScratch& sh
         unpack(shared.packets[i], x);
         const Quantised quantised = quantise(x, unshifting_gain(shift), shift);
         u32 offset;
-        with_layout(args.matrix.layout, [&](auto layout) { offset = layout.many_offset(quantised.group.offset); });
-        chunks[i / 64].values[group][token % STEP_ROWS][i % 8] = quantised.values;
+        with_drafters_layout(args.matrix.layout,
+                             [&](auto layout) { offset = layout.many_offset(quantised.group.offset); });
+        const int place = args.matrix.layout == FourBit::ID ? FourBit::packet_place(i % 8) : i % 8;
+        chunks[i / 64].values[group][token % STEP_ROWS][place] = quantised.values;
         if (i % 8 == 0)
             chunks[i / 64].groups[group][token % STEP_ROWS] = {__float_as_uint(quantised.group.scale), offset};
     }
@@ -39,8 +41,10 @@ template <class Layout> DEVICE void multiply_few(const MatmulArgs& args) {
     const int token = blockIdx.x % token_blocks * STEP_ROWS;
     const int tile = blockIdx.x / token_blocks * 2;
     const int warps = blockDim.x / 32;
+    auto tile_at = [&](int index) { return args.listed_tiles ? args.listed_tiles[index] : index; };
+    const int tiles[2] = {tile_at(tile), tile_at(min(tile + 1, matrix.tiles - 1))};
     auto chunk = [&](int i, int column) {
-        return matrix.weights + u64(min(tile + i, matrix.tiles - 1) * matrix.columns + column) * Layout::CHUNK_BYTES;
+        return matrix.weights + u64(tiles[i] * matrix.columns + column) * Layout::CHUNK_BYTES;
     };
     prefetch_range(chunk(0, warp_id()), Layout::CHUNK_BYTES);  // The weights need not wait for the last kernel.
     prefetch_range(chunk(1, warp_id()), Layout::CHUNK_BYTES);

@@ -27,7 +27,7 @@ DEVICE constexpr int groups_at_once(int scale_width) { return TIER >= 75 && scal
 // Writes a prepared token into the stages, and returns the token's scale.
 DEVICE float store_inputs(const PrepareArgs& args, int token, PrepareScratch& shared) {
     const int code_step = args.matrix.layout == Binary::ID ? 2 : 1;
-    const bool is_signed = args.matrix.layout == EightBit::ID;
+    const bool is_signed = args.matrix.layout == EightBit::ID || args.matrix.layout == FourBit::ID;
     for (int i = threadIdx.x; i < args.matrix.columns * CHUNK_WIDTH / 8; i += PREPARE_THREADS) {
         const int odd = i / 8 % 2;
         const int shift = i / 8 & args.matrix.shift_mask;
@@ -40,7 +40,7 @@ DEVICE float store_inputs(const PrepareArgs& args, int token, PrepareScratch& sh
         ((uint2*)inputs.values[odd][token % 8])[i % 8] = values;
         if (i % 8) continue;
         inputs.scales[token % 8][odd] = group.scale * SCALE_GAIN * code_step;
-        with_layout(args.matrix.layout, [&](auto layout) {
+        with_drafters_layout(args.matrix.layout, [&](auto layout) {
             inputs.biases[token % 8][odd] = groups_at_once(layout.SCALE_WIDTH) > 1 ? both : bias;
         });
     }
@@ -48,7 +48,7 @@ DEVICE float store_inputs(const PrepareArgs& args, int token, PrepareScratch& sh
 }
 
 template <int N, class Layout> struct GroupedMatmul {
-    static constexpr bool SIGNED = Layout::CODE_BITS == 8;
+    static constexpr bool SIGNED = Layout::CODE_BITS >= 4;
     static constexpr int GROUPS = groups_at_once(Layout::SCALE_WIDTH);
     static constexpr int PARTS = Layout::SCALE_WIDTH < GROUP ? 2 : 1;  // The parts of a group that each have a scale.
     static constexpr int STAGE_BYTES = N * STAGE_TOKEN_BYTES;

@@ -125,7 +125,7 @@ template <class Layout, int N> struct PromptReaderOf {
     using Type = typename Layout::PromptReader;
 };
 template <> struct PromptReaderOf<EightBit, FEW_TOKENS> {
-    using Type = EightBit::PairReader<3>;
+    using Type = BytePairReader<EightBit, 3>;
 };
 
 template <int N, class Layout, bool FOLDED> struct WarpgroupMatmul {

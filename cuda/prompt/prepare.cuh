@@ -47,6 +47,7 @@ DEVICE void update_residual(const PrepareArgs& args, int token, int at, float* s
 
 DEVICE float* hidden_state_of_token(const PrepareArgs& args, int token) {
     if (args.hidden_state == NOT_SAVED) return nullptr;
+    if (args.hidden_states) return args.hidden_states + token * args.shape.hidden_state_stride;
     const PrefillChunk chunk = prefill_chunk_of_token(args.chunks, token);
     return chunk.row ? saved_hidden_state(args.shape, args.hidden_state, *chunk.row, chunk.row->position + chunk.item)
                      : nullptr;

@@ -83,7 +83,9 @@ struct SplitItem {  // It fits one register.
 
 template <int D, class Op> struct SplitScratch {
     TileScratch<D, QUERIES_OF<Op>> tiles;
-    KvSource sources[2][2];  // [values, keys][prefix, tail]. The loops have no registers for them.
+    // These are each [values, keys]. The loops have no registers for them.
+    KvSource sources[2];  // Where the next tile lies.
+    KvSource tails[2];
 };
 static_assert(sizeof(SplitScratch<128, MultiRowOp>) <= MIXER_BYTES &&
                   sizeof(SplitScratch<256, MultiRowOp>) <= MIXER_BYTES,
@@ -114,9 +116,12 @@ template <int D, class Op> struct Split {
     }
 
     DEVICE int first_key() const { return (item.split - 1) * TILE; }
-    DEVICE const KvSource& tail(bool keys) const { return shared.sources[keys][1]; }
-    DEVICE void request(int first, bool keys) {
-        tiles.request(first, keys, shared.sources[keys][first >= op.row().prefix_length]);
+    DEVICE const KvSource& tail(bool keys) const { return shared.tails[keys]; }
+    DEVICE void request(int first, bool keys) { tiles.request(first, keys, shared.sources[keys]); }
+    // The first threads call it between a tile's two barriers, when no warp reads the sources.
+    DEVICE void leave_prefix_for(int first) {
+        if (threadIdx.x < sizeof(shared.tails) / 4 && first >= op.row().prefix_length)
+            ((u32*)shared.sources)[threadIdx.x] = ((const u32*)shared.tails)[threadIdx.x];
     }
     DEVICE KvSource source_at(int position) const {
         const Row& row = op.row();
@@ -135,8 +140,9 @@ template <int D, class Op> struct Split {
     // Prepares the queries. Unless the item reads drafts, its first tile is on its way before they arrive.
     DEVICE void start() {
         if (!reads_drafts()) tiles.request(first_key(), scores_keys, source_at(first_key()));
-        if (const int segment = threadIdx.x % (THREADS / 2); segment < 2)
-            shared.sources[scores_keys][segment] = source_at(segment * op.row().prefix_length);
+        if (const int is_tail = threadIdx.x % (THREADS / 2); is_tail < 2)
+            (is_tail ? shared.tails : shared.sources)[scores_keys] =
+                source_at(is_tail ? op.row().prefix_length : first_key());
         if (!scores_keys || OCTETS > 1) {
             const Query<Op> query = query_at(warp_id());
             if constexpr (Op::IS_WIDE) {
@@ -176,6 +182,7 @@ template <int D, class Op> struct Split {
         tiles.clear_sums();
         for (int first = first_key(); first < tail(false).length;) {
             tiles.open_values(tail(false).cache);
+            leave_prefix_for(first + tail(false).stride);
             tiles.add_values();
             request(first += tail(false).stride, false);
         }

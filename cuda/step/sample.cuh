@@ -314,7 +314,8 @@ struct Sampler {
         return (1ull << MASS_BITS) / float(sum_of_all(mass));
     }
 
-    template <class Bonus> DEVICE void run(Bonus bonus) {
+    // `as_token` turns the best place in the logits into what is sent.
+    template <class Bonus, class AsToken> DEVICE void run(Bonus bonus, AsToken as_token) {
         if (tokens_of(writer.row)[writer.row.position] == NO_TOKEN) {
             if (!warp_id()) writer.send({}, true);
             return;
@@ -328,12 +329,13 @@ struct Sampler {
             report->tokens[0] = best.index;
             report->values[0] = unpenalised[best.index] - divisor;
         }
-        if (!warp_id()) writer.send(best, false);
+        if (!warp_id()) writer.send(as_token(best), false);
     }
 };
 
 DEVICE void sample_token(const SampleArgs& args) {
     Sampler sampler{args};
     sampler.run(
-        [&](int token) { return sampler.params.temperature * gumbel(sampler.params.seed, sampler.position, token); });
+        [&](int token) { return sampler.params.temperature * gumbel(sampler.params.seed, sampler.position, token); },
+        [](Best best) { return best; });
 }

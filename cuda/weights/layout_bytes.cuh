@@ -3,9 +3,61 @@
 #pragma once
 #include "weights/chunk.cuh"
 
+// Returns one of four signed codes times a scale, exactly. The code goes into the mantissa of 32768, because the card
+// converts integers at an eighth of that rate.
+DEVICE float byte_weight(u32 codes, int byte, float scale) {
+    const float shifted = __uint_as_float(__byte_perm(codes ^ 0x80808080, 0x47000000, 0x7404 + 16 * byte));
+    return fmaf(shifted, scale, -(32768 + 128) * scale);
+}
+
+// The PromptReader of a layout whose codes can be read as signed bytes, in units of BYTE_UNIT times a scale.
+// A chunk would take too many registers, so it loads a pair of groups at a time, AHEAD of their use. For that, the
+// next chunk must be requested just after this one is opened.
+template <class Layout, int AHEAD> struct BytePairReader {
+    struct Pair {
+        uint4 codes[2];
+        uint2 scales;
+    };
+    const u8* next;
+    const u8* chunk = nullptr;
+    Pair pairs[AHEAD + 1];
+
+    DEVICE Pair load(int pair) const {
+        const u8* from = pair < CHUNK_PAIRS ? chunk : next;
+        pair %= CHUNK_PAIRS;
+        return {{fetch(Layout::prompt_codes(from, pair, 0)), fetch(Layout::prompt_codes(from, pair, 1))},
+                fetch((const uint2*)(from + Layout::scale_offset(lane_id() / 4, 2 * pair * GROUP)))};
+    }
+    DEVICE void request(const u8* wanted) { next = wanted; }
+    DEVICE void open() {
+        const bool is_loaded = AHEAD && chunk;
+        chunk = next;
+#pragma unroll
+        for (int pair = 0; pair <= AHEAD && !is_loaded; ++pair)
+            pairs[pair] = load(pair);
+    }
+    DEVICE void advance(int pair) {
+#pragma unroll
+        for (int i = 0; i < AHEAD; ++i)
+            pairs[i] = pairs[i + 1];
+        if (AHEAD || pair < CHUNK_PAIRS) pairs[AHEAD] = load(pair + AHEAD);
+    }
+
+    DEVICE float scale(int odd, int run) const {
+        const float stored = from_half((odd ? pairs[0].scales.y : pairs[0].scales.x) >> 16 * run);
+        return Layout::BYTE_UNIT == 1 ? stored : stored * Layout::BYTE_UNIT;
+    }
+    DEVICE u32 in_place(int odd, int i) const { return Layout::prompt_bytes(pairs[0].codes, odd, i); }
+    DEVICE uint2 bf16(int odd, int i) const {
+        auto weight = [&](int at) { return byte_weight(in_place(odd, i), at, scale(odd, lane_id() / 2 % 2)); };
+        return {to_bf16_pair(weight(0), weight(1)), to_bf16_pair(weight(2), weight(3))};
+    }
+};
+
 struct EightBit : EightBitSizes {
     static_assert(2 * SCALE_WIDTH == GROUP, "two lanes of a row share a scale");
     static constexpr int ROW_SCALES = CHUNK_WIDTH / SCALE_WIDTH;
+    static constexpr float BYTE_UNIT = 1;
 
     static DEVICE u32 many_offset(int) { return 0; }
     static DEVICE int code_offset(int row, int k) { return (k / GROUP * TILE_ROWS + row) * GROUP + k % GROUP; }
@@ -28,11 +80,6 @@ struct EightBit : EightBitSizes {
         }
     }
 
-    // Exact. The code goes into the mantissa of 32768, because the card converts integers at an eighth of that rate.
-    static DEVICE float weight_of(u32 codes, int byte, float scale) {
-        const float shifted = __uint_as_float(__byte_perm(codes ^ 0x80808080, 0x47000000, 0x7404 + 16 * byte));
-        return fmaf(shifted, scale, -(32768 + 128) * scale);
-    }
     static DEVICE float weight_at(const u8* chunk, int row, int k) {
         return half_at(chunk + scale_offset(row, k)) * (signed char)chunk[code_offset(row, k)];
     }
@@ -114,48 +161,9 @@ struct EightBit : EightBitSizes {
         }
     };
 
-    // A chunk would take too many registers, so it loads a pair of groups at a time, AHEAD of their use. For that, the
-    // next chunk must be requested just after this one is opened.
-    template <int AHEAD> struct PairReader {
-        struct Pair {
-            uint4 codes[2];
-            uint2 scales;
-        };
-        const u8* next;
-        const u8* chunk = nullptr;
-        Pair pairs[AHEAD + 1];
-
-        DEVICE Pair load(int pair) const {
-            const u8* from = pair < CHUNK_PAIRS ? chunk : next;
-            const int first = pair % CHUNK_PAIRS * 2 * GROUP;
-            auto codes = [&](int odd) {
-                return fetch((const uint4*)(from + code_offset(0, first + odd * GROUP)) + lane_id());
-            };
-            return {{codes(0), codes(1)}, fetch((const uint2*)(from + scale_offset(lane_id() / 4, first)))};
-        }
-        DEVICE void request(const u8* wanted) { next = wanted; }
-        DEVICE void open() {
-            const bool is_loaded = AHEAD && chunk;
-            chunk = next;
-#pragma unroll
-            for (int pair = 0; pair <= AHEAD && !is_loaded; ++pair)
-                pairs[pair] = load(pair);
-        }
-        DEVICE void advance(int pair) {
-#pragma unroll
-            for (int i = 0; i < AHEAD; ++i)
-                pairs[i] = pairs[i + 1];
-            if (AHEAD || pair < CHUNK_PAIRS) pairs[AHEAD] = load(pair + AHEAD);
-        }
-
-        DEVICE float scale(int odd, int run) const {
-            return from_half((odd ? pairs[0].scales.y : pairs[0].scales.x) >> 16 * run);
-        }
-        DEVICE u32 in_place(int odd, int i) const { return word_of(pairs[0].codes[odd], i); }
-        DEVICE uint2 bf16(int odd, int i) const {
-            auto weight = [&](int at) { return weight_of(in_place(odd, i), at, scale(odd, lane_id() / 2 % 2)); };
-            return {to_bf16_pair(weight(0), weight(1)), to_bf16_pair(weight(2), weight(3))};
-        }
-    };
-    using PromptReader = PairReader<0>;
+    static DEVICE const uint4* prompt_codes(const u8* chunk, int pair, int odd) {
+        return (const uint4*)(chunk + code_offset(0, (2 * pair + odd) * GROUP)) + lane_id();
+    }
+    static DEVICE u32 prompt_bytes(const uint4 (&codes)[2], int odd, int i) { return word_of(codes[odd], i); }
+    using PromptReader = BytePairReader<EightBit, 0>;
 };

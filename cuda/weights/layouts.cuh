@@ -2,6 +2,7 @@
 #pragma once
 #include "weights/layout_bytes.cuh"
 #include "weights/layout_masked.cuh"
+#include "weights/layout_nibbles.cuh"
 
 // Calls `use` with the layout of that number.
 template <class Use> DEVICE void with_layout(int id, Use use) {
@@ -10,4 +11,9 @@ template <class Use> DEVICE void with_layout(int id, Use use) {
     FOR_EACH_LAYOUT(USE_IF_CHOSEN)
 #undef USE_IF_CHOSEN
     __trap();
+}
+
+// Does the same, and also knows the layout that only drafters have.
+template <class Use> DEVICE void with_drafters_layout(int id, Use use) {
+    id == FourBit::ID ? use(FourBit{}) : with_layout(id, use);
 }

@@ -29,7 +29,7 @@ DEVICE void repack_chunk(const RepackArgs& args, int index) {
     const u64 block = u64(row) * (args.width / args.source.block_size) + first / args.source.block_size;
     const SourceRow source = {args.source, args.source.data + block * args.source.block_bytes,
                               row < args.rows ? args.width - first : 0};
-    with_layout(args.layout, [&](auto layout) {
+    with_drafters_layout(args.layout, [&](auto layout) {
         layout.repack(args.destination + (u64(tile) * args.tile_stride * columns + column) * layout.CHUNK_BYTES,
                       source);
     });

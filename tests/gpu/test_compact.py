@@ -215,7 +215,7 @@ def test_an_8_gb_card_keeps_the_mtp_block_and_loses_no_context():
     assert (
         plan.drafter and plan.evicted == PlanChooser(SMALL_CARD).choose(plain, free, need).evicted
     )
-    assert not PlanChooser(SMALL_CARD).choose(first, free, need._replace(least=5000)).drafter
+    assert not PlanChooser(SMALL_CARD).choose(first, free, need._replace(least=8000)).drafter
 
 
 @devices("emulator", "gpu")

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType, quants
 
 from bonsai_run.cpu.drafter import ABSENT, ReferenceDrafter
 from bonsai_run.cpu.reference import Reference, SequenceState, hadamard
-from bonsai_run.engine import DecodeRow, SampleParams
+from bonsai_run.engine import DecodeRow, PrefillChunk, SampleParams
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files import packs
 from bonsai_run.files.config import EMBEDDING, OUTPUT
@@ -24,7 +25,7 @@ from bonsai_run.gpu.step import write_tables
 from bonsai_run.options.settings import DFLASH, DSPARK, MTP
 from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS, PROMPTS, draft_count, open_pair, small
-from tests.support.loop import prefill, run, submit, task_on
+from tests.support.loop import draft, prefill, run, submit, task_on
 from tests.support.models import (
     CASES,
     KINDS,
@@ -39,9 +40,23 @@ from tests.tools.oracle_drafts import DATA
 MAX_ROUNDING = 0.05  # The most that rounding inputs to int8 may excuse of a drafter's error.
 
 
+MAX_FOUR_BIT_ERROR = 0.15  # Against the weights as a file has them in more bits.
+
+
 def in_q8_0(name):
-    """The device keeps this type exactly, so a comparison shows only the inputs' rounding."""
     return replace(DRAFTERS[name], stored=packs.Q8_0)
+
+
+def as_in_vram(engine):
+    """Returns the engine's drafter, with `gguf` doing the rounding to 4 bits."""
+    plan = engine.plan.drafter
+    tensors = dict(plan.model.tensors)
+    for matrix in plan.matrices.values():
+        for name in matrix.first_tiles if matrix.layout == abi.FOUR_BIT else ():
+            if tensors[name].type is not packs.Q4_0:
+                data = quants.quantize(tensors[name].floats(), GGMLQuantizationType.Q4_0)
+                tensors[name] = replace(tensors[name], type=packs.Q4_0, data=data)
+    return replace(plan.model, tensors=tensors)
 
 
 def reference_hidden_states(target, model, tokens):
@@ -84,7 +99,7 @@ def test_reference_drafts_as_llama_cpp_does(name, tmp_path):
 
 def check_draft(engine, sequence, history, count):
     """The reference starts from the device's hidden states, so only the drafter's error remains."""
-    target, model, length = engine.plan.checkpoint, engine.plan.drafter.model, len(history) - 1
+    target, model, length = engine.plan.checkpoint, as_in_vram(engine), len(history) - 1
     hidden_states = reference_hidden_states(target, model, history[:-1])
     kept = abi.PREFILL_TOKENS - abi.STEP_ROWS  # rejected drafts overwrite the oldest
     for position in range(max(0, length - kept), length):
@@ -98,7 +113,7 @@ def check_draft(engine, sequence, history, count):
     at_once = 1 if model.kind == MTP else abi.STEP_ROWS
     for first in range(0, count, at_once):
         size = min(count, first + at_once)
-        drafts = engine.draft(sequence, history[-1], size)
+        drafts = draft(engine, sequence, history[-1], size)
         for variant in (reference, rounded):
             variant.draft(length, history[-1], size, forced=drafts)
         wanted, in_int8 = (
@@ -147,6 +162,30 @@ def test_kernels_draft_as_the_reference_does(name, device, tmp_path):
     )
 
 
+@devices("emulator", "emulator-90", "emulator-70", "gpu", "gpu-75-68")
+def test_the_published_type_is_kept_exactly_for_few_tokens_and_many(device, tmp_path):
+    drafter = replace(DRAFTERS["mtp-rotated"], stored=packs.Q4_0)
+    check_drafter(device, open_pair(drafter, tmp_path), CASES["long-qwen35"].tokens[:45], 2)
+
+
+@devices("emulator", "gpu")
+def test_rounding_an_mtp_block_to_four_bits_errs_by_less_than_the_stated_cap(device, tmp_path):
+    target, model = open_pair(DRAFTERS["mtp-rotated"], tmp_path)
+    with engine_for(device, target, drafter=model) as engine:
+        prefill(engine, sequence := engine.open_sequence(20), PROMPTS[0][:9])
+        draft(engine, sequence, 7, 1)
+        row = engine.stream.read(engine.rows_step.logits(0), np.float32)
+    reference = reference_after(target, model, PROMPTS[0][:9])
+    reference.draft(9, 7, 1)
+    assert relative_error(row, reference.scores[0]) < MAX_FOUR_BIT_ERROR
+
+
+def test_a_draft_of_the_published_block_reads_few_bytes():
+    plan = published_plan("2-27B", packs.PTQ1_0, drafter_kind=MTP).drafter
+    assert plan.pass_bytes(uses_short_head=True) <= 0.36e9 < plan.pass_bytes(uses_short_head=False)
+    assert sum(matrix.size for matrix in plan.matrices.values()) <= 0.27e9
+
+
 @devices("emulator", "gpu")
 def test_a_block_of_16(device, tmp_path):
     drafter = replace(small(DFLASH, "qwen35-PQ2_0", max_drafts=15), stored=packs.Q8_0)
@@ -168,6 +207,30 @@ def test_the_9bs_dflash_fills_turings_shared_memory(device, tmp_path):
     config = replace(drafter.model.config, recurrent=(False,))
     model = replace(drafter.model, config=config, target_layers=tuple(range(8)), windows=(2048,))
     check_drafter(device, open_pair(replace(drafter, model=model), tmp_path), PROMPTS[2], 2)
+
+
+@devices("gpu", "gpu-80-28")
+@pytest.mark.parametrize("name", ["mtp-plain", "dflash-plain"])
+def test_a_long_pass_feeds_a_drafter_as_short_ones_do(name, device, tmp_path):
+    target, model = open_pair(in_q8_0(name), tmp_path)
+    prompts = [CASES["long-qwen35"].tokens[:600], PROMPTS[1]]
+    runs = []
+    for is_long in (False, True):
+        with engine_for(device, target, drafter=model) as engine:
+            sequences = [engine.open_sequence(len(prompt) + 9) for prompt in prompts]
+            if is_long:
+                engine.reserve_prefill(abi.LONG_PASS_TOKENS)
+                step = engine.prefill(list(map(PrefillChunk, sequences, prompts, (None, None))))
+                step.sample([])
+                step.collect()
+            else:
+                engine.reserve_prefill = lambda tokens: None
+                run(engine, *map(task_on, sequences, prompts, (0, 0)))
+            for sequence in sequences:
+                drafts = draft(engine, sequence, 7, 2)
+                logits = engine.stream.read(engine.rows_step.logits(0), np.float32)
+                runs.append((drafts, logits.tobytes()))
+    assert runs[:2] == runs[2:]
 
 
 @devices("gpu")
@@ -354,8 +417,8 @@ def test_a_short_head_and_other_types(name, device, tmp_path):
     with engine_for(device, target, drafter=model) as engine:
         prefill(engine, sequence := engine.open_sequence(20), PROMPTS[0][:5])
         drafts, reference = (
-            engine.draft(sequence, 7, 3),
-            reference_after(target, model, PROMPTS[0][:5]),
+            draft(engine, sequence, 7, 3),
+            reference_after(target, as_in_vram(engine), PROMPTS[0][:5]),
         )
         row = engine.stream.read(engine.rows_step.logits(0), np.float32)
     reference.draft(5, 7, 3, forced=drafts)
@@ -445,10 +508,11 @@ def test_rotated_drafters(name, pattern, extra, device, tmp_path):
     assert np.allclose(got, want, atol=1e-3)
     with engine_for(device, target, drafter=model) as engine:
         prefill(engine, sequence := engine.open_sequence(20), PROMPTS[0][:5])
-        engine.draft(sequence, 7, 1)
+        draft(engine, sequence, 7, 1)
         row = engine.stream.read(engine.rows_step.logits(0), np.float32)
-    theirs.draft(5, 7, 1)
-    want = theirs.logits[0] if model.kind == DFLASH else theirs.scores[0]
+        rounded = reference_after(target, as_in_vram(engine), PROMPTS[0][:5])
+    rounded.draft(5, 7, 1)
+    want = rounded.logits[0] if model.kind == DFLASH else rounded.scores[0]
     assert relative_error(row[want > ABSENT], want[want > ABSENT]) < 0.05
 
 
@@ -477,13 +541,13 @@ def test_a_draft_ends_before_its_first_unlikely_token(name, extra, device, tmp_p
     model = open_drafter(
         target, rewritten(drafter, tmp_path / "rewritten.gguf", lambda _, *entry: entry, extra)
     )
-    reference = reference_after(target, model, PROMPTS[0][:5])
     with engine_for(device, target, drafter=model) as engine:
+        reference = reference_after(target, as_in_vram(engine), PROMPTS[0][:5])
         prefill(engine, sequence := engine.open_sequence(20), PROMPTS[0][:5])
-        reference.draft(5, 7, 3, forced=(drafts := engine.draft(sequence, 7, 3)))
+        reference.draft(5, 7, 3, forced=(drafts := draft(engine, sequence, 7, 3)))
         probabilities = reference.probabilities(7, drafts)
-        assert engine.draft(sequence, 7, 3, 0.85 * min(probabilities)) == drafts
-        cut = engine.draft(sequence, 7, 3, 1.15 * min(probabilities))
+        assert draft(engine, sequence, 7, 3, 0.85 * min(probabilities)) == drafts
+        cut = draft(engine, sequence, 7, 3, 1.15 * min(probabilities))
     assert cut == drafts[: len(cut)] and len(cut) <= np.argmin(probabilities)
     assert probabilities[len(cut)] < 1.3 * min(probabilities)
 

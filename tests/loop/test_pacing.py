@@ -52,7 +52,8 @@ class Simulated(CpuEngine):
         self.widths[len(rows)] += 1
         return super().decode(rows)
 
-    def draft(self, sequence, anchor, count, min_probability=0):
+    def draft(self, sequence, request):
+        count = request.length
         self.times.record(StepKind.of(Work.DRAFT, 1, len(sequence.tokens)), self.card.draft_pass)
         self.seconds += count * self.card.draft_pass
         self.lengths.append(count)

@@ -13,6 +13,7 @@ from tests.support.devices import GPUS, devices, engine_for
 from tests.support.drafters import DRAFTERS, open_pair
 from tests.support.loop import (
     check_together,
+    draft,
     force_logits,
     logits_of,
     prefill,
@@ -87,7 +88,7 @@ def test_a_failed_growth_changes_nothing(device, tmp_path):
             ),
         )
         assert task.statistics.drafted_tokens
-        return np.concatenate(rows).tobytes(), engine.draft(sequence, 1, 2)
+        return np.concatenate(rows).tobytes(), draft(engine, sequence, 1, 2)
 
     target, model = open_pair(DRAFTERS["mtp-plain"], tmp_path)
     with engine_for(device, target, drafter=model) as engine:

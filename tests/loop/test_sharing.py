@@ -21,6 +21,7 @@ from tests.support.loop import (
     KeepingLogprobs,
     bits,
     cold,
+    draft,
     lines_of,
     prefill,
     record_calls,
@@ -182,7 +183,7 @@ def test_a_drafter_reads_the_prefix_too(name, device, tmp_path):
         drafts, texts = [], []
         for sequence in (document.copy(128), document.reader(128)):
             prefill(engine, sequence, [5, 6])
-            drafts.append(engine.draft(sequence, 7, 2))
+            drafts.append(draft(engine, sequence, 7, 2))
             drafters = [BlockDrafter(engine, sequence, 2)]
             texts += run(engine, task_on(sequence, [7], 3, decodes=True, drafters=drafters))
     assert sequence.shared_length == 128 and drafts[0] == drafts[1] and texts[0] == texts[1]

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 from bonsai_run import Sampling
-from bonsai_run.engine import ARGMAX, SampleParams
+from bonsai_run.engine import ARGMAX, DraftRequest, SampleParams
 from bonsai_run.errors import BonsaiWarning
 from bonsai_run.scheduler.scheduler import Scheduler
 from bonsai_run.scheduler.task import Consumer, FixedLength, Task
@@ -45,6 +45,10 @@ def run(engine, *tasks):
 
 def prefill(engine, sequence, tokens, on_logits=None):
     run(engine, task_on(sequence, tokens, 0, on_logits=on_logits))
+
+
+def draft(engine, sequence, *request, **options):
+    return list(engine.draft(sequence, DraftRequest(*request, **options)))
 
 
 def submit(engine, rows):

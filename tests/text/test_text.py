@@ -1,23 +1,21 @@
 """The tokenizer, the chat template and the stop filter."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files.checkpoint import open_checkpoint
-from bonsai_run.files.container import Metadata
 from bonsai_run.options.request import Request
 from bonsai_run.system import DEMO
 from bonsai_run.text.reply import StopFilter
 from bonsai_run.text.tokenizer import Tokenizer, _TextIndex
 from bonsai_run.text.turns import Renderer, turns_of
 from tests.support import shapes
+from tests.support.qwen import QWEN, qwen_tokenizer
 from tests.tools import oracle_tokens
 
-QWEN = Path(__file__).parents[3] / "shared" / "data" / "qwen2-vocab"
 FRAGMENTS = [
     *"ab Z09\n\r\t'.<|>\\{}",
     "the",
@@ -42,25 +40,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module", params=["qwen2", "qwen35"])
 def qwen(request):
-    if not QWEN.exists():
-        pytest.skip(f"needs Qwen's vocabulary in {QWEN}")
-    ids = json.loads((QWEN / "vocab.json").read_bytes())
-    tokens = [token.encode() for token in sorted(ids, key=ids.get)]
-    merges = [
-        line
-        for line in (QWEN / "merges.txt").read_bytes().splitlines()
-        if not line.startswith(b"#version")
-    ]
-    keys = {
-        "model": "gpt2",
-        "pre": request.param,
-        "tokens": tokens,
-        "merges": merges,
-        "token_type": np.ones(len(tokens)),
-    }
-    return request.param, Tokenizer(
-        Metadata({f"tokenizer.ggml.{key}": value for key, value in keys.items()}), len(tokens)
-    )
+    return request.param, qwen_tokenizer(request.param)
 
 
 def decode(tokenizer, ids):

@@ -34,7 +34,9 @@ def _library(module, tier, architecture):
     if module == "prefill":  # macros make these
         folding = ("matmul_few_folded", "matmul_many_folded", "measure_rows") * (tier >= 90)
         kernels += [
-            f"matmul_{size}_{layout.name}" for size in ("few", "many") for layout in abi.LAYOUTS
+            f"matmul_{size}_{layout.name}"
+            for size in ("few", "many")
+            for layout in (*abi.LAYOUTS, abi.FOUR_BIT)
         ]
         kernels += [
             f"{kind}_{layout.name}" for kind in folding for layout in abi.LAYOUTS if layout.folds
