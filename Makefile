@@ -86,6 +86,7 @@ wheel: setup
 oracle: setup
 	$(INSTALL) llama-cpp-python==0.3.38
 	$(BIN)/python -m tests.tools.oracle
+	$(BIN)/python -m tests.tools.oracle_adapters
 	$(BIN)/python -m tests.tools.oracle_tokens
 
 # LLAMA_CPP is the vendor/llama.cpp folder of llama-cpp-python 0.3.38's sources, for its headers.

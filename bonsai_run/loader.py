@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bonsai_run import __version__
 from bonsai_run.cpu.engine import CpuEngine
 from bonsai_run.cpu.reference import hadamard
 from bonsai_run.engine import ContextNeed, Engine, KvTypes, Progress, ignore
@@ -72,6 +73,10 @@ class Loader:
         self.settings = settings
         self.kv = KvTypes.named(settings.cache_type_k, settings.cache_type_v)
         self.checkpoint = open_checkpoint(model_path(path))
+        if settings.lora:
+            from bonsai_run.files.adapter import with_adapters
+
+            self.checkpoint = with_adapters(self.checkpoint, settings.lora)
         if settings.kv_mean_center is not None:
             from bonsai_run.files.means import with_means
 
@@ -165,7 +170,7 @@ class Loader:
 
     def _right_paths(self, device: "Device", mega: bool, multi_row: bool) -> set[StepPath]:
         """Returns the paths to use, which have all passed the card's self-test."""
-        test = SelfTest(device)
+        test = SelfTest(device, with_adapter=bool(self.checkpoint.updates))
         one_row = [StepPath.MEGA] if mega else [StepPath.GRAPH]
         if mega and self.settings.engine is None:
             one_row.append(StepPath.GRAPH)
@@ -215,7 +220,10 @@ class Loader:
         drafter = self.drafter.name if self.drafter and engine.max_drafts else None
         cache_types = f"{self.kv.keys.name} {self.kv.values.name}"
         means = "".join(f" {checksum:x}" for checksum in self.checkpoint.mean_key_checksums)
-        return f"{_SAVED_LAYOUT_SINCE}; {engine.arithmetic}; {cache_types}; {drafter}{means}"
+        parts = [_SAVED_LAYOUT_SINCE, engine.arithmetic, cache_types, f"{drafter}{means}"]
+        if self.checkpoint.updates:  # The engine's arithmetic leaves out the adapters' kernels.
+            parts += [self.checkpoint.adapters_digest, __version__]
+        return "; ".join(parts)
 
     def load(
         self, need: ContextNeed, progress: Progress, overlap: Callable[[], object]

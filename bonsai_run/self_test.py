@@ -68,11 +68,15 @@ def _run_tokens(engine: Engine[Any], path: StepPath) -> tuple[Floats, bool]:
 
 
 class SelfTest:
-    """Knows which paths are right on a device. It runs those that no record covers yet."""
+    """Knows which paths are right on a device. It runs those that no record covers yet.
 
-    def __init__(self, device: "Device") -> None:
+    Adapters run more code, so a test `with_adapter` has its own record.
+    """
+
+    def __init__(self, device: "Device", with_adapter: bool = False) -> None:
         self._device = device
-        identity = json.dumps([__version__, system.driver_stamp(), device.identity])
+        self._with_adapter = with_adapter
+        identity = json.dumps([__version__, system.driver_stamp(), device.identity, with_adapter])
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         self._file_name = f"self-test-{VERSION}-{digest}.json"
         self._verdicts = self._read_record()
@@ -100,7 +104,14 @@ class SelfTest:
 
     @cached_property
     def _demo(self) -> Checkpoint:
-        return open_checkpoint(system.DEMO)
+        demo = open_checkpoint(system.DEMO)
+        if not self._with_adapter:
+            return demo
+        from bonsai_run.files.adapter import with_pairs
+        from bonsai_run.files.synth_adapter import RandomAdapter
+
+        adapter = RandomAdapter(demo.config, rank=2, targets=r"^blk\.1\.", strength=0.15)
+        return with_pairs(demo, [adapter.pairs()])
 
     @cached_property
     def _reference_logits(self) -> Floats:

@@ -40,6 +40,8 @@ KERNEL(BLOCK_THREADS, 1) run_phases(PARAMETER StepArgs launch) {
             posting_warps = merge(op);
         else if (kind == EMBED)
             embed(op);
+        else if (HAS_ADAPTERS && kind == SHRINK)
+            shrink(op);
         else
             argmax(op);
         end_phase(posting_warps);

@@ -82,7 +82,7 @@ KERNEL(VECTOR_THREADS, 1) convolve(PARAMETER ConvolveArgs args) {
 }
 
 // Returns the dot product of a token's successor vector with the factors.
-DEVICE float successor_bonus(const Matrix& successors, const float4* factors, int token) {
+OP float successor_bonus(const Matrix& successors, const float4* factors, int token) {
     const u8* tile = successors.weights + u64(token / TILE_ROWS) * successors.columns * EightBit::CHUNK_BYTES;
     float bonus = 0;
     constexpr int IN_FLIGHT = TIER >= 90 ? 4 : 1;  // Other tiers would spill.
@@ -110,8 +110,9 @@ KERNEL(SAMPLE_THREADS, 1) select_draft(PARAMETER SelectArgs args) {
     auto bonus = [&](int token) { return successor_bonus(args.successors, (const float4*)factors, token); };
     // A broken drafter should only draft badly, so its draft is always a token.
     sampler.run(bonus, [&](Best best) {
-        const int tile = args.listed_tiles ? args.listed_tiles[best.index / TILE_ROWS] : best.index / TILE_ROWS;
-        return Best{0, min(tile * TILE_ROWS + best.index % TILE_ROWS, args.last_token)};
+        u32 token = best.index;
+        if (args.listed_tiles) token = args.listed_tiles[token / TILE_ROWS] * TILE_ROWS + token % TILE_ROWS;
+        return Best{0, min(int(token), args.last_token)};
     });
     if (args.probability) *args.probability = sampler.params.top_k > 1 ? sampler.probability_of_best(bonus) : 1;
 }

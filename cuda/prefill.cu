@@ -1,5 +1,7 @@
 // The kernels of prefill, which runs many tokens of prompts in each pass.
+#include "prompt/dense.cuh"
 #include "prompt/flash.cuh"
+#include "prompt/matmul_kernels.cuh"
 #include "prompt/prepare.cuh"
 #include "prompt/recurrence.cuh"
 #include "weights/embedding.cuh"
@@ -20,23 +22,11 @@ KERNEL(PREPARE_THREADS, 4) prepare(PARAMETER PrepareArgs args) {
     prepare_token<PREPARE_THREADS>(args, store_inputs);
 }
 
-// A kernel for each layout, so that none takes registers from another.
-#define MATMUL(name, placing, ...)                                                                                     \
-    KERNEL(MATMUL_THREADS, 1) placing name(PARAMETER MatmulArgs args) {                                                \
-        await_last_kernel();                                                                                           \
-        __VA_ARGS__(args);                                                                                             \
-    }
-#define MATMULS(Layout)                                                                                                \
-    MATMUL(matmul_many_##Layout, IN_TWINS, matmul<MATMUL_TOKENS, Layout>)                                              \
-    MATMUL(matmul_few_##Layout, , matmul<FEW_TOKENS, Layout>)
-FOR_EACH_LAYOUT(MATMULS)
 MATMULS(FourBit)
 #if TIER >= 90
-#define FOLDED_MATMULS(Layout)                                                                                         \
-    MATMUL(matmul_many_folded_##Layout, , matmul<MATMUL_TOKENS, Layout, true>)                                         \
-    MATMUL(matmul_few_folded_##Layout, , matmul<FEW_TOKENS, Layout, true>)                                             \
+#define MEASURE_ROWS(Layout)                                                                                           \
     KERNEL(32 * SMALL_WARPS, 1) measure_rows_##Layout(PARAMETER MeasureArgs args) { measure_rows<Layout>(args); }
-FOR_EACH_FOLDING_LAYOUT(FOLDED_MATMULS)
+FOR_EACH_FOLDING_LAYOUT(MEASURE_ROWS)
 #endif
 
 KERNEL(THREADS, 1) dense_gates(PARAMETER GatesArgs args) {

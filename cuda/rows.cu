@@ -77,7 +77,7 @@ OP CacheItem cache_item(MultiRowOp step_op, int item) {
     return {};
 }
 
-template <int D> DEVICE void attend_rows(MultiRowOp step_op) {
+template <int D> OP void attend_rows(MultiRowOp step_op) {
     const Step& step = step_op.step();
     for_each_item(step_op, step.kv_heads, [&](MultiRowOp op, int kv_head) { attend_token<D>(op, kv_head); });
     if (header().rows.sequences < step.tokens) signal_grid();  // Drafts read each other's keys.
@@ -143,6 +143,8 @@ KERNEL(THREADS + 32, 1) run_rows(PARAMETER StepArgs launch) {
             });
         } else if (kind == ATTEND) {
             step.head_size == 256 ? attend_rows<256>(op) : attend_rows<128>(op);
+        } else if (HAS_ADAPTERS && kind == SHRINK) {
+            shrink(op);
         } else {
             run_per_token(op);
             if (kind == EMBED) {

@@ -1,3 +1,4 @@
 // As timeline.cu, for steps of several rows.
 #define TIMELINE
+#define ADAPTERS
 #include "rows.cu"

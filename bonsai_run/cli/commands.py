@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from bonsai_run.options.declare import (
+    ADAPTERS,
     FLAG,
     PATH,
     TEXT,
@@ -22,6 +23,7 @@ from bonsai_run.options.declare import (
 from bonsai_run.options.request import OPTIONS as REQUEST_OPTIONS
 from bonsai_run.options.settings import Settings, Speculation
 
+SCALED_FILE = "FILE:SCALE"
 _model_option = partial(option, group=HelpGroup.MODEL)
 _prompt_option = partial(option, group=HelpGroup.PROMPT)
 _job_option = partial(option, group=HelpGroup.JOBS)
@@ -92,9 +94,15 @@ class SourceOptions(Declared):
     graph: bool = _model_option(
         False, FLAG, "--graph", "Run each token as a CUDA graph of small kernels."
     )
-    # The rest are llama.cpp's. They are ignored, but `-ngl 0` means the CPU and a LoRA is refused.
+    lora_scaled: tuple[tuple[str, float], ...] = _model_option(
+        (),
+        ADAPTERS,
+        "--lora-scaled",
+        "Apply this LoRA adapter at this scale. Repeatable, and takes a comma list.",
+        metavar=SCALED_FILE,
+    )
+    # The rest are llama.cpp's. They are ignored, but `-ngl 0` means the CPU.
     gpu_layers: str | None = option(None, TEXT, "-ngl --n-gpu-layers --gpu-layers")
-    lora: str | None = option(None, TEXT, "--lora --lora-scaled")
     tuning: str | None = option(
         None,
         TEXT,
@@ -357,6 +365,15 @@ class SynthOptions(Declared):
         "--drafter",
         "Add an MTP block to the model, or write only a DFlash2 or DSpark drafter.",
     )
+    adapter: str | None = _command_option(
+        None,
+        one_of("outputs", "all"),
+        "--adapter",
+        "Write only a LoRA adapter, on each layer's output matrices or on all of its matrices.",
+    )
+    rank: int = _command_option(
+        16, whole_number(1, 1024), "--rank", "Give the adapter this rank. Default: 16."
+    )
     seed: int = _command_option(
         0, whole_number(0), "-s --seed", "Seed the weights. Each seed always gives the same file."
     )
@@ -376,7 +393,9 @@ def _select(options: dict[str, Option], names: str) -> dict[str, Option]:
 
 
 _CONSOLE = _select(options_of(ConsoleOptions), "quiet help help_all")
-_DEVICE = _select(options_of(Settings), "device cache_type_k cache_type_v kv_mean_center compact")
+_DEVICE = _select(
+    options_of(Settings), "device lora cache_type_k cache_type_v kv_mean_center compact"
+)
 _LOADING = options_of(SourceOptions) | _DEVICE | _CONSOLE
 _BENCH = (
     options_of(BenchOptions, Speculation) | _select(REQUEST_OPTIONS, "temperature top_k") | _LOADING
@@ -411,7 +430,7 @@ COMMANDS = {
         ),
         Command(
             "synth",
-            "Writes a random model in a published shape.",
+            "Writes a random model, drafter or adapter in a published shape.",
             options_of(SynthOptions) | _CONSOLE,
             "FILE",
         ),

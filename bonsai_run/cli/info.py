@@ -37,6 +37,8 @@ def _facts(checkpoint: Checkpoint, kv: KvTypes, context: int, compact: bool) -> 
         "max_context": config.context,
         "pack": checkpoint.pack.name,
         "rotation_block": checkpoint.rotation.block,
+        "adapted_matrices": len(checkpoint.updates),
+        "adapter_rank": max((update.rank for update in checkpoint.updates.values()), default=0),
         "file_bytes": len(checkpoint.container.data),
         "context": context,
         "vram_bytes": vram and _DRIVER_BYTES + sum(vram),
@@ -98,6 +100,8 @@ def _as_text(facts: dict[str, Any]) -> str:
     }
     if vram:
         lines["of that, GB"] = in_gigabytes(facts["vram_split"])
+    if facts["adapted_matrices"]:
+        lines["adapters"] = f"on {facts['adapted_matrices']} matrices, rank {facts['adapter_rank']}"
     if facts["fits"]:
         lines["card"] = f"{gigabytes(facts['free_bytes'])} free, beside the driver"
         for kind, fits in facts["fits"].items():

@@ -31,8 +31,6 @@ def _source_options(given: Json) -> SourceOptions:
 
 
 def _check_source(source: SourceOptions, given: Json) -> None:
-    if source.lora is not None:
-        raise UsageError("--lora is not supported; use a model that has the LoRA adapter merged in")
     if source.models and source.repo:
         raise UsageError("give either -m or -hf, not both")
     if "draft_model" in given and source.draft_repo:
@@ -62,7 +60,10 @@ def read_settings(given: Json, **overrides: Any) -> Settings:
     engine = "mega" if source.mega else "graph" if source.graph else None
     draft_model = given.get("draft_model", source.draft_repo)
     speculation = Speculation.from_given(given, draft_model=draft_model)
-    settings = Settings.from_given(given | overrides, engine=engine, speculation=speculation)
+    lora = (*given.get("lora", ()), *source.lora_scaled)
+    settings = Settings.from_given(
+        given | overrides, engine=engine, speculation=speculation, lora=lora
+    )
     if not given.get("keep_alive") and not given.get("dry_run"):
         system.warm_up(settings.device)
     return settings

@@ -9,9 +9,17 @@ from functools import cache
 from inspect import Parameter, Signature
 from typing import Annotated, Any, NamedTuple
 
-from bonsai_run.cli.commands import COMMANDS, MAIN, Command
-from bonsai_run.errors import Json, UsageError, parse_json, warn
-from bonsai_run.options.declare import NAMES, OBJECT, PATH, Option
+from bonsai_run.cli.commands import COMMANDS, MAIN, SCALED_FILE, Command
+from bonsai_run.errors import Json, UsageError, about, parse_json, warn
+from bonsai_run.options.declare import (
+    ADAPTER_SCALES,
+    ADAPTERS,
+    NAMES,
+    OBJECT,
+    PATH,
+    Option,
+    real_number,
+)
 from bonsai_run.system import expand_home, expand_wildcards
 
 _FLASH_ATTENTION_FLAGS = ("-fa", "--flash-attn")  # llama.cpp takes these with or without a value.
@@ -152,9 +160,32 @@ def _only_file(flag: str, names: list[str]) -> str:
     return names[0]
 
 
+def _adapter(text: str, is_scaled: bool) -> tuple[str, float]:
+    if not is_scaled:
+        return expand_home(text), 1
+    path, _, scale = text.rpartition(":")  # A path may hold colons too.
+    with suppress(ValueError):
+        if path:
+            return expand_home(path), real_number(*ADAPTER_SCALES).normalise(float(scale))
+    raise UsageError(f"--lora-scaled takes {SCALED_FILE}, such as tuned.gguf:0.5, not {text!r}")
+
+
+def _adapters(texts: list[str], is_scaled: bool) -> list[tuple[str, float]]:
+    """Reads comma lists of adapters. As in llama.cpp, quotes keep a comma in a name."""
+    import csv
+
+    with about("a list of adapters", csv.Error):
+        items = [item for text in texts for item in next(csv.reader([text])) or [""]]
+    if not all(items):
+        raise UsageError("an adapter's file name is empty")
+    return [_adapter(item, is_scaled) for item in items]
+
+
 def _convert(name: str, declared: Option, texts: list[str]) -> Any:
     """Turns all uses of an option into one value, which has yet to be normalised."""
     value_type, flag = declared.type, declared.flags.split()[0]
+    if value_type is ADAPTERS:
+        return _adapters(texts, is_scaled=declared.metavar == SCALED_FILE)
     if (declared.metavar or value_type.metavar).startswith("FILE"):
         paths = [expand_home(text) for text in texts]
         if value_type is not PATH:
@@ -267,6 +298,8 @@ class CommandLine:
         argument comes as a list under "argument".
         """
         given, arguments = self._split()
+        # This comes first, because `--lora-scaled FILE SCALE` leaves a word over.
+        _adapters(given.get("lora_scaled", []), is_scaled=True)
         self._check_arguments(arguments)
         given["argument"] = arguments
         for name, declared in self.command.options.items():

@@ -153,9 +153,14 @@ class Reference:
         self.kv = kv
 
     def project(self, x: Floats, name: str) -> Floats:
+        rotated = x
         if name in self.rotation.names:
-            x = hadamard(x * self.rotation.signs[x.shape[-1]], self.rotation.block)
-        return matmul(x, self.checkpoint.tensors[name])
+            rotated = hadamard(x * self.rotation.signs[x.shape[-1]], self.rotation.block)
+        y = matmul(rotated, self.checkpoint.tensors[name])
+        update = self.checkpoint.updates.get(name)
+        if update:
+            y += (x @ update.a().T) @ update.b().T
+        return y
 
     def norm(self, x: Floats, name: str) -> Floats:
         return rms_norm(x, self.checkpoint.vector(name), self.config.eps)

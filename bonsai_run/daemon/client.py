@@ -50,7 +50,8 @@ def _with_absolute_paths(options: Json) -> Json:
 
 def file_stamps(file: str, settings: Settings) -> list[list[int]]:
     """Returns the stamps of the files that a daemon reads once, when it loads the model."""
-    paths = (file, settings.kv_mean_center, settings.speculation.draft_model)
+    adapters = (path for path, _ in settings.lora)
+    paths = (file, settings.kv_mean_center, settings.speculation.draft_model, *adapters)
     return [stamp_of(os.stat(os.path.expanduser(path))) for path in paths if path]
 
 
@@ -129,6 +130,7 @@ class DaemonBackend:
         file = _absolute(system.model_path(model_name))
         options = _with_absolute_paths(asdict(settings))
         options["speculation"] = _with_absolute_paths(options["speculation"])
+        options["lora"] = [[_absolute(path), scale] for path, scale in settings.lora]
         self._opening = OpenCall(file, options, file_stamps(file, settings), keep_alive)
         self._has_cache_files = settings.has_cache_files
 

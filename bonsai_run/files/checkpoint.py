@@ -1,5 +1,6 @@
 """A validated Bonsai file: its shape, pack, rotation and tensors."""
 
+import hashlib
 import math
 import os
 import re
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,6 +59,36 @@ class Tensor:
         return any(map(self.type.has_fourth_code, parts))
 
 
+class Factors(NamedTuple):
+    """One adapter's pair of tensors for one matrix, which adds `scale` times B (A x)."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What all LoRA adapters add to one matrix. Several pairs act as one of a higher rank."""
+
+    pairs: tuple[Factors, ...]
+    # If the matrix takes its inputs in another order than the adapters', that order.
+    input_order: np.ndarray | None = None
+
+    @property
+    def rank(self) -> int:
+        return sum(pair.a.rows for pair in self.pairs)
+
+    def a(self) -> Floats:
+        """Returns A as [rank, input]. It reads the matrix's input before the signs and rotation."""
+        a = np.vstack([pair.a.floats() for pair in self.pairs])
+        return a if self.input_order is None else a[:, self.input_order]
+
+    def b(self) -> Floats:
+        """Returns B as [output, rank], with the scales multiplied in."""
+        return np.hstack([pair.b.floats() * np.float32(pair.scale) for pair in self.pairs])
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's file, after its header has been checked against its architecture."""
@@ -67,6 +99,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     # By layer, as [KV head, channel]. See files/means.py.
     mean_keys: dict[int, Floats] = field(default_factory=dict)
+    updates: dict[str, LowRank] = field(default_factory=dict)  # By matrix. See files/adapter.py.
 
     @cached_property
     def with_fourth_code(self) -> frozenset[str]:
@@ -78,6 +111,16 @@ class Checkpoint:
     @property
     def mean_key_checksums(self) -> list[int]:
         return [zlib.crc32(mean.data) for mean in self.mean_keys.values()]
+
+    @cached_property
+    def adapters_digest(self) -> str:
+        """Identifies the adapters by their values and scales. It is empty if there are none."""
+        checksums = [
+            (name, zlib.crc32(pair.a.data.data), zlib.crc32(pair.b.data.data), pair.scale)
+            for name in sorted(self.updates)
+            for pair in self.updates[name].pairs
+        ]
+        return hashlib.sha256(repr(checksums).encode()).hexdigest()[:32] if checksums else ""
 
     @property
     def path(self) -> Path:
@@ -97,6 +140,12 @@ class Checkpoint:
 
     def vector(self, name: str) -> Floats:
         return self.tensors[name].floats().ravel()
+
+    def merged(self, name: str) -> Floats:
+        """Returns a matrix that is not rotated, with any adapters added in."""
+        weights = self.tensors[name].floats()
+        update = self.updates.get(name)
+        return weights + update.b() @ update.a() if update else weights
 
 
 def _which_q2_0(container: Container, used: list[TensorInfo]) -> Pack:

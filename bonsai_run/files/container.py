@@ -198,7 +198,7 @@ def parse(data: mmap.mmap | bytes) -> tuple[Metadata, dict[str, TensorInfo], int
     return metadata, tensors, alignment
 
 
-def open_container(path: Path) -> Container:
+def open_container(path: Path, may_be_adapter: bool = False) -> Container:
     try:
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
@@ -219,9 +219,9 @@ def open_container(path: Path) -> Container:
             f"{error.strerror}; check the path, or try the model named demo"
         ) from error
     container = Container(file, data, *parse(data))
-    if container.metadata.get("general.type") == "adapter":
+    if container.metadata.get("general.type") == "adapter" and not may_be_adapter:
         raise BonsaiError(
-            "this is a LoRA adapter, which is not supported; use a model that has it merged in"
+            "this is a LoRA adapter; pass it as `lora`, beside the model that it tunes"
         )
     if container.metadata.need("split.count", int, 1) > 1:
         raise BonsaiError(

@@ -26,6 +26,8 @@ GROUP = 64  # This many activations share an int8 scale.
 ACTIVATION_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 8  # The quantised inputs of one chunk.
 K_SLICES = 4  # A step's residual matmul is summed in this many slices: see cuda/step/result.cuh.
 REPACK_WARPS = 8  # Each repacks one chunk.
+RANK_UNIT = 8  # An adapter's rank is padded to a multiple of this.
+LATER_SLOTS = 3  # A fused matrix has at most this many tensors after its first.
 
 # A step of one row
 WARPS = 16  # These compute. Up to two more feed the ring, and a helper sums the norms.
@@ -38,7 +40,7 @@ ROUND_CHUNKS = 400  # A block holds the partial sums of this many chunks at once
 PARTIAL_BYTES = (ROUND_CHUNKS + 4) * TILE_ROWS * 4
 TEAMS = 4  # The warps of one team share a ring slot.
 MAX_SLOTS = 32
-HEADER_BYTES = 2304  # The start of shared memory, before the scratch area.
+HEADER_BYTES = 2432  # The start of shared memory, before the scratch area.
 MIXER_BYTES = 20480  # Attention and the delta net may use this much scratch.
 TILE_VALUES = 16384  # The keys that attention takes at once, times their channels.
 PREFIX_ALIGNMENT = TILE_VALUES // 128  # A shared prefix ends between two tiles of any head size.
@@ -90,7 +92,7 @@ MATMUL_HEADER_BYTES = 1024
 FEW_TOKENS = 32  # In a short prompt, a block multiplies this many tokens at once.
 SMALL_WARPS = 4  # The size of a block, in kernels whose warps work alone.
 FLASH_THREADS = 256
-GATE_TOKENS = 32  # A block computes the dense gates of this many tokens.
+DENSE_TOKENS = 32  # A block multiplies this many tokens by dense gates, or by an adapter's A.
 DELTA_SPAN = 16  # The delta rule takes this many tokens at once.
 SPAN_WARPS = 5
 SPAN_SHARED_BYTES = 10 << 10
@@ -206,6 +208,7 @@ class OpKind(IntEnum):
     ATTEND = 6
     MERGE = 7
     ARGMAX = 8
+    SHRINK = 9
 
 
 MATMULS = (OpKind.PROJECT, OpKind.RESIDUAL, OpKind.SWIGLU, OpKind.LOGITS)
@@ -385,6 +388,18 @@ Matrix = _struct(
     "int columns",  # The chunks in a tile.
 )
 
+Adapter = _struct(
+    "Adapter",  # See cuda/common/adapter.cuh.
+    "const uint4* a",
+    "const uint4* b",
+    "u32* shrunk",  # A x. Prefill keeps it in bf16.
+    "int rank",  # It is 0 for a matrix without an adapter.
+    "short tag",
+    "short alternates",  # True if even and odd tiles have a slot each.
+    "int rows",  # Of A.
+    "int slot_starts[LATER_SLOTS]",  # The tiles from which on the next slot is read.
+)
+
 TileSplit = _struct(
     "TileSplit",  # How a step's blocks divide up a matrix's tiles.
     "u32 reciprocal",  # 65536 / columns, rounded up.
@@ -420,6 +435,7 @@ Phase = _struct(
     "const float* gain",  # Multiplies each output: the next norm's weights and rotation's signs.
     "const float* signs",  # For a rotated embedding.
     "const float* gates",  # Alpha and beta's weights, if they are no part of a PROJECT's matrix.
+    "Adapter adapter",
     "DeltaLayer delta",
     "AttentionLayer attention",
     "OpKind kind",
@@ -572,6 +588,7 @@ PrepareArgs = _struct(
     "float* chosen",  # Gets a copy of these tokens' residuals, end to end. It may be null.
     "float* hidden_states",  # Gets the saved hidden states in the sequences' place. It may be null.
     "u16* normed",  # Gets a copy of the input for dense gates. It may be null.
+    "u16* adapter_inputs",  # The same for an adapter.
     "const int* listed",  # For LISTED_TOKENS, in the host's memory.
     "InputSource source",
     *_all("int", "k_slices whole_tokens"),  # As the last matmul left them in `parts`.
@@ -594,9 +611,13 @@ MatmulArgs = _struct(
     "int is_swiglu",
     "float* residuals",  # Unless it is null, a token that has only one slice is added to these.
     "const int* listed_tiles",  # For a short head, the tiles to multiply. It may be null.
+    "Adapter adapter",
 )
 MeasureArgs = _struct("MeasureArgs", "Matrix matrix", "float* row_scales", "float* tile_errors")
 GatesArgs = _struct("GatesArgs", *_PASS_MEMBERS, "const float* weights", "const u16* normed")
+ShrinkArgs = _struct(
+    "ShrinkArgs", "Adapter adapter", "const u16* inputs", "int width", "int tokens"
+)
 DeltaArgs = _struct("DeltaArgs", *_PASS_MEMBERS, "DeltaLayer layer", "u8* spans", "float* output")
 AttentionArgs = _struct(
     "AttentionArgs",

@@ -20,7 +20,14 @@ DIRECTORY = Path(__file__).parents[1] / "ptx"
 NVRTC = "nvidia-cuda-nvrtc-cu12"
 # The slowest to compile comes first, so that the others run beside it.
 MODULES = ("wide", "prefill", "rows", "decode", "draft")
-TIMED_MODULES = ("timeline", "timeline_rows")
+# Only some runs load these, so a checkout compiles them when they are first needed.
+OPTIONAL_MODULES = (
+    "adapted_prefill",
+    "adapted_rows",
+    "adapted_decode",
+    "timeline",
+    "timeline_rows",
+)
 TIERS = (90, 80, 75, 70)  # See cuda/common/ptx.cuh.
 # The tier for each architecture that gets a cubin. A cubin loads on any CUDA 12 driver, and spares
 # the seconds that the driver needs to compile PTX.
@@ -200,7 +207,7 @@ def _compile(nvrtc: ctypes.CDLL, module: str, architecture: int) -> str:
 
 
 def compile_missing(
-    modules: Iterable[str] = MODULES + TIMED_MODULES, binaries: list[Binary] = BINARIES
+    modules: Iterable[str] = MODULES + OPTIONAL_MODULES, binaries: list[Binary] = BINARIES
 ) -> str:
     """Compiles what is missing, and returns the assembler's reports of registers and spills."""
     pairs = ((module, binary) for module in modules for binary in binaries)
@@ -228,7 +235,7 @@ def get_build_hook() -> type:
             sys.path.insert(0, self.root)
             binaries = target_binaries()
             compile_missing(binaries=binaries)
-            for module in MODULES + TIMED_MODULES:
+            for module in MODULES + OPTIONAL_MODULES:
                 for binary in binaries:
                     in_wheel = f"bonsai_run/ptx/{binary.name(module)}"
                     build_data["force_include"][str(binary.path(module))] = in_wheel

@@ -53,6 +53,22 @@ def matrix(fused: FusedMatrix, buffers: Buffers) -> Any:
     )
 
 
+def adapter(op: Op, buffers: Buffers, shrunk: str = "") -> Any:
+    """Encodes an op's adapter. `shrunk` names a buffer to use in place of its hand-off buffer."""
+    fused = op.adapter
+    if not fused:
+        return abi.Adapter()
+    return abi.Adapter(
+        a=address(buffers, fused.a),
+        b=address(buffers, fused.b),
+        shrunk=address(buffers, shrunk or fused.shrunk),
+        rank=fused.rank,
+        alternates=fused.alternates,
+        rows=fused.rows,
+        slot_starts=fused.slot_starts,
+    )
+
+
 def delta_layer(op: Op, buffers: Buffers) -> Any:
     constants = address(buffers, op.constants)
     log = address(buffers, op.log)
@@ -85,6 +101,7 @@ def phase(op: Op, buffers: Buffers) -> Any:
         gain=address(buffers, op.gain),
         signs=address(buffers, op.signs),
         gates=address(buffers, op.gates),
+        adapter=adapter(op, buffers),
         delta=delta_layer(op, buffers),
         attention=attention_layer(op, buffers),
         kind=op.kind,
@@ -112,6 +129,8 @@ def phases(ops: list[Op], vocabulary: int, blocks: int, buffers: Buffers) -> byt
         encoded.scaled_tag = tag(Handoff.SCALED)
         writes[op.output] += 1
         encoded.output_tag = tag(op.output)
+        if op.adapter:
+            encoded.adapter.tag = tag(op.adapter.shrunk)
         if op.matrix:
             encoded.tile_split = _tile_split(op.matrix, blocks)
         all_phases.append(bytes(encoded))

@@ -147,7 +147,7 @@ class GpuEngine(Engine[GpuSequence]):
         card = self.device.card
         sizes = fit.step_sizes(plan, self.geometry) | fit.prefill_sizes(plan, card)
         if timed:
-            sizes["timeline"] = 8 * abi.MARKS * card.multiprocessors * len(plan.ops)
+            sizes["timeline"] = 8 * abi.MARKS * card.multiprocessors * len(plan.phases)
         buffers = self.stream.allocate_zeroed(sizes)
         self.stream.write(buffers["rope_turns"], plan.config.rope_turns())
         idle_in_steps = Buffer(

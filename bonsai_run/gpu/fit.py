@@ -232,7 +232,11 @@ def pass_sizes(layers: Layers, card: Card, tokens: int) -> dict[str, int]:
     mixed = max(config.inner, config.heads * config.head_size)
     projected = max(layers.handoffs.get(name, 0) for name in (Handoff.QKV, Handoff.QKVZ))
     logits = 4 * abi.TILE_ROWS * ceil_div(config.vocabulary, abi.TILE_ROWS)
-    return {
+    for_adapters = {}
+    if layers.adapters:
+        for_adapters["adapter inputs"] = 2 * tokens * max(layers.adapters.values())
+        for_adapters["shrunk"] = 2 * tokens * max(adapter.rows for adapter in layers.adapters)
+    return for_adapters | {
         "residuals": 4 * tokens * config.hidden,
         "chosen": 4 * abi.FEW_TOKENS * config.hidden,
         "activations": max(tokens * projected, tokens * 4 * max_width, abi.FEW_TOKENS * logits),

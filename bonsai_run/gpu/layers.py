@@ -15,7 +15,8 @@ from bonsai_run.files.config import CONV_KERNEL, EMBEDDING, OUTPUT_NORM, tensor_
 from bonsai_run.files.packs import Floats, Pack
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Layout, OpKind, ceil_div
-from bonsai_run.gpu.ops import FusedMatrix, Handoff, Op, Vector
+from bonsai_run.gpu.adapter import fuse_adapters
+from bonsai_run.gpu.ops import FusedAdapter, FusedMatrix, Handoff, Op, Vector
 from bonsai_run.gpu.sequence_plan import SequencePlan
 
 
@@ -56,6 +57,7 @@ class Layers:
             self.on_host.add(EMBEDDING)
         self.matrices: dict[str, FusedMatrix] = {}
         self.matmuls: list[FusedMatrix] = []  # The matrices that are multiplied, not looked up.
+        self.adapters: dict[FusedAdapter, int] = {}  # With the width of each one's input.
         self.vectors: dict[str, Vector] = {}
         self.handoffs: dict[str, int] = {}  # The bytes that each buffer needs for one token.
         self.logs: dict[str, int] = {}  # The same for each delta net's log of drafts.
@@ -145,6 +147,20 @@ class Layers:
         self.matrices[matrix.name] = matrix
         return matrix
 
+    def _adapter(self, matrix: FusedMatrix) -> FusedAdapter | None:
+        """Adds what LoRA adapters add to a matrix, if anything."""
+        all_updates = self.checkpoint.updates
+        updates = {name: all_updates[name] for name in matrix.first_tiles if name in all_updates}
+        if not updates:
+            return None
+        signs = partial(input_signs, self.checkpoint, matrix.name)
+        adapter, vectors = fuse_adapters(matrix, updates, signs)
+        self.vectors |= vectors
+        self.adapters[adapter] = matrix.width
+        # Ranks differ, so a shared buffer would not be rewritten whole, which its tags need.
+        self.handoffs[adapter.shrunk] = 4 * adapter.rows
+        return adapter
+
     def _matmul(
         self, kind: OpKind, label: str, names: list[str], source: str, output: str, gain: str = ""
     ) -> Op:
@@ -154,7 +170,7 @@ class Layers:
         self.handoffs[source] = max(self.handoffs.get(source, 0), 2 * matrix.width)
         if kind in (OpKind.PROJECT, OpKind.LOGITS):
             self.handoffs[output] = 4 * matrix.rows
-        return Op(kind, label, matrix, source, output, gain)
+        return Op(kind, label, matrix, source, output, gain, adapter=self._adapter(matrix))
 
     def _mixer_output(self, layer: int, label: str, name: str, source: Handoff) -> Op:
         norm = tensor_name(layer, self.config.second_norm)
@@ -218,7 +234,7 @@ class Layers:
 
         def dense_gates() -> Floats:
             # The gates read the scaled residual, so they must undo its signs.
-            gates = np.stack([tensors[alpha].floats(), tensors[beta].floats()], axis=1)
+            gates = np.stack([self.checkpoint.merged(alpha), self.checkpoint.merged(beta)], axis=1)
             return gates * input_signs(self.checkpoint, qkv)
 
         are_packed = all(isinstance(tensors[gate].type, Pack) for gate in (alpha, beta))

@@ -1,7 +1,7 @@
 """The records that a plan is made of: ops, and the matrices, vectors and buffers that they name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
@@ -57,6 +57,19 @@ class FusedMatrix:
 
 
 @dataclass(frozen=True)
+class FusedAdapter:
+    """The adapters of a fused matrix's tensors, as one. `abi.Adapter` explains the fields."""
+
+    a: str
+    b: str
+    shrunk: str
+    rank: int
+    rows: int
+    alternates: bool
+    slot_starts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Vector:
     """Floats to upload. The host computes them only once it knows that the model fits."""
 
@@ -79,6 +92,7 @@ class Op:
     gain: str = ""
     signs: str = ""
     gates: str = ""
+    adapter: FusedAdapter | None = None
     constants: str = ""
     log: str = ""
     norms: str = ""
@@ -95,3 +109,15 @@ class Op:
     @property
     def writes_residual(self) -> bool:
         return self.kind in (OpKind.EMBED, OpKind.RESIDUAL)
+
+
+def with_shrinks(ops: list[Op]) -> list[Op]:
+    """Returns a narrow step's phases for these ops: an adapter's A x comes before its matmul."""
+    phases = []
+    for op in ops:
+        if op.adapter:
+            label = f"{op.label}, A x"
+            shrink = Op(OpKind.SHRINK, label, op.matrix, op.input, op.adapter.shrunk)
+            phases.append(replace(shrink, adapter=op.adapter))
+        phases.append(op)
+    return phases

@@ -13,7 +13,7 @@ from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import OpKind
 from bonsai_run.gpu.draft_plan import DraftPlan
 from bonsai_run.gpu.layers import Layers, unsupported_by_kernels
-from bonsai_run.gpu.ops import Handoff, Op
+from bonsai_run.gpu.ops import Handoff, Op, with_shrinks
 from bonsai_run.gpu.sequence_plan import HiddenStates, SequencePlan
 from bonsai_run.options.settings import MTP
 
@@ -68,6 +68,7 @@ class Plan(Layers):
         self.argmax = Op(OpKind.ARGMAX, "argmax", input=Handoff.LOGITS, serial=_HEAD_SERIAL)
         self.forward = [self.embed, *self.layers, self.head]
         self.ops = [*self.forward, self.argmax]
+        self.phases = with_shrinks(self.ops)
         sequence.target_token_bytes = sequence.token_bytes
         assert head.matrix
         self.drafter = DraftPlan(drafter, self, head.matrix) if drafter else None

@@ -7,6 +7,7 @@ A pass has these buffers, with a vector for each token:
 - `activations` holds a matmul's result.
 - `parts` holds a mixer's result, or the split-K slices of a matmul that adds to the residuals.
 - `mixer` is scratch for attention and the delta rule.
+- `adapter inputs` and `shrunk` hold an adapter's x and A x, if the model has adapters.
 - `hidden states` holds those for a drafter, if the pass is too long for the sequences' rings.
 """
 
@@ -122,6 +123,7 @@ class PassBuilder:
             chosen=self.address("chosen") if copies_residuals else None,
             hidden_states=self._staged_hidden_states(),
             normed=self.address("mixer") if op.gates else None,
+            adapter_inputs=self.address("adapter inputs") if op.adapter else None,
             source=self.next_input.source,
             first=first,
             is_folded=op.matrix.name in self._folded,
@@ -159,9 +161,9 @@ class PassBuilder:
         units = split_k.count_units(matrix.rows, args.tokens, block, card) * args.k_slices
         blocks = min(units, split_k.resident_blocks(block, card))
         warps = tiling.matmul_warps + (card.tier >= 90)  # On Hopper, one more warp does the copies.
-        self.add(
-            f"prefill.matmul_{variant}_{matrix.layout.name}", blocks, 32 * warps, shared_bytes, args
-        )
+        module = "adapted_prefill" if args.adapter.rank else "prefill"
+        kernel = f"{module}.matmul_{variant}_{matrix.layout.name}"
+        self.add(kernel, blocks, 32 * warps, shared_bytes, args)
 
     def multiply(self, op: Op, count: int, output: str = "activations", adds: bool = True) -> None:
         """Multiplies `count` prepared tokens.
@@ -198,6 +200,12 @@ class PassBuilder:
                 self.stride = self._layers.handoffs[op.output] // 4
             args.output = self.address(output)
             args.stride = self.stride
+        if op.adapter:
+            args.adapter = encode.adapter(op, self._buffers, "shrunk")
+            shrink = abi.ShrinkArgs(
+                args.adapter, self.address("adapter inputs"), matrix.width, count
+            )
+            self._multiply_dense("adapted_prefill.shrink_input", op.adapter.rows, count, shrink)
         self._launch_matmul(matrix, args)
         if op.gates:
             self._dense_gates(op, count)
@@ -208,12 +216,16 @@ class PassBuilder:
         self.prepare(op, first, count)
         self.multiply(op, count, output)
 
+    def _multiply_dense(self, kernel: str, rows: int, count: int, args: Any) -> None:
+        blocks = ceil_div(count, abi.DENSE_TOKENS) * ceil_div(rows, 16)
+        self.add(kernel, blocks, abi.THREADS, 4 * abi.WARPS * abi.THREADS, args)
+
     def _dense_gates(self, op: Op, count: int) -> None:
         weights = self.address(op.gates)
         args = self._pass_args(abi.GatesArgs, weights=weights, normed=self.address("mixer"))
-        row_blocks = ceil_div(2 * self._layers.config.value_heads, 16)
-        blocks = ceil_div(count, abi.GATE_TOKENS) * row_blocks
-        self.add("prefill.dense_gates", blocks, abi.THREADS, 4 * abi.WARPS * abi.THREADS, args)
+        self._multiply_dense(
+            "prefill.dense_gates", 2 * self._layers.config.value_heads, count, args
+        )
 
     def attention(self, op: Op, window: int = 0, only_append: bool = False) -> None:
         """Appends the tokens to the KV cache, and attends in enough blocks to fill the card."""

@@ -15,7 +15,7 @@ from bonsai_run.gpu import abi, encode
 from bonsai_run.gpu.abi import Buffer, Buffers, Launch, OpKind
 from bonsai_run.gpu.fit import ROWS_SIZES, Geometry, token_sizes, total_size
 from bonsai_run.gpu.memory import Stream, carve
-from bonsai_run.gpu.ops import Handoff, Op
+from bonsai_run.gpu.ops import Handoff, Op, with_shrinks
 from bonsai_run.gpu.plan import Plan
 
 _LIGHT_SAMPLE_THREADS = 256
@@ -157,10 +157,11 @@ class OneRowStep(NarrowStep):
             geometry = replace(geometry, slots=min(geometry.slots, _GRAPH_SLOTS))
         super().__init__(stream, plan, geometry, buffers)
         self._mega = mega
-        self._kernel = "timeline.run_phases" if "timeline" in buffers else "decode.run_phases"
-        self.ops = plan.ops
-        self._phases = self._upload(plan.ops, buffers)
-        self._whole = self.launch(range(len(plan.ops)))
+        module = "adapted_decode" if plan.adapters else "decode"
+        self._kernel = f"{'timeline' if 'timeline' in buffers else module}.run_phases"
+        self.ops = plan.phases
+        self._phases = self._upload(self.ops, buffers)
+        self._whole = self.launch(range(len(self.ops)))
 
     def launch(self, span: range, prefetched_bytes: int = 0, early: bool = False) -> Launch:
         """Returns the launch that runs these phases."""
@@ -212,8 +213,9 @@ class RowsStep(NarrowStep):
         common = carve(buffers["rows"], ROWS_SIZES)
         first_row = carve(buffers["rows"].part(self._common_bytes), sizes)
         super().__init__(stream, plan, geometry, buffers | common | first_row)
-        self._kernel = "timeline_rows.run_rows" if "timeline" in buffers else "rows.run_rows"
-        self.ops = plan.forward
+        module = "adapted_rows" if plan.adapters else "rows"
+        self._kernel = f"{'timeline_rows' if 'timeline' in buffers else module}.run_rows"
+        self.ops = with_shrinks(plan.forward)
         self._replayer = Replayer(stream, plan, buffers)
         self._forward = self._launches(self.ops, self.buffers)
         self._heads: dict[Buffer, dict[int, Launch]] = {}
@@ -251,5 +253,5 @@ class RowsStep(NarrowStep):
         if source not in self._heads:
             load = replace(self.plan.embed, input="source", gain="gain", hidden_state=abi.NOT_SAVED)
             buffers = self.buffers | {"source": source, "gain": gain}
-            self._heads[source] = self._launches([load, self.plan.head], buffers)
+            self._heads[source] = self._launches(with_shrinks([load, self.plan.head]), buffers)
         return self._heads[source][rows]

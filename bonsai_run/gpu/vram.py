@@ -35,7 +35,7 @@ def vram_needed(plan: Plan, card: Card, context: int) -> Vram:
         weights += total_size(fit.weight_sizes(plan.drafter, geometry))
         weights += total_size(plan.drafter.scratch)
     # Both kinds of narrow step upload their phases, and so does a drafter's head.
-    scratch = SLACK_BYTES + 3 * sizeof(abi.Phase) * len(plan.ops)
+    scratch = SLACK_BYTES + 3 * sizeof(abi.Phase) * len(plan.phases)
     scratch += total_size(fit.step_sizes(plan, geometry))
     scratch += total_size(fit.prefill_sizes(plan, card))
     scratch += total_size(fit.row_scale_sizes(plan, card))

@@ -31,8 +31,9 @@ def width_for(rows: int) -> int:
 
 def _token_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
     config = plan.config
+    adapted_rows = [op.matrix.rows for op in plan.ops if op.adapter and op.matrix]
     return token_sizes(plan, geometry) | {
-        "k_slices": 4 * abi.K_SLICES * config.hidden,
+        "sums": 4 * max([abi.K_SLICES * config.hidden, *adapted_rows]),
         "queries": 2 * config.heads * config.head_size,
     }
 
@@ -90,9 +91,12 @@ def _padded(form: StepForm) -> StepForm:
 
 
 def _is_quantised_by_delta(op: Op, has_drafts: bool) -> bool:
-    """Returns whether the `delta` kernel can quantise an op's input. It cannot rotate or pad."""
+    """Returns whether the `delta` kernel can quantise an op's input.
+
+    It cannot rotate or pad, and it then leaves no input for an adapter.
+    """
     assert op.matrix
-    return not (has_drafts or op.matrix.rotation or op.matrix.width % abi.CHUNK_WIDTH)
+    return not (has_drafts or op.adapter or op.matrix.rotation or op.matrix.width % abi.CHUNK_WIDTH)
 
 
 class WideSteps:
@@ -130,8 +134,8 @@ class WideSteps:
             inputs=buffers["quantised"].address,
             inverse_rms=buffers["inverse_rms"].address,
             gain=encode.address(buffers, op.gain),
-            output=buffers["k_slices" if is_split else op.output].address,
-            kind=op.kind,
+            output=buffers["sums" if is_split or op.adapter else op.output].address,
+            kind=OpKind.LOGITS if op.adapter and not is_split else op.kind,  # That kind is bare.
             stride=self._stride,
             tokens=width,
             k_slices=abi.K_SLICES if is_split else 1,
@@ -170,7 +174,7 @@ class WideSteps:
         else:
             assert op.matrix
             if before.writes_residual:
-                args.before.input = self._buffers["k_slices"].address
+                args.before.input = self._buffers["sums"].address
                 yield _op_launch("normalise", width, args)
             elif not (before.kind == OpKind.DELTA and _is_quantised_by_delta(op, has_drafts)):
                 parts = ceil_div(op.matrix.width, abi.MAX_HIDDEN)
@@ -179,7 +183,14 @@ class WideSteps:
                 yield _op_launch(
                     "dense_gates", width // abi.STEP_ROWS * 2 * config.value_heads, args
                 )
+            if op.adapter:
+                yield _op_launch("shrink_input", width * op.adapter.rows // abi.RANK_UNIT, args)
             yield self._matmul(op, following, width)
+            if op.adapter:
+                finishing = abi.WideArgs(args.step, args.phase)
+                finishing.phase.input = self._buffers["sums"].address
+                blocks = width // abi.STEP_ROWS * ceil_div(op.matrix.rows, abi.THREADS)
+                yield _op_launch("expand_and_finish", blocks, finishing)
 
     def launches(self, form: StepForm) -> Iterator[Launch]:
         """Yields the launches of a step whose rows are one of the WIDTHS."""

@@ -32,7 +32,8 @@ def job_identity(model: Model, shared: Request, source: str) -> str:
     weights = FileIdentity(checkpoint.container.file).sample()
     caches = [settings.cache_type_k, settings.cache_type_v, checkpoint.mean_key_checksums]
     template = model.tokenizer.chat_template
-    return json.dumps([source, weights, template, caches, sorted(options.items())])
+    adapters = [checkpoint.adapters_digest] if checkpoint.updates else []
+    return json.dumps([source, weights, template, caches, sorted(options.items()), *adapters])
 
 
 @dataclass

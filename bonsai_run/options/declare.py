@@ -15,6 +15,8 @@ from typing import Any, Self
 
 from bonsai_run.errors import Json, UsageError
 
+ADAPTER_SCALES = (-1e6, 1e6)
+
 
 @dataclass(frozen=True)
 class ValueType:
@@ -129,6 +131,15 @@ def _tool_choice(value: Any) -> str | Json:
     return {"name": _expect(name, str)}
 
 
+def _adapters(value: Any) -> tuple[tuple[str, float], ...]:
+    items = value if is_list(value) else [value]
+    pairs = (item if is_list(item) else (item, 1) for item in items)
+    scale_type = real_number(*ADAPTER_SCALES)
+    return tuple(
+        (_expect(os.fspath(path), str), scale_type.normalise(scale)) for path, scale in pairs
+    )
+
+
 FLAG = ValueType("true or false", _flag, parsed_as=bool)
 SWITCH = ValueType("on, off or auto (or true or false)", _switch, "on|off|auto")
 TEXT = instance_of(str, "text", "TEXT")
@@ -138,6 +149,9 @@ NAMES = ValueType("a list of names", _texts, "A,B")
 OBJECT = ValueType("a JSON object", _object, "JSON", list[str])
 OBJECTS = ValueType("a list of objects", _objects)
 PATH = instance_of(str | os.PathLike, "a path", "FILE")
+ADAPTERS = ValueType(
+    "a path, or a list of paths and (path, scale) pairs", _adapters, "FILE", list[str]
+)
 CALLBACK = instance_of(Callable, "a function")
 JSON = ValueType("any JSON value", lambda value: value, "JSON")
 TOOL_CHOICE = ValueType("auto, none, required or a tool's name", _tool_choice, "NAME")

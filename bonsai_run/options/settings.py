@@ -7,6 +7,7 @@ from functools import partial
 
 from bonsai_run.errors import UsageError
 from bonsai_run.options.declare import (
+    ADAPTERS,
     FLAG,
     NAMES,
     PATH,
@@ -123,7 +124,7 @@ class Speculation(Declared):
 
 @dataclass(frozen=True)
 class Settings(Declared):
-    """How a model is loaded: its device, its caches and its drafters."""
+    """How a model is loaded: its device, its adapters, its caches and its drafters."""
 
     device: str = _model_option(
         "auto",
@@ -133,6 +134,9 @@ class Settings(Declared):
         metavar="NAME",
     )
     engine: str | None = _model_option(None, one_of("mega", "graph"))
+    lora: Sequence[tuple[str, float]] = _model_option(
+        (), ADAPTERS, "--lora", "Apply this LoRA adapter. Repeatable, and takes a comma list."
+    )
     context: int = option(
         0,
         whole_number(0),

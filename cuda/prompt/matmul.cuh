@@ -2,6 +2,7 @@
 // go. A warp unpacks its tiles in registers, in pairs (a gate and an up tile, where they alternate).
 // `matmul_warpgroup.cuh` and `matmul_grouped.cuh` do the arithmetic, and choose the form of the inputs.
 #pragma once
+#include "common/adapter.cuh"
 #include "step/handoff.cuh"
 #include "weights/layouts.cuh"
 
@@ -121,6 +122,25 @@ template <int N> DEVICE void apply_token_scales(const MatmulArgs& args, int firs
     }
 }
 
+// Adds B (A x). The tiles of a pair may read different slots, so each has half of an mma's inputs to itself.
+template <int N> DEVICE void add_adapter(const MatmulArgs& args, const Unit<N>& unit, int pair, PairSums<N>& c) {
+    const Adapter& adapter = args.adapter;
+    const int tiles[2] = {unit.tile_within(args, 2 * pair), unit.tile_within(args, 2 * pair + 1)};
+    const u16* of_token = (const u16*)adapter.shrunk + (unit.token + lane_id() / 4) * adapter.rows + lane_id() % 4 * 2;
+#pragma unroll 1
+    for (int first = 0; first < adapter.rank; first += RANK_UNIT) {
+        auto weights = [&](int i) { return ((const u32*)packets_of_b(adapter, tiles[i], first))[lane_id()]; };
+        const uint4 both = {weights(0), 0, 0, weights(1)};
+#pragma unroll
+        for (int n = 0; n < N / 8; ++n) {
+            auto shrunk = [&](int i) {
+                return *(const u32*)(of_token + 8 * n * adapter.rows + first_shrunk(adapter, tiles[i]) + first);
+            };
+            mma_bf16(c[n], both, shrunk(0), shrunk(1));
+        }
+    }
+}
+
 template <int N>
 DEVICE void store_results(const MatmulArgs& args, int first_token, int slice, int tile, const PairSums<N>& c) {
     const int tiles = args.matrix.tiles;
@@ -194,6 +214,7 @@ DEVICE void multiply_units(const MatmulArgs& args, Matmul& tier_matmul) {
 #pragma unroll
             for (int pair = 0; pair < WARP_PAIRS; ++pair) {
                 apply_token_scales<N>(args, unit.token, c[pair]);
+                if (HAS_ADAPTERS && !segment) add_adapter<N>(args, unit, pair, c[pair]);
                 if (segment > unit.slice) Totals<N, TWINS>(args, pair).add_to(c[pair]);
                 if (last < unit.last)
                     Totals<N, TWINS>(args, pair).keep(c[pair]);

@@ -138,13 +138,15 @@ template <int BLOCK> DEVICE float stage_source(const PrepareArgs& args, int toke
     return inverse_rms(squares, width, args.shape.eps);
 }
 
-template <int BLOCK> DEVICE void keep_normed(const PrepareArgs& args, int token, const uint4* packets, float scale) {
-    for (int i = threadIdx.x; i < args.matrix.width / 8; i += BLOCK) {
+// Copies the token's whole input for dense rows. `to_pair` gives it their type.
+template <int BLOCK, class ToPair>
+DEVICE void copy_input(u16* copies, int width, const uint4* packets, float scale, ToPair to_pair) {
+    for (int i = threadIdx.x; i < width / 8; i += BLOCK) {
         auto pair = [&](int j) {
             const u32 word = word_of(packets[i], j);
-            return to_half_pair(low_bf16(word) * scale, high_bf16(word) * scale);
+            return to_pair(low_bf16(word) * scale, high_bf16(word) * scale);
         };
-        ((uint4*)args.normed)[token * (args.matrix.width / 8) + i] = {pair(0), pair(1), pair(2), pair(3)};
+        ((uint4*)copies)[blockIdx.x * (width / 8) + i] = {pair(0), pair(1), pair(2), pair(3)};
     }
 }
 
@@ -173,7 +175,12 @@ template <int BLOCK, class Store> DEVICE void prepare_token(const PrepareArgs& a
     if (args.first == LAST_TOKENS) token = last_token(args.chunks, blockIdx.x);
     if (args.first == LISTED_TOKENS) token = args.listed[blockIdx.x];
     float scale = stage_source<BLOCK>(args, token, shared);
-    if (args.normed) keep_normed<BLOCK>(args, token, shared.packets, scale);
+    if (args.normed)
+        copy_input<BLOCK>(args.normed, args.matrix.width, shared.packets, scale,
+                          [](float low, float high) { return to_half_pair(low, high); });
+    if (args.adapter_inputs)
+        copy_input<BLOCK>(args.adapter_inputs, args.matrix.width, shared.packets, scale,
+                          [](float low, float high) { return to_bf16_pair(low, high); });
     if (args.matrix.rotation) {
         rotate_packets<BLOCK>(args, shared.packets);
         scale *= rsqrtf(args.matrix.rotation);

@@ -118,10 +118,11 @@ template <int D, class Op> struct Split {
     DEVICE int first_key() const { return (item.split - 1) * TILE; }
     DEVICE const KvSource& tail(bool keys) const { return shared.tails[keys]; }
     DEVICE void request(int first, bool keys) { tiles.request(first, keys, shared.sources[keys]); }
-    // The first threads call it between a tile's two barriers, when no warp reads the sources.
+    // The scoring warps call it between a tile's two barriers, when no warp reads the sources.
     DEVICE void leave_prefix_for(int first) {
-        if (threadIdx.x < sizeof(shared.tails) / 4 && first >= op.row().prefix_length)
-            ((u32*)shared.sources)[threadIdx.x] = ((const u32*)shared.tails)[threadIdx.x];
+        const u32 word = threadIdx.x - THREADS / 2;
+        if (word < sizeof(shared.tails) / 4 && first >= op.row().prefix_length)
+            ((u32*)shared.sources)[word] = ((const u32*)shared.tails)[word];
     }
     DEVICE KvSource source_at(int position) const {
         const Row& row = op.row();
@@ -172,7 +173,9 @@ template <int D, class Op> struct Split {
         for (int first = first_key(), length = tail(true).length; first < length;) {
             typename Tiles::Scores scores = {};
             tiles.multiply_keys(tail(true).cache, scores);
-            tiles.weigh(scores, first, ends);
+            tiles.find_maxima(scores, first, ends);
+            leave_prefix_for(first + tail(true).stride);
+            tiles.weigh(scores);
             request(first += tail(true).stride, true);
         }
         tiles.clear_sums();  // Clearing them only now frees their registers for the loop above.
@@ -182,7 +185,6 @@ template <int D, class Op> struct Split {
         tiles.clear_sums();
         for (int first = first_key(); first < tail(false).length;) {
             tiles.open_values(tail(false).cache);
-            leave_prefix_for(first + tail(false).stride);
             tiles.add_values();
             request(first += tail(false).stride, false);
         }

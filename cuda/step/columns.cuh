@@ -5,6 +5,7 @@
 // ring's slot, over the weights that they came from. The summing warps add them up, two tokens to a warp, and
 // free the slot.
 #pragma once
+#include "step/adapter.cuh"
 #include "step/gather.cuh"
 #include "step/result.cuh"
 #include "step/ring.cuh"
@@ -222,7 +223,7 @@ template <int SLICES> DEVICE void rotate(float (&slices)[SLICES][ROUND_PAIRS]) {
 }
 
 // Lane 16h + r finishes row r of each pair of tiles, for one of its warp's two tokens.
-template <int SLICES> OP void sum_columns(MultiRowOp step_op) {
+template <int SLICES, bool IS_ADAPTED> OP void sum_columns(MultiRowOp step_op) {
     const int token = 2 * (warp_id() - COLUMN_WARPS) + lane_id() / 16;
     const MultiRowOp op = step_op.at(token);
     const Phase& phase = op.phase();
@@ -242,6 +243,8 @@ template <int SLICES> OP void sum_columns(MultiRowOp step_op) {
     for (int tile = block.first; tile < block.last; tile += ROUND_TILES) {
         auto row_of = [&](int pair) { return (tile + 2 * pair) * TILE_ROWS + lane_id() % 16; };
         auto is_live = [&](int pair) { return is_used && row_of(pair) < block.last * TILE_ROWS; };
+        float added[ROUND_PAIRS] = {};
+        if (IS_ADAPTED) expand<ROUND_PAIRS, 1>(op.at(is_used ? token : 0), row_of(0), added);
         float sums[SLICES][ROUND_PAIRS] = {};
         float gains[ROUND_PAIRS];
         float residuals[ROUND_PAIRS];
@@ -252,7 +255,8 @@ template <int SLICES> OP void sum_columns(MultiRowOp step_op) {
         }
         for (int start = 0; start < columns; start += width)
 #pragma unroll 1
-            for (int pair = 0; pair < ROUND_PAIRS; ++pair, rotate(sums), rotate(gains), rotate(residuals)) {
+            for (int pair = 0; pair < ROUND_PAIRS;
+                 ++pair, rotate(sums), rotate(gains), rotate(residuals), rotate(added)) {
                 if (tile + 2 * pair >= block.last) continue;
                 const u8* parts = shared_memory() + first_slot + at.slot * slot_bytes;
                 barrier_wait(header().summed + at.slot, at.lap);
@@ -266,6 +270,7 @@ template <int SLICES> OP void sum_columns(MultiRowOp step_op) {
                 if (start + width < columns) continue;
                 float y = sums[0][0] * scale;
                 if constexpr (SLICES > 1) y = sum_quarters({sums[0][0], sums[1][0], sums[2][0], sums[3][0]});
+                if (IS_ADAPTED) y = fmaf(added[0], scale, y);
                 finish_row(op, kind, row_of(pair), y, gains[0], residuals[0], tag, is_live(pair));
             }
     }
@@ -276,5 +281,9 @@ template <int SLICES> OP void sum_columns(MultiRowOp step_op) {
 DEVICE void multiply_tokens(const MultiRowOp& op) {
     if (warp_id() < COLUMN_WARPS) return multiply_columns(op);
     if (warp_id() - COLUMN_WARPS >= summing_warps(op.step())) return;
-    op.phase().kind == RESIDUAL ? sum_columns<K_SLICES>(op) : sum_columns<1>(op);
+    const bool is_residual = op.phase().kind == RESIDUAL;
+    if (HAS_ADAPTERS && op.phase().adapter.rank)
+        is_residual ? sum_columns<K_SLICES, true>(op) : sum_columns<1, true>(op);
+    else
+        is_residual ? sum_columns<K_SLICES, false>(op) : sum_columns<1, false>(op);
 }

@@ -1,6 +1,7 @@
 // y = W x for one token. A block owns whole rows, its warps take chunks from the ring, and a thread adds
 // up each row's chunks in order: no atomics, and the same bits whatever the grid.
 #pragma once
+#include "step/adapter.cuh"
 #include "step/argmax.cuh"
 #include "step/gates.cuh"
 #include "step/result.cuh"
@@ -156,6 +157,12 @@ struct RoundResult {
     int posting_warps : 8;  // See `end_phase`. It is 0 until the last round, and for the head.
 };
 
+OP float with_adapter(OneRowOp op, int row, float y) {
+    float added[1] = {};
+    expand<1, 1>(op, row, added);
+    return fmaf(added[0], header().inverse_rms, y);
+}
+
 template <class Layout> OP RoundResult multiply_round(OneRowOp op, int done) {
     const Phase& phase = op.phase();
     float gain = 1;
@@ -179,13 +186,15 @@ template <class Layout> OP RoundResult multiply_round(OneRowOp op, int done) {
     const u32 tag = op.tag(phase.output_tag);
     const int posting_warps = (round.tiles * TILE_ROWS + 31) / 32u;
     const bool signals = round.is_last && kind != LOGITS;
+    const bool is_adapted = HAS_ADAPTERS && phase.adapter.rank;
     finish_copies();
     sync_with_helper(MATMUL_DONE);
     op.mark(COMPUTED);
 
     if (warp_id() < posting_warps) {
-        const float y = kind == RESIDUAL ? row_sum<K_SLICES>(columns) : row_sum<1>(columns) * header().inverse_rms;
+        float y = kind == RESIDUAL ? row_sum<K_SLICES>(columns) : row_sum<1>(columns) * header().inverse_rms;
         if (signals) signal_threads(SUMS_READ, THREADS);
+        if (is_adapted) y = with_adapter(op, round.row, y);
         finish_row(op, kind, round.row, y, gain, residual, tag, round.live);
     }
     return {round.is_last ? 0 : done + round.tiles, signals ? posting_warps : 0};

@@ -123,8 +123,9 @@ template <int D, int QUERIES> struct TileAttention {
         }
     }
 
-    // Turns scores into weights. Keys from `ends` on weigh exactly nothing for query g of each octet.
-    DEVICE void weigh(Scores& scores, int first, const int (&ends)[OCTETS]) {
+    // Scales the scores, and shares their maxima. Keys from `ends` on will weigh exactly nothing for query g of each
+    // octet.
+    DEVICE void find_maxima(Scores& scores, int first, const int (&ends)[OCTETS]) {
 #pragma unroll
         for (int octet = 0; octet < OCTETS; ++octet) {
             float warp_top = -infinity();
@@ -138,6 +139,10 @@ template <int D, int QUERIES> struct TileAttention {
             ((float*)shared.maxima[8 * octet + g])[warp] = lane_max<4>(warp_top);
         }
         sync_consumers();
+    }
+
+    // Turns those scores into weights.
+    DEVICE void weigh(const Scores& scores) {
 #pragma unroll
         for (int octet = 0; octet < OCTETS; ++octet) {
             raise_top(octet);

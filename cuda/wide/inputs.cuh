@@ -12,8 +12,8 @@ static_assert(2 * MAX_HIDDEN + MAX_HIDDEN / 2 <= MIXER_BYTES, "the rows would ov
 
 // Adds up the split-K slices that a residual matmul left as this phase's input, for one token. It does what
 // `post_residual` does, with a whole packet to a thread, and keeps the packets that `gatherer` would read. Only dense
-// gates need them posted.
-DEVICE void add_k_slices(const WideOp& op, bool has_gates, Packets& packets) {
+// gates and adapters need them posted.
+DEVICE void add_k_slices(const WideOp& op, bool posts, Packets& packets) {
     const Step& step = op.step();
     float slices[INPUT_PACKETS][K_SLICES][8];
     float values[INPUT_PACKETS][8];
@@ -42,7 +42,7 @@ DEVICE void add_k_slices(const WideOp& op, bool has_gates, Packets& packets) {
         };
         auto squares = [&](int j) { return x[j] * x[j] + x[j + 4] * x[j + 4]; };  // In the order of `lane_sum`.
         packets[i] = {pair(0), pair(2), pair(4), pair(6)};
-        if (has_gates) op.token_copy(step.scaled)[channel_of(i) / 8] = packets[i];
+        if (posts) op.token_copy(step.scaled)[channel_of(i) / 8] = packets[i];
         shared_squares()[channel_of(i) / 8] = tagged(sum_quarters({squares(0), squares(2), squares(1), squares(3)}), 0);
         store_eight(op.token_copy(step.residual) + channel_of(i), x);
         if (op.phase().hidden_state != NOT_SAVED)

@@ -118,7 +118,8 @@ template <int D> struct TeamSplit {
             typename Tiles::Scores scores = {};
             tiles.multiply_keys(shared.sources[true][0].cache, scores);
             request_next(true);
-            tiles.weigh(scores, position, ends);
+            tiles.find_maxima(scores, position, ends);
+            tiles.weigh(scores);
         }
         tiles.clear_sums();
     }

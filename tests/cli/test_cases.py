@@ -208,7 +208,7 @@ def test_nothing_is_dropped_without_a_warning(arguments, stdin, warning, tmp_pat
         ("-p a -c -1", b"", 2, "bonsai-run: -c must"),
         ("-p a -n -2", b"", 2, "bonsai-run: -n "),
         ("-p a --temp warm", b"", 2, "--temp"),
-        ("-p a --lora x", b"", 2, "LoRA"),
+        ("-p a --lora x", b"", 1, "--lora x: there is no such file"),
         ("-p a --reasoning-effort \udcff", b"", 1, "--reasoning-effort holds bytes"),
         ("-p a --logits-out=", b"", 1, "cannot write"),
         ("-p a --logits-out .", b"", 1, "cannot write"),

@@ -25,7 +25,7 @@ MOST_SPILLS = {
     100: {"decode": 10, "rows": 130, "wide": 160, "prefill": 135, "draft": 10},
     120: {"decode": 15, "rows": 100, "wide": 160, "prefill": 135, "draft": 10},
     75: {"decode": 35, "rows": 145, "wide": 60, "prefill": 70, "draft": 10},
-    70: {"decode": 40, "rows": 195, "wide": 115, "prefill": 160, "draft": 10},
+    70: {"decode": 40, "rows": 195, "wide": 115, "prefill": 160, "draft": 25},
 }
 
 

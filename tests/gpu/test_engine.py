@@ -155,7 +155,7 @@ def test_a_changed_source_has_other_binaries(tmp_path, monkeypatch):
 def test_each_card_gets_kernels_that_were_built(capability, tier, file):
     binary = build.choose_binary(capability)
     assert (binary.tier, binary.name("decode")) == (tier, f"decode.{file}")
-    assert all(binary.path(module).exists() for module in build.MODULES + build.TIMED_MODULES)
+    assert all(binary.path(module).exists() for module in build.MODULES + build.OPTIONAL_MODULES)
 
 
 @devices("emulator")

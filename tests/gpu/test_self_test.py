@@ -1,5 +1,7 @@
 """The self-test, with a fault planted in each kind of step."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -29,7 +31,7 @@ def path_of(launch):
     if kernel == "run_rows":
         return StepPath.ROWS
     if kernel.startswith("matmul"):
-        return StepPath.PREFILL if module == "prefill" else StepPath.WIDE
+        return StepPath.PREFILL if module.endswith("prefill") else StepPath.WIDE
     return None
 
 
@@ -57,6 +59,18 @@ def answers(on_device, **settings):
         alone = model.generate([7], max_tokens=2, ignore_eos=True, logprobs=1)
         alone.read()
         return [reply.logprobs for reply in (*replies, alone)]
+
+
+@devices("emulator", *GPUS)
+def test_the_kernels_of_adapters_are_tested_apart(device, cache, monkeypatch):
+    assert SelfTest(device).passes(StepPath.PREFILL)
+    with monkeypatch.context() as patch:
+        patch.setattr("bonsai_run.gpu.adapter._in_bf16", lambda x: 0 * x.ravel()[::2])
+        assert not SelfTest(device, with_adapter=True).passes(StepPath.PREFILL)
+    assert SelfTest(device).passes(StepPath.PREFILL)
+    shutil.rmtree(cache)
+    monkeypatch.setattr(self_test, "_MAX_ERROR", self_test._MAX_ERROR / 2)
+    assert all(map(SelfTest(device, with_adapter=True).passes, StepPath))
 
 
 @devices("emulator", "emulator-120", *GPUS)

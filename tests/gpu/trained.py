@@ -16,7 +16,7 @@ from bonsai_run.cli import check
 from bonsai_run.cli.perplexity import Scorer
 from bonsai_run.engine import ignore
 from tests.support.devices import GPUS, devices
-from tests.tools import trained_model
+from tests.tools import trained_adapter, trained_model
 from tests.tools.trained_model import FORMS
 
 STORY, MANUAL = (
@@ -43,7 +43,8 @@ def divergence(device, prompt, count, kv="f16", form="plain", **options):
         )
         reply.read()
     first = len(reply.prompt_tokens) * bool(count)
-    want = original(FORMS[form])(reply.prompt_tokens + reply.tokens[:-1])[first:]
+    change = trained_adapter.merge_into if "lora" in options else None
+    want = original(FORMS[form], change)(reply.prompt_tokens + reply.tokens[:-1])[first:]
     result = check.compare(np.concatenate(rows)[first:, : want.shape[1]], want)
     what = f"{result.positions} {'sampled' if count else 'prompt'} tokens"
     print(f"\n{form}, {kv}, {[*options]}, {what}: KL {result.divergence:.5f}", end=" ")
@@ -65,6 +66,21 @@ def test_a_prompt(form, device, on_device):
 @in_each_form
 def test_sampled_tokens(form, device, on_device):
     assert divergence(on_device, REQUEST, 601, form=form) <= MAX_SAMPLED_DIVERGENCE[form]
+
+
+@in_each_form
+def test_the_reference_with_an_adapter(form, tmp_path):
+    adapter = trained_adapter.write(tmp_path / "adapter.gguf", FORMS[form])
+    assert divergence("cpu", STORY[:300], 0, form=form, lora=adapter) < 1e-5
+    assert divergence("cpu", STORY[:300], 0, form=form, lora=[(adapter, 0)]) > 0.05
+
+
+@devices(*GPUS)
+@in_each_form
+def test_an_adapter(form, device, on_device, tmp_path):
+    options = dict(form=form, lora=trained_adapter.write(tmp_path / "adapter.gguf", FORMS[form]))
+    assert divergence(on_device, STORY, 0, **options) <= MAX_PROMPT_DIVERGENCE[form]
+    assert divergence(on_device, REQUEST, 601, **options) <= MAX_SAMPLED_DIVERGENCE[form]
 
 
 @devices("gpu", "gpu-75-68")

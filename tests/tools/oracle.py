@@ -21,13 +21,14 @@ from tests.support.models import CASES, KEPT_LOGITS, relative_error
 DATA = Path(__file__).parents[1] / "data" / "oracle.npz"
 
 
-def llama_logits(path, tokens, cache_type):
+def llama_logits(path, tokens, cache_type, prepare=lambda llama: None):
     from llama_cpp import Llama
 
     settings = dict(
         n_ctx=len(tokens) + 8, n_batch=512, flash_attn=False, type_k=cache_type, type_v=cache_type
     )
     llama = Llama(str(path), logits_all=True, verbose=False, **settings)
+    prepare(llama)
     llama.eval(tokens)
     return np.array(llama.scores[: len(tokens)])
 

@@ -325,11 +325,13 @@ def transformers_model(form):
     return model
 
 
-def in_transformers(form):
-    """Return a function from tokens to the logits of `transformers_model`."""
+def in_transformers(form, change=None):
+    """Return a function from tokens to the logits of `transformers_model`, after any `change`."""
     import torch
 
     model = transformers_model(form)
+    if change:
+        change(model)
     return lambda tokens: torch.no_grad()(model)(torch.tensor([tokens])).logits[0].numpy()
 
 

@@ -30,16 +30,19 @@ def _library(module, tier, architecture):
         for path in sorted(Path(__file__).parent.glob("*.cuh"))
     }
     files["abi.cuh"] = abi.header()
-    kernels = re.findall(r"^KERNEL\(.*?\) (\w+)\(", files[f"{module}.cu"], re.MULTILINE)
-    if module == "prefill":  # macros make these
-        folding = ("matmul_few_folded", "matmul_many_folded", "measure_rows") * (tier >= 90)
+    source = files[f"{module}.cu"]
+    source += "".join(files[name] for name in re.findall(r'#include "(\w+\.cu)"', source))
+    kernels = re.findall(r"^KERNEL\(.*?\) (\w+)\(", source, re.MULTILINE)
+    if module.endswith("prefill"):  # macros make these
+        is_plain = module == "prefill"
+        layouts = [*abi.LAYOUTS, *[abi.FOUR_BIT] * is_plain]
+        kernels += [f"matmul_{size}_{each.name}" for size in ("few", "many") for each in layouts]
+        folding = ["matmul_few_folded", "matmul_many_folded", *["measure_rows"] * is_plain]
         kernels += [
-            f"matmul_{size}_{layout.name}"
-            for size in ("few", "many")
-            for layout in (*abi.LAYOUTS, abi.FOUR_BIT)
-        ]
-        kernels += [
-            f"{kind}_{layout.name}" for kind in folding for layout in abi.LAYOUTS if layout.folds
+            f"{kind}_{each.name}"
+            for kind in folding
+            for each in layouts
+            if each.folds and tier >= 90
         ]
     if module == "wide":
         kernels += [
@@ -91,11 +94,7 @@ class EmulatedDevice:
         module, name = qualified_name.split(".")
         tier = self.card.tier
         architecture = min(self.architecture or tier, 90)  # Later ones only add instructions.
-        if module not in (
-            "prefill",
-            "wide",
-            "draft",
-        ):  # The others differ on tier 90 only in assembly.
+        if module.endswith(("decode", "rows")):  # These differ on tier 90 only in assembly.
             tier = min(tier, 80)
         return getattr(_library(module, tier, architecture), f"launch_{name}")
 

@@ -1,0 +1,3 @@
+// As adapted_decode.cu, for steps of several rows.
+#define ADAPTERS
+#include "rows.cu"
