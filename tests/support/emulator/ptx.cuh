@@ -2,7 +2,6 @@
 // and fibers take turns whenever one waits. It checks logic and bounds, not memory ordering or speed.
 #pragma once
 #include <math.h>
-#include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,12 +33,15 @@ inline struct { u32 x; } threadIdx, blockIdx, gridDim, blockDim;
 struct Meeting { u32 arrived = 0, round = 0; };
 struct Warp { Meeting meeting; uint4 posted[2][32][2]; };
 struct Block { Meeting all, named[16]; int votes[2] = {}; u8* shared; Warp warps[32]; };
-struct Fiber { jmp_buf context; u32 thread, block; const u32* waits_on; u32 seen; bool started, done; };
-inline jmp_buf scheduler;
+using Context = void* [5];  // The compiler's own jumps save less than the C library's.
+struct Fiber { Context context; u32 thread, block; const u32* waits_on; u32 seen; bool done; };
+inline Context scheduler;
 inline Fiber* fiber;
 inline Block* this_block;
 
-inline void yield() { if (!_setjmp(fiber->context)) _longjmp(scheduler, 1); }
+[[gnu::noipa]] inline void jump_to(Context& context) { __builtin_longjmp(context, 1); }
+[[gnu::noipa]] inline void switch_context(Context& from, Context& to) { if (!__builtin_setjmp(from)) jump_to(to); }
+inline void yield() { switch_context(fiber->context, scheduler); }
 inline void __trap() { fprintf(stderr, "trap in block %u, thread %u\n", blockIdx.x, threadIdx.x); abort(); }
 inline bool arrive_last(Meeting& meeting, u32 count) {
     if (++meeting.arrived < count) return false;
@@ -185,27 +187,33 @@ template <bool = true> void prefetch(const void*, int) {}
 
 inline void (*launched)();
 
+// Makes a fiber, which runs its thread of one launch after another. Making one takes system calls, so they are kept.
+[[gnu::noipa]] inline void make_fiber(Fiber& made) {
+    constexpr int STACK = 16384 + 64;  // Stacks that are a power of two apart would share the same few cache lines.
+    fiber = &made;
+    ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = {malloc(STACK), 0, STACK};
+    makecontext(&start, [] { for (;; fiber->done = true) yield(), launched(); }, 0);
+    if (!__builtin_setjmp(scheduler)) setcontext(&start);
+}
+
 // Runs blocks first..last-1 together.
 inline void run_blocks(u32 first, u32 last, u32 shared_bytes) {
-    constexpr int STACK = 16384;
-    static std::vector<char> stacks;
+    static std::vector<Fiber> fibers;
     std::vector<Block> blocks(last - first);
-    std::vector<Fiber> fibers(blocks.size() * blockDim.x);
-    stacks.resize(max(stacks.size(), fibers.size() * STACK));
+    const u32 count = blocks.size() * blockDim.x;
+    while (fibers.size() < count) make_fiber(fibers.emplace_back());
+    for (u32 i = 0; i < count; ++i) fibers[i].thread = i % blockDim.x, fibers[i].block = i / blockDim.x, fibers[i].done = false;
     for (Block& block : blocks) block.shared = (u8*)memset(aligned_alloc(128, (shared_bytes + 255) & ~127), 0xff, shared_bytes);
-    for (volatile size_t left = fibers.size(), i = 0, idle = 0; left; i = (i + 1) % fibers.size()) {
-        fiber = &fibers[i];
-        if (++idle > 2 * fibers.size()) __trap();  // a deadlock
-        if (fiber->done || (fiber->waits_on && *fiber->waits_on == fiber->seen)) continue;
-        idle = 0, fiber->waits_on = nullptr;
-        threadIdx.x = i % blockDim.x, blockIdx.x = first + i / blockDim.x, this_block = &blocks[i / blockDim.x];
-        if (_setjmp(scheduler)) { left -= fiber->done; continue; }
-        if (fiber->started) _longjmp(fiber->context, 1);
-        ucontext_t start;
-        getcontext(&start);
-        start.uc_stack = {&stacks[i * STACK], 0, STACK};
-        makecontext(&start, [] { fiber->started = true, launched(), fiber->done = true, yield(); }, 0);
-        setcontext(&start);
+    for (u32 left = count, i = 0, idle = 0; left; i = i + 1 < count ? i + 1 : 0) {
+        Fiber& next = fibers[i];
+        if (++idle > 2 * count) __trap();  // a deadlock
+        if (next.done || (next.waits_on && *next.waits_on == next.seen)) continue;
+        idle = 0, next.waits_on = nullptr, fiber = &next;
+        threadIdx.x = next.thread, blockIdx.x = first + next.block, this_block = &blocks[next.block];
+        switch_context(scheduler, next.context);
+        left -= next.done;
     }
     for (Block& block : blocks) free(block.shared);
 }
