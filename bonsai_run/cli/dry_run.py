@@ -7,10 +7,8 @@ from bonsai_run.errors import BonsaiError, Json
 from bonsai_run.jobs.requests import ItemReader
 from bonsai_run.model import Model
 from bonsai_run.options.request import Request
-from bonsai_run.text.prompt import encode_prompt
+from bonsai_run.text.prompt import ANY_LENGTH, encode_prompt
 from bonsai_run.text.rules import rules_of
-
-_ANY_LENGTH = 1 << 30
 
 
 class DryRun:
@@ -20,7 +18,7 @@ class DryRun:
     def _describe(self, request: Request) -> Json:
         tokenizer = self._model.tokenizer
         instruction = rules_of(request).instruction
-        tokens = encode_prompt(request, tokenizer, _ANY_LENGTH, instruction).tokens
+        tokens = encode_prompt(request, tokenizer, ANY_LENGTH, instruction).tokens
         prompt = tokenizer.spell(tokens)
         return {"prompt": prompt, "prompt_tokens": tokens, "context": self._model.context}
 

@@ -11,9 +11,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 import bonsai_run
 from bonsai_run.errors import BonsaiError
 from bonsai_run.options.request import Request
-from bonsai_run.text.prompt import encode_prompt
-
-_ANY_LENGTH = 1 << 30
+from bonsai_run.text.prompt import ANY_LENGTH, encode_prompt
 
 
 @register_model("bonsai")
@@ -32,7 +30,7 @@ class BonsaiLM(TemplateLM):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self._model = bonsai_run.load(pretrained, device=device, **settings)
-        self._max_length = min(max_length or _ANY_LENGTH, self._model.context)
+        self._max_length = min(max_length or ANY_LENGTH, self._model.context)
         self._reasoning = reasoning
 
     @property
@@ -60,7 +58,7 @@ class BonsaiLM(TemplateLM):  # type: ignore[misc]
         """Renders a chat. A last turn of the assistant's is continued, whatever the flag says."""
         tokenizer = self._model.tokenizer
         request = Request(messages=chat_history, reasoning=self._reasoning)
-        return tokenizer.spell(encode_prompt(request, tokenizer, _ANY_LENGTH).tokens)
+        return tokenizer.spell(encode_prompt(request, tokenizer, ANY_LENGTH).tokens)
 
     def _score(self, pairs: Iterable[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         """Scores pairs. As in the harness's own models, too long a context loses its start."""

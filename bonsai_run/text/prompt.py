@@ -11,6 +11,7 @@ from bonsai_run.text.template import compile_template
 from bonsai_run.text.tokenizer import END_THINK, NEW_TURN, THINK, Tokenizer
 from bonsai_run.text.turns import Renderer, documents_text, turns_of
 
+ANY_LENGTH = 1 << 30  # A context that refuses no prompt.
 _NEXT_REPLY = {"role": "assistant", "content": "Done."}
 _NEXT_QUESTION = {"role": "user", "content": "Next."}
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")

@@ -9,6 +9,8 @@ from bonsai_run.engine import KvTypes, SampleParams
 from bonsai_run.gpu.plan import COMPACT_EVICTIONS
 from bonsai_run.options.sampling import Sampling
 from bonsai_run.speculate.drafters import BlockDrafter
+from tests.loop.test_sharing import check_readers
+from tests.support.adapters import ADAPTED
 from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS, open_pair
 from tests.support.loop import TOKENS, Forced, run, task_on
@@ -66,3 +68,20 @@ def test_tour_of_packed_prompts_and_wide_steps(name, cache, device, checkpoint_o
         drafted[0].drafters.append(Forced(drafted[0].history + first, []))
         assert run(engine, *drafted)[0] == first and drafted[0].statistics.accepted_tokens
         drafted[0].sequence.resize(300)
+
+
+@devices("gpu", "gpu-80-28", "gpu-70-28")
+@pytest.mark.parametrize("name", ["everything", "several"])
+def test_tour_with_adapters(name, device, tmp_path):
+    def tasks():
+        return [task_on(engine.open_sequence(9), TOKENS[i : i + 4], 5 - i // 3) for i in range(10)]
+
+    with engine_for(device, ADAPTED[name].open(tmp_path)) as engine:
+        assert run(engine, *tasks())[0] == run(engine, tasks()[0])[0]
+
+
+@devices("gpu", "gpu-70-28")
+def test_tour_of_a_shared_prefix(device, checkpoint_of, monkeypatch):
+    monkeypatch.setattr("bonsai_run.gpu.engine._MUCH_SHARED_TOKENS", 1)
+    with engine_for(device, checkpoint_of("rotated-tied")) as engine:
+        check_readers(engine, edge=128, count=8, steps=3)
