@@ -9,11 +9,11 @@ from bonsai_run.engine import KvTypes, SampleParams
 from bonsai_run.gpu.plan import COMPACT_EVICTIONS
 from bonsai_run.options.sampling import Sampling
 from bonsai_run.speculate.drafters import BlockDrafter
-from tests.loop.test_sharing import check_readers
 from tests.support.adapters import ADAPTED
 from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS, open_pair
 from tests.support.loop import TOKENS, Forced, run, task_on
+from tests.support.sharing import check_readers
 
 pytestmark = pytest.mark.usefixtures("folds_early")
 

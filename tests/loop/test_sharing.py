@@ -5,20 +5,17 @@ import pytest
 
 import bonsai_run
 from bonsai_run import Speculation
-from bonsai_run.engine import KvTypes, SampleParams
+from bonsai_run.engine import KvTypes
 from bonsai_run.errors import NotFiniteError
 from bonsai_run.gpu import vram
-from bonsai_run.options.sampling import Sampling
 from bonsai_run.scheduler.prefix_cache import PrefixCache
 from bonsai_run.scheduler.scheduler import Scheduler
-from bonsai_run.scheduler.task import Consumer, Task
+from bonsai_run.scheduler.task import Consumer
 from bonsai_run.speculate.drafters import BlockDrafter
 from tests.support.devices import GPUS, devices, engine_for
 from tests.support.drafters import DRAFTERS, open_pair
 from tests.support.loop import (
     TOKENS,
-    Forced,
-    KeepingLogprobs,
     bits,
     cold,
     draft,
@@ -28,6 +25,7 @@ from tests.support.loop import (
     run,
     task_on,
 )
+from tests.support.sharing import Document, check_readers, question
 
 
 @pytest.fixture
@@ -37,61 +35,6 @@ def kernels(device, monkeypatch):
     names = set()
     record_calls(monkeypatch, device, "capture", lambda all: names.update(x.kernel for x in all))
     return names
-
-
-class Document:
-    """A sequence that has read some tokens, with a snapshot at each of some lengths."""
-
-    def __init__(self, engine, tokens, lengths):
-        self.engine, self.snapshots = engine, {}
-        self.sequence = engine.open_sequence(max(lengths) + 40)
-        for length in lengths:
-            prefill(engine, self.sequence, tokens[len(self.sequence.tokens) : length])
-            self.snapshots[length] = self.sequence.snapshot()
-
-    def reader(self, length, room=40):
-        sequence = self.engine.open_sequence(0)
-        sequence.continue_from(self.snapshots[length], self.sequence, length + room)
-        return sequence
-
-    def copy(self, length, room=40):
-        sequence = self.engine.open_sequence(length + room)
-        sequence.restore(self.snapshots[length], self.sequence)
-        return sequence
-
-
-def question(sequence, index, count, **options):
-    draw = Sampling(
-        temperature=index % 3, presence_penalty=index % 2, repeat_last_n=999, seed=index
-    )
-    prompt = TOKENS[index : index + 1 + index % 3]
-    params = SampleParams(draw, logprobs=4)
-    return Task(prompt, KeepingLogprobs(count), params, sequence=sequence, **options)
-
-
-def check_readers(engine, edge, count, steps):
-    """Two documents' readers begin on both sides of a tile's edge, and their writers go on too."""
-    lengths = [edge - 16, edge, edge + 16, 2 * edge]
-    first, second = Document(engine, TOKENS, lengths), Document(engine, TOKENS[9:], [edge + 16])
-    starts = [(first, lengths[i % 4]) if i % 5 else (second, edge + 16) for i in range(count)]
-    starts += [(first, 2 * edge), (second, edge + 16)]
-    counts = [2 + i % steps for i in range(len(starts))]
-    want = []
-    for index, (document, length) in enumerate(starts):
-        task = question(document.copy(length), index, counts[index])
-        want += run(engine, task)
-        task.sequence.close()
-    sequences = [document.reader(length) for document, length in starts[:-2]]
-    assert sum(sequence.shared_length > 0 for sequence in sequences) > count // 2
-    sequences += [first.sequence, second.sequence]
-    tasks = [question(sequence, i, counts[i]) for i, sequence in enumerate(sequences)]
-    drafted = tasks[counts.index(max(counts))]
-    truth = drafted.history + [sampled.token for sampled in want[tasks.index(drafted)]]
-    drafted.drafters.append(Forced(truth, []))
-    assert run(engine, *tasks) == want and drafted.statistics.accepted_tokens
-    for sequence in sequences:
-        sequence.close()
-    assert engine.vram().cache == 0
 
 
 @pytest.mark.parametrize(
