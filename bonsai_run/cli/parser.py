@@ -298,8 +298,8 @@ class CommandLine:
         argument comes as a list under "argument".
         """
         given, arguments = self._split()
-        # This comes first, because `--lora-scaled FILE SCALE` leaves a word over.
-        _adapters(given.get("lora_scaled", []), is_scaled=True)
+        if "lora_scaled" in given:  # It is checked first, because `FILE SCALE` leaves a word over.
+            _adapters(given["lora_scaled"], is_scaled=True)
         self._check_arguments(arguments)
         given["argument"] = arguments
         for name, declared in self.command.options.items():

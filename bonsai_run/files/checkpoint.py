@@ -114,13 +114,13 @@ class Checkpoint:
 
     @cached_property
     def adapters_digest(self) -> str:
-        """Identifies the adapters by their values and scales. It is empty if there are none."""
+        """Identifies the adapters by their values and scales."""
         checksums = [
             (name, zlib.crc32(pair.a.data.data), zlib.crc32(pair.b.data.data), pair.scale)
             for name in sorted(self.updates)
             for pair in self.updates[name].pairs
         ]
-        return hashlib.sha256(repr(checksums).encode()).hexdigest()[:32] if checksums else ""
+        return hashlib.sha256(repr(checksums).encode()).hexdigest()[:32]
 
     @property
     def path(self) -> Path:

@@ -1,7 +1,7 @@
 """The records that a plan is made of: ops, and the matrices, vectors and buffers that they name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
@@ -117,7 +117,7 @@ def with_shrinks(ops: list[Op]) -> list[Op]:
     for op in ops:
         if op.adapter:
             label = f"{op.label}, A x"
-            shrink = Op(OpKind.SHRINK, label, op.matrix, op.input, op.adapter.shrunk)
-            phases.append(replace(shrink, adapter=op.adapter))
+            output = op.adapter.shrunk
+            phases.append(Op(OpKind.SHRINK, label, op.matrix, op.input, output, adapter=op.adapter))
         phases.append(op)
     return phases
