@@ -97,7 +97,9 @@ class DraftCosts:
         return not self.times.is_on or self._plain_seconds > 0
 
     def _in_tokens(self, seconds: float) -> float:
-        return self.tasks * seconds / self._plain_seconds if seconds > 0 else 0.0
+        if seconds <= 0 or not self.is_known:
+            return 0.0
+        return self.tasks * seconds / self._plain_seconds
 
     def of_drafting(self, passes: int) -> float:
         if not self.times.is_on:

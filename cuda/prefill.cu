@@ -8,10 +8,13 @@
 
 KERNEL(THREADS, 1) embed_tokens(PARAMETER EmbedArgs args) {
     overlap_with_neighbours();
-    float* output = args.output + blockIdx.x * args.stride;
-    const PrefillChunk chunk = prefill_chunk_of_token(args.chunks, blockIdx.x);
+    const int parts = (args.matrix.width + EMBED_CHANNELS - 1) / EMBED_CHANNELS;
+    const int first = blockIdx.x % parts * EMBED_CHANNELS;
+    const int last = min(first + EMBED_CHANNELS, args.matrix.width);
+    float* output = args.output + blockIdx.x / parts * args.stride;
+    const PrefillChunk chunk = prefill_chunk_of_token(args.chunks, blockIdx.x / parts);
     const int token = chunk.row ? max(0, tokens_of(*chunk.row)[chunk.row->position + args.offset + chunk.item]) : 0;
-    embedding_row(args.matrix, args.signs, token, 0, args.matrix.width, (float*)shared_memory(),
+    embedding_row(args.matrix, args.signs, token, first, last, (float*)shared_memory(),
                   [&](int channel, float value, bool live) {
                       if (live) output[channel] = value;
                   });

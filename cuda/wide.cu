@@ -6,17 +6,17 @@
 #include "step/adapter.cuh"
 #include "step/attention.cuh"
 #include "step/embed.cuh"
-#include "step/gates.cuh"
+#include "wide/attention.cuh"
 #include "wide/delta.cuh"
+#include "wide/gates.cuh"
 #include "wide/inputs.cuh"
 #include "wide/matmul.cuh"
-#include "wide/sharing.cuh"
 
 constexpr WideOp THIS_PHASE = {{0, 0}};
 constexpr WideOp PHASE_BEFORE = {{1, 0}};
 
 template <class T> DEVICE void copy_words(T& destination, const T& source) {
-    static_assert(sizeof(T) / 4 <= THREADS, "a thread to a word");
+    static_assert(sizeof(T) / 4 <= 64 * DUOS, "a thread to a word");
     if (threadIdx.x < sizeof(T) / 4) ((u32*)&destination)[threadIdx.x] = ((const u32*)&source)[threadIdx.x];
 }
 
@@ -31,7 +31,7 @@ DEVICE void open_step(const WideArgs& args) {
     copy_words(header().step, args.step);
     copy_words(header().phases[0], args.phase);
     copy_words(header().phases[1], args.before);
-    sync_consumers();
+    __syncthreads();
 }
 
 DEVICE bool is_used(const WideOp& op) { return op.row().kv; }
@@ -43,6 +43,8 @@ DEVICE bool is_used(const WideOp& op) { return op.row().kv; }
     }
 #define WIDE_MATMULS(Layout) WIDE_MATMUL(16, Layout) WIDE_MATMUL(32, Layout)
 FOR_EACH_LAYOUT(WIDE_MATMULS)
+WIDE_MATMULS(PairedTernary)
+WIDE_MATMULS(PairedCompact)
 
 KERNEL(THREADS, 2) embed_part(PARAMETER WideArgs args) {
     open_step(args);
@@ -86,12 +88,9 @@ KERNEL(THREADS, 2) quantise_input(PARAMETER WideArgs args) {
     quantise_part(op, part, packets);
 }
 
-KERNEL(THREADS, 2) dense_gates(PARAMETER WideArgs args) {
+KERNEL(THREADS, 1) dense_gates(PARAMETER WideArgs args) {
     open_step(args);
-    await_last_kernel();
-    const WideOp first = THIS_PHASE.at(blockIdx.x / gate_rows(THIS_PHASE) * STEP_ROWS);
-    if (is_used(first))
-        post_gate_row(first, blockIdx.x % gate_rows(first), [&](WideOp op) { return args.step.inverse_rms[op.token]; });
+    post_wide_gates(THIS_PHASE);
 }
 
 KERNEL(THREADS, 2) shrink_input(PARAMETER WideArgs args) {
@@ -194,34 +193,9 @@ KERNEL(THREADS, 2) append(PARAMETER WideArgs args) {
     if (is_used(op)) args.step.head_size == 256 ? attend_token<256>(op, kv_head) : attend_token<128>(op, kv_head);
 }
 
-DEVICE void prefetch_first_tile(const WideOp& op, SplitItem item) {
-    const Step& step = op.step();
-    const int tile = TILE_VALUES / step.head_size;
-    const int first = (item.split - 1) * tile;
-    if (item.first_query || first >= op.position()) return;
-    for (int is_keys = 1; is_keys >= 0; --is_keys) {
-        const KvCache cache(step, op.phase().attention, segment_at(op.row(), first), is_keys, item.kv_head);
-        cache.prefetch(step, first, min(tile, op.position() - first));
-    }
-}
-
-template <class Op> DEVICE void attend_all(const WideArgs& args) {
+KERNEL(64 * DUOS, 1) attend_splits(PARAMETER WideArgs args) {
     open_step(args);
-    auto items_of = [](WideOp op) { return RunItems(Op{op}); };
-    Items([&](WideOp op) { return items_of(op).count; })
-        .for_each([&](WideOp op, int index) { prefetch_first_tile(op, items_of(op).at(args.step, index)); },
-                  [&](WideOp op, int index) {
-                      const SplitItem item = items_of(op).at(args.step, index);
-                      args.step.head_size == 256 ? attend_cache<256>(Op{op}, item) : attend_cache<128>(Op{op}, item);
-                      sync_consumers();
-                  });
-}
-KERNEL(THREADS, 1) attend_splits(PARAMETER WideArgs args) { attend_all<UndraftedOp>(args); }
-KERNEL(THREADS, 1) attend_with_drafts(PARAMETER WideArgs args) { attend_all<WideOp>(args); }
-
-KERNEL(THREADS, 1) attend_shared(PARAMETER WideArgs args) {
-    open_step(args);
-    args.step.head_size == 256 ? attend_teams<256>() : attend_teams<128>();
+    attend_in_duos();
 }
 
 KERNEL(THREADS, 2) merge_splits(PARAMETER WideArgs args) {

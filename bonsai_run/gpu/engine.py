@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate, cycle, pairwise
+from itertools import accumulate, cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -51,22 +51,11 @@ if TYPE_CHECKING:
     from bonsai_run.gpu.driver import Device
 
 _PLENTY_BYTES = 8 << 30
-_MUCH_SHARED_TOKENS = 512  # A shorter prefix stays in L2 from one row to the next.
 
 
 class _LongPasses(NamedTuple):
     passes: Passes
     memory: Buffer
-
-
-def _shares_much(sequences: list[GpuSequence]) -> bool:
-    """Returns whether the sequences of a step share long prefixes with their neighbours."""
-    repeated = sum(
-        second.cache.prefix_length or first.cache.prefix_length
-        for first, second in pairwise(sequences)
-        if first.sharing_key == second.sharing_key
-    )
-    return repeated >= _MUCH_SHARED_TOKENS * len(sequences)
 
 
 class GpuEngine(Engine[GpuSequence]):
@@ -382,7 +371,7 @@ class GpuEngine(Engine[GpuSequence]):
         self.device.enter()
         run_lengths = Counter(row.sequence for row in rows)
         has_drafts = len(run_lengths) < len(rows)
-        form = StepForm(len(rows), has_drafts, _shares_much(list(run_lengths)))
+        form = StepForm(len(rows), has_drafts)
         setup_seconds = self.device.setup_seconds
         step = self._step_for(len(rows))
         step.set_up(form)

@@ -93,7 +93,8 @@ class PassBuilder:
         """Looks up tokens from `offset` on in an `abi.Matrix`, into these `abi.Vectors`."""
         position = self.offset + offset
         args = abi.EmbedArgs(matrix, signs, self._chunks, output.data, output.stride, position)
-        self.add("prefill.embed_tokens", tokens, abi.THREADS, 4 * matrix.width, args)
+        blocks = tokens * ceil_div(matrix.width, abi.EMBED_CHANNELS)
+        self.add("prefill.embed_tokens", blocks, abi.THREADS, 4 * matrix.width, args)
 
     def _input_gain(self, matrix: FusedMatrix) -> str:
         return self.next_input.gain

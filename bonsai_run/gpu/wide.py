@@ -22,6 +22,7 @@ from bonsai_run.gpu.step import (
 
 WIDTHS = (16, 32, abi.WIDE_ROWS)
 _STATE_PREFETCH = 0.44  # The matmul before a delta rule fills this fraction of L2 with its state.
+_CACHE_PREFETCH = 0.2  # Attention asks for this fraction of L2 in keys, and as much in values.
 
 
 def width_for(rows: int) -> int:
@@ -51,6 +52,8 @@ def wide_sizes(plan: Plan, geometry: Geometry, rows: int) -> dict[str, int]:
 
 def _matmul_launch(args: Any, layout: abi.Layout, card: Card) -> Launch:
     """Chooses a matmul's units and stages, and returns its launch. See `cuda/wide/matmul.cuh`."""
+    # As `has_paired_inputs` in cuda/weights/layouts.cuh.
+    is_paired = args.matrix.rotation and layout in (abi.TERNARY, abi.COMPACT)
     item_tokens = min(args.tokens, abi.ITEM_TOKENS)
     items_across = args.tokens // item_tokens
     items = ceil_div(args.matrix.tiles, abi.ITEM_TILES) * items_across
@@ -71,19 +74,12 @@ def _matmul_launch(args: Any, layout: abi.Layout, card: Card) -> Launch:
     args.stages = min(abi.MAX_STAGES, room // args.stage_bytes) if has_ring else 1
     threads = 32 * (abi.WIDE_MATMUL_WARPS + (abi.FEEDING_WARPS if has_ring else 0))
     shared_bytes = abi.RING_HEADER_BYTES + args.stages * args.stage_bytes if has_ring else 0
-    kernel = f"wide.matmul_{item_tokens}_{layout.name}"
+    kernel = f"wide.matmul_{item_tokens}_{'Paired' if is_paired else ''}{layout.name}"
     return Launch(kernel, slice_blocks * args.k_slices, threads, shared_bytes, args, early=True)
 
 
 def _op_launch(kernel: str, blocks: int, args: Any, early: bool = True) -> Launch:
     return Launch(f"wide.{kernel}", blocks, abi.THREADS, abi.WIDE_OP_BYTES, args, early=early)
-
-
-def _attention_launch(form: StepForm, blocks: int, args: Any) -> Launch:
-    if form.shares_prefixes:
-        shared_bytes = abi.WIDE_OP_BYTES + abi.TEAM_SCRATCH_BYTES
-        return Launch("wide.attend_shared", blocks, abi.THREADS, shared_bytes, args, early=True)
-    return _op_launch("attend_with_drafts" if form.has_drafts else "attend_splits", blocks, args)
 
 
 def _padded(form: StepForm) -> StepForm:
@@ -168,7 +164,8 @@ class WideSteps:
         elif op.kind == OpKind.ATTEND:
             args.phase.output = self._buffers["queries"].address
             yield _op_launch("append", width * config.kv_heads, args)
-            yield _attention_launch(form, resident, args)
+            threads, shared_bytes = 64 * abi.DUOS, abi.WIDE_ATTENTION_BYTES
+            yield Launch("wide.attend_splits", resident, threads, shared_bytes, args, early=True)
         elif op.kind == OpKind.MERGE:
             yield _op_launch("merge_splits", 2 * resident, args)
         else:
@@ -180,9 +177,8 @@ class WideSteps:
                 parts = ceil_div(op.matrix.width, abi.MAX_HIDDEN)
                 yield _op_launch("quantise_input", width * parts, args)
             if op.gates:
-                yield _op_launch(
-                    "dense_gates", width // abi.STEP_ROWS * 2 * config.value_heads, args
-                )
+                blocks = abi.GATE_PARTS * ceil_div(2 * config.value_heads, abi.BLOCK_GATES)
+                yield _op_launch("dense_gates", blocks, args)
             if op.adapter:
                 yield _op_launch("shrink_input", width * op.adapter.rows // abi.RANK_UNIT, args)
             yield self._matmul(op, following, width)
@@ -198,7 +194,12 @@ class WideSteps:
         plan = self._plan
         buffers = self._buffers
         step = step_struct(
-            plan, buffers, stride=self._stride, tokens=width, max_splits=self._max_splits
+            plan,
+            buffers,
+            stride=self._stride,
+            tokens=width,
+            max_splits=self._max_splits,
+            look_ahead_bytes=self._card.l2_share(_CACHE_PREFETCH),
         )
         args = abi.WideArgs(step, encode.phase(plan.embed, buffers))
         yield _op_launch(

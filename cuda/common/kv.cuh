@@ -39,7 +39,8 @@ struct KvCache {
     }
 
     // Starts loading N pieces: `first + offset(i)` if `wanted(i)`, else zeros. A quantised piece has its scale in z.
-    template <int N, class Offset, class Wanted>
+    // IS_SHARED says that other warps may want them soon, so they should stay in L1.
+    template <bool IS_SHARED = false, int N, class Offset, class Wanted>
     DEVICE void request(uint4 (&pieces)[N], u32 first, Offset offset, Wanted wanted) const {
         const u16* scale = scales + first / 4;  // The offsets are multiples of 4.
 #pragma unroll
@@ -47,8 +48,10 @@ struct KvCache {
             pieces[i] = {};
         if (type == F16) {
 #pragma unroll
-            for (int i = 0; i < N; ++i)
-                if (wanted(i)) pieces[i] = fetch((const uint4*)codes + first + offset(i));
+            for (int i = 0; i < N; ++i) {
+                const uint4* piece = (const uint4*)codes + first + offset(i);
+                if (wanted(i)) pieces[i] = IS_SHARED ? *piece : fetch(piece);
+            }
         } else if (type == Q8_0) {
 #pragma unroll
             for (int i = 0; i < N; ++i) {
@@ -131,8 +134,17 @@ struct KvCache {
     }
 };
 
-// The normalised Hadamard transform of each run of SIZE values, N of them to a lane.
-template <int SIZE, int N> DEVICE void rotate_lanes(float (&x)[N]) {
+// Calls `use` with a cache whose type the compiler knows, so that the loops in it are compiled for each type.
+template <class Use> DEVICE void with_known_type(KvCache cache, Use use) {
+    if (cache.type == F16) return use(cache);
+    if (cache.type == Q8_0) return use(cache);
+    cache.type = Q4_0;
+    use(cache);
+}
+
+// The normalised Hadamard transform of each run of SIZE values. N of them lie in a lane, and the next N in the lane
+// LANE_STEP further on.
+template <int SIZE, int LANE_STEP = 1, int N> DEVICE void rotate_lanes(float (&x)[N]) {
 #pragma unroll
     for (int stride = 1; stride < N; stride *= 2)
 #pragma unroll
@@ -145,7 +157,7 @@ template <int SIZE, int N> DEVICE void rotate_lanes(float (&x)[N]) {
             }
         }
 #pragma unroll 1
-    for (int stride = 1; stride < SIZE / N; stride *= 2)
+    for (int stride = LANE_STEP; stride < SIZE / N * LANE_STEP; stride *= 2)
 #pragma unroll
         for (float& value : x)
             value = fmaf(lane_id() & stride ? -1 : 1, value, swap_lanes(value, stride));

@@ -123,22 +123,26 @@ template <class Sums> DEVICE void warpgroup_await(Sums& c, bool later = false) {
 WGMMA(float, "+f", "k16.f32.bf16.bf16", "1,1,1,0")
 WGMMA(int, "+r", "k32.s32.s8.s8", "1")
 
-// Two instructions' worth of int8 inputs, in place of what c held. `b` is a whole descriptor.
+// Two instructions' worth of int8 inputs. `b` is a whole descriptor.
 #define GROUP_OPERANDS(a, b) FOUR("r", (&a[0].x)), "l"(b), FOUR("r", (&a[1].x)), "l"(b + 2)
-#define GROUP_MMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8 "
+#define GROUP_MMA(n, sums, operands, adds)                                                                             \
+    "wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8 {" sums "}," operands "," #adds ";"
 #define SUMS_8 "%0,%1,%2,%3,%4,%5,%6,%7"
-DEVICE void warpgroup_group(int (&c)[2][4], const uint4 (&a)[2], u64 b) {
-    asm volatile(GROUP_MMA(16) "{" SUMS_8 "},{%8,%9,%10,%11},%12,0;" GROUP_MMA(16) "{" SUMS_8
-                                                                                   "},{%13,%14,%15,%16},%17,1;"
-                 : EIGHT("=&r", c)
-                 : GROUP_OPERANDS(a, b));
-}
-DEVICE void warpgroup_group(int (&c)[4][4], const uint4 (&a)[2], u64 b) {
-    asm volatile(GROUP_MMA(32) "{" SUMS_16 "},{%16,%17,%18,%19},%20,0;" GROUP_MMA(32) "{" SUMS_16
-                                                                                      "},{%21,%22,%23,%24},%25,1;"
-                 : SIXTEEN("=&r", c)
-                 : GROUP_OPERANDS(a, b));
-}
+#define WARPGROUP_GROUP(name, kind, adds)                                                                              \
+    DEVICE void name(int (&c)[2][4], const uint4(&a)[2], u64 b) {                                                      \
+        asm volatile(GROUP_MMA(16, SUMS_8, "{%8,%9,%10,%11},%12", adds)                                                \
+                         GROUP_MMA(16, SUMS_8, "{%13,%14,%15,%16},%17", 1)                                             \
+                     : EIGHT(kind, c)                                                                                  \
+                     : GROUP_OPERANDS(a, b));                                                                          \
+    }                                                                                                                  \
+    DEVICE void name(int (&c)[4][4], const uint4(&a)[2], u64 b) {                                                      \
+        asm volatile(GROUP_MMA(32, SUMS_16, "{%16,%17,%18,%19},%20", adds)                                             \
+                         GROUP_MMA(32, SUMS_16, "{%21,%22,%23,%24},%25", 1)                                            \
+                     : SIXTEEN(kind, c)                                                                                \
+                     : GROUP_OPERANDS(a, b));                                                                          \
+    }
+WARPGROUP_GROUP(warpgroup_group, "=&r", 0)  // Its sums take the place of what c held.
+WARPGROUP_GROUP(warpgroup_add_group, "+r", 1)
 
 // These two are in fp16, for four tiles of 16 columns. The first takes a from shared memory too.
 #define HALVES "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" SUMS_32 "},"

@@ -5,7 +5,7 @@
 constexpr u32 ALL_LANES = ~0u;
 constexpr float LOG2_E = 1.4426950409f;
 
-enum NamedBarrier { CONSUMERS = 1, INPUT_READY, MATMUL_DONE, SUMS_READ, ROWS_POSTED };
+enum NamedBarrier { CONSUMERS = 1, INPUT_READY, MATMUL_DONE, SUMS_READ, ROWS_POSTED, FIRST_DUO };
 DEVICE void sync_consumers() { sync_threads(CONSUMERS, THREADS); }
 DEVICE void sync_with_helper(NamedBarrier id) { sync_threads(id, THREADS + 32); }
 

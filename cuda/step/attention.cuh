@@ -7,7 +7,7 @@ constexpr int KEY_WARP = MAX_QUERY_GROUP;  // Each warp before this one takes a 
 constexpr int VALUE_WARP = KEY_WARP + 1;
 
 // Queries that one item scores: the heads that share a KV head, for one token or for a run of them.
-template <class Op> constexpr int QUERIES_OF = Op::HAS_RUNS ? 2 * MAX_QUERY_GROUP : MAX_QUERY_GROUP;
+template <class Op> constexpr int QUERIES_OF = Op::IS_ONE_ROW ? MAX_QUERY_GROUP : 2 * MAX_QUERY_GROUP;
 
 template <int N, class Op> DEVICE void await_head(const Op& op, int start, float (&x)[N]) {
     const u32* words = op.input() + start + lane_id() * N;
@@ -108,7 +108,7 @@ template <int D, class Op> struct Split {
         const int group = step.query_group;
         if (OCTETS > 1) index += item.first_query;
         const bool exists = index < group * op.run_length();
-        if constexpr (Op::HAS_RUNS)
+        if constexpr (!Op::IS_ONE_ROW)
             return {op.at(op.token + (exists ? small_quotient(index, group) : 0)),
                     item.kv_head * group + small_remainder(index, group), exists};
         else
@@ -134,8 +134,7 @@ template <int D, class Op> struct Split {
     // Returns whether this item reads keys that other blocks store in this phase.
     DEVICE bool reads_drafts() const {
         auto owns = [&](int key) { return u32(key) / TILE % step.max_splits == item.split - 1; };
-        return !Op::IS_WIDE && op.run_length() > 1 &&
-               (owns(op.position()) || owns(op.position() + op.run_length() - 2));
+        return op.run_length() > 1 && (owns(op.position()) || owns(op.position() + op.run_length() - 2));
     }
 
     // Prepares the queries. Unless the item reads drafts, its first tile is on its way before they arrive.
@@ -146,14 +145,9 @@ template <int D, class Op> struct Split {
                 source_at(is_tail ? op.row().prefix_length : first_key());
         if (!scores_keys || OCTETS > 1) {
             const Query<Op> query = query_at(warp_id());
-            if constexpr (Op::IS_WIDE) {
-                tiles.load_query(warp_id(), query);
-            } else {
-                float x[D / 32] = {};
-                if (query.exists)
-                    await_with_rope(query.op, query.head * query_stride(step), op.phase().attention.norms, x);
-                store_halves(shared.tiles.queries[warp_id()], x);
-            }
+            float x[D / 32] = {};
+            if (query.exists) await_with_rope(query.op, query.head * query_stride(step), op.phase().attention.norms, x);
+            store_halves(shared.tiles.queries[warp_id()], x);
         }
         tiles.clear_tops();
         if (reads_drafts()) {
@@ -207,7 +201,7 @@ template <int D, Role ROLE, class Op> OP void attend_as(Op op, SplitItem item) {
 
 // One function for both roles is less code to fetch. Runs of rows need more registers, so they get one for each role.
 template <int D, class Op> DEVICE void attend_cache(const Op& op, SplitItem item) {
-    if constexpr (!Op::HAS_RUNS)
+    if constexpr (Op::IS_ONE_ROW)
         attend_as<D, Role::EITHER>(op, item);
     else if (warp_id() >= 8)
         attend_as<D, Role::SCORES>(op, item);

@@ -147,7 +147,7 @@ template <class Layout> OP void multiply_window(MultiRowOp op, int tile, int cou
         QuantisedInput::of(op).await_column(op, column, column < COLUMN_WARPS, words);
         const uint4 pair = words[CHUNK_GROUPS];
         uint2* groups = (uint2*)(shared_memory() + written_groups);
-        groups[0] = {pair.x, Layout::many_offset(pair.y)};
+        groups[0] = {pair.x, Layout::many_offset(Layout::IS_PAIRED ? pair.y + pair.w : pair.y)};
         groups[STEP_ROWS] = {pair.z, Layout::many_offset(pair.w)};
     }
     if (column < COLUMN_WARPS) op.mark(PREPARED);
@@ -203,7 +203,7 @@ DEVICE void multiply_columns(const MultiRowOp& op) {
     for (int index = 0;; ++index) {
         const Window window = window_at(op, index);
         if (window.tiles <= 0) return;
-        with_layout(op.phase().matrix.layout, [&](auto layout) {
+        with_layout_for_many(op.phase().matrix, [&](auto layout) {
             multiply_window<decltype(layout)>(op, window.tile, window.tiles, window.column);
         });
     }

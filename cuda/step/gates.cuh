@@ -20,7 +20,8 @@ struct GateRow {
             if (row < gate_rows(op) && gatherer() + i / 2 * THREADS < op.step().hidden / 8)
                 weights[i / 2][i % 2] = __ldcs(source + i / 2 * 2 * THREADS + i % 2);
     }
-    DEVICE void multiply(const uint4 (&packets)[GATE_PACKETS], GateSums& sums) const {
+    // Returns this thread's part of the gate's sum.
+    DEVICE float part_of(const uint4 (&packets)[GATE_PACKETS]) const {
         float sum = 0;
 #pragma unroll
         for (int i = 0; i < GATE_PACKETS; ++i) {
@@ -28,9 +29,23 @@ struct GateRow {
             unpack(packets[i], x);
             sum += dot(weights[i][0], {x[0], x[1], x[2], x[3]}, dot(weights[i][1], {x[4], x[5], x[6], x[7]}));
         }
-        sums[warp_id()] = lane_sum(sum);
+        return sum;
+    }
+    DEVICE void multiply(const uint4 (&packets)[GATE_PACKETS], GateSums& sums) const {
+        sums[warp_id()] = lane_sum(part_of(packets));
     }
 };
+
+// Loads a gatherer's packets of an input that is known to have arrived.
+template <class Op> DEVICE void load_gate_inputs(const Op& op, uint4 (&packets)[GATE_PACKETS]) {
+    const uint4* input = (const uint4*)op.input() + gatherer();
+#pragma unroll
+    for (int i = 0; i < GATE_PACKETS; ++i) {
+        packets[i] = {};
+        if (gatherer() + i * THREADS < op.step().hidden / 8) packets[i] = __ldcg(input + i * THREADS);
+        packets[i].x &= ~1;
+    }
+}
 
 // Adds up the warps' sums for one gate, and posts it. One warp calls this.
 template <class Op> DEVICE void post_gate(const Op& op, int row, const GateSums& sums, float inverse_rms) {
@@ -47,13 +62,8 @@ template <class Op, class InverseRms> DEVICE void post_gate_row(const Op& first,
     sync_consumers();  // After this, the block has seen all of the input arrive.
 #pragma unroll 4
     for (int token = 0; token < STEP_ROWS; ++token) {
-        const uint4* input = (const uint4*)first.at(min(first.token + token, step.tokens - 1)).input() + gatherer();
-        uint4 packets[GATE_PACKETS] = {};
-#pragma unroll
-        for (int i = 0; i < GATE_PACKETS; ++i) {
-            if (gatherer() + i * THREADS < step.hidden / 8) packets[i] = __ldcg(input + i * THREADS);
-            packets[i].x &= ~1;
-        }
+        uint4 packets[GATE_PACKETS];
+        load_gate_inputs(first.at(min(first.token + token, step.tokens - 1)), packets);
         weights.multiply(packets, sums[token]);
     }
     sync_consumers();

@@ -57,6 +57,7 @@ DEVICE void quantise_packets(const Op& op, const Slice& slice, const uint4 (&pac
         slice.columns * (CHUNK_WIDTH / 8) - int(gatherer() & ~31);  // The last chunk is padded with zeros.
     const bool is_all_highest = Op::IS_ONE_ROW && TIER >= 80 && phase.matrix.layout == Binary::ID;  // See `group_dots`.
     const int shift = (is_all_highest ? ~0 : gatherer() / 8 % 8) & phase.matrix.shift_mask;
+    const bool is_paired = ROTATED && has_paired_inputs(phase.matrix);
     float gain = unshifting_gain(shift);
     float x[N][8];
     if constexpr (ROTATED) {
@@ -78,7 +79,7 @@ DEVICE void quantise_packets(const Op& op, const Slice& slice, const uint4 (&pac
         Quantised results[N] = {};
 #pragma unroll
         for (int i = 0; i < count; ++i)
-            results[i] = quantise(x[i], gain, shift);
+            results[i] = quantise<ROTATED>(x[i], gain, shift, is_paired);
 #pragma unroll
         for (int i = 0; i < count; ++i)
             if (count == N || i * GATHERERS < warp_count) store(gatherer() / 64 + i * (GATHERERS / 64), results[i]);

@@ -95,15 +95,14 @@ template <> struct OpIndex<false> {
 };
 
 // An op's view of the step. Ops that all kinds of step run take its type as a template parameter.
-template <bool ONE_ROW, bool WIDE = false, bool RUNS = !ONE_ROW> struct StepOp : OpIndex<ONE_ROW> {
+template <bool ONE_ROW, bool WIDE = false> struct StepOp : OpIndex<ONE_ROW> {
     static constexpr bool IS_ONE_ROW = ONE_ROW;
     static constexpr bool IS_WIDE = WIDE;
-    static constexpr bool HAS_RUNS = RUNS;  // True if a sequence may have more than one row.
     using OpIndex<ONE_ROW>::index;
     using OpIndex<ONE_ROW>::token;
 
     DEVICE StepOp at(int other) const { return {{index, other}}; }  // The same phase, for another row.
-    DEVICE int run_length() const { return RUNS ? row().run_length : 1; }
+    DEVICE int run_length() const { return ONE_ROW ? 1 : row().run_length; }
     DEVICE const Step& step() const { return header().step; }
     DEVICE const Phase& phase() const { return header().phases[index & 3]; }
     DEVICE const Row& row() const { return (WIDE ? wide_rows() : header().rows.all)[token]; }
@@ -125,7 +124,6 @@ template <bool ONE_ROW, bool WIDE = false, bool RUNS = !ONE_ROW> struct StepOp :
 using OneRowOp = StepOp<true>;
 using MultiRowOp = StepOp<false>;
 using WideOp = StepOp<false, true>;  // Its input is there when its kernel starts, so every tag is 0.
-using UndraftedOp = StepOp<false, true, false>;  // A WideOp whose row is its sequence's only one.
 
 DEVICE bool stale(u32 word, u32 tag) { return (word ^ tag) & 1; }
 DEVICE float untagged(u32 word) { return __uint_as_float(word & ~1); }

@@ -17,6 +17,9 @@ template <class Op> struct SplitResults {
     DEVICE float* weight_at(const Step& step, int split, int head) const {
         return (float*)((uint2*)packets + (step.max_splits + 1) * pairs) + split * step.heads + head;
     }
+    DEVICE float* values_at(const Step& step, int split, int head) const {
+        return (float*)packets + (split * step.heads + head) * step.head_size;
+    }
     DEVICE void store(const Step& step, int split, int head, int pair, uint4 packet) const {
         const int at = (split * step.heads + head) * (step.head_size / 2) + pair;
         if (!Op::IS_WIDE) return post(packets + at, packet);

@@ -33,6 +33,47 @@ template <class Op> struct Query {
     bool exists;
 };
 
+// Returns a score in powers of two. A key that the query does not see will weigh exactly nothing.
+template <int D> DEVICE float scaled_score(float dot, bool is_seen) {
+    return is_seen ? dot * (LOG2_E * rsqrtf(D)) : -infinity();
+}
+
+// Starts loading a slab of 64 channels, for two runs of 16 keys from `first` on. Lane 4g + q gets piece g of keys
+// 4q..4q+3 of each run.
+template <int D, bool IS_SHARED = false>
+DEVICE void request_values(const KvCache& cache, uint4 (&data)[8], int first, int slab, int length) {
+    constexpr int ROW = D / 8;
+    const int key = first + 4 * (lane_id() % 4);
+    cache.request<IS_SHARED>(
+        data, key * ROW + slab * 8 + lane_id() / 4, [&](int i) { return (i / 4 * 16 + i % 4) * ROW; },
+        [&](int i) { return key + i / 4 * 16 + i % 4 < length; });
+}
+
+// Returns a pair of channels from each piece of such a run, as the rows of an mma.
+DEVICE uint4 value_rows(const uint4* run, int pair) {
+    const uint2 low = interleave(run[0], run[1], pair);
+    const uint2 high = interleave(run[2], run[3], pair);
+    return {low.x, low.y, high.x, high.y};
+}
+
+// Adds a run's weights to the softmax's denominators of queries 2q and 2q + 1.
+DEVICE void add_weights(float (&totals)[2], uint2 weights) {
+    constexpr u32 ONES = 0x3c003c00;
+    float sums[4] = {totals[0], totals[1]};
+    mma_f16(sums, {ONES, 0, ONES, 0}, weights.x, weights.y);
+    totals[0] = sums[0];
+    totals[1] = sums[1];
+}
+
+// Multiplies a slab's sums for query 2q + i.
+DEVICE void rescale_query(float (&sums)[4][4], int i, float factor) {
+#pragma unroll
+    for (float (&sum)[4] : sums) {
+        sum[i] *= factor;
+        sum[2 + i] *= factor;
+    }
+}
+
 // Queries come in octets, which are half the rows of an mma when scoring, and its columns when summing.
 template <int D, int QUERIES> struct TileAttention {
     using Scratch = TileScratch<D, QUERIES>;
@@ -63,10 +104,7 @@ template <int D, int QUERIES> struct TileAttention {
                 data, key * ROW + q, [&](int i) { return i / (D / 32) * 64 * ROW + i % (D / 32) * 4; },
                 [&](int i) { return key + i / (D / 32) * 64 < length; });
         } else {
-            const int key = first + warp / SLABS * 32 + 4 * q;
-            cache.request(
-                data, key * ROW + warp % SLABS * 8 + g, [&](int i) { return (i / 4 * 16 + i % 4) * ROW; },
-                [&](int i) { return key + i / 4 * 16 + i % 4 < length; });
+            request_values<D>(cache, data, first + warp / SLABS * 32, warp % SLABS, length);
         }
         // The tile after it waits in L2.
         const int next = first + source.stride;
@@ -75,12 +113,6 @@ template <int D, int QUERIES> struct TileAttention {
             prefetch_line(cache.codes + u64(next) * ROW * cache.piece_bytes() + line);
         if (next + TILE <= length && line < TILE_VALUES / 16 && cache.type != F16)
             prefetch_line((u8*)(cache.scales + next * (D / 32)) + line);
-    }
-
-    // A whole warp loads a query that a wide step has prepared.
-    template <class Op> DEVICE void load_query(int index, const Query<Op>& query) {
-        const uint4* prepared = query.op.token_copy((const uint4*)query.op.phase().output) + query.head * ROW;
-        if (lane_id() < ROW) ((uint4*)shared.queries[index])[lane_id()] = query.exists ? prepared[lane_id()] : uint4{};
     }
 
     DEVICE void clear_tops() {
@@ -123,8 +155,7 @@ template <int D, int QUERIES> struct TileAttention {
         }
     }
 
-    // Scales the scores, and shares their maxima. Keys from `ends` on will weigh exactly nothing for query g of each
-    // octet.
+    // Scales the scores, and shares their maxima. Query g of each octet sees the keys before `ends`.
     DEVICE void find_maxima(Scores& scores, int first, const int (&ends)[OCTETS]) {
 #pragma unroll
         for (int octet = 0; octet < OCTETS; ++octet) {
@@ -133,7 +164,7 @@ template <int D, int QUERIES> struct TileAttention {
             for (int i = 0; i < 2 * KEY_GROUPS; ++i) {
                 float& score = scores[octet / 2][i / 2][octet % 2 * 2 + i % 2];
                 const int key = first + i / 2 * 64 + warp * 8 + 2 * q + i % 2;
-                score = key < ends[octet] ? score * (LOG2_E * rsqrtf(D)) : -infinity();
+                score = scaled_score<D>(score, key < ends[octet]);
                 warp_top = fmaxf(warp_top, score);
             }
             ((float*)shared.maxima[8 * octet + g])[warp] = lane_max<4>(warp_top);
@@ -164,11 +195,7 @@ template <int D, int QUERIES> struct TileAttention {
             for (int i = 0; i < 2; ++i) {
                 const float rescale = from_lane(row_rescale, (2 * q + i) * 4);
                 totals[octet][i] *= rescale;
-#pragma unroll
-                for (float (&sum)[4] : sums[octet]) {
-                    sum[i] *= rescale;
-                    sum[2 + i] *= rescale;
-                }
+                rescale_query(sums[octet], i, rescale);
             }
         }
     }
@@ -181,7 +208,6 @@ template <int D, int QUERIES> struct TileAttention {
     }
 
     DEVICE void add_values() {
-        constexpr u32 ONES = 0x3c003c00;
         sync_consumers();
 #pragma unroll
         for (int i = 0; i < 8; i += 4) {
@@ -189,18 +215,14 @@ template <int D, int QUERIES> struct TileAttention {
 #pragma unroll
             for (int octet = 0; octet < OCTETS; ++octet) {
                 weights[octet] = *(const uint2*)&shared.weights[8 * octet + g][warp / SLABS * 32 + 4 * i + 4 * q];
-                float total[4] = {totals[octet][0], totals[octet][1]};
-                mma_f16(total, {ONES, 0, ONES, 0}, weights[octet].x, weights[octet].y);
-                totals[octet][0] = total[0];
-                totals[octet][1] = total[1];
+                add_weights(totals[octet], weights[octet]);
             }
 #pragma unroll
             for (int pair = 0; pair < 4; ++pair) {
-                const uint2 low = interleave(data[i], data[i + 1], pair);
-                const uint2 high = interleave(data[i + 2], data[i + 3], pair);
+                const uint4 rows = value_rows(data + i, pair);
 #pragma unroll
                 for (int octet = 0; octet < OCTETS; ++octet)
-                    mma_f16(sums[octet][pair], {low.x, low.y, high.x, high.y}, weights[octet].x, weights[octet].y);
+                    mma_f16(sums[octet][pair], rows, weights[octet].x, weights[octet].y);
             }
         }
     }

@@ -4,6 +4,7 @@
 //   repack        a warp writes a chunk, from a file's blocks
 //   weight_at     one weight, for the embedding
 //   SHIFT_MASK    of a group's number: the power of two that its dot products come out multiplied by
+//   IS_PAIRED     true if it adds up the sums of a pair of groups before it scales them: see `quantise`
 //   multiply_one  a chunk times one token
 //   multiply_many two chunks times STEP_ROWS tokens, rounding exactly as `multiply_one` does
 //   WideReader    a chunk for `wide/matmul.cuh`, likewise. Lane 4r + q gets row r's weights 16q..16q+15 of a group as
@@ -47,12 +48,19 @@ struct Quantised {
 };
 
 // Eight lanes quantise a group, whose codes will come out shifted. Its scale is multiplied by `gain`.
-DEVICE Quantised quantise(const float (&x)[8], float gain, int shift) {
-    const float top = lane_max<8>(largest_of(x));
-    const float inverse = __fdividef(127, top);
+//
+// A ROTATED input's scale has only 10 bits. A group's sum has 14, so their product is exact. If it `is_paired`, the two
+// groups of a pair get one scale. A matmul may then add their sums before it scales them, or after, with the same bits.
+template <bool ROTATED = false>
+DEVICE Quantised quantise(const float (&x)[8], float gain, int shift, bool is_paired = false) {
+    constexpr u32 TEN_BITS = 0xffffc000;
+    float top = lane_max<8>(largest_of(x));
+    if (ROTATED) top = max_or_nan(top, swap_lanes(top, 8 * is_paired));
+    const float scale = ROTATED ? __uint_as_float(__float_as_uint(top * gain) & TEN_BITS) : top * gain;
+    const float inverse = ROTATED ? __fdividef(127 * gain, scale) : __fdividef(127, top);
     const uint2 values = {to_bytes(x, inverse), to_bytes(x + 4, inverse)};
     const int sum = lane_sum<8>(dp4a_u8_s8(EACH_BYTE, values.x, dp4a_u8_s8(EACH_BYTE, values.y, 0)));
-    return {values, {top * gain, -sum * (1 << shift)}};
+    return {values, {scale, -sum * (1 << shift)}};
 }
 DEVICE float unshifting_gain(int shift) { return __uint_as_float((127 - shift) << 23) * (1.f / 127); }
 

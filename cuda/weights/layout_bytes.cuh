@@ -56,6 +56,7 @@ template <class Layout, int AHEAD> struct BytePairReader {
 
 struct EightBit : EightBitSizes {
     static_assert(2 * SCALE_WIDTH == GROUP, "two lanes of a row share a scale");
+    static constexpr bool IS_PAIRED = false;
     static constexpr int ROW_SCALES = CHUNK_WIDTH / SCALE_WIDTH;
     static constexpr float BYTE_UNIT = 1;
 

@@ -5,15 +5,17 @@
 #include "weights/layout_words.cuh"
 
 // `Storage` says how a lane's words lie in a chunk. One-bit codes fill only the first four.
-template <class Storage> struct MaskedCodes : Storage {
+template <class Storage, bool PAIRED = false> struct MaskedCodes : Storage {
     using Storage::CODE_BITS;
     using Storage::CODE_BYTES;
     using Storage::SCALE_WIDTH;
     static constexpr bool ONE_BIT = CODE_BITS == 1;
     static constexpr bool SCALE_PER_GROUP = SCALE_WIDTH == GROUP;
+    static constexpr bool IS_PAIRED = PAIRED;
     static constexpr int ROW_SCALES = CHUNK_WIDTH / SCALE_WIDTH;
     static constexpr u32 CODE_MASK = EACH_BYTE * ((1 << CODE_BITS) - 1);
     static_assert(CODE_BITS <= 2 && SCALE_WIDTH <= 2 * GROUP, "a lane takes a pair of groups");
+    static_assert(!IS_PAIRED || !(ONE_BIT || SCALE_PER_GROUP), "a pair's groups need one shift and one scale");
 
     static DEVICE constexpr int code_shift(int group) { return group & Storage::SHIFT_MASK; }
 
@@ -121,6 +123,11 @@ template <class Storage> struct MaskedCodes : Storage {
         return fmaf(odd, odd_scale, first) * from_half(scales);
     }
 
+    // Returns the same for a pair's sum, if its inputs are paired.
+    static DEVICE float scale_paired(float sum, u32 scale_bits, u32 scales) {
+        return sum * __uint_as_float(scale_bits) * from_half(scales);
+    }
+
     // The four lanes of a row each return a quarter of its sum.
     static DEVICE float multiply_one(const u8* chunk, const u8* activations) {
         const int4 groups = ((const int4*)(activations + CHUNK_WIDTH))[lane_id() % 4];  // two GroupScales
@@ -150,7 +157,8 @@ template <class Storage> struct MaskedCodes : Storage {
 
     // An mma's rows are those of two tiles, and its columns are the tokens. In lane 4g + q, `x` has token g's
     // inputs 16q..16q+15 of each group, and `groups[4 * group]` the scale and `many_offset` of tokens 2q and
-    // 2q + 1. It returns those tokens' sums for row g of the first tile, then of the second.
+    // 2q + 1. It returns those tokens' sums for row g of the first tile, then of the second. If IS_PAIRED, an even
+    // group's offset is that of its pair.
     static DEVICE float4 multiply_many(const u8* const (&chunks)[2], u32 lane, const uint4 (&x)[CHUNK_GROUPS],
                                        const uint4* groups) {
         uint4 words[2][2];
@@ -175,8 +183,8 @@ template <class Storage> struct MaskedCodes : Storage {
                 const uint4 codes = {word_of(words[0][half], low), word_of(words[1][half], low),
                                      word_of(words[0][half], low + CODE_BITS),
                                      word_of(words[1][half], low + CODE_BITS)};
-                mma_u8_s8(c[odd], masked(codes, CODE_MASK << code_shift(group)), word_of(x[group], 2 * half),
-                          word_of(x[group], 2 * half + 1));
+                mma_u8_s8(c[odd && !IS_PAIRED], masked(codes, CODE_MASK << code_shift(group)),
+                          word_of(x[group], 2 * half), word_of(x[group], 2 * half + 1));
             }
             const uint4 even = groups[8 * pair];
             const uint4 odd = groups[8 * pair + 4];
@@ -184,9 +192,10 @@ template <class Storage> struct MaskedCodes : Storage {
             for (int i = 0; i < 4; ++i) {
                 const int at = i % 2 * 2;
                 const u32 scale = scales_of_pair(scales[i / 2], pair);
-                parts[i][pair] =
-                    scale_pair(group_sum(c[0][i], word_of(even, at + 1)), group_sum(c[1][i], word_of(odd, at + 1)),
-                               word_of(even, at), word_of(odd, at), scale);
+                const float first = group_sum(c[0][i], word_of(even, at + 1));
+                const float second = group_sum(c[1][i], word_of(odd, at + 1));
+                parts[i][pair] = IS_PAIRED ? scale_paired(first, word_of(even, at), scale)
+                                           : scale_pair(first, second, word_of(even, at), word_of(odd, at), scale);
             }
         }
         return {sum_quarters(parts[0]), sum_quarters(parts[1]), sum_quarters(parts[2]), sum_quarters(parts[3])};
@@ -211,6 +220,9 @@ template <class Storage> struct MaskedCodes : Storage {
         }
         DEVICE float join(int pair, float even, float odd, u32 even_bits, u32 odd_bits) const {
             return scale_pair(even, odd, even_bits, odd_bits, scales_of_pair(scales, pair));
+        }
+        DEVICE float scale(int pair, float sum, u32 scale_bits) const {
+            return scale_paired(sum, scale_bits, scales_of_pair(scales, pair));
         }
     };
 
@@ -269,3 +281,5 @@ struct Binary : MaskedCodes<PlainWords<BinarySizes>> {};
 struct Ternary : MaskedCodes<PlainWords<TernarySizes>> {};
 struct TernaryG64 : MaskedCodes<PlainWords<TernaryG64Sizes>> {};
 struct Compact : MaskedCodes<Base3Words> {};
+struct PairedTernary : MaskedCodes<PlainWords<TernarySizes>, true> {};
+struct PairedCompact : MaskedCodes<Base3Words, true> {};

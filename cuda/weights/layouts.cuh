@@ -13,7 +13,20 @@ template <class Use> DEVICE void with_layout(int id, Use use) {
     __trap();
 }
 
-// Does the same, and also knows the layout that only drafters have.
+// Returns whether the two groups of each pair of a matrix's inputs share a scale. Rotated inputs have no outliers, so
+// they lose little by that.
+DEVICE bool has_paired_inputs(const Matrix& matrix) {
+    return (matrix.rotation != 0) &
+           ((matrix.layout == Ternary::ID) | (matrix.layout == Compact::ID));  // `||` would branch.
+}
+
+// Calls `use` with the layout that multiplies a matrix by many tokens most quickly.
+template <class Use> DEVICE void with_layout_for_many(const Matrix& matrix, Use use) {
+    if (!has_paired_inputs(matrix)) return with_layout(matrix.layout, use);
+    matrix.layout == Ternary::ID ? use(PairedTernary{}) : use(PairedCompact{});
+}
+
+// Does the same as `with_layout`, and also knows the layout that only drafters have.
 template <class Use> DEVICE void with_drafters_layout(int id, Use use) {
     id == FourBit::ID ? use(FourBit{}) : with_layout(id, use);
 }

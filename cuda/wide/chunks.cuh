@@ -30,24 +30,37 @@ static_assert(COLUMN_TOKEN_BYTES == CHUNK_WIDTH + CHUNK_GROUPS * sizeof(float), 
 // In lane 4r + q, [n][2t + j] is row r of tile t, for token 8n + 2q + j.
 template <int N> using Sums = float[N / 8][4];
 
-// The exact sums of one group for each of those, which Hopper finds in the background.
+// The exact sums of a group or of a pair of groups for each of those, which Hopper finds in the background.
 template <int N> struct GroupDots {
     int c[N / 8][4];
 
-    // `upper` and `lower` are the tiles' bytes.
-    DEVICE void start(uint4 upper, uint4 lower, const ItemInputs& inputs, int group) {
+    // Adds up GROUPS groups from `first` on. `bytes(tile, group)` gives their weights.
+    template <int GROUPS, class Bytes> DEVICE void start(Bytes bytes, const ItemInputs& inputs, int first) {
 #if TIER >= 90
-        uint4 a[2] = {{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}};
+        uint4 a[GROUPS][2];
+#pragma unroll
+        for (int i = 0; i < GROUPS; ++i) {
+            const uint4 upper = bytes(0, first + i);
+            const uint4 lower = bytes(1, first + i);
+            a[i][0] = {upper.x, lower.x, upper.y, lower.y};
+            a[i][1] = {upper.z, lower.z, upper.w, lower.w};
+        }
         pin(a);
         warpgroup_begin();
-        warpgroup_group(c, a, descriptor(described(inputs.all_values)) + group / 2 * N * 8 + group % 2 * 4);
+        const u64 b = descriptor(described(inputs.all_values)) + first / 2 * N * 8 + first % 2 * 4;
+        warpgroup_group(c, a[0], b);
+        if constexpr (GROUPS > 1) warpgroup_add_group(c, a[1], b + 4);
         warpgroup_commit();
 #else
-        const RowOperand rows[2] = {RowOperand::of(upper), RowOperand::of(lower)};
 #pragma unroll
-        for (int n = 0; n < N / 8; ++n) {
-            c[n][0] = c[n][1] = c[n][2] = c[n][3] = ROUNDING_OFFSET_BITS;
-            add_dots<true>(c[n], rows[0], rows[1], ((const GroupValues*)inputs.values(group / 2))[2 * n + group % 2]);
+        for (int group = first; group < first + GROUPS; ++group) {
+            const RowOperand rows[2] = {RowOperand::of(bytes(0, group)), RowOperand::of(bytes(1, group))};
+            const GroupValues* values = (const GroupValues*)inputs.values(group / 2);
+#pragma unroll
+            for (int n = 0; n < N / 8; ++n) {
+                if (group == first) c[n][0] = c[n][1] = c[n][2] = c[n][3] = ROUNDING_OFFSET_BITS;
+                add_dots<true>(c[n], rows[0], rows[1], values[2 * n + group % 2]);
+            }
         }
 #endif
     }
@@ -67,22 +80,25 @@ template <int N> struct GroupDots {
 template <int N, class Layout>
 DEVICE void add_chunks(Sums<N>& sums, const u8* const (&chunks)[2], u32 lane, const ItemInputs& inputs) {
     constexpr int PARTS = Layout::SCALE_WIDTH < GROUP ? 2 : 1;  // The parts of a group that each have a scale.
-    constexpr int COUNT = CHUNK_GROUPS * PARTS;
-    constexpr int AHEAD = TIER >= 90;  // This many groups are started early.
+    constexpr int GROUPS = Layout::IS_PAIRED ? 2 : 1;  // The groups that share one.
+    constexpr int PAIR_STEPS = 2 * PARTS / GROUPS;
+    constexpr int COUNT = CHUNK_PAIRS * PAIR_STEPS;
+    constexpr int AHEAD = TIER >= 90;  // This many steps are started early.
     const typename Layout::WideReader readers[2] = {{chunks[0], lane}, {chunks[1], lane}};
     GroupDots<N> queue[AHEAD + 1];
-    Sums<N> parts[2 * PARTS];  // The sums of a pair of groups.
+    Sums<N> parts[PAIR_STEPS];  // The sums of a pair of groups.
     Sums<N> halves[2];  // The pairs are added up as `sum_quarters` does.
 #pragma unroll
     for (int step = -AHEAD; step < COUNT; ++step) {
-        if (const int next = step + AHEAD, group = next / PARTS; next < COUNT)
-            queue[next % (AHEAD + 1)].start(readers[0].bytes(group, next % PARTS),
-                                            readers[1].bytes(group, next % PARTS), inputs, group);
+        if (const int next = step + AHEAD; next < COUNT) {
+            auto bytes = [&](int tile, int group) { return readers[tile].bytes(group, next % PARTS); };
+            queue[next % (AHEAD + 1)].template start<GROUPS>(bytes, inputs, next * GROUPS / PARTS);
+        }
         if (step < 0) continue;
         if (TIER < 75 && PARTS > 1) __syncwarp();  // Otherwise all the inputs are loaded at once, and spilled.
-        queue[step % (AHEAD + 1)].finish(parts[step % (2 * PARTS)], step + 1 < COUNT);
-        if ((step + 1) % (2 * PARTS)) continue;
-        const int pair = step / (2 * PARTS);
+        queue[step % (AHEAD + 1)].finish(parts[step % PAIR_STEPS], step + 1 < COUNT);
+        if ((step + 1) % PAIR_STEPS) continue;
+        const int pair = step / PAIR_STEPS;
 #pragma unroll
         for (int n = 0; n < N / 8; ++n) {
             const uint4 scales = ((const uint4*)inputs.scales(pair, 8 * n))[lane % 4];
@@ -94,8 +110,12 @@ DEVICE void add_chunks(Sums<N>& sums, const u8* const (&chunks)[2], u32 lane, co
                     else
                         return readers[i / 2].group_sum(2 * pair + odd, parts[2 * odd][n][i], parts[2 * odd + 1][n][i]);
                 };
-                const float part = readers[i / 2].join(pair, group(0), group(1), word_of(scales, i % 2 * 2),
-                                                       word_of(scales, i % 2 * 2 + 1));
+                const u32 even_scale = word_of(scales, i % 2 * 2);
+                float part;
+                if constexpr (Layout::IS_PAIRED)
+                    part = readers[i / 2].scale(pair, parts[0][n][i], even_scale);
+                else
+                    part = readers[i / 2].join(pair, group(0), group(1), even_scale, word_of(scales, i % 2 * 2 + 1));
                 float& half = halves[pair / 2][n][i];
                 half = pair % 2 ? half + part : part;
                 if (pair == CHUNK_PAIRS - 1) sums[n][i] += halves[0][n][i] + half;

@@ -84,13 +84,28 @@ def test_parity_emulated(device, name, adapted):
 
 @devices(*GPUS)
 @pytest.mark.parametrize("name", ADAPTED)
-def test_parity_in_prompts_and_in_both_engines(name, device, adapted):
+def test_parity_in_prompts_and_in_both_engines(name, device, adapted, monkeypatch):
+    if name not in SMALL:
+        monkeypatch.undo()  # It runs as it would for a user. The next test folds its layers.
     runs = []
     for mega in (True, False):
         with engine_for(device, adapted(name), mega) as engine:
             check_parity(engine, name, read=None if mega else 0)
             runs.append(logits_of(engine, ADAPTED[name].case.tokens, read=0))
     assert np.array_equal(*runs)
+
+
+@devices("gpu")
+def test_an_adapter_adds_little_to_the_error_of_folding(device, adapted, checkpoint_of, oracle):
+    """Each error is in units of llama.cpp's on the same rotated file."""
+    name = "published width"
+    base, case = ADAPTED[name].base, ADAPTED[name].case
+    with engine_for(device, adapted(name)) as engine:
+        error = error_of(engine, name) / relative_error(ORACLE[f"{name} applied"], ORACLE[name])
+    with engine_for(device, checkpoint_of(base)) as engine:
+        logits = logits_of(engine, case.tokens)[case.compared, :KEPT_LOGITS]
+    unit = relative_error(oracle[f"{base} rotated"], oracle[base])
+    assert error < 1.15 * relative_error(logits, oracle[base]) / unit
 
 
 @devices("emulator")

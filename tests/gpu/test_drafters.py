@@ -124,13 +124,11 @@ def check_draft(engine, sequence, history, count):
         for j in range(first, size):
             row = engine.stream.read(engine.rows_step.logits(j - first), np.float32)
             assert relative_error(row, want := wanted[j]) < 0.02 + rounding
-            scores = reference.scores[j]
-            if (
-                model.kind == DFLASH
-            ):  # its scores are never stored, but the reference can redo them from these logits
-                scores = reference.block_scores(
-                    reference.states[j], row, ([history[-1], *drafts])[j]
-                )
+            if model.kind != DFLASH:
+                assert drafts[j] == row.argmax()
+                continue
+            # Its scores are never stored, but the reference can redo them from these logits.
+            scores = reference.block_scores(reference.states[j], row, [history[-1], *drafts][j])
             assert scores[drafts[j]] > scores.max() - (0.03 + rounding) * want.std()
 
 

@@ -30,8 +30,7 @@ from tests.support.sharing import Document, check_readers, question
 
 @pytest.fixture
 def kernels(device, monkeypatch):
-    """Gets the names of the kernels in graphs. Even a short prefix is read once for many rows."""
-    monkeypatch.setattr("bonsai_run.gpu.engine._MUCH_SHARED_TOKENS", 1)
+    """Gets the names of the kernels in graphs."""
     names = set()
     record_calls(monkeypatch, device, "capture", lambda all: names.update(x.kernel for x in all))
     return names
@@ -45,7 +44,7 @@ def kernels(device, monkeypatch):
 def test_readers_keep_their_bits_emulated(device, name, cache, checkpoint_of, kernels):
     with engine_for(device, checkpoint_of(name), kv=KvTypes.named(cache, cache)) as engine:
         check_readers(engine, edge=128, count=8, steps=3)
-    assert "wide.attend_shared" in kernels
+    assert "wide.attend_splits" in kernels
 
 
 @devices(*GPUS)
@@ -55,7 +54,7 @@ def test_readers_keep_their_bits_emulated(device, name, cache, checkpoint_of, ke
 def test_readers_keep_their_bits(device, name, cache, edge, checkpoint_of, kernels):
     with engine_for(device, checkpoint_of(name), kv=KvTypes.named(cache, cache)) as engine:
         check_readers(engine, edge, count=58, steps=20)
-    assert "wide.attend_shared" in kernels
+    assert "wide.attend_splits" in kernels
 
 
 @devices("emulator", "gpu")
@@ -114,7 +113,7 @@ def test_one_readers_overflow_reaches_no_other(device, checkpoint_of, kernels):
         engine.stream.fill(tail.part(values, 128, 130), 0x7C007C00)
         with pytest.raises(NotFiniteError):
             Scheduler.for_engine(engine).run(*tasks)
-    assert [tasks[1].steering.tokens] == want and "wide.attend_shared" in kernels
+    assert [tasks[1].steering.tokens] == want and "wide.attend_splits" in kernels
 
 
 @devices("emulator", "gpu")
@@ -149,9 +148,10 @@ def test_items_that_are_swapped_out_share_again(device, on_device, checkpoint_of
         want, engine = [cold(model, line) for line in lines], model.scheduler.engine
         model.scheduler.step(Consumer())
         model.scheduler.prefix_cache.clear()
+        engine.release_prefill()  # Otherwise its scratch would give way in place of the items.
         assert engine.rows_step and engine.reserve_batch(count)  # These take their memory now.
         size = engine.plan.sequence.size
-        room = size(shared) + count * size(asked + length // 3) + count * 4 * shared
+        room = size(shared) + count * size(asked + 2 * length // 5) + count * 4 * shared
         limit = engine.stream.held + vram.HEADROOM_BYTES + room
         monkeypatch.setattr(engine.stream, "limit", lambda _: limit)
         monkeypatch.setattr(engine, "reserve_prefill", lambda _: None)

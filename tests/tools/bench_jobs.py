@@ -208,7 +208,7 @@ class Jobs:
         ):
             runs = [run(self._model, *job, *others) for _ in range(RUNS)]
             rate = statistics.median(
-                sum(len(answer["tokens"]) for answer in answers) / seconds
+                sum(answer["timings"]["predicted_n"] for answer in answers) / seconds
                 for seconds, answers in runs
             )
             print(f"256 sampled lines {name}: {rate:.0f} tokens out a second", flush=True)

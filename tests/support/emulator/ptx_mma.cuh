@@ -83,8 +83,11 @@ template <class A, class T, class B> void warp_product(T (*c)[4], int columns, u
 inline auto by_columns(u32 b) { return [=](int column, int k) { return swizzled<u32>(b, column, k); }; }
 template <int N> void warpgroup_mma(float (&c)[N][4], uint4 a, u32 b) { warp_product<Bf16>(c, 8 * N, a, by_columns(b)); }
 template <int N> void warpgroup_mma(int (&c)[N][4], uint4 a, u32 b) { warp_product<s8>(c, 8 * N, a, by_columns(b)); }
+template <int N> void warpgroup_add_group(int (&c)[N][4], const uint4 (&a)[2], u32 b) {
+    warpgroup_mma(c, a[0], b), warpgroup_mma(c, a[1], b + 2);
+}
 template <int N> void warpgroup_group(int (&c)[N][4], const uint4 (&a)[2], u32 b) {
-    memset(c, 0, sizeof c), warpgroup_mma(c, a[0], b), warpgroup_mma(c, a[1], b + 2);
+    memset(c, 0, sizeof c), warpgroup_add_group(c, a, b);
 }
 inline void warpgroup_dots(float (*c)[2][4], u32 a, u32 b) {
     auto word = [&](int i) { return swizzled<u32>(a, threadIdx.x / 32 % 4 * 16 + i % 2 * 8 + threadIdx.x % 32 / 4, i / 2 * 4 + threadIdx.x % 4); };
