@@ -245,7 +245,9 @@ class Model:
         check_template(shared, self.tokenizer)
         rules_of(shared)
         sequences = min(parallel or WIDE_ROWS, WIDE_ROWS)
-        self.scheduler.load(ContextNeed(1, min(DEFAULT_TOKENS, self.context), sequences), progress)
+        shared_tokens = min(shared.text_length // _USUAL_TOKEN_LENGTH, self.context)
+        need = ContextNeed(1, min(DEFAULT_TOKENS, self.context), sequences, shared_tokens)
+        self.scheduler.load(need, progress)
         return GenerationQueue(self.scheduler, source, Consumer(parallel, expects_others=True))
 
 

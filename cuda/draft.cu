@@ -1,8 +1,8 @@
 // The kernels that drafters need beside prefill's, which run their layers. Unless a kernel says otherwise, a block
 // takes VECTOR_THREADS channels of one token.
 #include "draft/matmul.cuh"
+#include "draft/select.cuh"
 #include "prompt/flash.cuh"
-#include "step/sample.cuh"
 
 DEVICE int block_token(int tokens) { return blockIdx.x % tokens; }
 DEVICE int thread_channel(int tokens) { return blockIdx.x / tokens * VECTOR_THREADS + threadIdx.x; }
@@ -81,38 +81,15 @@ KERNEL(VECTOR_THREADS, 1) convolve(PARAMETER ConvolveArgs args) {
     vector_at(args.output, token)[c] = value;
 }
 
-// Returns the dot product of a token's successor vector with the factors.
-OP float successor_bonus(const Matrix& successors, const float4* factors, int token) {
-    const u8* tile = successors.weights + u64(token / TILE_ROWS) * successors.columns * EightBit::CHUNK_BYTES;
-    float bonus = 0;
-    constexpr int IN_FLIGHT = TIER >= 90 ? 4 : 1;  // Other tiers would spill.
-#pragma unroll IN_FLIGHT
-    for (int k = 0; k < successors.width; k += 16) {
-        const u8* chunk = tile + k / CHUNK_WIDTH * EightBit::CHUNK_BYTES;
-        const uint4 codes = *(const uint4*)(chunk + EightBit::code_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
-        const float scale = half_at(chunk + EightBit::scale_offset(token % TILE_ROWS, k % CHUNK_WIDTH));
-#pragma unroll IN_FLIGHT
-        for (int word = 0; word < 4; ++word) {
-            auto weight = [&](int byte) { return byte_weight(word_of(codes, word), byte, scale); };
-            bonus += dot(factors[k / 4 + word], {weight(0), weight(1), weight(2), weight(3)});
-        }
-    }
-    return bonus;
-}
-
-// One block chooses a draft among the best logits. DFlash2 first adds its bonus to them.
 KERNEL(SAMPLE_THREADS, 1) select_draft(PARAMETER SelectArgs args) {
     overlap_with_neighbours();
-    Sampler sampler{args.sample};
-    float* factors = (float*)(shared_memory() + SAMPLE_SHARED_BYTES);  // The sampler syncs before it uses these.
-    for (int k = threadIdx.x; k < args.successors.width; k += blockDim.x)
-        factors[k] = args.predecessor[k] * args.selector[k];
-    auto bonus = [&](int token) { return successor_bonus(args.successors, (const float4*)factors, token); };
-    // A broken drafter should only draft badly, so its draft is always a token.
-    sampler.run(bonus, [&](Best best) {
-        u32 token = best.index;
-        if (args.listed_tiles) token = args.listed_tiles[token / TILE_ROWS] * TILE_ROWS + token % TILE_ROWS;
-        return Best{0, min(int(token), args.last_token)};
-    });
-    if (args.probability) *args.probability = sampler.params.top_k > 1 ? sampler.probability_of_best(bonus) : 1;
+    select_best(args);
+}
+KERNEL(SAMPLE_THREADS, 1) list_candidates(PARAMETER ChainArgs args) {
+    overlap_with_neighbours();
+    list_best(args);
+}
+KERNEL(THREADS, 1) chain_drafts(PARAMETER ChainArgs args) {
+    overlap_with_neighbours();
+    choose_in_turn(args);
 }

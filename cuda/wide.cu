@@ -11,12 +11,14 @@
 #include "wide/gates.cuh"
 #include "wide/inputs.cuh"
 #include "wide/matmul.cuh"
+#include "wide/merge.cuh"
+#include "wide/sharing.cuh"
 
 constexpr WideOp THIS_PHASE = {{0, 0}};
 constexpr WideOp PHASE_BEFORE = {{1, 0}};
 
 template <class T> DEVICE void copy_words(T& destination, const T& source) {
-    static_assert(sizeof(T) / 4 <= 64 * DUOS, "a thread to a word");
+    static_assert(sizeof(T) / 4 <= MERGE_THREADS, "a thread to a word");
     if (threadIdx.x < sizeof(T) / 4) ((u32*)&destination)[threadIdx.x] = ((const u32*)&source)[threadIdx.x];
 }
 
@@ -198,10 +200,15 @@ KERNEL(64 * DUOS, 1) attend_splits(PARAMETER WideArgs args) {
     attend_in_duos();
 }
 
-KERNEL(THREADS, 2) merge_splits(PARAMETER WideArgs args) {
+KERNEL(THREADS, 1) attend_shared(PARAMETER WideArgs args) {
+    open_step(args);
+    args.step.head_size == 256 ? attend_teams<256>() : attend_teams<128>();
+}
+
+KERNEL(MERGE_THREADS, 3) merge_splits(PARAMETER WideArgs args) {
     open_step(args);
     await_last_kernel();
-    const int warps = args.step.heads * args.step.head_size / MERGE_WIDTH;
-    for (int item = blockIdx.x * WARPS + warp_id(); item < args.step.tokens * warps; item += gridDim.x * WARPS)
-        if (const WideOp op = THIS_PHASE.at(item / warps); is_used(op)) merge_outputs(op, item % warps * MERGE_WIDTH);
+    const WideOp op = THIS_PHASE.at(blockIdx.x % args.step.tokens);
+    const int output = (blockIdx.x / args.step.tokens * MERGE_THREADS + threadIdx.x) * 8;
+    if (is_used(op) && output < args.step.heads * args.step.head_size) merge_packet(op, output);
 }

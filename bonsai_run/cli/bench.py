@@ -54,6 +54,11 @@ class _ShortHeadDrafter(BlockDrafter):
         return True
 
 
+class _WholeHeadDrafter(BlockDrafter):
+    def _wants_short_head(self, history: list[int]) -> bool:
+        return False
+
+
 class _FixedRounds(FixedLength):
     """Steers a task that ends once a drafter has drafted that many times."""
 
@@ -214,7 +219,7 @@ def measure_drafting(
     meter = engine.meter()
     heads: dict[str, type[BlockDrafter]] = {"": BlockDrafter}
     if engine.has_short_head:
-        heads = {", short head": _ShortHeadDrafter, ", whole head": BlockDrafter}
+        heads = {", short head": _ShortHeadDrafter, ", whole head": _WholeHeadDrafter}
 
     def per_token(with_ngram: bool, count: int, sequences: list[Sequence], seed: int) -> float:
         tasks = []

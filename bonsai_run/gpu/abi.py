@@ -75,6 +75,10 @@ RING_HEADER_BYTES = STAGE_ALIGNMENT
 WIDE_OP_BYTES = HEADER_BYTES + MIXER_BYTES + 4096  # The shared memory of an op, with all rows.
 DUOS = 6  # A block of attention has this many pairs of warps. More would leave too few registers.
 WIDE_ATTENTION_BYTES = WIDE_OP_BYTES + (28 << 10)
+TEAM_QUERIES = 24  # A block scores a shared prefix's keys for this many queries at once,
+MAX_TEAM_ROWS = 16  # from at most this many rows.
+TEAM_SCRATCH_BYTES = 32 << 10
+MERGE_THREADS = 128  # This is the smallest block that opens a wide step.
 BLOCK_GATES = 3  # A block takes this many dense gates,
 GATE_PARTS = 4  # for one of this many parts of the tokens.
 DEFERRING_SHARED_BYTES = 10 << 10
@@ -366,6 +370,8 @@ StepTable = _struct(
     "LogprobReport* logprobs",  # One for each row, in the host's memory.
     "const u32* masks",  # One for each row, in the host's memory, with a bit for each token.
     "u32 masked",  # A bit for each row that has a mask.
+    # Prefill reads each row's recurrent state from a snapshot, if there is one here.
+    "u8* initial_states[STEP_ROWS]",
 )
 
 Shape = _struct(
@@ -656,12 +662,19 @@ ConvolveArgs = _struct(
 SelectArgs = _struct(
     "SelectArgs",
     "SampleArgs sample",
-    "Matrix successors",  # DFlash2's table. For other drafters it is 0 wide.
-    "const float* predecessor",
-    "const float* selector",
     "float* probability",  # Gets the probability of the choice. It may be null.
     "const int* listed_tiles",  # For a short head, the tiles that its logits belong to.
     "int last_token",
+)
+Candidate = _struct("Candidate", "float logit", "int token")
+ChainArgs = _struct(
+    "ChainArgs",  # See cuda/draft/select.cuh.
+    "Candidate* candidates",  # The `top_k` best of each draft.
+    "int top_k",
+    "int drafts",
+    *_all("Matrix", "predecessors successors"),
+    "const float* selectors",  # A row for each draft.
+    base=SelectArgs,
 )
 
 

@@ -118,7 +118,7 @@ class DraftPass(PassBuilder):
             self._half_layer(layer.feed_forward, f"blk.{index}.ffn", 0)
 
     def _project_keys_and_values(self, project: Op) -> None:
-        """Runs attention's projection without the queries, which are its first rows."""
+        """Multiplies by attention's projection without the queries, which are its first rows."""
         whole = project.matrix
         assert whole
         query_tiles = sorted(whole.first_tiles.values())[1]
@@ -127,13 +127,19 @@ class DraftPass(PassBuilder):
             "keys": self._buffers["activations"].part(4 * query_tiles * abi.TILE_ROWS),
         }
         rest = replace(whole, name="key weights", tiles=whole.tiles - query_tiles)
-        self.matmul(replace(project, matrix=rest), output="keys")
+        self.multiply(replace(project, matrix=rest), self.tokens, output="keys")
 
     def _fill_cache(self, norm: str) -> list[Launch]:
         """Appends every layer's keys and values, which all come from the residuals after `norm`."""
         self.next_input = NextInput(InputSource.FROM_RESIDUAL, norm)
+        prepared_for = None
         for layer in self._plan.layers:
             project, attend, *_ = layer.mixer
+            assert project.matrix
+            form = (project.matrix.layout, project.matrix.rotation)
+            if form != prepared_for:
+                self.prepare(project, 0, self.tokens)
+                prepared_for = form
             self._project_keys_and_values(project)
             self.attention(attend, only_append=True)
         return self.launches
@@ -167,26 +173,45 @@ class DraftPass(PassBuilder):
             residuals = self._buffers["residuals"].part(4 * first * self._hidden)
             self.launches.append(self._target.head(residuals, self._buffers[HEAD_GAIN], count))
 
-    def _select(self, row: int, ahead: int, probabilities: int, **selector: Any) -> None:
-        """Chooses draft number `ahead` from a row of logits.
-
-        `probabilities` is the address of the list of the drafts' probabilities, or 0.
-        """
+    def _sample_args(self, row: int, ahead: int) -> Any:
+        """Returns the `abi.SampleArgs` of draft number `ahead`, for a row that `_head` left."""
         target = self._target
         vocabulary = self._plan.config.vocabulary
         sample = sample_args(target.buffers, vocabulary, target.logits(row), ahead=ahead)
+        sample.stride = target.stride
         # The head's candidates hold only while the logits are as the target's head left them.
         if self._model.kind != DSPARK and OUTPUT not in self._plan.projections:
             sample.blocks = target.geometry.blocks
             sample.candidates = target.buffers["candidates"].address + 16 * row * sample.blocks
-        self._launch_select(sample, probabilities, **selector)
+        return sample
 
-    def _launch_select(self, sample: Any, probabilities: int, **members: Any) -> None:
-        probability = probabilities + 4 * sample.ahead if probabilities else None
-        last_token = self._plan.config.vocabulary - 1
-        args = abi.SelectArgs(sample, probability=probability, last_token=last_token, **members)
-        shared_bytes = abi.SAMPLE_SHARED_BYTES + 4 * args.successors.width
-        self.add("draft.select_draft", 1, abi.SAMPLE_THREADS, shared_bytes, args)
+    def _select_args(self, sample: Any, kind: Any = abi.SelectArgs) -> Any:
+        return kind(sample, last_token=self._plan.config.vocabulary - 1)
+
+    def _run_head(
+        self, first: int, count: int, ahead: int, uses_short_head: bool, kind: Any = abi.SelectArgs
+    ) -> Any:
+        """Finds the logits of `count` tokens from `first`, and returns the arguments to select by.
+
+        The first of those tokens gives draft number `ahead`.
+        """
+        if not (uses_short_head and self._plan.short_head):
+            self._head(first, count)
+            return self._select_args(self._sample_args(0, ahead), kind)
+        self.next_input = NextInput(InputSource.FROM_RESIDUAL, HEAD_GAIN)
+        self.matmul(self._plan.short_head, first, count)
+        logits = self._buffers["activations"]
+        sample = sample_args(
+            self._target.buffers, self.stride, logits, stride=4 * self.stride, ahead=ahead
+        )
+        args = self._select_args(sample, kind)
+        args.listed_tiles = self.address("head tiles")
+        return args
+
+    def _select(self, args: Any, probabilities: int) -> None:
+        """Chooses one draft. `probabilities` is the address of the list of those, or 0."""
+        args.probability = probabilities + 4 * args.sample.ahead if probabilities else None
+        self.add("draft.select_draft", 1, abi.SAMPLE_THREADS, abi.SAMPLE_SHARED_BYTES, args)
 
 
 class MtpPass(DraftPass):
@@ -211,13 +236,6 @@ class MtpPass(DraftPass):
         self._join_input()
         return self._fill_cache(tensor_name(0, "attn_norm"))
 
-    def _select_from_short_head(self, head: Op, ahead: int, probabilities: int) -> None:
-        self.next_input = NextInput(InputSource.FROM_RESIDUAL, HEAD_GAIN)
-        self.matmul(head, self.tokens - 1, 1)
-        logits = self._buffers["activations"]
-        sample = sample_args(self._target.buffers, self.stride, logits, ahead=ahead)
-        self._launch_select(sample, probabilities, listed_tiles=self.address("head tiles"))
-
     def draft(
         self, ahead: int, last_row: int, probabilities: int, uses_short_head: bool
     ) -> list[Launch]:
@@ -233,11 +251,7 @@ class MtpPass(DraftPass):
             self._target_hidden_states()
         self._join_input()
         self._run_layers()
-        if uses_short_head and self._plan.short_head:
-            self._select_from_short_head(self._plan.short_head, ahead, probabilities)
-        else:
-            self._head(self.tokens - 1, 1)
-            self._select(0, ahead, probabilities)
+        self._select(self._run_head(self.tokens - 1, 1, ahead, uses_short_head), probabilities)
         return self.launches
 
 
@@ -281,27 +295,39 @@ class BlockPass(DraftPass):
         self.matmul(self._plan.projections["fc.weight"], output="residuals")
         return self._fill_cache("enc.output_norm.weight")
 
-    def _select_after_previous(self, row: int, ahead: int, probabilities: int) -> None:
-        """Chooses a draft, after the one before it has changed its scores."""
-        rank = self._model.rank
-        if self._model.kind == DSPARK:
-            self._look_up("markov_w1.weight", self._start_input(rank), ahead, 1)
+    def _select_for_dspark(self, first: int, count: int, probabilities: int) -> None:
+        """Chooses each draft after the one before it has changed its scores."""
+        for ahead in range(count):
+            row = ahead % abi.STEP_ROWS
+            if row == 0:
+                self._head(first + ahead, min(abi.STEP_ROWS, count - ahead))
+            self._look_up("markov_w1.weight", self._start_input(self._model.rank), ahead, 1)
             self.matmul(self._plan.projections["markov_w2.weight"], count=1)
             self._to_logits(row, 1, accumulates=True)
-            self._select(row, ahead, probabilities)
-            return
-        previous = Vectors(self.address("previous"), rank)
-        self._look_up("selector_predecessor.weight", previous, ahead, 1)
-        self._select(
-            row,
-            ahead,
-            probabilities,
-            successors=encode.matrix(self._plan.tables["selector_successor.weight"], self._buffers),
-            predecessor=previous.data,
-            selector=self.address("selector") + 4 * ahead * rank,
-        )
+            self._select(self._select_args(self._sample_args(row, ahead)), probabilities)
 
-    def draft(self, probabilities: int) -> list[Launch]:
+    def _select_for_dflash(
+        self, first: int, count: int, probabilities: int, uses_short_head: bool
+    ) -> None:
+        """Lists each draft's candidates, and then chooses among them in turn."""
+        tables = self._plan.tables
+        self._project_states("selector_hidden.weight", first, count, "selector")
+        for ahead in range(0, count, abi.STEP_ROWS):
+            rows = min(abi.STEP_ROWS, count - ahead)
+            args = self._run_head(first + ahead, rows, ahead, uses_short_head, abi.ChainArgs)
+            args.candidates = self.address("draft candidates")
+            args.top_k = self._model.candidates
+            args.drafts = count
+            args.predecessors = encode.matrix(tables["selector_predecessor.weight"], self._buffers)
+            args.successors = encode.matrix(tables["selector_successor.weight"], self._buffers)
+            args.selectors = self.address("selector")
+            args.probability = probabilities or None
+            self.add(
+                "draft.list_candidates", rows, abi.SAMPLE_THREADS, abi.SAMPLE_SHARED_BYTES, args
+            )
+        self.add("draft.chain_drafts", 1, abi.THREADS, 4 * count * args.top_k, args)
+
+    def draft(self, probabilities: int, uses_short_head: bool) -> list[Launch]:
         """Lists the launches that draft a block."""
         first = int(self._model.skips_anchor)
         count = self.tokens - first
@@ -312,10 +338,7 @@ class BlockPass(DraftPass):
             self._elementwise("scatter", args)
         self._run_layers()
         if self._model.kind == DFLASH:
-            self._project_states("selector_hidden.weight", first, count, "selector")
-        for ahead in range(count):
-            row = ahead % abi.STEP_ROWS
-            if row == 0:
-                self._head(first + ahead, min(abi.STEP_ROWS, count - ahead))
-            self._select_after_previous(row, ahead, probabilities)
+            self._select_for_dflash(first, count, probabilities, uses_short_head)
+        else:
+            self._select_for_dspark(first, count, probabilities)
         return self.launches

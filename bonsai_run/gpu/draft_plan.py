@@ -1,5 +1,6 @@
 """A draft model as the GPU runs it. Planning needs no GPU."""
 
+from ctypes import sizeof
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +16,7 @@ from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import OpKind
 from bonsai_run.gpu.layers import Layers, input_signs
 from bonsai_run.gpu.ops import FusedMatrix, Op, Vector
-from bonsai_run.options.settings import MTP
+from bonsai_run.options.settings import DSPARK
 
 HEAD_GAIN = "head gain"  # The drafter's last norm, times the signs of the target's head.
 SHORT_HEAD = "short head"
@@ -46,7 +47,7 @@ class DraftPlan(Layers):
         self.scratch = {  # The bytes of each buffer that only drafters need.
             "dynamic": 4 * rows * (4 * self.config.hidden // max(1, model.conv_group)),
             "selector": 4 * rows * model.rank,
-            "previous": 4 * rows * model.rank,
+            "draft candidates": sizeof(abi.Candidate) * rows * model.candidates,
             "rope_turns": 4 * self.config.rope_size,
             "head tiles": 4 * SHORT_HEAD_TILES,
         }
@@ -54,10 +55,10 @@ class DraftPlan(Layers):
     def _short_head(self) -> Op | None:
         """Plans a matmul by some tiles of the target's head, if reading all would cost much more.
 
-        A block drafter reads the head only once for all its drafts.
+        DSpark has none, because it adds a second head's scores for all tokens.
         """
         is_long = self._target_head.tiles > 1.5 * SHORT_HEAD_TILES
-        if self.model.kind != MTP or OUTPUT in self.projections or not is_long:
+        if self.model.kind == DSPARK or OUTPUT in self.projections or not is_long:
             return None
         matrix = replace(self._target_head, name=SHORT_HEAD, tiles=SHORT_HEAD_TILES)
         self.handoffs[SHORT_HEAD] = 4 * matrix.rows

@@ -18,7 +18,7 @@ from bonsai_run.gpu.step import RowsStep, write_tables
 from bonsai_run.gpu.timer import StepTimer, Timing
 from bonsai_run.gpu.weights import upload_weights
 from bonsai_run.options.sampling import Sampling
-from bonsai_run.options.settings import DFLASH, MTP
+from bonsai_run.options.settings import MTP
 
 _MAX_LAG = abi.PREFILL_TOKENS // 2  # While nothing is drafted, this many positions may go unfed.
 
@@ -48,6 +48,10 @@ class GpuDrafter(ABC):
         tokens, probabilities = pinned.reshape(2, -1)
         self._mailbox = tokens.view(np.int32)
         self._probabilities = probabilities.view(np.float32)
+        if plan.short_head and plan.short_head.matrix:
+            self._buffers[SHORT_HEAD] = target.buffers[target.plan.config.head]
+            tiles = plan.short_head.matrix.tiles
+            self.short_head = ShortHead(stream, self._buffers["head tiles"], tiles)
         self._feed = lru_cache(64)(self._feed_launches)
         self._feed_graph = cache(lambda count: stream.capture(self._feed(count)))
 
@@ -123,10 +127,6 @@ class GpuMtpDrafter(GpuDrafter):
     def __init__(self, plan: DraftPlan, target: RowsStep, timer: StepTimer) -> None:
         super().__init__(plan, target, timer)
         self._graph = cache(self._capture)
-        if plan.short_head and plan.short_head.matrix:
-            self._buffers[SHORT_HEAD] = target.buffers[target.plan.config.head]
-            tiles = plan.short_head.matrix.tiles
-            self.short_head = ShortHead(self._stream, self._buffers["head tiles"], tiles)
 
     def _passes(self, count: int) -> int:
         return count
@@ -173,11 +173,10 @@ class GpuBlockDrafter(GpuDrafter):
     def _feed_launches(self, count: int) -> list[Launch]:
         return self._pass(count).feed()
 
-    def _capture(self, count: int, with_probabilities: bool) -> Any:
+    def _capture(self, count: int, with_probabilities: bool, uses_short_head: bool) -> Any:
         block_pass = self._pass(count + self._model.skips_anchor)
-        return self._stream.capture(
-            block_pass.draft(self._probabilities_address(with_probabilities))
-        )
+        probabilities = self._probabilities_address(with_probabilities)
+        return self._stream.capture(block_pass.draft(probabilities, uses_short_head))
 
     def _draft_probabilities(self, anchor: int, drafts: list[int]) -> list[float]:
         if not self._model.confidence_head:
@@ -189,14 +188,13 @@ class GpuBlockDrafter(GpuDrafter):
         return confidences(self._model, of_drafts, [anchor, *drafts[:-1]])
 
     def _queue(self, sequence: GpuSequence, request: DraftRequest) -> None:
-        anchor, count, min_probability, _ = request
+        anchor, count, min_probability, uses_short_head = request
         model = self._model
         self.catch_up(sequence)
         with_probabilities = min_probability > 0 and not model.confidence_head
-        needs_candidates = with_probabilities or model.kind == DFLASH
-        self._start_round(sequence, anchor, count, model.candidates if needs_candidates else 1)
+        self._start_round(sequence, anchor, count, model.candidates if with_probabilities else 1)
         self._stream.fill(sequence.next_tokens(count + 1).part(4), model.mask_token)
-        self._stream.replay(self._graph(count, with_probabilities))
+        self._stream.replay(self._graph(count, with_probabilities, uses_short_head))
 
 
 def load_drafter(plan: DraftPlan, target: RowsStep, timer: StepTimer) -> GpuDrafter:

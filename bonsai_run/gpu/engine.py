@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate, cycle
+from itertools import accumulate, cycle, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -51,11 +51,22 @@ if TYPE_CHECKING:
     from bonsai_run.gpu.driver import Device
 
 _PLENTY_BYTES = 8 << 30
+_MUCH_SHARED_TOKENS = 512  # A shorter prefix stays in L2 from one row to the next.
 
 
 class _LongPasses(NamedTuple):
     passes: Passes
     memory: Buffer
+
+
+def _shares_much(sequences: list[GpuSequence]) -> bool:
+    """Returns whether the sequences of a step share long prefixes with their neighbours."""
+    repeated = sum(
+        second.cache.prefix_length or first.cache.prefix_length
+        for first, second in pairwise(sequences)
+        if first.sharing_key == second.sharing_key
+    )
+    return repeated >= _MUCH_SHARED_TOKENS * len(sequences)
 
 
 class GpuEngine(Engine[GpuSequence]):
@@ -310,8 +321,14 @@ class GpuEngine(Engine[GpuSequence]):
     def prefill(self, chunks: list[PrefillChunk[GpuSequence]]) -> PendingStep:
         self.device.enter()
         passes = self._passes
+        # Holding these keeps their memory until the pass is queued.
+        snapshots = [chunk.sequence.take_initial_state(len(chunk.tokens)) for chunk in chunks]
         rows = [self._start_chunk(chunk) for chunk in chunks]
         tables = list(map(encode.table, in_tables(rows)))
+        for index, snapshot in enumerate(snapshots):
+            if snapshot:
+                table, place = divmod(index, abi.STEP_ROWS)
+                tables[table].initial_states[place] = snapshot.state.address
         write_tables(self.stream, self.buffers["table"], *tables)
         ends = list(accumulate(len(chunk.tokens) for chunk in chunks))
         self.stream.launch(*passes.body(ends[-1], len(chunks)))
@@ -371,7 +388,7 @@ class GpuEngine(Engine[GpuSequence]):
         self.device.enter()
         run_lengths = Counter(row.sequence for row in rows)
         has_drafts = len(run_lengths) < len(rows)
-        form = StepForm(len(rows), has_drafts)
+        form = StepForm(len(rows), has_drafts, _shares_much(list(run_lengths)))
         setup_seconds = self.device.setup_seconds
         step = self._step_for(len(rows))
         step.set_up(form)

@@ -94,6 +94,10 @@ class Stream:
         self._buffers[buffer] = pinned
         return buffer
 
+    def is_in_vram(self, buffer: Buffer) -> bool:
+        """Returns whether a whole allocation lies in VRAM, and not on the host."""
+        return isinstance(self._buffers[buffer], int)
+
     def allocate_zeroed(self, sizes: dict[str, int]) -> Buffers:
         whole = self.allocate(total_size(sizes))
         self.zero(whole)

@@ -63,6 +63,8 @@ class GpuSequence(Sequence):
         super().__init__(context)
         self._deferring_from: int | None = None  # The position at which its log of updates began.
         self._mark_memory: Buffer | None = None
+        # If this is set, it holds the recurrent state. Prefill reads it there, which spares a copy.
+        self._uncopied: Snapshot | None = None
         self.queued_drafts: Drafts = []  # The draft model's last drafts.
         self._sequences = sequences
         self._stream = sequences.stream
@@ -93,6 +95,7 @@ class GpuSequence(Sequence):
     def row(
         self, position: int, token: int = abi.NO_TOKEN, run_length: int = 1, deferred: int = 0
     ) -> Any:
+        self._copy_state_in()
         tail = self.cache.tail
         prefix = self.cache.prefix or tail
         return abi.Row(
@@ -107,6 +110,19 @@ class GpuSequence(Sequence):
             run_length,
             deferred,
         )
+
+    def _copy_state_in(self) -> None:
+        if self._uncopied:
+            recurrent, _ = self._parts_of(self._uncopied.state)
+            self._stream.copy([self.state], [recurrent])
+            self._uncopied = None
+
+    def take_initial_state(self, chunk_tokens: int) -> Snapshot | None:
+        """Returns the snapshot that the next prefill chunk must read its state from, if any."""
+        if chunk_tokens < abi.CONV_KERNEL:  # The chunk would not write all of the conv's history.
+            return None
+        snapshot, self._uncopied = self._uncopied, None
+        return snapshot
 
     def defer(self, position: int) -> int:
         """Notes that a wide step runs this position, and returns how many updates are logged."""
@@ -188,6 +204,7 @@ class GpuSequence(Sequence):
         self.queued = 0
         self.fed = len(tokens)  # The positions that the drafter has keys and values for.
         self._deferring_from = None
+        self._uncopied = None
 
     @property
     def _positions_in_use(self) -> int:
@@ -219,6 +236,7 @@ class GpuSequence(Sequence):
     def _fill(self, snapshot: Snapshot) -> Snapshot:
         self._sequences.feed_drafter(self)
         self.apply_deferred()
+        self._copy_state_in()
         self._stream.copy(self._parts_of(snapshot.state), self._recurrent(snapshot.length))
         return snapshot
 
@@ -242,8 +260,12 @@ class GpuSequence(Sequence):
             self.context = 0
             self.cache.take(source.cache, snapshot.length, context, may_share)
         self.context = context
-        self._stream.copy(self._recurrent(snapshot.length), self._parts_of(snapshot.state))
+        _, hidden_states = self._parts_of(snapshot.state)
+        self._stream.copy([self.hidden_states(snapshot.length - 1)], [hidden_states])
         self._reset_to(source.tokens[: snapshot.length])
+        self._uncopied = snapshot
+        if not (may_share and self._stream.is_in_vram(snapshot.state)):
+            self._copy_state_in()
 
     def restore(self, snapshot: Snapshot, source: Self) -> None:
         self._restore(snapshot, source, self.context, may_share=False)
@@ -299,4 +321,5 @@ class GpuSequence(Sequence):
         if self._mark_memory:
             self._stream.free(self._mark_memory)
         self._sequences.open.discard(self)
+        self._uncopied = None
         self.context = 0

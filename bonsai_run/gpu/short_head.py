@@ -1,4 +1,4 @@
-"""Chooses the rows of the model's head that an MTP block drafts from, when it reads only some.
+"""Chooses the rows of the model's head that a drafter drafts from, when it reads only some.
 
 BPE numbers its tokens by frequency, so the first ones make up most of most texts. The short head
 holds those, and the tiles of other tokens that have been seen lately.

@@ -20,6 +20,9 @@ _SHORT_ANSWER_TOKENS = 2048  # An answer of this length matters more than the he
 _DRAFTED_TOKENS = 512  # An optional drafter is loaded if this much of an answer fits beside it.
 _JOB_ITEM_TOKENS = 384  # A job's item starts with about this much context.
 _ADVICE_MARGIN_BYTES = 16 << 20  # The next run may find a little less free.
+# Up to this many rows, a step costs much the same however many it has.
+_CHEAP_ROWS = 16
+_COMPACT_SPEED = 7 / 8  # Of the layout of 2 bits a weight, at worst.
 _FREE_FOR_WIDE_STEPS = frozenset({Eviction.OPTIONAL_DRAFTER, Eviction.EMBEDDING})
 
 
@@ -69,17 +72,28 @@ class PlanChooser:
             plan = self._evicting(plan, {eviction})
         return plan
 
+    def _holds(self, plan: Plan, free: int, need: ContextNeed, sequences: float) -> bool:
+        """Returns whether that many of a job's items fit beside the prompt that they share."""
+        items = int(sequences * plan.sequence.size(_JOB_ITEM_TOKENS))
+        return has_room(plan, self.card, free - items, max(need.least, need.likely_prompt))
+
+    def _evictions_for_job(self, plan: Plan, free: int, need: ContextNeed) -> Set[Eviction]:
+        """Returns what is worth giving up so that more of a job's items run at once."""
+        if need.sequences == 1 or self._holds(plan, free, need, need.sequences):
+            return set()
+        plan = self._evicting(plan, _FREE_FOR_WIDE_STEPS)
+        if self._holds(plan, free, need, _COMPACT_SPEED * min(need.sequences, _CHEAP_ROWS)):
+            return _FREE_FOR_WIDE_STEPS
+        return _FREE_FOR_WIDE_STEPS | {Eviction.TWO_BIT_LAYOUT}
+
     def choose(self, first: Plan, free: int, need: ContextNeed) -> Plan:
         """Gives things up, in the order of `Eviction`, until the wanted context fits.
 
         Few answers use all that they want. So an optional drafter stays if the start of the answer
-        fits beside it, and goes when the cache needs the room. If a job's sequences do not all
-        fit, the job also gives up whatever costs a wide step nothing.
+        fits beside it, and goes when the cache needs the room.
         """
         forced = set(COMPACT_EVICTIONS) if self.compact == "on" else set()
-        job_bytes = need.sequences * first.sequence.size(_JOB_ITEM_TOKENS)
-        if need.sequences > 1 and not has_room(first, self.card, free - job_bytes, 0):
-            forced |= _FREE_FOR_WIDE_STEPS
+        forced |= self._evictions_for_job(first, free, need)
         if need.rules_out_drafter:
             forced.add(Eviction.OPTIONAL_DRAFTER)
         first = self._evicting(first, forced)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from ctypes import sizeof
+from dataclasses import replace
 from typing import Any
 
 from bonsai_run.engine import SampleParams
@@ -22,6 +23,7 @@ from bonsai_run.gpu.step import (
 
 WIDTHS = (16, 32, abi.WIDE_ROWS)
 _STATE_PREFETCH = 0.44  # The matmul before a delta rule fills this fraction of L2 with its state.
+TUNE = {"look_ahead_bytes": 1, "slots": 0, "ring_offset": 0}
 _CACHE_PREFETCH = 0.2  # Attention asks for this fraction of L2 in keys, and as much in values.
 
 
@@ -80,6 +82,14 @@ def _matmul_launch(args: Any, layout: abi.Layout, card: Card) -> Launch:
 
 def _op_launch(kernel: str, blocks: int, args: Any, early: bool = True) -> Launch:
     return Launch(f"wide.{kernel}", blocks, abi.THREADS, abi.WIDE_OP_BYTES, args, early=early)
+
+
+def _attention_launch(form: StepForm, blocks: int, args: Any) -> Launch:
+    if form.shares_prefixes:
+        shared_bytes = abi.WIDE_OP_BYTES + abi.TEAM_SCRATCH_BYTES
+        return Launch("wide.attend_shared", blocks, abi.THREADS, shared_bytes, args, early=True)
+    threads = 64 * abi.DUOS
+    return Launch("wide.attend_splits", blocks, threads, abi.WIDE_ATTENTION_BYTES, args, early=True)
 
 
 def _padded(form: StepForm) -> StepForm:
@@ -164,10 +174,10 @@ class WideSteps:
         elif op.kind == OpKind.ATTEND:
             args.phase.output = self._buffers["queries"].address
             yield _op_launch("append", width * config.kv_heads, args)
-            threads, shared_bytes = 64 * abi.DUOS, abi.WIDE_ATTENTION_BYTES
-            yield Launch("wide.attend_splits", resident, threads, shared_bytes, args, early=True)
+            yield _attention_launch(form, resident, args)
         elif op.kind == OpKind.MERGE:
-            yield _op_launch("merge_splits", 2 * resident, args)
+            blocks = width * ceil_div(config.heads * config.head_size, 8 * abi.MERGE_THREADS)
+            yield replace(_op_launch("merge_splits", blocks, args), threads=abi.MERGE_THREADS)
         else:
             assert op.matrix
             if before.writes_residual:
@@ -199,7 +209,7 @@ class WideSteps:
             stride=self._stride,
             tokens=width,
             max_splits=self._max_splits,
-            look_ahead_bytes=self._card.l2_share(_CACHE_PREFETCH),
+            **TUNE,
         )
         args = abi.WideArgs(step, encode.phase(plan.embed, buffers))
         yield _op_launch(

@@ -270,10 +270,17 @@ class Scheduler:
         return True
 
     def _batch_rows(self, task_count: int, depth: int) -> int:
-        """Returns the rows of the next step. On some cards, a few tasks are quicker in turn."""
+        """Returns the rows of the next step.
+
+        On some cards, a few tasks are quicker in turn. So may tasks be that only just need the
+        next wider kind of step.
+        """
         engine = self._engine
         rows = task_count
-        if 1 < task_count <= 2 * STEP_ROWS:
+        narrower = 1 << (task_count - 1).bit_length() >> 1  # Steps come in powers of two.
+        if 2 * STEP_ROWS < task_count <= 1.5 * narrower:
+            rows = engine.times.best_rows((narrower, task_count), depth)
+        elif 1 < task_count <= 2 * STEP_ROWS:
             choices = (1, min(task_count, engine.base_batch_rows), task_count)
             rows = engine.times.best_rows(choices, depth)
         return rows if rows < task_count else engine.reserve_batch(rows)

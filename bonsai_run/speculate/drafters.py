@@ -130,8 +130,12 @@ class NgramDrafter(Drafter):
 class BlockDrafter(Drafter):
     """Drafts with the engine's draft model, always `max_length` tokens at once.
 
-    That suits DFlash2 and DSpark, whose block costs the same however much of it is used.
+    That suits DFlash2 and DSpark, whose block costs the same however much of it is used. It drafts
+    from the short head for as long as that has held nearly all of the latest tokens.
     """
+
+    _lacking = 0.0  # The fraction of the latest tokens that the short head lacked.
+    _admitted = 0  # The history's length when its tokens were last added to the short head.
 
     def __init__(
         self,
@@ -155,7 +159,13 @@ class BlockDrafter(Drafter):
         return 1
 
     def _wants_short_head(self, history: list[int]) -> bool:
-        return False
+        if not self._engine.has_short_head:
+            return False
+        tokens = history[max(self._admitted, len(history) - _ADMITTED_PROMPT_TOKENS) :]
+        self._admitted = len(history)
+        for was_lacking in self._engine.add_to_short_head(tokens):
+            self._lacking += (was_lacking - self._lacking) / _COVERAGE_TOKENS
+        return self._lacking <= _MAX_LACKING
 
     def draft(self, history: list[int], limit: int, room: int, costs: DraftCosts) -> Drafts:
         self.passes = 0
@@ -175,25 +185,13 @@ class BlockDrafter(Drafter):
 class MtpDrafter(BlockDrafter):
     """Drafts with an MTP block, which takes a pass for each token.
 
-    It drafts as many tokens as pay at the rate at which its drafts have lately been accepted. It
-    drafts from the short head for as long as that has held nearly all of the latest tokens.
+    It drafts as many tokens as pay at the rate at which its drafts have lately been accepted.
     """
 
     # Accepted and attempted draft tokens, as moving sums. They start from a guess.
     _accepted = 2.0
     _attempted = 3.0
     _longest = 1  # The longest draft that the last round could choose.
-    _lacking = 0.0  # The fraction of the latest tokens that the short head lacked.
-    _admitted = 0  # The history's length when its tokens were last added to the short head.
-
-    def _wants_short_head(self, history: list[int]) -> bool:
-        if not self._engine.has_short_head:
-            return False
-        tokens = history[max(self._admitted, len(history) - _ADMITTED_PROMPT_TOKENS) :]
-        self._admitted = len(history)
-        for was_lacking in self._engine.add_to_short_head(tokens):
-            self._lacking += (was_lacking - self._lacking) / _COVERAGE_TOKENS
-        return self._lacking <= _MAX_LACKING
 
     def _passes_for(self, length: int) -> int:
         return length

@@ -51,6 +51,7 @@ _JSON_STYLE: Any = {
     "coerce_one_of": True,
 }
 _PARALLEL_MASKS = 4  # Fewer masks are not worth waking other threads for.
+_MASKS_WORTH_SLICES = 16  # A step of this many rows hides none of its masks.
 _HIDDEN_PAUSES = 3  # A step hides a mask that takes up to this multiple of the pause before it.
 
 
@@ -131,7 +132,8 @@ class _VocabularyTrie:
     """llguidance's index of a vocabulary.
 
     Its slices make masks inside strings many times quicker, but take longer to build than most
-    answers would gain. So they are built once slow masks have cost about as much.
+    answers would gain. So they are built once slow masks have cost about as much, or once many
+    answers are under way together.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -146,6 +148,10 @@ class _VocabularyTrie:
         self._seconds_until_slices -= max(0, end - start - _HIDDEN_PAUSES * pause)
         self._last_mask_end = end
         if self._seconds_until_slices < 0:
+            self.build_slices()
+
+    def build_slices(self) -> None:
+        if self._seconds_until_slices < math.inf:
             self._seconds_until_slices = math.inf
             self.current = self.current.with_slices(LLTokenizer.general_slices())
 
@@ -215,6 +221,8 @@ class GrammarMatcher:
         due = [matcher for matcher in (self, *others) if matcher._mask is None]
         if len(due) < _PARALLEL_MASKS:
             return
+        if len(due) >= _MASKS_WORTH_SLICES:
+            self._shared_trie.build_slices()
         for matcher in due:
             matcher._use_current_trie()
         masks = np.empty((len(due), self._mask_words), np.uint32)

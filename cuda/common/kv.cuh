@@ -39,8 +39,7 @@ struct KvCache {
     }
 
     // Starts loading N pieces: `first + offset(i)` if `wanted(i)`, else zeros. A quantised piece has its scale in z.
-    // IS_SHARED says that other warps may want them soon, so they should stay in L1.
-    template <bool IS_SHARED = false, int N, class Offset, class Wanted>
+    template <int N, class Offset, class Wanted>
     DEVICE void request(uint4 (&pieces)[N], u32 first, Offset offset, Wanted wanted) const {
         const u16* scale = scales + first / 4;  // The offsets are multiples of 4.
 #pragma unroll
@@ -48,10 +47,8 @@ struct KvCache {
             pieces[i] = {};
         if (type == F16) {
 #pragma unroll
-            for (int i = 0; i < N; ++i) {
-                const uint4* piece = (const uint4*)codes + first + offset(i);
-                if (wanted(i)) pieces[i] = IS_SHARED ? *piece : fetch(piece);
-            }
+            for (int i = 0; i < N; ++i)
+                if (wanted(i)) pieces[i] = fetch((const uint4*)codes + first + offset(i));
         } else if (type == Q8_0) {
 #pragma unroll
             for (int i = 0; i < N; ++i) {

@@ -46,12 +46,19 @@ template <class Layout> DEVICE void multiply_few(const MatmulArgs& args) {
     auto chunk = [&](int i, int column) {
         return matrix.weights + u64(tiles[i] * matrix.columns + column) * Layout::CHUNK_BYTES;
     };
-    prefetch_range(chunk(0, warp_id()), Layout::CHUNK_BYTES);  // The weights need not wait for the last kernel.
-    prefetch_range(chunk(1, warp_id()), Layout::CHUNK_BYTES);
+    auto prefetch_column = [&](int column) {
+        if (column >= matrix.columns) return;
+        prefetch_range(chunk(0, column), Layout::CHUNK_BYTES);
+        prefetch_range(chunk(1, column), Layout::CHUNK_BYTES);
+    };
+    // The weights need not wait for the last kernel.
+    prefetch_column(warp_id());
+    prefetch_column(warp_id() + warps);
     await_last_kernel();
     float4 sums = {};
 #pragma unroll 1
     for (int column = warp_id(); column < matrix.columns; column += warps) {
+        prefetch_column(column + 2 * warps);
         const ChunkInputs& inputs = ChunkInputs::of(args.inputs, matrix, token)[column];
         uint4 x[CHUNK_GROUPS];
 #pragma unroll

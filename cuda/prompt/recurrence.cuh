@@ -37,13 +37,21 @@ struct Span {
 
 DEVICE int spans_in(int tokens) { return (tokens + DELTA_SPAN - 1) / DELTA_SPAN; }
 
+DEVICE u8* initial_state_of(const PrefillChunks& chunks, const Row* row) {
+    const StepTable& table = chunks.tables[u32((const u8*)row - (const u8*)chunks.tables) / sizeof(StepTable)];
+    u8* snapshot = table.initial_states[row - table.rows.all];
+    return snapshot ? snapshot : row->state;
+}
+
 // The arguments as they would be if the pass had only this prefill chunk. Spans are counted from the chunk's start.
 struct ChunkDeltaArgs : DeltaArgs {
+    u8* initial_state;
     u8* state;
     int position;
 
     DEVICE ChunkDeltaArgs(const DeltaArgs& args, const PrefillChunk& chunk)
-        : DeltaArgs(args), state(chunk.row->state), position(chunk.row->position) {
+        : DeltaArgs(args), initial_state(initial_state_of(args.chunks, chunk.row)), state(chunk.row->state),
+          position(chunk.row->position) {
         tokens = chunk.tokens;
         activations += u64(chunk.first) * stride;
         output += chunk.first * shape.value_heads * DELTA_SIZE;
@@ -51,14 +59,12 @@ struct ChunkDeltaArgs : DeltaArgs {
     }
 };
 
-DEVICE float* in_state(const ChunkDeltaArgs& args, int offset) { return (float*)(args.state + offset); }
-
 // A warp takes a span of one head of q, k or v, four channels to a lane. `take` gets each token's as halves.
 template <class Take> DEVICE void convolve(const ChunkDeltaArgs& args, int first, int head, int part, Take take) {
     constexpr int PAST = CONV_KERNEL - 1;
     const Shape& shape = args.shape;
     const int channel = delta_source(shape, head, part) + 4 * lane_id();
-    const History history(args.state, args.layer, head, part * DELTA_SIZE + 4 * lane_id());
+    const History history(args.initial_state, args.layer, head, part * DELTA_SIZE + 4 * lane_id());
     float raw[DELTA_SPAN + PAST][4];
 #pragma unroll
     for (int i = 0; i < DELTA_SPAN + PAST; ++i) {
@@ -233,12 +239,13 @@ DEVICE void prefill_recur(const DeltaArgs& pass) {
     auto request = [&](int first) { staged.request([&](int piece) { return source_of(first, piece); }); };
     request(0);
     Tile state[HEAD_TILES];
-    auto for_each_pair = [&, stored = in_state(args, args.layer.state) + row * DELTA_SIZE + tile_column()](auto take) {
+    auto for_each_pair = [&](u8* whole_state, auto take) {
+        float* stored = (float*)(whole_state + args.layer.state) + row * DELTA_SIZE + tile_column();
 #pragma unroll
         for (int i = 0; i < 4 * HEAD_TILES; ++i)
             take(state[i / 4][i / 2 % 2] + i % 2 * 2, *(float2*)(stored + i % 2 * 8 * DELTA_SIZE + i / 2 * 8));
     };
-    for_each_pair([](float* pair, float2 stored) {
+    for_each_pair(args.initial_state, [](float* pair, float2 stored) {
         pair[0] = stored.x;
         pair[1] = stored.y;
     });
@@ -256,5 +263,5 @@ DEVICE void prefill_recur(const DeltaArgs& pass) {
                 args.output[(first + t) * shape.value_heads * DELTA_SIZE + row + 8 * half] = value * rsqrtf(DELTA_SIZE);
         });
     }
-    for_each_pair([](const float* pair, float2& stored) { stored = {pair[0], pair[1]}; });
+    for_each_pair(args.state, [](const float* pair, float2& stored) { stored = {pair[0], pair[1]}; });
 }

@@ -167,6 +167,12 @@ DEVICE u32 packet_bits(float value, bool is_first) {
     return (__float_as_uint(fminf(value, infinity())) + unit / 2) & -unit;  // Without fminf, NaN would round to zero.
 }
 
+// Returns a packet whose tag is 0.
+DEVICE uint4 whole_packet(const float (&x)[8]) {
+    auto pair = [&](int i) { return __byte_perm(packet_bits(x[i], !i), packet_bits(x[i + 1], false), 0x7632); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+}
+
 // Each group of 8 lanes posts its values as one packet. The whole warp must call.
 DEVICE void post_packet(uint4* packets, int index, float value, u32 tag, bool live) {
     const bool leader = lane_id() % 8 == 0;

@@ -26,11 +26,7 @@ template <class Op> struct SplitResults {
         ((uint2*)packets)[at] = {packet.x, packet.y};
         if (!pair) *weight_at(step, split, head) = __uint_as_float(packet.z);
     }
-    DEVICE uint4 load(const Step& step, int split, int head, int pair_of_all) const {
-        if (!Op::IS_WIDE) return peek(packets + pair_of_all + split * pairs);
-        const uint2 result = __ldcg((const uint2*)packets + pair_of_all + split * pairs);
-        return {result.x, result.y, __float_as_uint(__ldcg(weight_at(step, split, head))), 0};
-    }
+    DEVICE uint4 load(int split, int pair_of_all) const { return peek(packets + pair_of_all + split * pairs); }
 };
 
 template <class Op> DEVICE void post_split(const Op& op, int split, int head, int pair, float2 result, float weight) {
@@ -51,13 +47,11 @@ template <int AT_ONCE, class Op> DEVICE void merge_by(const Op& op, int first_ou
     const int output = first_output + lane_id() % MERGE_WIDTH;
     const u32 serial = op.serial();
     const SplitResults results(op);
-    const int head = first_output >> (step.head_size == 256 ? 8 : 7);
     const int pair = first_output / 2 + lane_id() / LANES;
     const int first = lane_id() % LANES;
     float gain = phase.gain ? fetch(phase.gain + output) : 1;
     const u32* gate = op.input() + gate_of(step, output);
-    const u32 early_gate = Op::IS_WIDE && step.gated_queries ? fetch(gate) : 0;
-    if (!Op::IS_WIDE && step.gated_queries) gain *= sigmoid(await_float(gate, op.tag(phase.input_tag)));
+    if (step.gated_queries) gain *= sigmoid(await_float(gate, op.tag(phase.input_tag)));
     uint4 packets[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i)
@@ -66,14 +60,13 @@ template <int AT_ONCE, class Op> DEVICE void merge_by(const Op& op, int first_ou
         u32 wrong = 0;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            if (packets[i].w != serial) packets[i] = results.load(step, first + i * LANES, head, pair);
+            if (packets[i].w != serial) packets[i] = results.load(first + i * LANES, pair);
 #pragma unroll
         for (const uint4& packet : packets)
             wrong |= packet.w ^ serial;
         if (!wrong) break;
     }
     op.mark(ARRIVED);
-    if (Op::IS_WIDE && step.gated_queries) gain *= sigmoid(untagged(early_gate));
     float top = -infinity();
 #pragma unroll
     for (const uint4& packet : packets)

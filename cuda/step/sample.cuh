@@ -302,15 +302,14 @@ struct Sampler {
         }
     }
 
-    // Returns the best token's part in the softmax of logit + bonus(token) over the top k, which `filtered_best` has
-    // listed.
-    template <class Bonus> DEVICE float probability_of_best(Bonus bonus) {
+    // Returns the best token's part in the softmax over the top k, which `filtered_best` has listed.
+    DEVICE float probability_of_best() {
         const u32 floor = top_k_floor();
         Best best = {-infinity(), 0};
-        for_each_from(floor, [&](int token, float logit) { best.take({logit + bonus(token), token}); });
+        for_each_from(floor, [&](int token, float logit) { best.take({logit, token}); });
         const float top = best_of_all(best).value;
         u64 mass = 0;
-        for_each_from(floor, [&](int token, float logit) { mass += mass_of(logit + bonus(token), top); });
+        for_each_from(floor, [&](int, float logit) { mass += mass_of(logit, top); });
         return (1ull << MASS_BITS) / float(sum_of_all(mass));
     }
 

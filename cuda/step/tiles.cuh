@@ -40,11 +40,10 @@ template <int D> DEVICE float scaled_score(float dot, bool is_seen) {
 
 // Starts loading a slab of 64 channels, for two runs of 16 keys from `first` on. Lane 4g + q gets piece g of keys
 // 4q..4q+3 of each run.
-template <int D, bool IS_SHARED = false>
-DEVICE void request_values(const KvCache& cache, uint4 (&data)[8], int first, int slab, int length) {
+template <int D> DEVICE void request_values(const KvCache& cache, uint4 (&data)[8], int first, int slab, int length) {
     constexpr int ROW = D / 8;
     const int key = first + 4 * (lane_id() % 4);
-    cache.request<IS_SHARED>(
+    cache.request(
         data, key * ROW + slab * 8 + lane_id() / 4, [&](int i) { return (i / 4 * 16 + i % 4) * ROW; },
         [&](int i) { return key + i / 4 * 16 + i % 4 < length; });
 }

@@ -3,9 +3,7 @@
 // A wide step has thousands of short items: one split of one KV head, for one row. A whole block would spend its time
 // at barriers, so here a duo of warps takes an item. Each warp scores half of a tile's keys, and then sums half of the
 // channels of its values.
-//
-// A block's duos take the same split for neighbouring rows. If those share a prefix, VRAM gives each tile once, and L2
-// and L1 give it to the other rows.
+// `sharing.cuh` takes its place if the rows share long prefixes.
 #pragma once
 #include "step/tiles.cuh"
 
@@ -43,6 +41,7 @@ template <int D> struct DuoSplit {
     int g = lane_id() / 4;  // A lane's group and its place in that, as PTX numbers them for mma.
     int q = lane_id() % 4;
     int half = warp_id() % 2;
+    int prefetched = 0;  // How many of the item's stages have been asked for. A stage is 32 keys, or their values.
     float top = NO_SCORE;  // The highest score so far, of query g.
     float sums[KEY_SUBSETS][SLABS][4][4] = {};  // For queries 2q and 2q + 1.
     float totals[KEY_SUBSETS][2] = {};
@@ -51,17 +50,26 @@ template <int D> struct DuoSplit {
         return {step, op.phase().attention, segment_at(op.row(), first), is_keys, kv_head};
     }
 
-    // Asks for the start of this warp's half of a tile in L2.
-    DEVICE void prefetch_tile(int first, bool is_keys) const {
-        const int start = first + half * TILE / 2;
-        if (start >= op.position()) return;
-        const KvCache cache = cache_at(first, is_keys);
-        const int count = min(TILE / 2, op.position() - start);
-        const int offset = lane_id() * 128;
-        if (offset < min(count * ROW * cache.piece_bytes(), step.look_ahead_bytes / (2 * DUOS)))
-            prefetch_line(cache.codes + u64(start) * ROW * cache.piece_bytes() + offset);
-        if (offset < count * D / 16 && cache.type != F16)
-            prefetch_line((u8*)(cache.scales + start * (D / 32)) + offset);
+    DEVICE int tile_start(int tile) const { return (split - 1 + tile * step.max_splits) * TILE; }
+
+    // Asks L2 for this warp's half of the stages from the present one on. VRAM is quicker at these than at the loads.
+    DEVICE void prefetch_from(int stage) {
+#pragma unroll 1
+        for (; prefetched <= stage + step.look_ahead_bytes; ++prefetched) {
+            const bool is_keys = prefetched / KEY_SUBSETS % 2 == 0;
+            const int start = tile_start(prefetched / (2 * KEY_SUBSETS)) + prefetched % KEY_SUBSETS * 32 + half * 16;
+            if (start >= op.position()) continue;
+            const KvCache cache = cache_at(start, is_keys);
+            const int count = min(16, op.position() - start);
+            if (step.slots == 0) cache.prefetch(step, start, count);
+#if TIER >= 80
+            else if (step.slots == 1 && is_copying_lane())
+                prefetch<false>(cache.codes + start * cache.key_bytes(step), count * cache.key_bytes(step));
+#endif
+            else if (step.slots == 2)
+                prefetch_lines<32>(cache.codes + start * cache.key_bytes(step), count * cache.key_bytes(step) - 64);
+            if (cache.type != F16 && lane_id() < count) prefetch_line(cache.scales + (start + lane_id()) * (D / 32));
+        }
     }
 
     DEVICE void load_queries() {
@@ -75,16 +83,17 @@ template <int D> struct DuoSplit {
     }
 
     // A round takes 128 channels of 16 keys, which are the rows of an mma.
-    DEVICE void score_keys(const KvCache& cache, int first) {
+    DEVICE void score_keys(const KvCache& cache, int first, int stage) {
         const int left = op.position() - first;
 #pragma unroll 1
-        for (int key = half * TILE / 2 + g; key < (half + 1) * TILE / 2; key += 16) {
+        for (int key = half * 16 + g; key < TILE; key += 32) {
+            prefetch_from(stage++);
             float dots[4] = {};
 #pragma unroll
             for (int round = 0; round < D / 128; ++round) {
                 const int piece = 16 * round + q;
                 uint4 data[8];
-                cache.request<true>(
+                cache.request(
                     data, (first + key) * ROW + piece, [](int i) { return i / 4 * 8 * ROW + i % 4 * 4; },
                     [&](int i) { return key + i / 4 * 8 < left; });
                 cache.dequantise(data);
@@ -134,15 +143,16 @@ template <int D> struct DuoSplit {
     }
 
     // A round takes one slab of 32 keys.
-    DEVICE void sum_values(const KvCache& cache, int first) {
+    DEVICE void sum_values(const KvCache& cache, int first, int stage) {
 #pragma unroll
         for (int subset = 0; subset < KEY_SUBSETS; ++subset) {
             const int start = first + 32 * subset;
             if (start >= op.position()) return;
+            prefetch_from(stage + subset);
 #pragma unroll
             for (int slab = 0; slab < SLABS; ++slab) {
                 uint4 data[8];
-                request_values<D, true>(cache, data, start, half * SLABS + slab, op.position());
+                request_values<D>(cache, data, start, half * SLABS + slab, op.position());
                 cache.dequantise(data);
 #pragma unroll
                 for (int run = 0; run < 2; ++run) {
@@ -183,18 +193,17 @@ template <int D> struct DuoSplit {
     }
 
     DEVICE void run() {
-        const int stride = step.max_splits * TILE;
-        int first = (split - 1) * TILE;
-        prefetch_tile(first, true);
+        prefetch_from(0);
         load_queries();
-        for (; first < op.position(); first += stride) {
+        for (int tile = 0; tile_start(tile) < op.position(); ++tile) {
+            const int first = tile_start(tile);
+            const int stage = tile * 2 * KEY_SUBSETS;
             sync_duo();  // The queries are there, and the last scores have been read.
-            prefetch_tile(first, false);
-            with_known_type(cache_at(first, true), [&](const KvCache& cache) { score_keys(cache, first); });
+            with_known_type(cache_at(first, true), [&](const KvCache& cache) { score_keys(cache, first, stage); });
             sync_duo();
-            prefetch_tile(first + stride, true);
             raise_top();
-            with_known_type(cache_at(first, false), [&](const KvCache& cache) { sum_values(cache, first); });
+            with_known_type(cache_at(first, false),
+                            [&](const KvCache& cache) { sum_values(cache, first, stage + KEY_SUBSETS); });
         }
         store_query(0);
         store_query(1);
@@ -213,6 +222,16 @@ DEVICE void attend_in_duos() {
     await_last_kernel();
     for (int item = blockIdx.x * DUOS + warp_id() / 2; item < items; item += gridDim.x * DUOS) {
         const int turn = small_quotient(item, rows);
+        if (step.ring_offset) {
+            const int splits = active_splits(step, longest) - 1;
+            const int rest = small_quotient(item, splits);
+            const WideOp op = {{0, small_quotient(rest, step.kv_heads)}};
+            const int split = 1 + item - rest * splits;
+            if (split >= active_splits(step, op.position())) continue;
+            step.head_size == 256 ? attend_split<256>(op, small_remainder(rest, step.kv_heads), split)
+                                  : attend_split<128>(op, small_remainder(rest, step.kv_heads), split);
+            continue;
+        }
         // Each turn starts one row further on. Otherwise a few duos would get all the items of a long row.
         const WideOp op = {{0, small_remainder(item + turn, rows)}};
         const int kv_head = small_remainder(turn, step.kv_heads);

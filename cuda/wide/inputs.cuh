@@ -33,15 +33,14 @@ DEVICE void add_k_slices(const WideOp& op, bool posts, Packets& packets) {
         packets[i] = {};
         if (channel_of(i) >= step.hidden) continue;
         float (&x)[8] = values[i];
+        float scaled[8];
 #pragma unroll
-        for (int j = 0; j < 8; ++j)
+        for (int j = 0; j < 8; ++j) {
             x[j] += sum_quarters({slices[i][0][j], slices[i][1][j], slices[i][2][j], slices[i][3][j]});
-        auto pair = [&](int j) {
-            return __byte_perm(packet_bits(x[j] * gains[i][j], !j), packet_bits(x[j + 1] * gains[i][j + 1], false),
-                               0x7632);
-        };
+            scaled[j] = x[j] * gains[i][j];
+        }
         auto squares = [&](int j) { return x[j] * x[j] + x[j + 4] * x[j + 4]; };  // In the order of `lane_sum`.
-        packets[i] = {pair(0), pair(2), pair(4), pair(6)};
+        packets[i] = whole_packet(scaled);
         if (posts) op.token_copy(step.scaled)[channel_of(i) / 8] = packets[i];
         shared_squares()[channel_of(i) / 8] = tagged(sum_quarters({squares(0), squares(2), squares(1), squares(3)}), 0);
         store_eight(op.token_copy(step.residual) + channel_of(i), x);

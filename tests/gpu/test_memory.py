@@ -81,6 +81,7 @@ def test_tour_with_adapters(name, device, tmp_path):
 
 
 @devices("gpu", "gpu-70-28")
-def test_tour_of_a_shared_prefix(device, checkpoint_of):
+def test_tour_of_a_shared_prefix(device, checkpoint_of, monkeypatch):
+    monkeypatch.setattr("bonsai_run.gpu.engine._MUCH_SHARED_TOKENS", 1)
     with engine_for(device, checkpoint_of("rotated-tied")) as engine:
         check_readers(engine, edge=128, count=8, steps=3)

@@ -103,6 +103,24 @@ def test_a_short_head_drafts_the_best_of_its_tokens(name, device, tmp_path, monk
             assert logits[short] > logits[best] - 0.05 * logits.std()
 
 
+@devices("emulator", "gpu", "gpu-70-28")
+def test_dflash_drafts_from_a_short_head(device, tmp_path, monkeypatch):
+    """Once the head holds the best tokens of a block, both heads give the same drafts."""
+    monkeypatch.setattr(draft_plan, "SHORT_HEAD_TILES", 24)
+    target, model = open_pair(DRAFTERS["dflash-rotated"], tmp_path)
+    with engine_for(device, target, drafter=replace(model, top_k=1)) as engine:
+        prefill(engine, sequence := engine.open_sequence(30), PROMPTS[0])
+        blocks = {anchor: list(draft(engine, sequence, anchor, 5)) for anchor in range(3)}
+        holds = engine.drafter.short_head.tiles.holds
+        assert not all(holds(token) for block in blocks.values() for token in block)
+        for anchor in blocks:
+            assert all(map(holds, draft(engine, sequence, anchor, 5, uses_short_head=True)))
+        for anchor, block in blocks.items():
+            while any(engine.add_to_short_head(block)):
+                pass  # A token may have taken the place of another of the block's.
+            assert list(draft(engine, sequence, anchor, 5, uses_short_head=True)) == block
+
+
 @devices("emulator", "gpu")
 def test_the_demos_block_is_accepted_as_often_in_four_bits(device, on_device, monkeypatch):
     def acceptance():

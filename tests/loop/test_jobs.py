@@ -221,6 +221,19 @@ def test_16_lines_of_the_27b_fit_into_12_gb_with_a_snapshot():
     )
 
 
+@pytest.mark.parametrize(
+    ("sequences", "compact", "is_compact"),
+    [(64, "auto", True), (8, "auto", False), (64, "off", False)],
+)
+def test_a_job_takes_the_compact_layout_if_few_items_fit_beside_its_document(
+    sequences, compact, is_compact
+):
+    need = ContextNeed(1, 16384, sequences, likely_prompt=16_000)
+    chooser = vram.PlanChooser(Card(90, 132, 232448), compact)
+    plan = chooser.choose(published_plan("27B", packs.PTQ1_0), 11_400_000_000, need)
+    assert (Eviction.TWO_BIT_LAYOUT in plan.evicted) == is_compact
+
+
 @devices("cpu", "gpu")
 def test_a_choice_needs_no_decode_step(device, on_device, most_open):
     options = dict(choices=["A bonsai is a tree", "No, it is not"], reasoning=False, logprobs=2)

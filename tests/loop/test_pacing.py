@@ -45,6 +45,8 @@ class Simulated(CpuEngine):
 
     def decode(self, rows, depth=0):
         seconds = np.interp(len(rows), [1, 2, 8], [1, *self.card[:2]])
+        if len(rows) > 8:  # A wide step is padded to a power of two.
+            seconds *= 1.4 ** ((len(rows) - 1).bit_length() - 3)
         work = Work.VERIFY if any(row.is_draft for row in rows) else Work.PLAIN
         if self.times.is_due(kind := StepKind.of(work, len(rows), depth)):
             self.times.record(kind, seconds)
@@ -129,6 +131,13 @@ def test_a_drafter_whose_drafts_are_all_dropped_pauses(simulated):
 def test_lines_share_steps_only_where_that_pays(card, lines, width, simulated):
     engine = answer(simulated(card), lines, 128)
     assert engine.widths.most_common(1)[0][0] == width and engine.seconds <= 1.05 * 128 * lines
+
+
+@pytest.mark.parametrize(("lines", "width"), [(17, 16), (24, 24), (34, 32)])
+def test_lines_that_only_just_need_a_wider_step_take_turns(lines, width, simulated, monkeypatch):
+    engine = simulated(H100)
+    monkeypatch.setattr(engine, "reserve_batch", lambda rows: rows)
+    assert answer(engine, lines, 64).widths.most_common(1)[0][0] == width
 
 
 @devices("gpu", "gpu-70-28")

@@ -30,7 +30,8 @@ from tests.support.sharing import Document, check_readers, question
 
 @pytest.fixture
 def kernels(device, monkeypatch):
-    """Gets the names of the kernels in graphs."""
+    """Gets the names of the kernels in graphs. Even a short prefix is read once for many rows."""
+    monkeypatch.setattr("bonsai_run.gpu.engine._MUCH_SHARED_TOKENS", 1)
     names = set()
     record_calls(monkeypatch, device, "capture", lambda all: names.update(x.kernel for x in all))
     return names
@@ -44,7 +45,7 @@ def kernels(device, monkeypatch):
 def test_readers_keep_their_bits_emulated(device, name, cache, checkpoint_of, kernels):
     with engine_for(device, checkpoint_of(name), kv=KvTypes.named(cache, cache)) as engine:
         check_readers(engine, edge=128, count=8, steps=3)
-    assert "wide.attend_splits" in kernels
+    assert "wide.attend_shared" in kernels
 
 
 @devices(*GPUS)
@@ -54,7 +55,7 @@ def test_readers_keep_their_bits_emulated(device, name, cache, checkpoint_of, ke
 def test_readers_keep_their_bits(device, name, cache, edge, checkpoint_of, kernels):
     with engine_for(device, checkpoint_of(name), kv=KvTypes.named(cache, cache)) as engine:
         check_readers(engine, edge, count=58, steps=20)
-    assert "wide.attend_splits" in kernels
+    assert "wide.attend_shared" in kernels
 
 
 @devices("emulator", "gpu")
@@ -113,7 +114,7 @@ def test_one_readers_overflow_reaches_no_other(device, checkpoint_of, kernels):
         engine.stream.fill(tail.part(values, 128, 130), 0x7C007C00)
         with pytest.raises(NotFiniteError):
             Scheduler.for_engine(engine).run(*tasks)
-    assert [tasks[1].steering.tokens] == want and "wide.attend_splits" in kernels
+    assert [tasks[1].steering.tokens] == want and "wide.attend_shared" in kernels
 
 
 @devices("emulator", "gpu")

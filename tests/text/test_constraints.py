@@ -171,6 +171,19 @@ def test_masks_that_are_computed_together_equal_lone_ones(vocabulary, tmp_path):
         assert np.array_equal(matcher._mask, other.mask())
 
 
+@pytest.mark.parametrize(("count", "is_built"), [(4, False), (16, True)])
+def test_slices_are_built_at_once_for_a_wide_step(count, is_built):
+    from bonsai_run.text.grammar import GrammarMatcher
+
+    tokenizer = bonsai_run.load("demo").tokenizer
+    matchers = [GrammarMatcher('start: %json {"type": "string"}', tokenizer) for _ in range(count)]
+    assert all(matcher.take(*tokenizer.encode('"')) for matcher in matchers)
+    trie = matchers[0]._shared_trie
+    plain, trie._seconds_until_slices = trie.current, 1000
+    matchers[0].compute_with(matchers[1:])
+    assert (matchers[0]._trie is not plain) == is_built
+
+
 def test_it_thinks_freely_first_and_keys_keep_their_order(demo):
     wrapped = {
         "type": "json_schema",
