@@ -192,6 +192,7 @@ KERNEL(THREADS, 2) append(PARAMETER WideArgs args) {
     await_last_kernel();
     const WideOp op = THIS_PHASE.at(blockIdx.x % args.step.tokens);
     const int kv_head = blockIdx.x / args.step.tokens;
+    if (!blockIdx.x) *args.step.arrivals = 0;  // See `attend_in_duos`.
     if (is_used(op)) args.step.head_size == 256 ? attend_token<256>(op, kv_head) : attend_token<128>(op, kv_head);
 }
 

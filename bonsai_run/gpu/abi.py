@@ -474,7 +474,7 @@ Step = _struct(
     "int stride",  # The bytes from one token's hand-off buffers to the next token's.
     "int first",  # The kernel runs phases `first` to `last - 1`.
     *_all("int", "last ring_offset slots slot_bytes"),
-    "int in_flight",  # The ring's copies that may be under way at once.
+    "int in_flight",  # The ring's copies that may be under way at once, or a duo's stages.
     "int in_flight_ahead",  # The same, for a matmul whose input has yet to arrive.
     "int max_splits",
     "int prefetched_bytes",  # Each block asks L2 for this much of the phase after its last.

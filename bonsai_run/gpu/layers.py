@@ -19,6 +19,8 @@ from bonsai_run.gpu.adapter import fuse_adapters
 from bonsai_run.gpu.ops import FusedAdapter, FusedMatrix, Handoff, Op, Vector
 from bonsai_run.gpu.sequence_plan import SequencePlan
 
+GATED_SIGNS = "gated signs"  # Names the `sign_words` of the feed-forwards' rotation.
+
 
 class LayerOps(NamedTuple):
     mixer: list[Op]  # Attention, or a delta net.
@@ -34,6 +36,16 @@ def input_signs(checkpoint: Checkpoint, name: str) -> Floats:
     width = checkpoint.tensors[name].width
     rotation = checkpoint.rotation
     return rotation.signs[width] if name in rotation.names else np.ones(width, np.float32)
+
+
+def sign_words(signs: Floats) -> Floats:
+    """Packs each 8 signs into the bits of one float.
+
+    Shifted left by j, a word has the signs of pair j where two bf16 values have theirs.
+    """
+    places = np.array([15, 31, 14, 30, 13, 29, 12, 28], np.uint32)
+    bits = (signs < 0).reshape(-1, 8).astype(np.uint32) << places
+    return np.asarray(bits.sum(axis=1, dtype=np.uint32).view(np.float32))
 
 
 class Layers:
@@ -180,6 +192,9 @@ class Layers:
     def _feed_forward(self, layer: int) -> list[Op]:
         gate, up, down = (tensor_name(layer, f"ffn_{part}") for part in ("gate", "up", "down"))
         scaled, gated = Handoff.SCALED, Handoff.GATED
+        if down in self.rotation.names:
+            signs = self.rotation.signs[self.config.feed_forward]
+            self._vector(GATED_SIGNS, len(signs) // 8, partial(sign_words, signs))
         return [
             self._matmul(OpKind.SWIGLU, "gate and up", [gate, up], scaled, gated, self._gain(down)),
             self._matmul(

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from bonsai_run.gpu import abi, encode, split_k
 from bonsai_run.gpu.abi import Buffers, Card, InputSource, Launch, OpKind, ceil_div
-from bonsai_run.gpu.layers import Layers
+from bonsai_run.gpu.layers import GATED_SIGNS, Layers
 from bonsai_run.gpu.ops import FusedMatrix, Handoff, Op
 from bonsai_run.gpu.plan import Plan
 from bonsai_run.gpu.split_k import SplitK
@@ -113,6 +113,9 @@ class PassBuilder:
     def prepare(self, op: Op, first: int, count: int, copies_residuals: bool = False) -> None:
         """Turns the last op's result into the input of `op`, for `count` tokens from `first`."""
         assert op.matrix
+        gain = self._input_gain(op.matrix)
+        if gain and self.next_input.source == InputSource.FROM_GATED:
+            gain = GATED_SIGNS
         args = self._pass_args(
             abi.PrepareArgs,
             matrix=encode.matrix(op.matrix, self._buffers),
@@ -120,7 +123,7 @@ class PassBuilder:
             token_scales=self.address("token_scales"),
             residuals=self.address("residuals"),
             parts=self.address("parts"),
-            gain=encode.address(self._buffers, self._input_gain(op.matrix)),
+            gain=encode.address(self._buffers, gain),
             chosen=self.address("chosen") if copies_residuals else None,
             hidden_states=self._staged_hidden_states(),
             normed=self.address("mixer") if op.gates else None,

@@ -23,8 +23,8 @@ from bonsai_run.gpu.step import (
 
 WIDTHS = (16, 32, abi.WIDE_ROWS)
 _STATE_PREFETCH = 0.44  # The matmul before a delta rule fills this fraction of L2 with its state.
-TUNE = {"look_ahead_bytes": 1, "slots": 0, "ring_offset": 0}
-_CACHE_PREFETCH = 0.2  # Attention asks for this fraction of L2 in keys, and as much in values.
+_CACHE_PREFETCH = 0.52  # Attention fills at most this fraction of L2 with keys and values.
+_MAX_CACHE_STAGES = 4
 
 
 def width_for(rows: int) -> int:
@@ -47,6 +47,7 @@ def wide_sizes(plan: Plan, geometry: Geometry, rows: int) -> dict[str, int]:
         "handoffs": rows * total_size(_token_sizes(plan, geometry)),
         "quantised": rows * abi.COLUMN_TOKEN_BYTES * max_columns,
         "inverse_rms": 4 * rows,
+        "arrivals": 4,
         "lists": 2 * 4 * plan.config.vocabulary * rows,
         "delta phases": sizeof(abi.Phase) * len(plan.logs),
     }
@@ -82,6 +83,12 @@ def _matmul_launch(args: Any, layout: abi.Layout, card: Card) -> Launch:
 
 def _op_launch(kernel: str, blocks: int, args: Any, early: bool = True) -> Launch:
     return Launch(f"wide.{kernel}", blocks, abi.THREADS, abi.WIDE_OP_BYTES, args, early=early)
+
+
+def _cache_stages(plan: Plan, card: Card) -> int:
+    """Returns how many stages of 32 keys or values each duo of warps may have in L2."""
+    token_bytes = max(sum(kind.widths(plan.config.head_size)) for kind in plan.kv)
+    return min(_MAX_CACHE_STAGES, card.l2_share(_CACHE_PREFETCH) // (abi.DUOS * 32 * token_bytes))
 
 
 def _attention_launch(form: StepForm, blocks: int, args: Any) -> Launch:
@@ -209,7 +216,7 @@ class WideSteps:
             stride=self._stride,
             tokens=width,
             max_splits=self._max_splits,
-            **TUNE,
+            in_flight=_cache_stages(plan, self._card),
         )
         args = abi.WideArgs(step, encode.phase(plan.embed, buffers))
         yield _op_launch(

@@ -109,6 +109,29 @@ DEVICE void stage_inputs(const PrepareArgs& args, uint4* packets, Load load) {
     }
 }
 
+// Fills the packets from a gated input. That is bf16 already, and its gain is only signs, which come as a word for each
+// packet: see `sign_words` in gpu/layers.py.
+template <int BLOCK> DEVICE void stage_gated(const PrepareArgs& args, int token, uint4* packets) {
+    constexpr int AT_ONCE = 5;
+    const uint4* input = (const uint4*)((const u16*)args.activations + u64(token) * args.stride);
+    const int padded = args.matrix.columns * CHUNK_WIDTH / 8;
+    for (int first = threadIdx.x; first < padded; first += AT_ONCE * BLOCK) {
+        uint4 loaded[AT_ONCE] = {};
+        u32 signs[AT_ONCE] = {};
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i) {
+            const int at = first + i * BLOCK;
+            if (at < args.matrix.width / 8) loaded[i] = input[at];
+            if (at < args.matrix.width / 8 && args.gain) signs[i] = ((const u32*)args.gain)[at];
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i) {
+            auto pair = [&](int j) { return word_of(loaded[i], j) ^ (signs[i] << j & 0x80008000); };
+            if (first + i * BLOCK < padded) packets[first + i * BLOCK] = {pair(0), pair(1), pair(2), pair(3)};
+        }
+    }
+}
+
 // Fills the packets with a token's input, and returns the norm's 1 / rms.
 template <int BLOCK> DEVICE float stage_source(const PrepareArgs& args, int token, PrepareScratch& shared) {
     const int width = args.matrix.width;
@@ -124,9 +147,7 @@ template <int BLOCK> DEVICE float stage_source(const PrepareArgs& args, int toke
             if (at < width) load_eight(args.activations + u64(token) * args.stride + at, x);
         });
     else if (args.source == FROM_GATED)
-        stage_inputs<BLOCK, 3>(args, shared.packets, [&](int at, float (&x)[8]) {
-            if (at < width) unpack(*(const uint4*)((const u16*)args.activations + u64(token) * args.stride + at), x);
-        });
+        stage_gated<BLOCK>(args, token, shared.packets);
     else
         stage_inputs<BLOCK, 1>(args, shared.packets,
                                [&](int at, float (&x)[8]) { load_mixed(args, token, at < width ? at : at % 128, x); });

@@ -41,7 +41,7 @@ template <int D> struct DuoSplit {
     int g = lane_id() / 4;  // A lane's group and its place in that, as PTX numbers them for mma.
     int q = lane_id() % 4;
     int half = warp_id() % 2;
-    int prefetched = 0;  // How many of the item's stages have been asked for. A stage is 32 keys, or their values.
+    u32 prefetched = 0;  // How many of the item's stages have been asked for. A stage is 32 keys, or their values.
     float top = NO_SCORE;  // The highest score so far, of query g.
     float sums[KEY_SUBSETS][SLABS][4][4] = {};  // For queries 2q and 2q + 1.
     float totals[KEY_SUBSETS][2] = {};
@@ -52,22 +52,17 @@ template <int D> struct DuoSplit {
 
     DEVICE int tile_start(int tile) const { return (split - 1 + tile * step.max_splits) * TILE; }
 
-    // Asks L2 for this warp's half of the stages from the present one on. VRAM is quicker at these than at the loads.
-    DEVICE void prefetch_from(int stage) {
+    // Asks L2 for this warp's half of `in_flight` stages, from this one on. VRAM is quicker at whole stages than at the
+    // scattered loads that follow.
+    DEVICE void prefetch_from(u32 stage) {
 #pragma unroll 1
-        for (; prefetched <= stage + step.look_ahead_bytes; ++prefetched) {
+        for (prefetched = max(prefetched, stage); prefetched < stage + step.in_flight; ++prefetched) {
             const bool is_keys = prefetched / KEY_SUBSETS % 2 == 0;
             const int start = tile_start(prefetched / (2 * KEY_SUBSETS)) + prefetched % KEY_SUBSETS * 32 + half * 16;
             if (start >= op.position()) continue;
             const KvCache cache = cache_at(start, is_keys);
             const int count = min(16, op.position() - start);
-            if (step.slots == 0) cache.prefetch(step, start, count);
-#if TIER >= 80
-            else if (step.slots == 1 && is_copying_lane())
-                prefetch<false>(cache.codes + start * cache.key_bytes(step), count * cache.key_bytes(step));
-#endif
-            else if (step.slots == 2)
-                prefetch_lines<32>(cache.codes + start * cache.key_bytes(step), count * cache.key_bytes(step) - 64);
+            cache.prefetch(step, start, count);
             if (cache.type != F16 && lane_id() < count) prefetch_line(cache.scales + (start + lane_id()) * (D / 32));
         }
     }
@@ -212,31 +207,27 @@ template <int D> struct DuoSplit {
 
 template <int D> OP void attend_split(WideOp op, int kv_head, int split) { DuoSplit<D>{op, kv_head, split}.run(); }
 
+// Items differ in length, and blocks in their share of VRAM's rate. So after its first item, a duo takes whichever is
+// next. `append` has cleared the count of those.
 DEVICE void attend_in_duos() {
     const Step& step = header().step;
     int rows = 0;
     int longest = 0;
     for (; rows < step.tokens && wide_rows()[rows].kv; ++rows)
         longest = max(longest, wide_rows()[rows].position);
-    const int items = rows * step.kv_heads * (active_splits(step, longest) - 1);
+    const int splits = active_splits(step, longest) - 1;
+    const int duo = warp_id() / 2;
+    int& next_item = ((int*)(wide_rows() + WIDE_ROWS))[duo];
     await_last_kernel();
-    for (int item = blockIdx.x * DUOS + warp_id() / 2; item < items; item += gridDim.x * DUOS) {
-        const int turn = small_quotient(item, rows);
-        if (step.ring_offset) {
-            const int splits = active_splits(step, longest) - 1;
-            const int rest = small_quotient(item, splits);
-            const WideOp op = {{0, small_quotient(rest, step.kv_heads)}};
-            const int split = 1 + item - rest * splits;
-            if (split >= active_splits(step, op.position())) continue;
-            step.head_size == 256 ? attend_split<256>(op, small_remainder(rest, step.kv_heads), split)
-                                  : attend_split<128>(op, small_remainder(rest, step.kv_heads), split);
-            continue;
-        }
-        // Each turn starts one row further on. Otherwise a few duos would get all the items of a long row.
-        const WideOp op = {{0, small_remainder(item + turn, rows)}};
-        const int kv_head = small_remainder(turn, step.kv_heads);
-        const int split = 1 + small_quotient(turn, step.kv_heads);
-        if (split >= active_splits(step, op.position())) continue;
-        step.head_size == 256 ? attend_split<256>(op, kv_head, split) : attend_split<128>(op, kv_head, split);
+    for (int item = duo * gridDim.x + blockIdx.x; item < rows * step.kv_heads * splits; item = next_item) {
+        const int head_of_all = small_quotient(item, splits);
+        const WideOp op = {{0, small_quotient(head_of_all, step.kv_heads)}};
+        const int kv_head = small_remainder(head_of_all, step.kv_heads);
+        const int split = 1 + item - head_of_all * splits;
+        if (split < active_splits(step, op.position()))
+            step.head_size == 256 ? attend_split<256>(op, kv_head, split) : attend_split<128>(op, kv_head, split);
+        sync_duo();  // Both warps have read `next_item`.
+        if (threadIdx.x % 64 == 0) next_item = DUOS * gridDim.x + atomicAdd(step.arrivals, 1u);
+        sync_duo();
     }
 }
