@@ -45,8 +45,11 @@ DEVICE bool is_used(const WideOp& op) { return op.row().kv; }
     }
 #define WIDE_MATMULS(Layout) WIDE_MATMUL(16, Layout) WIDE_MATMUL(32, Layout)
 FOR_EACH_LAYOUT(WIDE_MATMULS)
+#if TIER >= 80
+static_assert(PAIRING_TIER == 80, "gpu/abi.py disagrees");
 WIDE_MATMULS(PairedTernary)
 WIDE_MATMULS(PairedCompact)
+#endif
 
 KERNEL(THREADS, 2) embed_part(PARAMETER WideArgs args) {
     open_step(args);

@@ -23,6 +23,7 @@ CONV_KERNEL = config.CONV_KERNEL
 TILE_ROWS = 8
 CHUNK_WIDTH = 512  # A chunk of weights is one tile by this many inputs.
 GROUP = 64  # This many activations share an int8 scale.
+PAIRING_TIER = 80  # From here on, two groups of a rotated input share it. Older tiers would spill.
 ACTIVATION_BYTES = CHUNK_WIDTH + CHUNK_WIDTH // GROUP * 8  # The quantised inputs of one chunk.
 K_SLICES = 4  # A step's residual matmul is summed in this many slices: see cuda/step/result.cuh.
 REPACK_WARPS = 8  # Each repacks one chunk.

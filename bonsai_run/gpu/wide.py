@@ -56,7 +56,8 @@ def wide_sizes(plan: Plan, geometry: Geometry, rows: int) -> dict[str, int]:
 def _matmul_launch(args: Any, layout: abi.Layout, card: Card) -> Launch:
     """Chooses a matmul's units and stages, and returns its launch. See `cuda/wide/matmul.cuh`."""
     # As `has_paired_inputs` in cuda/weights/layouts.cuh.
-    is_paired = args.matrix.rotation and layout in (abi.TERNARY, abi.COMPACT)
+    is_ternary = layout in (abi.TERNARY, abi.COMPACT)
+    is_paired = card.tier >= abi.PAIRING_TIER and args.matrix.rotation and is_ternary
     item_tokens = min(args.tokens, abi.ITEM_TOKENS)
     items_across = args.tokens // item_tokens
     items = ceil_div(args.matrix.tiles, abi.ITEM_TILES) * items_across

@@ -131,14 +131,6 @@ struct KvCache {
     }
 };
 
-// Calls `use` with a cache whose type the compiler knows, so that the loops in it are compiled for each type.
-template <class Use> DEVICE void with_known_type(KvCache cache, Use use) {
-    if (cache.type == F16) return use(cache);
-    if (cache.type == Q8_0) return use(cache);
-    cache.type = Q4_0;
-    use(cache);
-}
-
 // The normalised Hadamard transform of each run of SIZE values. N of them lie in a lane, and the next N in the lane
 // LANE_STEP further on.
 template <int SIZE, int LANE_STEP = 1, int N> DEVICE void rotate_lanes(float (&x)[N]) {

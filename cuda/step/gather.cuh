@@ -79,7 +79,7 @@ DEVICE void quantise_packets(const Op& op, const Slice& slice, const uint4 (&pac
         Quantised results[N] = {};
 #pragma unroll
         for (int i = 0; i < count; ++i)
-            results[i] = quantise<ROTATED>(x[i], gain, shift, is_paired);
+            results[i] = quantise<(ROTATED && PAIRS_GROUPS)>(x[i], gain, shift, is_paired);
 #pragma unroll
         for (int i = 0; i < count; ++i)
             if (count == N || i * GATHERERS < warp_count) store(gatherer() / 64 + i * (GATHERERS / 64), results[i]);

@@ -16,6 +16,7 @@
 
 constexpr int CHUNK_GROUPS = CHUNK_WIDTH / GROUP;
 constexpr int CHUNK_PAIRS = CHUNK_GROUPS / 2;
+constexpr bool PAIRS_GROUPS = TIER >= PAIRING_TIER;  // See `quantise`.
 // Floats this large step by one, so adding it rounds a small number into the low bits.
 constexpr int ROUNDING_OFFSET = 3 << 22;
 constexpr int ROUNDING_OFFSET_BITS = 0x4b400000;
@@ -49,15 +50,16 @@ struct Quantised {
 
 // Eight lanes quantise a group, whose codes will come out shifted. Its scale is multiplied by `gain`.
 //
-// A ROTATED input's scale has only 10 bits. A group's sum has 14, so their product is exact. If it `is_paired`, the two
-// groups of a pair get one scale. A matmul may then add their sums before it scales them, or after, with the same bits.
-template <bool ROTATED = false>
+// With MAY_PAIR, the scale has only 10 bits. A group's sum has 14, so their product is exact. If it `is_paired`, the
+// two groups of a pair get one scale. A matmul may then add their sums before it scales them, or after, with the same
+// bits.
+template <bool MAY_PAIR = false>
 DEVICE Quantised quantise(const float (&x)[8], float gain, int shift, bool is_paired = false) {
     constexpr u32 TEN_BITS = 0xffffc000;
     float top = lane_max<8>(largest_of(x));
-    if (ROTATED) top = max_or_nan(top, swap_lanes(top, 8 * is_paired));
-    const float scale = ROTATED ? __uint_as_float(__float_as_uint(top * gain) & TEN_BITS) : top * gain;
-    const float inverse = ROTATED ? __fdividef(127 * gain, scale) : __fdividef(127, top);
+    if (MAY_PAIR) top = max_or_nan(top, swap_lanes(top, 8 * is_paired));
+    const float scale = MAY_PAIR ? __uint_as_float(__float_as_uint(top * gain) & TEN_BITS) : top * gain;
+    const float inverse = MAY_PAIR ? __fdividef(127 * gain, scale) : __fdividef(127, top);
     const uint2 values = {to_bytes(x, inverse), to_bytes(x + 4, inverse)};
     const int sum = lane_sum<8>(dp4a_u8_s8(EACH_BYTE, values.x, dp4a_u8_s8(EACH_BYTE, values.y, 0)));
     return {values, {scale, -sum * (1 << shift)}};

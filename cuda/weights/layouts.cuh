@@ -16,14 +16,17 @@ template <class Use> DEVICE void with_layout(int id, Use use) {
 // Returns whether the two groups of each pair of a matrix's inputs share a scale. Rotated inputs have no outliers, so
 // they lose little by that.
 DEVICE bool has_paired_inputs(const Matrix& matrix) {
-    return (matrix.rotation != 0) &
-           ((matrix.layout == Ternary::ID) | (matrix.layout == Compact::ID));  // `||` would branch.
+    const bool is_ternary = (matrix.layout == Ternary::ID) | (matrix.layout == Compact::ID);  // `||` would branch.
+    return PAIRS_GROUPS & (matrix.rotation != 0) & is_ternary;
 }
 
-// Calls `use` with the layout that multiplies a matrix by many tokens most quickly.
+// Calls `use` with the layout that multiplies a matrix by STEP_ROWS tokens most quickly. A second form of the compact
+// layout would make tier 80 spill.
 template <class Use> DEVICE void with_layout_for_many(const Matrix& matrix, Use use) {
-    if (!has_paired_inputs(matrix)) return with_layout(matrix.layout, use);
-    matrix.layout == Ternary::ID ? use(PairedTernary{}) : use(PairedCompact{});
+    const int id = matrix.layout;
+    if (PAIRS_GROUPS && matrix.rotation && id == Ternary::ID) return use(PairedTernary{});
+    if (TIER >= 90 && matrix.rotation && id == Compact::ID) return use(PairedCompact{});
+    with_layout(id, use);
 }
 
 // Does the same as `with_layout`, and also knows the layout that only drafters have.

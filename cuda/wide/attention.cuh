@@ -3,7 +3,7 @@
 // A wide step has thousands of short items: one split of one KV head, for one row. A whole block would spend its time
 // at barriers, so here a duo of warps takes an item. Each warp scores half of a tile's keys, and then sums half of the
 // channels of its values.
-// `sharing.cuh` takes its place if the rows share long prefixes.
+// If the rows share long prefixes, `sharing.cuh` runs in place of this.
 #pragma once
 #include "step/tiles.cuh"
 
@@ -24,6 +24,15 @@ template <int D> struct DuoScratch {
         return ((DuoScratch*)(shared_memory() + WIDE_OP_BYTES))[duo - IN_SCRATCH];
     }
 };
+
+// Calls `use` with a cache whose type the compiler knows, so that its loops are compiled for each type. Volta's
+// stand-in for mma is too long for that.
+template <class Use> DEVICE void with_known_type(KvCache cache, Use use) {
+    if (TIER < 75 || cache.type == F16) return use(cache);
+    if (cache.type == Q8_0) return use(cache);
+    cache.type = Q4_0;
+    use(cache);
+}
 
 DEVICE void sync_duo() { sync_threads(FIRST_DUO + warp_id() / 2, 64); }
 

@@ -45,7 +45,8 @@ def _library(module, tier, architecture):
             if each.folds and tier >= 90
         ]
     if module == "wide":
-        names = [*(layout.name for layout in abi.LAYOUTS), "PairedTernary", "PairedCompact"]
+        names = [layout.name for layout in abi.LAYOUTS]
+        names += ["PairedTernary", "PairedCompact"] * (tier >= abi.PAIRING_TIER)
         kernels += [f"matmul_{tokens}_{name}" for tokens in (16, 32) for name in names]
     files["main.cpp"] = files[f"{module}.cu"] + "".join(f"EXPORT({name})\n" for name in kernels)
     digest = hashlib.sha256(repr((files, tier, architecture)).encode()).hexdigest()[:16]
