@@ -104,6 +104,30 @@ def test_a_beginning_within_a_beginning_is_held_once_too(device, checkpoint_of):
 
 
 @devices("emulator", "gpu")
+def test_prefill_reads_a_readers_state_from_its_snapshot(device, checkpoint_of, monkeypatch):
+    """A chunk of three tokens is too short for that. Nine chunks take two step tables."""
+
+    def answers(open_sequence):
+        sequences = [open_sequence(32) for _ in lengths]
+        tasks = [
+            task_on(sequence, TOKENS[i : i + length], 1)
+            for i, (sequence, length) in enumerate(zip(sequences, lengths, strict=True))
+        ]
+        run(engine, *tasks)
+        return [bytes(engine.stream.read(each.state.part(0, size), np.uint8)) for each in sequences]
+
+    lengths = [3, *[4] * 7, 17]
+    with engine_for(device, checkpoint_of("rotated-tied")) as engine:
+        engine.reserve_prefill(2048)
+        size = engine.plan.sequence.recurrent_bytes
+        document = Document(engine, TOKENS, [32])
+        want = answers(document.copy)
+        copied = record_calls(monkeypatch, engine.stream, "copy", lambda parts: parts[-1].size)
+        assert answers(document.reader) == want
+        assert sum(part >= size for part in copied) == 1
+
+
+@devices("emulator", "gpu")
 def test_one_readers_overflow_reaches_no_other(device, checkpoint_of, kernels):
     with engine_for(device, checkpoint_of("qwen3-Q1_0"), mega=False, multi_row=False) as engine:
         document = Document(engine, TOKENS, [130])
