@@ -295,6 +295,7 @@ class PrefillChunk(Generic[S]):
     params: SampleParams | None  # For the token that follows, or None if the prompt goes on.
     on_logits: LogitsSink | None = None
     query: ScoreQuery | None = None
+    ends_unsampled: bool = False  # If set, its result is None, which tells that the pass has ended.
 
 
 class PendingStep(Protocol):
@@ -438,7 +439,7 @@ class Engine(Protocol[S]):
         return False
 
     def prefill(self, chunks: list[PrefillChunk[S]]) -> PendingStep:
-        """Queues a prefill pass. The chunks that end their prompts must come first."""
+        """Queues a prefill pass. Sampled chunks must come first, and then unsampled ends."""
 
     def decode(self, rows: list[DecodeRow[S]], depth: int = 0) -> PendingStep:
         """Queues a decode step. The call waits for the device only if a row wants its logits.

@@ -232,6 +232,8 @@ class CpuEngine(Engine[CpuSequence]):
                     sampled = _sample(logits, chunk.sequence.tokens, chunk.params, mask)
                     chunk.sequence.note_sampled(sampled.token, chunk.params)
                     results.append(sampled)
+                elif chunk.ends_unsampled:
+                    results.append(None)
             return results
 
         return _DeferredStep(finish)

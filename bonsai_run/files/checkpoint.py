@@ -104,7 +104,7 @@ class Checkpoint:
     @cached_property
     def with_fourth_code(self) -> frozenset[str]:
         """The tensors that are not strictly ternary. Finding them reads the whole file."""
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
             found = pool.map(Tensor.has_fourth_code, self.tensors.values())
             return frozenset(compress(self.tensors, found))
 

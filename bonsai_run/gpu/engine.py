@@ -361,6 +361,7 @@ class GpuEngine(Engine[GpuSequence]):
             passes.buffers["activations"],
             sequences,
             [chunk.params for chunk in chunks if chunk.params],
+            sum(chunk.ends_unsampled for chunk in chunks),
             score_board,
         )
 

@@ -66,6 +66,7 @@ class PendingPrefill:
     logits: Buffer
     sequences: list[GpuSequence]
     params: list[SampleParams]
+    unsampled: int  # This many more prompts have ended, but want no token.
     score_board: ScoreBoard | None  # It is set if any of the pass's chunks has a query.
     _mailbox: Mailbox = field(init=False)
 
@@ -88,4 +89,4 @@ class PendingPrefill:
             self.score_board.deliver()
         for sequence, params, sampled in zip(self.sequences, self.params, results, strict=True):
             sequence.note_sampled(sampled.token, params)
-        return [*results]
+        return [*results, *[None] * self.unsampled]

@@ -23,8 +23,7 @@ from bonsai_run.gpu.step import (
 
 WIDTHS = (16, 32, abi.WIDE_ROWS)
 _STATE_PREFETCH = 0.44  # The matmul before a delta rule fills this fraction of L2 with its state.
-_CACHE_PREFETCH = 0.52  # Attention fills at most this fraction of L2 with keys and values.
-_MAX_CACHE_STAGES = 4
+_CACHE_PREFETCH = 0.26  # Attention prefetches only if that fills at most this fraction of L2.
 
 
 def width_for(rows: int) -> int:
@@ -87,9 +86,12 @@ def _op_launch(kernel: str, blocks: int, args: Any, early: bool = True) -> Launc
 
 
 def _cache_stages(plan: Plan, card: Card) -> int:
-    """Returns how many stages of 32 keys or values each duo of warps may have in L2."""
+    """Returns how many stages of 32 keys or values each duo of warps asks L2 for at once.
+
+    More than one would be slower on an H100.
+    """
     token_bytes = max(sum(kind.widths(plan.config.head_size)) for kind in plan.kv)
-    return min(_MAX_CACHE_STAGES, card.l2_share(_CACHE_PREFETCH) // (abi.DUOS * 32 * token_bytes))
+    return min(1, card.l2_share(_CACHE_PREFETCH) // (abi.DUOS * 32 * token_bytes))
 
 
 def _attention_launch(form: StepForm, blocks: int, args: Any) -> Launch:

@@ -250,9 +250,10 @@ class Scheduler:
         if not chunks:
             return False
 
-        # A prompt that ends is sampled even if no token is wanted: that tells when it is done.
+        # The engine wants those that are sampled first, and then the others that end.
         ending = [entry for entry in chunks if chunks[entry].params]
-        continuing = [entry for entry in chunks if not chunks[entry].params]
+        ending += [entry for entry in chunks if chunks[entry].ends_unsampled]
+        continuing = [entry for entry in chunks if entry not in ending]
         queued_at = time.perf_counter()
         try:
             step = self._engine.prefill([chunks[entry] for entry in ending + continuing])

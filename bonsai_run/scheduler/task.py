@@ -333,11 +333,10 @@ class Task:
                 self.sequence.mark()
                 self._is_marked = True
         self._is_probe_queued = not self.needs_prefill
+        query = self._query(probe, start, end)
         if params and not probe.then_samples:
-            params = ARGMAX  # The token is dropped. It only tells that the pass has ended.
-        return PrefillChunk(
-            self.sequence, tokens, params, on_logits, self._query(probe, start, end)
-        )
+            return PrefillChunk(self.sequence, tokens, None, on_logits, query, ends_unsampled=True)
+        return PrefillChunk(self.sequence, tokens, params, on_logits, query)
 
     def _accept_scores(self) -> None:
         scores, self._scores = self._scores, []

@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import re
 import time
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from itertools import cycle
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -51,6 +53,8 @@ _JSON_STYLE: Any = {
     "coerce_one_of": True,
 }
 _PARALLEL_MASKS = 4  # Fewer masks are not worth waking other threads for.
+_LANES = min(8, os.cpu_count() or 1)  # This many masks may be computed at once.
+_MAX_LANE_SECONDS = 0.05
 _MASKS_WORTH_SLICES = 16  # A step of this many rows hides none of its masks.
 _HIDDEN_PAUSES = 3  # A step hides a mask that takes up to this multiple of the pause before it.
 
@@ -114,6 +118,8 @@ class _TokenizerAdapter:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        # A job's items force the same texts, and other masks wait while one is tokenised.
+        self._encode = lru_cache(1024)(self._encode_anew)
         self.eos_token_id = tokenizer.end_of_turn
         self.tokens = tokenizer.plain_pieces()
         self.special_token_ids = [token for token, piece in enumerate(self.tokens) if not piece]
@@ -121,6 +127,9 @@ class _TokenizerAdapter:
             self.tokens[token] = b"<[%d]>" % token
 
     def __call__(self, text: bytes) -> list[int]:
+        return self._encode(text)
+
+    def _encode_anew(self, text: bytes) -> list[int]:
         return self._tokenizer.encode(self._tokenizer.escape(text.decode(), tags=True))
 
 
@@ -157,12 +166,28 @@ class _VocabularyTrie:
 
 
 @lru_cache(4)
-def _compiled(lark: str, trie: LLTokenizer) -> LLMatcher:
-    """Returns a matcher to copy. A job's items share a grammar, and a copy is 20 times quicker."""
-    return LLMatcher(trie, lark, log_level=0, limits=_LIMITS)
+class _CompiledGrammar:
+    """Makes a grammar's matchers. A job's items share a grammar, and copying is far quicker.
+
+    The copies of one matcher share a lock, so their masks are computed in turn. Each lane therefore
+    has another matcher to copy, unless the grammar is slow to compile.
+    """
+
+    def __init__(self, lark: str, trie: LLTokenizer) -> None:
+        self._compile = partial(LLMatcher, trie, lark, log_level=0, limits=_LIMITS)
+        start = time.perf_counter()
+        self._originals = {0: self._compile()}
+        self._has_lanes = time.perf_counter() - start < _MAX_LANE_SECONDS
+
+    def matcher(self, lane: int) -> LLMatcher:
+        lane = lane if self._has_lanes else 0
+        if lane not in self._originals:
+            self._originals[lane] = self._compile()
+        return self._originals[lane].deep_copy()
 
 
-_thread_pool = cache(LLExecutor)
+_thread_pool = cache(partial(LLExecutor, _LANES))
+_lanes = cycle(range(_LANES))
 
 
 class GrammarMatcher:
@@ -172,6 +197,7 @@ class GrammarMatcher:
         self._lark = lark
         self._shared_trie = _VocabularyTrie(tokenizer)
         self._tokens: list[int] = []
+        self._lane: int | None = None  # It gets one when it first runs beside others.
         self._mask_words = -(-tokenizer.vocabulary // 32)  # llguidance may give one more.
         self._mask: Mask | None = None  # It is kept until the next token is taken or undone.
         self._restart()
@@ -181,7 +207,7 @@ class GrammarMatcher:
 
     def _restart(self) -> None:
         self._trie = self._shared_trie.current
-        self._matcher = _compiled(self._lark, self._trie).deep_copy()
+        self._matcher = _CompiledGrammar(self._lark, self._trie).matcher(self._lane or 0)
         self._matcher.try_consume_tokens(self._tokens)
 
     @property
@@ -209,6 +235,11 @@ class GrammarMatcher:
         if self._trie is not self._shared_trie.current and not self.failure:
             self._restart()
 
+    def _take_a_lane(self) -> None:
+        if self._lane is None and not self.failure:
+            self._lane = next(_lanes)
+            self._restart()
+
     def mask(self) -> Mask:
         if self._mask is None:
             self._use_current_trie()
@@ -224,7 +255,9 @@ class GrammarMatcher:
         if len(due) >= _MASKS_WORTH_SLICES:
             self._shared_trie.build_slices()
         for matcher in due:
+            matcher._take_a_lane()
             matcher._use_current_trie()
+        due.sort(key=lambda matcher: matcher._lane or 0)  # Each thread starts on a run of these.
         masks = np.empty((len(due), self._mask_words), np.uint32)
         places = [(matcher._matcher, index) for index, matcher in enumerate(due)]
         start = time.perf_counter()

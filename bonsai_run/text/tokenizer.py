@@ -2,7 +2,7 @@
 
 import heapq
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 
@@ -50,6 +50,8 @@ _MAX_CACHED_WORD = 64  # These three count characters.
 _MAX_CACHED_TEXT = 1 << 18
 _LONG_WORD = 4096
 _ESCAPE_MARK = "\ud800"  # It is a lone surrogate, so no valid text holds it.
+_LINE_START = regex.compile(rf"\n(?=[^\s{_ESCAPE_MARK}])")
+_PASSAGE_LENGTH = 8192  # In characters, at least.
 _BATCH_TOKENS = 8192  # With larger batches, arrays spend longer in page faults than in work.
 
 _SPELLING_OF_BYTE = [letter.encode() for letter in ALPHABET]
@@ -61,6 +63,18 @@ _BYTE_OF_CODE_POINT[[ord(letter) for letter in ALPHABET]] = range(256)
 def _pattern_for_any(texts: Iterable[str]) -> str:
     longest_first = sorted(texts, key=len, reverse=True)
     return "|".join(regex.escape(text) for text in longest_first) or "(?!)"
+
+
+def _passages(text: str) -> Iterator[str]:
+    """Cuts a long text where a line begins with no white space, which no word can span.
+
+    Texts that begin alike then share their first passages.
+    """
+    start = 0
+    while cut := _LINE_START.search(text, start + _PASSAGE_LENGTH):
+        yield text[start : cut.end()]
+        start = cut.end()
+    yield text[start:]
 
 
 class _TextIndex:
@@ -102,6 +116,7 @@ class Tokenizer:
         template = metadata.get("tokenizer.chat_template")
         self.chat_template = template if isinstance(template, str) else None
 
+        self._names: dict[int, str] = {}
         self._tokens: list[bytes] = metadata.need("tokenizer.ggml.tokens", list)
         self._types = metadata.need("tokenizer.ggml.token_type", np.ndarray)
         self._ids = _TextIndex(self._tokens)
@@ -119,8 +134,8 @@ class Tokenizer:
         self._priorities = _TextIndex(merges[::-1])  # The first merge has the highest priority.
         self._words = regex.compile(_WORD_PATTERN.replace("@", _LETTERS[pre_tokenizer]))
         self._merge_cached = lru_cache(1 << 16)(self._merge)
-        # A job's items repeat their system prompt.
-        self._encode_plain_cached = lru_cache(16)(self._encode_plain)
+        # A job's items repeat their system prompt and their documents.
+        self._encode_plain_cached = lru_cache(64)(self._encode_plain)
 
         controls = self._tokens_of_type(CONTROL)
         self.special = controls | self._tokens_of_type(USER_DEFINED)
@@ -166,10 +181,11 @@ class Tokenizer:
             if index % 2:
                 ids.append(self.special[part])
                 continue
-            is_short = len(part) < _MAX_CACHED_TEXT
-            encode_plain = self._encode_plain_cached if is_short else self._encode_plain
-            ids += encode_plain(part, nfc, context)
-            self._check_length(len(ids), "", context)
+            for passage in _passages(part):
+                is_short = len(passage) < _MAX_CACHED_TEXT
+                encode_plain = self._encode_plain_cached if is_short else self._encode_plain
+                ids += encode_plain(passage, nfc, context)
+                self._check_length(len(ids), "", context)
         return ids
 
     def _check_length(self, count: int, next_word: str, context: int | None) -> None:
@@ -260,8 +276,10 @@ class Tokenizer:
 
     def name(self, token: int) -> str:
         """Returns a token's text for people to read, or a control token's spelling."""
-        spelling = self._tokens[token] if token < len(self._tokens) else b""
-        return (self.piece(token) or spelling).decode(errors="replace")
+        if token not in self._names:
+            spelling = self._tokens[token] if token < len(self._tokens) else b""
+            self._names[token] = (self.piece(token) or spelling).decode(errors="replace")
+        return self._names[token]
 
     def spell(self, tokens: list[int]) -> str:
         """Returns the text of some tokens, with control tokens spelled out."""

@@ -136,6 +136,15 @@ template <int BLOCK> DEVICE void stage_gated(const PrepareArgs& args, int token,
 template <int BLOCK> DEVICE float stage_source(const PrepareArgs& args, int token, PrepareScratch& shared) {
     const int width = args.matrix.width;
     float squares = 0;
+    // Two sources come in several rounds of loads. This lets the later rounds find them in L2.
+    auto ask_for = [&](const float* row) {
+        if (32 * threadIdx.x < width) prefetch_line(row + 32 * threadIdx.x);
+    };
+    if (args.source == FROM_RESIDUAL) ask_for(args.residuals + token * width);
+    if (args.source == FROM_DELTA) {
+        ask_for(args.parts + token * width);
+        ask_for(args.activations + u64(token) * args.stride + delta_source(args.shape, 0, 3));
+    }
     if (args.source == FROM_RESIDUAL)
         stage_inputs<BLOCK, 1>(args, shared.packets,
                                [&, saved = hidden_state_of_token(args, token)](int at, float (&x)[8]) {

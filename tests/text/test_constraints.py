@@ -6,6 +6,7 @@ import json
 import re
 import time
 import uuid
+from itertools import cycle
 from typing import Annotated, Literal
 
 import numpy as np
@@ -182,6 +183,21 @@ def test_slices_are_built_at_once_for_a_wide_step(count, is_built):
     plain, trie._seconds_until_slices = trie.current, 1000
     matchers[0].compute_with(matchers[1:])
     assert (matchers[0]._trie is not plain) == is_built
+
+
+def test_masks_of_a_wide_step_come_from_several_compiled_matchers(monkeypatch):
+    """Copies of one would wait for each other's lock."""
+    from bonsai_run.text import grammar
+
+    monkeypatch.setattr(grammar, "_lanes", cycle(range(3)))
+    monkeypatch.setattr(grammar, "_MAX_LANE_SECONDS", 1000)
+    tokenizer, lark = bonsai_run.load("demo").tokenizer, 'start: %json {"type": "string"}'
+    matchers = [grammar.GrammarMatcher(lark, tokenizer) for _ in range(6)]
+    originals = grammar._CompiledGrammar(lark, matchers[0]._trie)._originals
+    assert all(matcher.take(*tokenizer.encode('"')) for matcher in matchers)
+    assert len(originals) == 1
+    matchers[0].compute_with(matchers[1:])
+    assert len(originals) == 3
 
 
 def test_it_thinks_freely_first_and_keys_keep_their_order(demo):

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+import bonsai_run
 from bonsai_run.errors import BonsaiError
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.options.request import Request
@@ -192,3 +193,16 @@ def test_stop_filter(text, shown, size):
         if not stops.has_stopped:
             pieces.append(stops.feed(text[at : at + size], final=at + size >= len(text)))
     assert "".join(pieces) == shown
+
+
+@pytest.mark.parametrize("nfc", [False, True])
+def test_cutting_a_text_into_passages_changes_no_word(nfc, monkeypatch):
+    tokenizer = bonsai_run.load("demo").tokenizer
+    monkeypatch.setattr(tokenizer, "_merge_cached", lambda word: [word])
+    letters = [*"\n\n\n\r  \tab'.1é\u0301\u00a0\u2028", tokenizer.escape("<|im_end|>")]
+    random = np.random.default_rng(0)
+    text = "".join(letters[i] for i in random.integers(len(letters), size=5000))
+    whole = tokenizer.encode(text, nfc)
+    monkeypatch.setattr("bonsai_run.text.tokenizer._PASSAGE_LENGTH", 1)
+    assert tokenizer.encode(text, nfc) == whole
+    assert tokenizer._encode_plain_cached.cache_info().misses > 100
