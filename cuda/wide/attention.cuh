@@ -214,7 +214,7 @@ template <int D> struct DuoSplit {
     }
 };
 
-template <int D> OP void attend_split(WideOp op, int kv_head, int split) { DuoSplit<D>{op, kv_head, split}.run(); }
+template <int D> DEVICE void attend_split(WideOp op, int kv_head, int split) { DuoSplit<D>{op, kv_head, split}.run(); }
 
 // Items differ in length, and blocks in their share of VRAM's rate. So after its first item, a duo takes whichever is
 // next. `append` has cleared the count of those.
@@ -225,10 +225,11 @@ DEVICE void attend_in_duos() {
     for (; rows < step.tokens && wide_rows()[rows].kv; ++rows)
         longest = max(longest, wide_rows()[rows].position);
     const int splits = active_splits(step, longest) - 1;
-    const int duo = warp_id() / 2;
+    const int duo = uniform_warp() / 2;
     int& next_item = ((int*)(wide_rows() + WIDE_ROWS))[duo];
     await_last_kernel();
-    for (int item = duo * gridDim.x + blockIdx.x; item < rows * step.kv_heads * splits; item = next_item) {
+    for (int item = duo * gridDim.x + blockIdx.x; item < rows * step.kv_heads * splits;
+         item = from_lane(next_item, 0)) {
         const int head_of_all = small_quotient(item, splits);
         const WideOp op = {{0, small_quotient(head_of_all, step.kv_heads)}};
         const int kv_head = small_remainder(head_of_all, step.kv_heads);
