@@ -361,8 +361,8 @@ class GpuEngine(Engine[GpuSequence]):
             passes.buffers["activations"],
             sequences,
             [chunk.params for chunk in chunks if chunk.params],
-            sum(chunk.ends_unsampled for chunk in chunks),
             score_board,
+            sum(chunk.ends_unsampled for chunk in chunks),
         )
 
     def _queue_row(self, row: DecodeRow[GpuSequence], run_length: int, is_wide: bool) -> Any:

@@ -66,8 +66,8 @@ class PendingPrefill:
     logits: Buffer
     sequences: list[GpuSequence]
     params: list[SampleParams]
-    unsampled: int  # This many more prompts have ended, but want no token.
     score_board: ScoreBoard | None  # It is set if any of the pass's chunks has a query.
+    unsampled: int = 0  # This many more prompts have ended, but want no token.
     _mailbox: Mailbox = field(init=False)
 
     def sample(self, masks: list[Mask | None]) -> None:
