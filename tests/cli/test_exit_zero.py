@@ -24,7 +24,6 @@ from tests.support import scripted_model
 from tests.support.chat import JSON_CALL, TOOLS, tagged
 from tests.support.command import COMMAND, CPU, ENVIRONMENT, QUESTION, as_json, batch, cli, shell
 
-pytest.importorskip("llguidance")
 TEMPLATES = Path(__file__).parents[1] / "data" / "templates"
 FUZZ = int(os.environ.get("BONSAI_FUZZ", 0))
 

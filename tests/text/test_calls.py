@@ -17,7 +17,6 @@ from tests.support.chat import JSON_CALL, TOOLS, tagged
 from tests.support.models import write_scripted
 from tests.support.shapes import verdict
 
-pytest.importorskip("jsonschema")
 SEEDS = range(int(os.environ.get("BONSAI_FUZZ", 300)))
 OSLO, ZURICH = tagged(city="Oslo"), {"city": "Zürich"}
 EOS, END_THINK = "<|im_end|>", "</think>"

@@ -9,7 +9,9 @@ import uuid
 from itertools import cycle
 from typing import Annotated, Literal
 
+import jsonschema
 import numpy as np
+import pydantic
 import pytest
 
 import bonsai_run
@@ -22,7 +24,6 @@ from tests.support.devices import devices
 from tests.support.loop import bits, cold
 from tests.support.models import cut, write_scripted
 
-jsonschema, pydantic, _ = map(pytest.importorskip, ("jsonschema", "pydantic", "llguidance"))
 SHORT = {"type": "string", "maxLength": 6}
 
 

@@ -11,7 +11,6 @@ from bonsai_run import BonsaiError
 from bonsai_run.text.gbnf import MAX_GRAMMAR_CHARACTERS
 from tests.support.shapes import tokenizer, verdict
 
-pytest.importorskip("llguidance")
 SEEDS = range(int(os.environ.get("BONSAI_FUZZ", 300)))
 LETTERS = 'ab-&"]\\\né🌱 '
 NAMES = ["root", "start", "Unit", "unit", "2nd", "a-b"]

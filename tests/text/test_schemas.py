@@ -8,12 +8,12 @@ import pathlib
 import random
 from typing import Annotated, Any, Literal
 
+import pydantic
 import pytest
 
 from bonsai_run import BonsaiError
 from tests.support.shapes import verdict
 
-pydantic, *_ = map(pytest.importorskip, ("pydantic", "jsonschema", "llguidance"))
 NUMBER, INTEGER, STRING = ({"type": kind} for kind in ("number", "integer", "string"))
 PAIR = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}}
 
