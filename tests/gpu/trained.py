@@ -32,23 +32,27 @@ original = cache(trained_model.in_transformers)
 in_each_form = pytest.mark.parametrize("form", FORMS)
 
 
-def divergence(device, prompt, count, kv="f16", form="plain", **options):
+def divergence(device, prompt, count, kv="f16", form="plain", seeds=(1,), **options):
     """The mean KL divergence over the prompt or, if there are any, over the sampled tokens."""
-    rows, sampling = [], bonsai_run.Sampling(temperature=0.8, top_k=40, seed=1)
-    with bonsai_run.load(
-        FORMS[form].path, device=device, cache_type_k=kv, cache_type_v=kv, **options
-    ) as model:
+    expected = original(FORMS[form], trained_adapter.merge_into if "lora" in options else None)
+
+    def for_seed(model, seed):
+        rows, sampling = [], bonsai_run.Sampling(temperature=0.8, top_k=40, seed=seed)
         reply = model.generate(
             prompt, max_tokens=count, sampling=sampling, ignore_eos=True, on_logits=rows.append
         )
         reply.read()
-    first = len(reply.prompt_tokens) * bool(count)
-    change = trained_adapter.merge_into if "lora" in options else None
-    want = original(FORMS[form], change)(reply.prompt_tokens + reply.tokens[:-1])[first:]
-    result = check.compare(np.concatenate(rows)[first:, : want.shape[1]], want)
-    what = f"{result.positions} {'sampled' if count else 'prompt'} tokens"
-    print(f"\n{form}, {kv}, {[*options]}, {what}: KL {result.divergence:.5f}", end=" ")
-    return result.divergence
+        first = len(reply.prompt_tokens) * bool(count)
+        want = expected(reply.prompt_tokens + reply.tokens[:-1])[first:]
+        result = check.compare(np.concatenate(rows)[first:, : want.shape[1]], want)
+        what = f"{result.positions} {'sampled' if count else 'prompt'} tokens"
+        print(f"\n{form}, {kv}, {[*options]}, {what}: KL {result.divergence:.5f}", end=" ")
+        return result.divergence
+
+    with bonsai_run.load(
+        FORMS[form].path, device=device, cache_type_k=kv, cache_type_v=kv, **options
+    ) as model:
+        return np.mean([for_seed(model, seed) for seed in seeds])
 
 
 @in_each_form
@@ -78,9 +82,11 @@ def test_the_reference_with_an_adapter(form, tmp_path):
 @devices(*GPUS)
 @in_each_form
 def test_an_adapter(form, device, on_device, tmp_path):
+    """It takes four texts, because with this adapter one's error varies by over a quarter."""
     options = dict(form=form, lora=trained_adapter.write(tmp_path / "adapter.gguf", FORMS[form]))
     assert divergence(on_device, STORY, 0, **options) <= MAX_PROMPT_DIVERGENCE[form]
-    assert divergence(on_device, REQUEST, 601, **options) <= MAX_SAMPLED_DIVERGENCE[form]
+    sampled = divergence(on_device, REQUEST, 601, seeds=(1, 2, 3, 4), **options)
+    assert sampled <= MAX_SAMPLED_DIVERGENCE[form]
 
 
 @devices("gpu", "gpu-75-68")
