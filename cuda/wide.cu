@@ -3,9 +3,9 @@
 // Most kernels run decode.cu's ops on a copy of the hand-off buffers for each token.
 // A graph serves a fixed count of tokens, and the rows that a step leaves unused have no sequence.
 // Each kernel may start early, and until the last one has ended touches only what no kernel of this step has written.
-#include "step/adapter.cuh"
 #include "step/attention.cuh"
 #include "step/embed.cuh"
+#include "wide/adapter.cuh"
 #include "wide/attention.cuh"
 #include "wide/delta.cuh"
 #include "wide/gates.cuh"
@@ -69,7 +69,7 @@ KERNEL(THREADS, 1) normalise(PARAMETER WideArgs args) {
     const WideOp op = THIS_PHASE.at(blockIdx.x);
     if (!is_used(op)) return;
     Packets packets;
-    const bool has_slices = args.before.kind == RESIDUAL && !args.before.adapter.rank;  // See `expand_and_finish`.
+    const bool has_slices = args.before.kind == RESIDUAL;
     if (has_slices)
         add_k_slices(PHASE_BEFORE.at(op.token), args.phase.gates || args.phase.adapter.rank, packets);
     else
@@ -100,42 +100,21 @@ KERNEL(THREADS, 1) dense_gates(PARAMETER WideArgs args) {
 
 KERNEL(THREADS, 2) shrink_input(PARAMETER WideArgs args) {
     open_step(args);
+    if (!warp_id()) prefetch_factors(args.phase);
     await_last_kernel();
-    const WideOp op = THIS_PHASE.at(blockIdx.x % args.step.tokens);
-    if (is_used(op)) shrink_rows<RANK_UNIT, 1>(op, blockIdx.x / args.step.tokens * RANK_UNIT);
+    const int parts = args.step.tokens / SHRINK_TOKENS;
+    const WideOp first = THIS_PHASE.at(blockIdx.x % parts * SHRINK_TOKENS);
+    if (is_used(first)) shrink_rows(first, blockIdx.x / parts * SHRINK_ROWS);
 }
 
-// A matmul with an adapter leaves its bare sums as this phase's input. A thread finishes one row for STEP_ROWS tokens.
-KERNEL(THREADS, 2) expand_and_finish(PARAMETER WideArgs args) {
-    open_step(args);
+KERNEL(EXPAND_THREADS, 6) expand_and_finish(PARAMETER WideArgs args) {
+    release_next_kernel();
+    const int parts = args.step.tokens / EXPAND_TOKENS;
+    const int token = blockIdx.x % parts * EXPAND_TOKENS;
+    const int index = blockIdx.x / parts * EXPAND_THREADS + threadIdx.x;  // Four threads share a pair of tiles.
+    const int tile = index / 4 * 2;
     await_last_kernel();
-    const Phase& phase = args.phase;
-    const int octets = args.step.tokens / STEP_ROWS;
-    const WideOp first = THIS_PHASE.at(blockIdx.x % octets * STEP_ROWS);
-    if (!is_used(first)) return;
-    const int rows = phase.matrix.tiles * TILE_ROWS;
-    const int row = blockIdx.x / octets * THREADS + threadIdx.x;
-    const int at = min(row, rows - 1);
-    const float gain = phase.gain ? phase.gain[output_of(phase.kind, at)] : 1;
-    float y[STEP_ROWS] = {};
-    float residuals[STEP_ROWS] = {};
-    expand<1, STEP_ROWS>(first, row, y);
-#pragma unroll
-    for (int i = 0; i < STEP_ROWS; ++i) {
-        const WideOp op = first.at(first.token + i);
-        const float* sums = (const float*)op.input() + at;
-        if (phase.kind == RESIDUAL) {
-            y[i] += sum_quarters({sums[0], sums[rows], sums[2 * rows], sums[3 * rows]});
-            residuals[i] = op.token_copy(args.step.residual)[at];
-        } else {
-            y[i] = fmaf(y[i], args.step.inverse_rms[op.token], *sums);
-        }
-    }
-#pragma unroll
-    for (int i = 0; i < STEP_ROWS; ++i) {
-        const WideOp op = first.at(first.token + i);
-        finish_row(op, phase.kind, row, y[i], gain, residuals[i], 0, row < rows && is_used(op));
-    }
+    if (tile < args.phase.matrix.tiles) Expansion{args.step, args.phase, token, tile, index % 4 * 2}.run();
 }
 
 // Walks over this block's items, from all runs of rows. `count(op)` gives the items of the run that starts at `op`.

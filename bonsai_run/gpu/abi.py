@@ -82,6 +82,10 @@ TEAM_SCRATCH_BYTES = 32 << 10
 MERGE_THREADS = 128  # This is the smallest block that opens a wide step.
 BLOCK_GATES = 3  # A block takes this many dense gates,
 GATE_PARTS = 4  # for one of this many parts of the tokens.
+SHRINK_ROWS = 2  # A block takes this many rows of an adapter's A,
+SHRINK_TOKENS = 4  # for this many tokens.
+EXPAND_THREADS = 128  # Each of these takes four rows of an adapter's B,
+EXPAND_TOKENS = 4  # for this many tokens.
 DEFERRING_SHARED_BYTES = 10 << 10
 MAX_DEFERRED = 7  # A sequence logs this many updates, and the next one writes its recurrent state.
 

@@ -28,7 +28,7 @@ class StepForm(NamedTuple):
 
     rows: int
     has_drafts: bool = False
-    shares_prefixes: bool = False
+    shares_keys: bool = False
 
 
 def write_tables(stream: Stream, buffer: Buffer, *tables: Any, count: int = 1) -> None:

@@ -95,7 +95,7 @@ def _cache_stages(plan: Plan, card: Card) -> int:
 
 
 def _attention_launch(form: StepForm, blocks: int, args: Any) -> Launch:
-    if form.shares_prefixes:
+    if form.shares_keys:
         shared_bytes = abi.WIDE_OP_BYTES + abi.TEAM_SCRATCH_BYTES
         return Launch("wide.attend_shared", blocks, abi.THREADS, shared_bytes, args, early=True)
     threads = 64 * abi.DUOS
@@ -165,6 +165,14 @@ class WideSteps:
             )
         return _matmul_launch(args, op.matrix.layout, self._card)
 
+    def _expansion(self, args: Any) -> Launch:
+        """Returns the launch that adds an adapter's part to a matmul's sums, and finishes them."""
+        args = abi.WideArgs(args.step, args.phase)
+        args.phase.input = self._buffers["sums"].address
+        threads = 4 * ceil_div(args.phase.matrix.tiles, 2)
+        blocks = ceil_div(threads, abi.EXPAND_THREADS) * (args.step.tokens // abi.EXPAND_TOKENS)
+        return Launch("wide.expand_and_finish", blocks, abi.EXPAND_THREADS, 0, args, early=True)
+
     def _op_launches(
         self, args: Any, before: Op, op: Op, following: Op, form: StepForm
     ) -> Iterator[Launch]:
@@ -200,13 +208,11 @@ class WideSteps:
                 blocks = abi.GATE_PARTS * ceil_div(2 * config.value_heads, abi.BLOCK_GATES)
                 yield _op_launch("dense_gates", blocks, args)
             if op.adapter:
-                yield _op_launch("shrink_input", width * op.adapter.rows // abi.RANK_UNIT, args)
+                blocks = (width // abi.SHRINK_TOKENS) * (op.adapter.rows // abi.SHRINK_ROWS)
+                yield _op_launch("shrink_input", blocks, args)
             yield self._matmul(op, following, width)
             if op.adapter:
-                finishing = abi.WideArgs(args.step, args.phase)
-                finishing.phase.input = self._buffers["sums"].address
-                blocks = width // abi.STEP_ROWS * ceil_div(op.matrix.rows, abi.THREADS)
-                yield _op_launch("expand_and_finish", blocks, finishing)
+                yield self._expansion(args)
 
     def launches(self, form: StepForm) -> Iterator[Launch]:
         """Yields the launches of a step whose rows are one of the WIDTHS."""

@@ -244,7 +244,7 @@ template <int SLICES, bool IS_ADAPTED> OP void sum_columns(MultiRowOp step_op) {
         auto row_of = [&](int pair) { return (tile + 2 * pair) * TILE_ROWS + lane_id() % 16; };
         auto is_live = [&](int pair) { return is_used && row_of(pair) < block.last * TILE_ROWS; };
         float added[ROUND_PAIRS] = {};
-        if (IS_ADAPTED) expand<ROUND_PAIRS, 1>(op.at(is_used ? token : 0), row_of(0), added);
+        if (IS_ADAPTED) expand(op.at(is_used ? token : 0), row_of(0), added);
         float sums[SLICES][ROUND_PAIRS] = {};
         float gains[ROUND_PAIRS];
         float residuals[ROUND_PAIRS];

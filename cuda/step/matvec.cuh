@@ -159,7 +159,7 @@ struct RoundResult {
 
 OP float with_adapter(OneRowOp op, int row, float y) {
     float added[1] = {};
-    expand<1, 1>(op, row, added);
+    expand(op, row, added);
     return fmaf(added[0], header().inverse_rms, y);
 }
 
