@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate, cycle, pairwise
+from itertools import accumulate, cycle, pairwise, starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -51,7 +51,8 @@ if TYPE_CHECKING:
     from bonsai_run.gpu.driver import Device
 
 _PLENTY_BYTES = 8 << 30
-_MUCH_SHARED_TOKENS = 512  # A shorter prefix stays in L2 from one row to the next.
+_MUCH_SHARED_TOKENS = 512  # Fewer keys stay in L2 from one row to the next.
+_MUCH_SHARED_FRACTION = 0.25  # The kernel that shares is the slower one for all other keys.
 
 
 class _LongPasses(NamedTuple):
@@ -59,14 +60,22 @@ class _LongPasses(NamedTuple):
     memory: Buffer
 
 
-def _shares_much(sequences: list[GpuSequence]) -> bool:
-    """Returns whether the sequences of a step share long prefixes with their neighbours."""
-    repeated = sum(
-        second.cache.prefix_length or first.cache.prefix_length
-        for first, second in pairwise(sequences)
-        if first.sharing_key == second.sharing_key
-    )
-    return repeated >= _MUCH_SHARED_TOKENS * len(sequences)
+def _keys_in_common(first: GpuSequence, second: GpuSequence) -> int:
+    """Returns how many positions two rows read from the same memory. Drafts share them all."""
+    if first is second:
+        return len(first.tokens)
+    if first.sharing_key != second.sharing_key:
+        return 0
+    return second.cache.prefix_length or first.cache.prefix_length
+
+
+def _shares_much(rows: list[DecodeRow[GpuSequence]]) -> bool:
+    """Returns whether a step gains from reading keys once for neighbouring rows."""
+    sequences = [row.sequence for row in rows]
+    repeated = sum(starmap(_keys_in_common, pairwise(sequences)))
+    if repeated < _MUCH_SHARED_TOKENS * len(rows):
+        return False
+    return repeated >= _MUCH_SHARED_FRACTION * sum(len(each.tokens) for each in sequences)
 
 
 class GpuEngine(Engine[GpuSequence]):
@@ -389,7 +398,7 @@ class GpuEngine(Engine[GpuSequence]):
         self.device.enter()
         run_lengths = Counter(row.sequence for row in rows)
         has_drafts = len(run_lengths) < len(rows)
-        form = StepForm(len(rows), has_drafts, _shares_much(list(run_lengths)))
+        form = StepForm(len(rows), has_drafts, _shares_much(rows))
         setup_seconds = self.device.setup_seconds
         step = self._step_for(len(rows))
         step.set_up(form)

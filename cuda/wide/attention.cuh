@@ -3,7 +3,7 @@
 // A wide step has thousands of short items: one split of one KV head, for one row. A whole block would spend its time
 // at barriers, so here a duo of warps takes an item. Each warp scores half of a tile's keys, and then sums half of the
 // channels of its values.
-// If the rows share long prefixes, `sharing.cuh` runs in place of this.
+// If the rows share many keys, `sharing.cuh` runs in place of this.
 #pragma once
 #include "step/tiles.cuh"
 

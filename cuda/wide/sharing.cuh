@@ -1,6 +1,7 @@
-// Attention for a wide step whose rows share long prefixes. An item takes one split of one KV head for a team of
-// neighbouring rows. It reads each prefix's tiles once for all of them, and then each row's tail. Every query thus
-// meets its tiles in the order of `step/attention.cuh`, and gets the same bits.
+// Attention for a wide step whose rows share many keys, because they have one prefix or are one sequence's drafts.
+// An item takes one split of one KV head for a team of neighbouring rows. It reads each prefix's tiles once for all of
+// them, and then each sequence's tail. Every query thus meets its tiles in the order of `step/attention.cuh`, and gets
+// the same bits.
 //
 // The teams of one split run side by side, so VRAM gives a tile once, and L2 gives it to the other teams.
 #pragma once

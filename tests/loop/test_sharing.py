@@ -16,6 +16,7 @@ from tests.support.devices import GPUS, devices, engine_for
 from tests.support.drafters import DRAFTERS, open_pair
 from tests.support.loop import (
     TOKENS,
+    Forced,
     bits,
     cold,
     draft,
@@ -56,6 +57,18 @@ def test_readers_keep_their_bits(device, name, cache, edge, checkpoint_of, kerne
     with engine_for(device, checkpoint_of(name), kv=KvTypes.named(cache, cache)) as engine:
         check_readers(engine, edge, count=58, steps=20)
     assert "wide.attend_shared" in kernels
+
+
+@devices("emulator", *GPUS)
+def test_a_wide_run_of_drafts_reads_its_keys_once(device, checkpoint_of, kernels):
+    """The first run earns a wide one. That crosses a tile's edge, so its rows differ in tiles."""
+    with engine_for(device, checkpoint_of("qwen3-Q1_0")) as engine:
+        document = Document(engine, TOKENS, [114])
+        plain, drafted = (question(document.copy(114), 0, 20) for _ in range(2))
+        want = run(engine, plain)
+        drafted.drafters.append(Forced(plain.history, [(7, 7), (9, 9)]))
+        assert run(engine, drafted) == want and drafted.statistics.accepted_tokens == 16
+    assert "wide.attend_shared" in kernels and "wide.attend_splits" not in kernels
 
 
 @devices("emulator", "gpu")
