@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from bonsai_run.cli import output
-from bonsai_run.cli.commands import BenchOptions
 from bonsai_run.cli.console import Console
 from bonsai_run.cli.loading import open_model, read_settings
+from bonsai_run.cli.subcommands import BenchOptions
 from bonsai_run.engine import STEP_ROWS, ContextNeed, Drafts, Engine, SampleParams, Sequence
 from bonsai_run.errors import Json, UsageError
 from bonsai_run.model import Model

@@ -2,7 +2,8 @@
 
 from string import Template
 
-from bonsai_run.cli.commands import COMMANDS, MAIN, Command
+from bonsai_run.cli.commands import MAIN, Command
+from bonsai_run.cli.subcommands import COMMANDS
 
 # Each script offers flags after a dash, and commands as the first word. The shell offers files.
 _BASH = """\

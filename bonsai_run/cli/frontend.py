@@ -7,7 +7,6 @@ process or in a daemon. The records here hold only JSON's values, so that they c
 from typing import NamedTuple, Protocol
 
 from bonsai_run.errors import Json
-from bonsai_run.jobs.items import Item
 from bonsai_run.options.request import Request
 
 
@@ -23,6 +22,15 @@ class AnswerOutcome(NamedTuple):
     is_cut_by_user: bool
     vram_in_use: int | None
     given_up: str  # What the model did without to save VRAM, if that changed during the answer.
+
+
+class Item(NamedTuple):
+    """One line, row or file of a job."""
+
+    place: int  # Its index among the job's items.
+    name: int | str  # A line's number, or a file's path.
+    text: str
+    failure: str = ""  # Why it could not be read.
 
 
 class NoItem(NamedTuple):

@@ -3,7 +3,8 @@
 import textwrap
 from collections.abc import Iterator
 
-from bonsai_run.cli.commands import COMMANDS, MAIN, Command
+from bonsai_run.cli.commands import MAIN, Command
+from bonsai_run.cli.subcommands import COMMANDS
 from bonsai_run.options.declare import HelpGroup, Option
 
 _WIDTH = 100

@@ -5,9 +5,9 @@ from contextlib import closing, suppress
 from typing import Any
 
 from bonsai_run.cli import output
-from bonsai_run.cli.commands import InfoOptions
 from bonsai_run.cli.console import Console
 from bonsai_run.cli.loading import in_gigabytes, open_model, read_settings
+from bonsai_run.cli.subcommands import InfoOptions
 from bonsai_run.engine import WIDE_ROWS, ContextNeed, KvType, KvTypes
 from bonsai_run.errors import BonsaiError, Json, NoGpuError
 from bonsai_run.files.checkpoint import Checkpoint

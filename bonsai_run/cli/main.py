@@ -10,11 +10,10 @@ from importlib import import_module
 
 from bonsai_run import __version__
 from bonsai_run.cli import signals
-from bonsai_run.cli.commands import COMMANDS, MAIN, ConsoleOptions
+from bonsai_run.cli.commands import MAIN, ConsoleOptions
 from bonsai_run.cli.console import Console
-from bonsai_run.cli.help import help_text
 from bonsai_run.cli.output import write
-from bonsai_run.cli.parser import CommandLine
+from bonsai_run.cli.parser import CommandLine, command_named
 from bonsai_run.errors import BonsaiError, BonsaiWarning, UsageError, message_of
 from bonsai_run.system import fill_closed_streams, warm_up
 
@@ -33,10 +32,8 @@ def _dispatch(words: list[str], console: Console) -> None:
     if words[:1] == ["help"]:
         words = [*words[1:2], "--help"]
     console.users_texts.append(words)
-    if words and words[0] in COMMANDS:
-        line = CommandLine(COMMANDS[words[0]], words[1:])
-    else:
-        line = CommandLine(MAIN, words)
+    command = command_named(words[0]) if words else MAIN
+    line = CommandLine(command, words if command is MAIN else words[1:])
     console.command = line.command
     if _will_use_first_gpu(line):
         warm_up("auto")  # Creating the context overlaps with importing Typer.
@@ -51,6 +48,8 @@ def _dispatch(words: list[str], console: Console) -> None:
         console.warn(warning.message)
 
     if options.help or options.help_all:
+        from bonsai_run.cli.help import help_text
+
         write(help_text(line.command, options.help_all))
     elif options.version:
         write(f"bonsai-run {__version__}\n")

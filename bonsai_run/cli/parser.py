@@ -9,7 +9,7 @@ from functools import cache
 from inspect import Parameter, Signature
 from typing import Annotated, Any, NamedTuple
 
-from bonsai_run.cli.commands import COMMANDS, MAIN, SCALED_FILE, Command
+from bonsai_run.cli.commands import MAIN, SCALED_FILE, Command
 from bonsai_run.errors import Json, UsageError, about, parse_json, warn
 from bonsai_run.options.declare import (
     ADAPTER_SCALES,
@@ -27,6 +27,15 @@ _FLASH_ATTENTION_FLAGS = ("-fa", "--flash-attn")  # llama.cpp takes these with o
 
 _KEYWORD = re.compile(r"`(\w+)(?:=([^`]+))?`")
 _INPUT_OPTIONS = ("batch", "lines", "rows", "each_from", "file")
+
+
+def command_named(word: str) -> Command:
+    """Returns the subcommand that a word names, or else the main command."""
+    if word == MAIN.name or word.startswith("-"):
+        return MAIN
+    from bonsai_run.cli.subcommands import COMMANDS
+
+    return COMMANDS.get(word, MAIN)
 
 
 def keywords_in(users_text: str) -> set[str]:
@@ -105,7 +114,7 @@ def _typer_command(command_name: str) -> Any:
         """Typer reads this function's signature, and never calls it."""
 
     parameters = []
-    for name, flags, takes_value in _parameters_of(COMMANDS.get(command_name, MAIN)):
+    for name, flags, takes_value in _parameters_of(command_named(command_name)):
         annotation: Any = Annotated[list[str] | None if takes_value else bool, typer.Option(*flags)]
         parameters.append(
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
@@ -123,7 +132,7 @@ def _explained(error: Any, command_name: str) -> str:
 
     given = str(getattr(error, "option_name", ""))
     name = OPTION_OF_KEY.get(given.lstrip("-").replace("-", "_"), "")
-    declared = COMMANDS.get(command_name, MAIN).options.get(name)
+    declared = command_named(command_name).options.get(name)
     flags = (declared.flags or declared.file_flags).split() if declared else []
     if flags and given not in flags:
         return f"there is no option {given}; use {flags[0]}"
@@ -280,7 +289,7 @@ class CommandLine:
         return parse_with_typer(self.command.name, self.words)
 
     def _check_arguments(self, arguments: list[str]) -> None:
-        if arguments and arguments[0] in COMMANDS and self.command is MAIN:
+        if arguments and self.command is MAIN and command_named(arguments[0]) is not MAIN:
             raise UsageError(
                 f"put the options after the command: bonsai-run {arguments[0]} -m FILE"
             )

@@ -14,10 +14,10 @@ import numpy as np
 
 from bonsai_run.cli import output
 from bonsai_run.cli.check import log_softmax
-from bonsai_run.cli.commands import PerplexityOptions
 from bonsai_run.cli.console import Console
 from bonsai_run.cli.input import read_text
 from bonsai_run.cli.loading import open_model, read_settings
+from bonsai_run.cli.subcommands import PerplexityOptions
 from bonsai_run.cpu.reference import hadamard
 from bonsai_run.engine import ContextNeed, Probe, Progress, Sequence
 from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError, about, warn

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from bonsai_run.cli.commands import SynthOptions
 from bonsai_run.cli.console import Console
+from bonsai_run.cli.subcommands import SynthOptions
 from bonsai_run.errors import BonsaiError, Json, UsageError, about
 from bonsai_run.files.packs import PACKS
 from bonsai_run.files.synth import SHAPES, RandomDrafter, RandomModel

@@ -12,9 +12,8 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple, Protocol, TypeVar, get_args
 
-from bonsai_run.cli.frontend import AnswerOutcome, Description, ItemOutcome, NoItem
+from bonsai_run.cli.frontend import AnswerOutcome, Description, Item, ItemOutcome, NoItem
 from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError, message_of
-from bonsai_run.jobs.items import Item
 
 MAX_MESSAGE_BYTES = 256 << 20  # Enough for the longest prompt, documents and messages, all escaped.
 _SIZES = struct.Struct("<II")  # The bytes of a message's JSON, and of the raw data behind it.

@@ -15,14 +15,13 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from bonsai_run import system
-from bonsai_run.cli.frontend import Description, ItemOutcome, NoItem
+from bonsai_run.cli.frontend import Description, Item, ItemOutcome, NoItem
 from bonsai_run.cli.loading import advising_on_vram, new_model
 from bonsai_run.cli.parser import parse_with_typer
 from bonsai_run.daemon import protocol, transport
 from bonsai_run.daemon.client import file_stamps
 from bonsai_run.daemon.protocol import Connection, ConnectionClosed, Done, Message, OpenCall
 from bonsai_run.errors import BonsaiError, BonsaiWarning, Json, LoadWarning
-from bonsai_run.jobs.items import Item
 from bonsai_run.options.request import Request
 from bonsai_run.options.settings import Settings, Speculation
 from bonsai_run.text.rules import rules_of

@@ -5,8 +5,9 @@ import queue
 import re
 import threading
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
+from bonsai_run.cli.frontend import Item
 from bonsai_run.cli.input import display_name, open_text, read_text
 from bonsai_run.cli.output import TypedNumber
 from bonsai_run.errors import MAX_CHARACTERS, BonsaiError, Json, check_json, check_text, parse_json
@@ -17,13 +18,6 @@ _PREFETCHED_ITEMS = 16
 _WAIT_SECONDS = 0.2  # Windows handles Ctrl-C only between two waits.
 _LINE_ADVICE = 'write one object a line, like {"prompt": "Hello"}'
 _IS_ARRAY = "is a JSON array; `jq -c '.[]'` turns it into one object a line"
-
-
-class Item(NamedTuple):
-    place: int  # Its index among the job's items.
-    name: int | str  # A line's number, or a file's path.
-    text: str
-    failure: str = ""  # Why it could not be read.
 
 
 def _is_cut(part: str) -> bool:

@@ -9,10 +9,10 @@ from bonsai_run import system
 from bonsai_run.cli import output, signals
 from bonsai_run.cli.commands import RunOptions
 from bonsai_run.cli.console import Console
-from bonsai_run.cli.frontend import Description, ItemOutcome, NoItem
+from bonsai_run.cli.frontend import Description, Item, ItemOutcome, NoItem
 from bonsai_run.errors import BonsaiError, warn
 from bonsai_run.jobs import items
-from bonsai_run.jobs.items import Item, Prefetcher
+from bonsai_run.jobs.items import Prefetcher
 from bonsai_run.jobs.labels import BatchLabeller, Label, Labeller, RowLabeller
 from bonsai_run.jobs.progress import JobProgress
 from bonsai_run.options.request import Request

@@ -4,9 +4,10 @@ import json
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from bonsai_run.cli.frontend import Item
 from bonsai_run.cli.output import TypedNumber, with_typed_numbers
 from bonsai_run.errors import BonsaiError, Json, UsageError, check_json
-from bonsai_run.jobs.items import Item, parse_row
+from bonsai_run.jobs.items import parse_row
 from bonsai_run.options.request import Request
 
 _ID_KEYS = ("id", "custom_id")

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from bonsai_run.cli.frontend import Item
 from bonsai_run.errors import BonsaiError, check_text
 from bonsai_run.jobs import openai
-from bonsai_run.jobs.items import Item, is_blank, parse_line, parse_row
+from bonsai_run.jobs.items import is_blank, parse_line, parse_row
 from bonsai_run.jobs.labels import is_openai_line
 from bonsai_run.options.batch_line import request_for_line
 from bonsai_run.options.request import Request

@@ -15,10 +15,9 @@ from tempfile import SpooledTemporaryFile
 from typing import BinaryIO
 
 from bonsai_run import system
-from bonsai_run.cli.frontend import ItemOutcome
+from bonsai_run.cli.frontend import Item, ItemOutcome
 from bonsai_run.cli.output import as_json_line
 from bonsai_run.errors import BonsaiError, Json, UsageError, about
-from bonsai_run.jobs.items import Item
 from bonsai_run.jobs.labels import BatchLabeller, Label, Labeller
 from bonsai_run.jobs.stored import VERSION, StoredAnswers, digest_of, upgraded
 from bonsai_run.options.request import Request

@@ -4,13 +4,12 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from bonsai_run.cli.frontend import ItemOutcome, JobFrontend, NoItem
+from bonsai_run.cli.frontend import Item, ItemOutcome, JobFrontend, NoItem
 from bonsai_run.cli.parser import keywords_in, with_flags
 from bonsai_run.errors import BonsaiError, Json
 from bonsai_run.files.identity import FileIdentity
 from bonsai_run.generate import Generation, GenerationQueue
 from bonsai_run.jobs import openai
-from bonsai_run.jobs.items import Item
 from bonsai_run.jobs.labels import is_openai_line, parse_leniently
 from bonsai_run.jobs.requests import ItemReader
 from bonsai_run.model import Model

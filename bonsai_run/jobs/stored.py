@@ -8,8 +8,8 @@ from array import array
 from contextlib import suppress
 from typing import BinaryIO
 
+from bonsai_run.cli.frontend import Item
 from bonsai_run.errors import BonsaiError, Json
-from bonsai_run.jobs.items import Item
 from bonsai_run.options.request import Request
 
 VERSION = 2

@@ -302,8 +302,8 @@ def test_one_message_names_the_cause(line, status, cause, tmp_path):
 
 
 def test_advice_names_only_what_the_command_takes():
-    from bonsai_run.cli.commands import COMMANDS
     from bonsai_run.cli.parser import without_foreign_advice
+    from bonsai_run.cli.subcommands import COMMANDS
 
     message = "it is full; lower `context`, or use `compact=on`; share with `keep_alive`"
     assert without_foreign_advice(message, COMMANDS["bench"], ()) == "it is full; use `compact=on`"

@@ -104,9 +104,8 @@ def test_a_call_imports_nothing_heavy():
     cli(*CPU, *KEEP, *schema)
     out, imports = cli(*CPU, *KEEP, *schema, PYTHONPROFILEIMPORTTIME="1")
     assert out == "1\n" and "bonsai_run.daemon.client" in imports
-    assert not [
-        name for name in ("numpy", "typer", "cuda", "jinja2", "llguidance") if name in imports
-    ]
+    unused = ("numpy", "typer", "cuda", "jinja2", "llguidance", "subcommands", "cli.help", "jobs")
+    assert not [name for name in unused if name in imports]
 
 
 def test_the_holder_keeps_none_of_the_callers_streams_and_paths_are_the_callers(tmp_path):

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import bonsai_run
-from bonsai_run.cli.commands import COMMANDS, MAIN
+from bonsai_run.cli.commands import MAIN
+from bonsai_run.cli.subcommands import COMMANDS
 from tests.support.command import ANSWER, CPU, QUESTION, as_json, cli
 
 DATA = Path(__file__).parents[1] / "data" / "released"
