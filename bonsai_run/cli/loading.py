@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from bonsai_run.model import Model
 
 _MAX_CONTEXT_BYTES = 1 << 30  # The driver takes less VRAM than this for one process.
+# New objects between two collections. At Python's default, a short job already spends three
+# collections of 20 ms on walking the vocabulary.
+_COLLECTOR_THRESHOLD = 20_000
 
 
 def _source_options(given: Json) -> SourceOptions:
@@ -102,6 +105,7 @@ def new_model(path: str, settings: Settings) -> "Model":
     model.loader.end_idle_daemon = _end_idle_daemon
     if not gc.isenabled():  # The process turned the collector off for its imports.
         gc.freeze()
+        gc.set_threshold(_COLLECTOR_THRESHOLD)
         gc.enable()
     return model
 
