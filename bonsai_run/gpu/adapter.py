@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bonsai_run.files.checkpoint import LowRank
 from bonsai_run.files.packs import Floats
@@ -11,10 +12,16 @@ from bonsai_run.gpu.abi import ceil_div
 from bonsai_run.gpu.ops import FusedAdapter, FusedMatrix, Vector
 
 
-def _in_bf16(values: Floats) -> np.ndarray:
-    """Rounds to bf16, which no factor can overflow. Returns pairs, in the type of a `Vector`."""
-    rounded = (values.view(np.uint32) + 0x8000) >> 16
-    return rounded.astype(np.uint16).ravel().view(np.float32)
+def _in_bf16(values: Floats) -> NDArray[np.uint16]:
+    """Returns the bits of values rounded to bf16, which no factor can overflow."""
+    rounded = values.view(np.uint32) + 0x8000
+    rounded >>= 16
+    return rounded.astype(np.uint16)
+
+
+def _as_vector(factor: NDArray[np.uint16]) -> Floats:
+    """Returns pairs of bf16 in the type of a `Vector`."""
+    return factor.ravel().view(np.float32)
 
 
 def fuse_adapters(
@@ -40,19 +47,19 @@ def fuse_adapters(
     )
 
     def a_values() -> np.ndarray:
-        slots = np.zeros((len(updates), rank, matrix.width), np.float32)
+        slots = np.zeros((len(updates), rank, matrix.width), np.uint16)
         for slot, update in zip(slots, updates.values(), strict=True):
-            slot[: update.rank] = update.a() * signs()
-        return _in_bf16(slots)
+            slot[: update.rank] = _in_bf16(update.a() * signs())
+        return _as_vector(slots)
 
     def b_values() -> np.ndarray:
-        tiles = np.zeros((matrix.tiles, rank // abi.RANK_UNIT, abi.TILE_ROWS, abi.RANK_UNIT), "f4")
+        tiles = np.zeros((matrix.tiles, rank // abi.RANK_UNIT, abi.TILE_ROWS, abi.RANK_UNIT), "u2")
         for first, update in zip(first_tiles, updates.values(), strict=True):
-            b = update.b()
+            b = _in_bf16(update.b())
             padded = np.pad(b, ((0, -len(b) % abi.TILE_ROWS), (0, rank - update.rank)))
             packets = padded.reshape(-1, abi.TILE_ROWS, rank // abi.RANK_UNIT, abi.RANK_UNIT)
             tiles[first :: matrix.tile_stride][: len(packets)] = packets.swapaxes(1, 2)
-        return _in_bf16(tiles)
+        return _as_vector(tiles)
 
     return adapter, {
         adapter.a: Vector(adapter.rows * matrix.width // 2, a_values),

@@ -181,8 +181,12 @@ def upload_weights(
     ]
 
     def during_upload() -> None:
-        for name, vector in plan.vectors.items():
-            stream.write(buffers[name], vector.values().astype(np.float32, copy=False))
+        with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
+            # One thread would take longer over a large adapter than the others over the matrices.
+            apply = pool.map if plan.checkpoint.updates else map
+            computed = apply(lambda vector: vector.values(), plan.vectors.values())
+            for name, values in zip(plan.vectors, computed, strict=True):
+                stream.write(buffers[name], values.astype(np.float32, copy=False))
         overlap()
 
     file.check_unchanged()
