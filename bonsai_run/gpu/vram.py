@@ -121,8 +121,10 @@ def describe_evictions(plan: Plan, card: Card, free: int, need: ContextNeed) -> 
         return ""
     whole = plan.restored()
     needed = sum(vram_needed(whole, card, need.wanted)) + HEADROOM_BYTES
+    items_bytes = need.sequences * plan.sequence.size(_JOB_ITEM_TOKENS)
+    items_need_more = need.sequences > 1 and items_bytes > plan.sequence.size(need.wanted)
     reason = "`compact=on` asks for that"
-    if needed > free:
+    if needed > free and not items_need_more:
         reason = (
             f"{need.wanted} tokens of context would need {gigabytes(needed)} with headroom, "
             f"and {gigabytes(free)} are free; a lower `max_tokens` or `cache_type_k=q4_0` "

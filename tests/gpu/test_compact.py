@@ -17,7 +17,13 @@ from bonsai_run.files.synth import RandomDrafter, RandomModel
 from bonsai_run.gpu import abi
 from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.plan import COMPACT_EVICTIONS, Plan
-from bonsai_run.gpu.vram import HEADROOM_BYTES, PlanChooser, VramUse, vram_needed
+from bonsai_run.gpu.vram import (
+    HEADROOM_BYTES,
+    PlanChooser,
+    VramUse,
+    describe_evictions,
+    vram_needed,
+)
 from bonsai_run.options.sampling import GREEDY
 from bonsai_run.options.settings import MTP
 from tests.support.command import cli
@@ -216,6 +222,13 @@ def test_an_8_gb_card_keeps_the_mtp_block_and_loses_no_context():
         plan.drafter and plan.evicted == PlanChooser(SMALL_CARD).choose(plain, free, need).evicted
     )
     assert not PlanChooser(SMALL_CARD).choose(first, free, need._replace(least=8000)).drafter
+
+
+@pytest.mark.parametrize(("items", "cause"), [(64, "64 items at once"), (2, "16384 tokens")])
+def test_the_cause_of_an_eviction_is_whatever_needs_most(items, cause):
+    free, need = 7_400_000_000, ContextNeed(1, 16384, items)
+    plan = PlanChooser(SMALL_CARD).choose(published_plan("2-27B", packs.PTQ1_0), free, need)
+    assert f"because {cause}" in describe_evictions(plan, SMALL_CARD, free, need)
 
 
 @devices("emulator", "gpu")
