@@ -117,6 +117,15 @@ class SelfTest:
     def _reference_logits(self) -> Floats:
         return _run_tokens(CpuEngine(self._demo), StepPath.PREFILL)[0]
 
+    def _gives_right_logits(self, engine: GpuEngine, path: StepPath) -> bool:
+        try:
+            logits, finds_argmax = _run_tokens(engine, path)
+        except NotFiniteError:
+            return False
+        want = self._reference_logits
+        errors = np.linalg.norm(logits - want, axis=-1) / np.linalg.norm(want, axis=-1)
+        return finds_argmax and bool((errors < _MAX_ERROR).all())
+
     def _run(self, path: StepPath) -> bool | None:
         """Returns whether a path is right, or None if it cannot be run now."""
         rows = _ROWS_OF.get(path, 1)
@@ -130,13 +139,11 @@ class SelfTest:
         with closing(engine):
             if engine.reserve_batch(rows) < rows:
                 return None
-            try:
-                logits, finds_argmax = _run_tokens(engine, path)
-            except NotFiniteError:
-                return False
-        want = self._reference_logits
-        errors = np.linalg.norm(logits - want, axis=-1) / np.linalg.norm(want, axis=-1)
-        return finds_argmax and bool((errors < _MAX_ERROR).all())
+            is_right = self._gives_right_logits(engine, path)
+            if is_right and path is StepPath.WIDE:  # It has a second kernel for attention.
+                engine.always_shares_keys = True
+                return self._gives_right_logits(engine, path)
+            return is_right
 
     def _report(self, path: StepPath) -> str:
         return (

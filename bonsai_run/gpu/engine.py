@@ -88,6 +88,7 @@ class GpuEngine(Engine[GpuSequence]):
 
     max_pending_steps = 4
     base_prefill_tokens = abi.PREFILL_TOKENS
+    always_shares_keys = False  # The self-test sets this, to reach that kernel with short prompts.
 
     def __init__(
         self,
@@ -398,7 +399,7 @@ class GpuEngine(Engine[GpuSequence]):
         self.device.enter()
         run_lengths = Counter(row.sequence for row in rows)
         has_drafts = len(run_lengths) < len(rows)
-        form = StepForm(len(rows), has_drafts, _shares_much(rows))
+        form = StepForm(len(rows), has_drafts, self.always_shares_keys or _shares_much(rows))
         setup_seconds = self.device.setup_seconds
         step = self._step_for(len(rows))
         step.set_up(form)

@@ -65,7 +65,7 @@ def answers(on_device, **settings):
 def test_the_kernels_of_adapters_are_tested_apart(device, cache, monkeypatch):
     assert SelfTest(device).passes(StepPath.PREFILL)
     with monkeypatch.context() as patch:
-        patch.setattr("bonsai_run.gpu.adapter._in_bf16", lambda x: 0 * x.ravel()[::2])
+        patch.setattr("bonsai_run.gpu.adapter._in_bf16", lambda x: np.zeros(x.shape, np.uint16))
         assert not SelfTest(device, with_adapter=True).passes(StepPath.PREFILL)
     assert SelfTest(device).passes(StepPath.PREFILL)
     shutil.rmtree(cache)
@@ -93,6 +93,19 @@ def test_a_wrong_path_is_avoided(faulty, device, on_device, monkeypatch):
     with collecting_warnings() as warnings:
         assert answers(on_device) == want
     assert faulty not in used and f"failed its self-test in {faulty}" in "".join(warnings)
+
+
+@devices("emulator", "gpu")
+@pytest.mark.parametrize("kernel", ["wide.attend_splits", "wide.attend_shared"])
+def test_a_fault_in_either_kernel_of_wide_attention_is_caught(kernel, device, monkeypatch):
+    launch = device.launch
+
+    def launch_the_others(job, stream):
+        if job.kernel != kernel:
+            launch(job, stream)
+
+    monkeypatch.setattr(device, "launch", launch_the_others)
+    assert not SelfTest(device).passes(StepPath.WIDE)
 
 
 @devices("emulator", "gpu")
