@@ -334,6 +334,7 @@ class GenerationQueue:
         """Keeps a step's worth of items waiting, without making the GPU wait for the tokenizer."""
         unstarted = self._unstarted
         deadline = time.perf_counter() + _TOKENISING_SECONDS
+        self._consumer.has_backlog = False
         while unstarted and (unstarted[0].has_sequence or unstarted[0].is_done):
             unstarted.popleft()
         while len(unstarted) < WIDE_ROWS and len(self.unreported) < _MAX_UNREPORTED:
@@ -346,6 +347,7 @@ class GenerationQueue:
             if not generation.task.is_done:
                 unstarted += (sample.task for sample in generation.all_samples)
             if len(unstarted) >= 2 and time.perf_counter() > deadline:
+                self._consumer.has_backlog = True
                 return
 
     def __iter__(self) -> Iterator[Generation]:

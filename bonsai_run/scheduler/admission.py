@@ -226,6 +226,9 @@ class Admission:
                 continue
             if not self._has_row_for_another(active):
                 return
+            # Which snapshots it needs depends on the next prompt, which is only a step away.
+            if entry.consumer.has_backlog and entry is self.waiting[-1]:
+                return
             # Waiting for another task's snapshot is quicker than prefilling the same tokens.
             prompt = entry.task.reusable_prompt
             if any(other.cached and other.cached.will_serve(prompt) for other in active):

@@ -43,6 +43,7 @@ class Consumer:
 
     parallel: int | None = None  # The most of its tasks that may run at once.
     expects_others: bool = False  # If set, its tasks take memory only as they grow.
+    has_backlog: bool = False  # If set, it broke off adding tasks to let a step run.
     pause_at_step: int = 0  # From this step on, its tasks wait for it to ask again.
     thread: int = 0  # The thread that asked last.
 

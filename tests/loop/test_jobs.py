@@ -23,7 +23,7 @@ from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.fit import fit_geometry, total_size
 from bonsai_run.gpu.wide import wide_sizes
 from bonsai_run.options.settings import MTP
-from bonsai_run.scheduler.prefix_cache import PrefixCache
+from bonsai_run.scheduler.prefix_cache import CachedSequence, PrefixCache
 from bonsai_run.scheduler.task import Consumer, Task
 from tests.support.command import ANSWER, COMMAND, CPU, ENVIRONMENT, QUESTION, as_lines, batch, cli
 from tests.support.devices import GPUS, devices
@@ -128,6 +128,20 @@ def test_spare_rows_go_to_drafts(name, device, on_device, tmp_path):
 def test_parallel_limits_the_lines(device, on_device, most_open):
     check_batch("demo", on_device, lines_of([[1], [2], [3], [4]], [9] * 4), parallel=2)
     assert most_open[0] == 2
+
+
+def test_a_slow_tokenizer_causes_no_more_snapshots(monkeypatch):
+    lines = lines_of([[first, *TOKENS[:40]] for first in range(8)], [1] * 8)
+    taken = record_calls(monkeypatch, CachedSequence, "take_snapshot", id)
+
+    def count_snapshots(seconds_between_steps):
+        monkeypatch.setattr("bonsai_run.generate._TOKENISING_SECONDS", seconds_between_steps)
+        taken.clear()
+        with bonsai_run.load("demo", device="cpu") as model:
+            assert not any(generation.error for generation in model.generate_many(lines))
+        return len(taken)
+
+    assert count_snapshots(0) == count_snapshots(60) == 1  # Only the last line's.
 
 
 @pytest.mark.parametrize("sequences", [1, 2])
