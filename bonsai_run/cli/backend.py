@@ -1,7 +1,7 @@
 """The backend that works on a model in this process. It touches no streams or files."""
 
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from bonsai_run.cli.frontend import AnswerFrontend, AnswerOutcome, Description, JobFrontend
 from bonsai_run.cli.loading import in_gigabytes
@@ -61,8 +61,8 @@ class ModelBackend:
         def on_logits(rows: Floats) -> None:
             frontend.logits(rows.shape[1], rows.tobytes())
 
-        request = replace(
-            request, on_reasoning=frontend.thinking, on_logits=on_logits if wants_logits else None
+        request = request.changed(
+            on_reasoning=frontend.thinking, on_logits=on_logits if wants_logits else None
         )
         generation = self._model.start(
             request,

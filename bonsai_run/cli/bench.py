@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -224,7 +224,7 @@ def measure_drafting(
     def per_token(with_ngram: bool, count: int, sequences: list[Sequence], seed: int) -> float:
         tasks = []
         for index, sequence in enumerate(sequences):
-            params = SampleParams(replace(sampling, seed=seed * len(sequences) + index))
+            params = SampleParams(sampling.changed(seed=seed * len(sequences) + index))
             task = Task([anchor], FixedLength(count), params, sequence=sequence, decodes=True)
             if with_ngram:
                 task.drafters = drafters.ngram_drafters()

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bonsai_run import system
@@ -87,7 +86,7 @@ def find_files(given: Json, settings: Settings, console: Console) -> tuple[str, 
         path = str(download(source.repo, console.is_live, source.hub_file))
     if source.draft_repo:
         drafter = download(source.draft_repo, console.is_live, is_drafter=True)
-        settings = replace(settings, speculation=replace(settings.speculation, draft_model=drafter))
+        settings = settings.changed(speculation=settings.speculation.changed(draft_model=drafter))
     return path, settings
 
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -213,7 +212,7 @@ def _read_options(given: Json) -> RunOptions:
     if options.resume and options.each:  # On the second run, a glob may list the output file too.
         output_inode = output.inode_of(str(options.output))
         inputs = tuple(name for name in options.each if output.inode_of(name) != output_inode)
-        options = replace(options, each=inputs or options.each)
+        options = options.changed(each=inputs or options.each)
     return options
 
 

@@ -1,6 +1,5 @@
 """Turns a job's items into requests."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from bonsai_run.cli.frontend import Item
@@ -48,7 +47,7 @@ class ItemReader:
             return self._shared.with_options({"prompt": self._template.render(row)})
         # A raw prompt's control tokens are parsed, but those in a row's values must stay text.
         prompt = self._template.render(row, lambda value: self._tokenizer.escape(value, tags=True))
-        return replace(self._shared.with_options({"prompt": prompt}), has_escaped_prompt=True)
+        return self._shared.with_options({"prompt": prompt}).changed(has_escaped_prompt=True)
 
     def read(self, item: Item) -> ItemRequest:
         if item.failure:

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from bonsai_run.cli.frontend import Item, ItemOutcome, JobFrontend, NoItem
 from bonsai_run.cli.parser import keywords_in, with_flags
@@ -24,7 +24,7 @@ def job_identity(model: Model, shared: Request, source: str) -> str:
     release with more options gives the same text.
     """
     checkpoint, settings = model.checkpoint, model.settings
-    request = replace(shared, max_tokens=None).with_model_defaults(checkpoint.metadata)
+    request = shared.changed(max_tokens=None).with_model_defaults(checkpoint.metadata)
     seed = request.sampling.seed if "seed" in request.given else -1
     options = request.non_defaults()
     options["sampling"] = request.sampling.non_defaults() | {"seed": seed}

@@ -7,6 +7,7 @@ and its help. This module imports nothing heavy, so that `--help` is quick.
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from functools import cache
@@ -232,12 +233,30 @@ class Declared:
     """The base of a frozen dataclass whose fields are options. It checks and normalises them."""
 
     def __post_init__(self) -> None:
-        for name, declared in options_of(type(self)).items():
-            value = getattr(self, name)
-            default = getattr(type(self), name)
-            if value is not default:
-                normalised = default if value is None else declared.normalise(name, value)
+        self._normalise(vars(self))
+        self._check()
+
+    def _normalise(self, values: Json) -> None:
+        options = options_of(type(self))
+        for name, value in values.items():
+            if name in options and value is not (default := getattr(type(self), name)):
+                normalised = default if value is None else options[name].normalise(name, value)
                 object.__setattr__(self, name, normalised)
+
+    def _check(self) -> None:
+        """Raises a UsageError if options that are each of the right type do not go together."""
+
+    def changed(self, **changes: Any) -> Self:
+        """Returns a copy with these changes. It is far quicker than `dataclasses.replace`.
+
+        That would normalise every option again, for each of a job's items.
+        """
+        assert changes.keys() <= vars(self).keys()
+        result = copy(self)
+        vars(result).update(changes)
+        result._normalise(changes)
+        result._check()
+        return result
 
     def non_defaults(self) -> Json:
         """Returns the options whose values differ from their defaults."""

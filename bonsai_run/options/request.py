@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -174,8 +174,7 @@ class Request(Declared):
     has_auto_temperature: bool = False
     has_escaped_prompt: bool = False  # True if parts of a raw prompt are marked as plain text.
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
         check_text(self.reasoning_effort or "", "`reasoning_effort`")
         for text in self.choices or ():
             check_text(text, "a choice")
@@ -234,11 +233,11 @@ class Request(Declared):
             given -= {"seed"}
         if sampling_changes:
             sampling = changes.get("sampling", self.sampling)
-            changes["sampling"] = replace(sampling, **sampling_changes)
+            changes["sampling"] = sampling.changed(**sampling_changes)
 
         if is_from_line:
             changes["line_keys"] = frozenset(keywords)
-        return replace(self, given=frozenset(given), **changes)
+        return self.changed(given=frozenset(given), **changes)
 
     def with_model_defaults(self, metadata: Mapping[str, Any]) -> Self:
         """Returns a copy whose sampling takes the file's advice and a new seed where not given."""
@@ -252,14 +251,14 @@ class Request(Declared):
         if self.has_auto_temperature:
             advised = _advice(metadata, "temp", float, 100)
             changes["temperature"] = _AUTO_TEMPERATURE if advised is None else advised
-        return replace(self, sampling=replace(self.sampling, **changes))
+        return self.changed(sampling=self.sampling.changed(**changes))
 
     def for_sample(self, index: int) -> Self:
         """Returns the request of one of the `n` answers, after `with_model_defaults`."""
         if not index:
             return self
-        sampling = replace(self.sampling, seed=(self.sampling.seed + index) % (1 << 64))
-        return replace(self, sampling=sampling, on_reasoning=None, prompt_logprobs=None)
+        sampling = self.sampling.changed(seed=(self.sampling.seed + index) % (1 << 64))
+        return self.changed(sampling=sampling, on_reasoning=None, prompt_logprobs=None)
 
     def check_samples(self) -> None:
         if self.n > 1 and not (self.sampling.temperature or self.has_auto_temperature):

@@ -92,8 +92,7 @@ class Speculation(Declared):
         "End a draft model's draft before a token that is less likely than this. Default: 0.",
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
         if not set(self.types) <= set(_SPECULATION_TYPES):
             raise UsageError(f"`types` takes a list of {', '.join(_SPECULATION_TYPES)}")
         models = set(self.types) & DRAFT_MODELS
@@ -170,8 +169,7 @@ class Settings(Declared):
         False, FLAG, "--prompt-cache-ro", "Read the prompt cache, but never write it."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
         gpu_index(self.device)  # This refuses a name that is no device's.
         if self.kv_mean_center is not None and self.cache_type_k != "q4_0":
             raise UsageError("`kv_mean_center` is for 4-bit keys; add `cache_type_k=q4_0`")

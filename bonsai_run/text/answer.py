@@ -57,7 +57,7 @@ def _seeded_by_prompt(sampling: Sampling, prompt: list[int]) -> Sampling:
     if not sampling.temperature:
         return sampling
     digest = hashlib.sha256(sampling.seed.to_bytes(8, "little") + array("i", prompt).tobytes())
-    return replace(sampling, seed=int.from_bytes(digest.digest()[:8], "little"))
+    return sampling.changed(seed=int.from_bytes(digest.digest()[:8], "little"))
 
 
 class Answer:

@@ -51,8 +51,7 @@ def _escaped(request: Request, tokenizer: Tokenizer) -> Request:
         reasoning = request.reasoning
         if reasoning is None:
             reasoning = variables.get("enable_thinking")
-        request = replace(
-            request,
+        request = request.changed(
             messages=messages.escaped_messages(request.messages, tokenizer),
             tools=messages.escaped_tools(request.tools, tokenizer),
             template_kwargs=variables,
@@ -62,8 +61,7 @@ def _escaped(request: Request, tokenizer: Tokenizer) -> Request:
     def escape(text: str, what: str, tags: bool) -> str:
         return tokenizer.escape(check_text(text, what), tags)
 
-    return replace(
-        request,
+    return request.changed(
         prompt=escape(str(request.prompt), "the prompt", tags=True),
         system=request.system and escape(request.system, "the system prompt", tags=False),
         documents=[escape(text, "a document", tags=True) for text in request.documents],
@@ -91,13 +89,13 @@ def _with_nearest_effort(request: Request, source: str) -> Request:
         return request
     if "reasoning_effort" not in source:
         reasoning = request.reasoning is not False
-        return replace(request, reasoning_effort=None, reasoning=reasoning)
+        return request.changed(reasoning_effort=None, reasoning=reasoning)
     wanted = _EFFORTS.index(request.reasoning_effort)
     known = [rank for rank, level in enumerate(_EFFORTS) if re.search(f"['\"]{level}['\"]", source)]
     if len(known) < 2:  # The template passes the level on, and at most names a default.
         return request
     nearest = min(known, key=lambda rank: (abs(rank - wanted), -rank))
-    return replace(request, reasoning_effort=_EFFORTS[nearest])
+    return request.changed(reasoning_effort=_EFFORTS[nearest])
 
 
 def _teaches_calls_in_tags(request: Request, rendered: str) -> bool:
@@ -129,10 +127,10 @@ def _split_begun_message(request: Request) -> tuple[Request, Json]:
     if last["content"] and request.is_constrained:
         raise UsageError("an answer that is continued cannot be constrained")
     if last["content"] or last.get("reasoning_content"):
-        return replace(request, messages=[*earlier, last]), last
+        return request.changed(messages=[*earlier, last]), last
     if not earlier:
         raise UsageError("the prompt is empty")
-    return replace(request, messages=earlier), {}
+    return request.changed(messages=earlier), {}
 
 
 def _turn_starts(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
