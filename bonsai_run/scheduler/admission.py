@@ -230,8 +230,8 @@ class Admission:
             if entry.consumer.has_backlog and entry is self.waiting[-1]:
                 return
             # Waiting for another task's snapshot is quicker than prefilling the same tokens.
-            prompt = entry.task.reusable_prompt
-            if any(other.cached and other.cached.will_serve(prompt) for other in active):
+            sources = (other.cached for other in active if other.cached)
+            if any(source.will_serve(entry.task.reusable_prompt) for source in sources):
                 return
             try:
                 self._start_with_evictions(entry, rows=len(active) + 1)
