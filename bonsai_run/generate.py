@@ -320,9 +320,9 @@ class GenerationQueue:
         self._is_exhausted = False
         self._source_failure: Exception | None = None  # It is raised after the items before it.
 
-    def _next_from_source(self) -> Generation | None:
+    def _next_from_source(self, wait: bool) -> Generation | None:
         try:
-            return self._source(not self.unreported)
+            return self._source(wait)
         except StopIteration:
             self._is_exhausted = True
         except Exception as error:
@@ -330,15 +330,19 @@ class GenerationQueue:
             self._source_failure = error
         return None
 
-    def _read_ahead(self) -> None:
-        """Keeps a step's worth of items waiting, without making the GPU wait for the tokenizer."""
+    def read_ahead(self, seconds: float, may_wait: bool) -> None:
+        """Keeps a step's worth of items waiting, but stops after `seconds` once some are.
+
+        With `may_wait`, it waits for an item to arrive if the job has nothing else to do.
+        """
         unstarted = self._unstarted
-        deadline = time.perf_counter() + _TOKENISING_SECONDS
+        deadline = time.perf_counter() + seconds
         self._consumer.has_backlog = False
         while unstarted and (unstarted[0].has_sequence or unstarted[0].is_done):
             unstarted.popleft()
         while len(unstarted) < WIDE_ROWS and len(self.unreported) < _MAX_UNREPORTED:
-            generation = None if self._is_exhausted else self._next_from_source()
+            wait = may_wait and not self.unreported
+            generation = None if self._is_exhausted else self._next_from_source(wait)
             if not generation:
                 return
             generation.schedule(self._scheduler, self._consumer)
@@ -353,7 +357,7 @@ class GenerationQueue:
     def __iter__(self) -> Iterator[Generation]:
         unreported = self.unreported
         while unreported or not self._is_exhausted:
-            self._read_ahead()
+            self.read_ahead(_TOKENISING_SECONDS, may_wait=True)
             if unreported and not all(each.task.is_done for each in unreported[0].all_samples):
                 self._scheduler.advance(self._consumer)
                 self.on_step()

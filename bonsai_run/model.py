@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from bonsai_run.engine import WIDE_ROWS, ContextNeed, Progress, Vram, ignore
 from bonsai_run.errors import BonsaiError, Json, OutOfMemoryError, UsageError, message_of
@@ -28,8 +28,11 @@ if TYPE_CHECKING:
     from bonsai_run.scoring import Score
 
 LONG_TEXT = 20_000  # From this many characters, tokenising is worth hiding behind the upload.
+_SHORT_UPLOAD_SECONDS = 0.1  # Few uploads are quicker, so work of this length delays few jobs.
 _MAX_MEAN_TOKEN_LENGTH = 8  # Few texts have more characters than this to a token.
 _USUAL_TOKEN_LENGTH = 4
+
+T = TypeVar("T")
 
 
 def _find_model(path: FilePath | None, hf_repo: str | None) -> FilePath:
@@ -187,11 +190,20 @@ class Model:
             generation.task.fail(BonsaiError(message_of(error)))
             return generation
 
+    def _load_during(self, work: Callable[[], T], need: ContextNeed, progress: Progress) -> T:
+        """Loads the weights, does the work while they upload, and returns the work's result."""
+        work_once = cache(work)
+        try:
+            self.scheduler.load(need, progress, overlap=work_once)
+        except OutOfMemoryError:
+            work_once()  # If the request itself is refused, that is the more useful message.
+            raise
+        return work_once()
+
     def _prepare_while_loading(
         self, request: Request, progress: Progress, snapshots: SnapshotPolicy
     ) -> Generation:
         """Tokenises while the weights upload. Doing it first would delay the upload."""
-        prepare_once = cache(partial(self.prepare, request, progress, snapshots))
         fewest_prompt_tokens = request.text_length // _MAX_MEAN_TOKEN_LENGTH
         wanted = min(fewest_prompt_tokens + request.token_limit, self.context)
         need = ContextNeed(
@@ -200,12 +212,8 @@ class Model:
             min(request.n, WIDE_ROWS),
             likely_prompt=request.text_length // _USUAL_TOKEN_LENGTH,
         )
-        try:
-            self.scheduler.load(need, progress, overlap=prepare_once)
-        except OutOfMemoryError:
-            prepare_once()  # If the request itself is refused, that is the more useful message.
-            raise
-        return prepare_once()
+        prepare = partial(self.prepare, request, progress, snapshots)
+        return self._load_during(prepare, need, progress)
 
     def start(
         self,
@@ -237,18 +245,33 @@ class Model:
         source: GenerationSource,
         parallel: int | None,
         progress: Progress = ignore,
+        while_loading: bool = False,
     ) -> GenerationQueue:
         """Loads the weights for a job, and returns the queue that runs its items.
 
         What would fail every item fails once, here: a bad schema or template, or too little VRAM.
+        With `while_loading`, the first items are tokenised during the upload. That holds the step
+        lock, so the source must then neither block nor use this model's engine.
         """
-        check_template(shared, self.tokenizer)
-        rules_of(shared)
+        queue = GenerationQueue(self.scheduler, source, Consumer(parallel, expects_others=True))
+
+        def check_shared() -> None:
+            check_template(shared, self.tokenizer)
+            rules_of(shared)
+
+        def read_first_items() -> None:
+            check_shared()
+            queue.read_ahead(_SHORT_UPLOAD_SECONDS, may_wait=False)
+
         sequences = min(parallel or WIDE_ROWS, WIDE_ROWS)
         shared_tokens = min(shared.text_length // _USUAL_TOKEN_LENGTH, self.context)
         need = ContextNeed(1, min(DEFAULT_TOKENS, self.context), sequences, shared_tokens)
-        self.scheduler.load(need, progress)
-        return GenerationQueue(self.scheduler, source, Consumer(parallel, expects_others=True))
+        if while_loading:
+            self._load_during(read_first_items, need, progress)
+        else:
+            check_shared()
+            self.scheduler.load(need, progress)
+        return queue
 
 
 load = Model

@@ -110,7 +110,14 @@ class ModelBackend:
         runner = ItemRunner(model, frontend, shared, source)
         if has_output_file:
             frontend.resume(job_identity(model, shared, source))
-        queue = model.start_many(shared, runner.next_generation, parallel, frontend.progress)
+        # A kept model gets its items from another process, which may be slow to answer.
+        queue = model.start_many(
+            shared,
+            runner.next_generation,
+            parallel,
+            frontend.progress,
+            while_loading=not self._is_kept,
+        )
         with closing(queue):
             sampling = shared.with_model_defaults(model.checkpoint.metadata).sampling
             frontend.ready(self._describe(sampling))

@@ -37,7 +37,7 @@ class DryRun:
         parallel: int | None,
         has_output_file: bool,
     ) -> None:
-        reader = ItemReader(shared, source, self._model.tokenizer)
+        reader = ItemReader(shared, source, self._model)
         frontend.ready(Description(str(self._model.checkpoint.path), "a dry run"))
         while not isinstance(item := frontend.next_item(True), NoItem):
             error = None

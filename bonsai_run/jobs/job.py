@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from bonsai_run import system
@@ -90,10 +91,13 @@ class Job:
         self._items_to_run = self._file.items_to_run(self._items_to_run, job_identity)
         self._is_file_checked = True
 
-    def ready(self, description: Description) -> None:
+    @cached_property
+    def _prefetcher(self) -> Prefetcher:
         inputs = [self._list_file] if self._list_file else self._options.each
         may_block = not all(map(items.is_regular_file, inputs))
-        self._prefetcher = Prefetcher(self._items_to_run, may_block)
+        return Prefetcher(self._items_to_run, may_block)
+
+    def ready(self, description: Description) -> None:
         unit = {"each": "files", "rows": "rows"}.get(self._options.source, "lines")
         kept = self._file.kept_count if self._file else 0
         self._progress = JobProgress(unit, self._count_items(), kept)

@@ -1,5 +1,6 @@
 """Turns a job's items into requests."""
 
+from functools import partial
 from typing import NamedTuple
 
 from bonsai_run.cli.frontend import Item
@@ -7,9 +8,9 @@ from bonsai_run.errors import BonsaiError, check_text
 from bonsai_run.jobs import openai
 from bonsai_run.jobs.items import is_blank, parse_line, parse_row
 from bonsai_run.jobs.labels import is_openai_line
+from bonsai_run.model import Model
 from bonsai_run.options.batch_line import request_for_line
 from bonsai_run.options.request import Request
-from bonsai_run.text.tokenizer import Tokenizer
 
 
 class ItemRequest(NamedTuple):
@@ -20,10 +21,10 @@ class ItemRequest(NamedTuple):
 class ItemReader:
     """Reads the items of one job. `source` names the option that gave them."""
 
-    def __init__(self, shared: Request, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, shared: Request, source: str, model: Model) -> None:
         self._shared = shared
         self._source = source
-        self._tokenizer = tokenizer
+        self._model = model
         if source == "rows":
             from bonsai_run.text.row_template import RowTemplate
 
@@ -46,7 +47,7 @@ class ItemReader:
         if not self._shared.raw:
             return self._shared.with_options({"prompt": self._template.render(row)})
         # A raw prompt's control tokens are parsed, but those in a row's values must stay text.
-        prompt = self._template.render(row, lambda value: self._tokenizer.escape(value, tags=True))
+        prompt = self._template.render(row, partial(self._model.tokenizer.escape, tags=True))
         return self._shared.with_options({"prompt": prompt}).changed(has_escaped_prompt=True)
 
     def read(self, item: Item) -> ItemRequest:

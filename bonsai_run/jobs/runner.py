@@ -53,7 +53,7 @@ class ItemRunner:
         self._model = model
         self._frontend = frontend
         self._source = source
-        self._reader = ItemReader(shared, source, model.tokenizer)
+        self._reader = ItemReader(shared, source, model)
         self._shared_keywords = keywords_in(str(shared))
         self._unreported: dict[Generation, _Unreported] = {}
 

@@ -18,6 +18,7 @@ from bonsai_run.files.synth import SHAPES
 from bonsai_run.gpu import build, driver, fit
 from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.vram import SLACK_BYTES, VramUse, vram_needed
+from bonsai_run.options.request import Request
 from bonsai_run.options.settings import Speculation
 from tests.support.devices import devices, engine_for
 from tests.support.drafters import DRAFTERS
@@ -176,6 +177,23 @@ def test_a_long_text_is_tokenised_during_the_upload(device, monkeypatch):
     with model.load("demo", context=2) as demo, pytest.raises(BonsaiError, match="the prompt has"):
         demo.generate("Hello")
     assert overlapped == [True] and not card.allocations
+
+
+@devices("emulator")
+def test_a_job_reads_the_items_that_have_arrived_during_the_upload(device, on_device):
+    prompts, asked = [[1], None, [2]], []
+
+    def next_generation(wait):
+        asked.append((demo.scheduler.engine is None, wait))
+        if not prompts:
+            raise StopIteration
+        prompt = prompts.pop(0)
+        return prompt and demo.prepare(Request(prompt=prompt, max_tokens=1))
+
+    with model.load("demo", device=on_device) as demo:
+        done = list(demo.start_many(Request(), next_generation, None, while_loading=True))
+    assert asked[:2] == [(True, False)] * 2
+    assert [(each.prompt_tokens, len(each.tokens)) for each in done] == [([1], 1), ([2], 1)]
 
 
 def test_cuda_folder_holds_no_python():
