@@ -283,9 +283,10 @@ def test_limits_hold_in_the_middle_of_a_draft(limit, demo, tmp_path):
     assert results[0] == results[1] and result["timings"]["draft_n"] > 0
 
 
-def test_the_table_lasts_across_batch_lines_and_runs(demo, tmp_path):
+def test_the_table_lasts_across_batch_lines_and_runs(tmp_path):
+    """It runs on the CPU. On a GPU, the steps' times decide how soon the demo's drafts pause."""
     options = (
-        *demo,
+        *CPU,
         "--spec-type",
         "ngram-mod",
         "--lookup-cache",
