@@ -367,6 +367,7 @@ class GpuEngine(Engine[GpuSequence]):
             self.plan,
             self.buffers,
             self.mailboxes,
+            self._timer,
             head,
             passes.buffers["activations"],
             sequences,

@@ -62,6 +62,7 @@ class PendingPrefill:
     plan: Plan
     buffers: Buffers
     mailboxes: Mailboxes
+    timer: StepTimer
     head: list[Launch]  # These leave a row in `logits` for each of the sequences.
     logits: Buffer
     sequences: list[GpuSequence]
@@ -85,6 +86,7 @@ class PendingPrefill:
 
     def collect(self) -> list[Sampled | None]:
         results = self._mailbox.collect(self.params, [None] * len(self.params))
+        self.timer.collect(None)
         if self.score_board:
             self.score_board.deliver()
         for sequence, params, sampled in zip(self.sequences, self.params, results, strict=True):

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from bonsai_run.gpu.memory import Stream
 from bonsai_run.timing import StepKind, StepTimes, Work
 
+# A longer wait is a pause of the caller's. Counting it would turn drafts off for later answers too.
+_MAX_HOST_DELAY_SECONDS = 0.02
+
 
 class Timing(NamedTuple):
     """A step that is being timed between two events."""
@@ -31,6 +34,13 @@ class StepTimer:
             return self._spare_events.pop()
         return self._stream.adopt(self._device.event(is_timed=True))
 
+    def _hosts_delay(self) -> float:
+        """Returns how long the device has waited for the host to prepare this step."""
+        if self._idle_since is None:
+            return 0.0
+        seconds = time.perf_counter() - self._idle_since
+        return seconds if seconds < _MAX_HOST_DELAY_SECONDS else 0.0
+
     def start(self, kind: StepKind, is_warm: bool) -> Timing | None:
         """Starts timing a step if one of its kind is due.
 
@@ -39,10 +49,8 @@ class StepTimer:
         if not self._times.is_due(kind):
             return None
         # Plain steps are queued ahead, but drafts need the tokens of the step before.
-        idle_seconds = 0.0
-        if kind.work is not Work.PLAIN and is_warm and self._idle_since is not None:
-            idle_seconds = time.perf_counter() - self._idle_since
-        timing = Timing(kind, self._event(), self._event(), idle_seconds)
+        delay = self._hosts_delay() if kind.work is not Work.PLAIN and is_warm else 0.0
+        timing = Timing(kind, self._event(), self._event(), delay)
         self._device.record(timing.start, self._stream.handle)
         return timing
 
@@ -51,7 +59,7 @@ class StepTimer:
             self._device.record(timing.end, self._stream.handle)
 
     def collect(self, timing: Timing | None) -> None:
-        """Takes note that a step has ended, and of its time if it was timed."""
+        """Takes note that a step or a pass has ended, and of its time if it was timed."""
         self._idle_since = time.perf_counter()
         if timing:
             seconds = self._device.seconds_between(timing.start, timing.end)

@@ -8,6 +8,7 @@ from bonsai_run.files import packs
 from bonsai_run.files.checkpoint import open_checkpoint
 from bonsai_run.files.synth import RandomModel
 from bonsai_run.gpu.pending import PendingPrefill
+from bonsai_run.gpu.timer import StepTimer
 from bonsai_run.options.sampling import Sampling
 from tests.support.devices import devices, engine_for
 from tests.support.loop import submit
@@ -143,6 +144,7 @@ def test_device_draws_as_numpy_does(device, vocabulary, tmp_path):
                 engine.plan,
                 buffers,
                 engine.mailboxes,
+                StepTimer(stream, engine.times),
                 [],
                 buffers["activations"],
                 [sequence],

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import closing
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -138,6 +139,30 @@ def test_lines_that_only_just_need_a_wider_step_take_turns(lines, width, simulat
     engine = simulated(H100)
     monkeypatch.setattr(engine, "reserve_batch", lambda rows: rows)
     assert answer(engine, lines, 64).widths.most_common(1)[0][0] == width
+
+
+@devices("emulator")
+@pytest.mark.parametrize(
+    ("between_answers", "before_drafts", "milliseconds"), [(0, 0.002, 3), (0.005, 0, 1), (0, 60, 1)]
+)
+def test_a_round_costs_the_hosts_delay_but_not_a_callers_pause(
+    between_answers, before_drafts, milliseconds, device, checkpoint_of, monkeypatch
+):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr("bonsai_run.gpu.timer.time", clock)
+    monkeypatch.setattr(device, "can_time", True)
+    monkeypatch.setattr(device, "seconds_between", lambda *_: 0.001, raising=False)
+
+    class SlowDrafter(FreeDrafter):
+        def draft(self, history, limit, room, costs):
+            clock.now += before_drafts
+            return [0]
+
+    with closing(GpuEngine(device, Plan(checkpoint_of("qwen3-Q1_0")))) as engine:
+        run(engine, task_on(engine.open_sequence(16), [1], 2))
+        clock.now += between_answers
+        run(engine, task_on(engine.open_sequence(16), [1], 3, drafters=[SlowDrafter()]))
+        assert engine.times.seconds(Work.VERIFY, 2, 0) == pytest.approx(milliseconds / 1000)
 
 
 @devices("gpu", "gpu-70-28")

@@ -85,7 +85,7 @@ class EmulatedDevice:
         self.architecture = architecture
         self.card, self.vram, self.allocations = card, vram, {}
 
-    def _nothing(self, *_):
+    def _nothing(self, *_, **__):
         pass
 
     enter = close = drain = synchronize = record = wait = stream = event = _nothing
