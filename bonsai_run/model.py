@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 LONG_TEXT = 20_000  # From this many characters, tokenising is worth hiding behind the upload.
 _SHORT_UPLOAD_SECONDS = 0.1  # Few uploads are quicker, so work of this length delays few jobs.
 _MAX_MEAN_TOKEN_LENGTH = 8  # Few texts have more characters than this to a token.
-_USUAL_TOKEN_LENGTH = 4
 
 T = TypeVar("T")
 
@@ -210,7 +209,7 @@ class Model:
             1,
             wanted,
             min(request.n, WIDE_ROWS),
-            likely_prompt=request.text_length // _USUAL_TOKEN_LENGTH,
+            likely_prompt=request.likely_tokens,
         )
         prepare = partial(self.prepare, request, progress, snapshots)
         return self._load_during(prepare, need, progress)
@@ -264,7 +263,7 @@ class Model:
             queue.read_ahead(_SHORT_UPLOAD_SECONDS, may_wait=False)
 
         sequences = min(parallel or WIDE_ROWS, WIDE_ROWS)
-        shared_tokens = min(shared.text_length // _USUAL_TOKEN_LENGTH, self.context)
+        shared_tokens = min(shared.likely_tokens, self.context)
         need = ContextNeed(1, min(DEFAULT_TOKENS, self.context), sequences, shared_tokens)
         if while_loading:
             self._load_during(read_first_items, need, progress)

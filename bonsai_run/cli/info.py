@@ -11,8 +11,8 @@ from bonsai_run.cli.subcommands import InfoOptions
 from bonsai_run.engine import WIDE_ROWS, ContextNeed, KvType, KvTypes
 from bonsai_run.errors import BonsaiError, Json, NoGpuError
 from bonsai_run.files.checkpoint import Checkpoint
-from bonsai_run.gpu import fit, wide
-from bonsai_run.gpu.abi import STEP_ROWS, Card
+from bonsai_run.gpu import fit
+from bonsai_run.gpu.abi import Card
 from bonsai_run.gpu.plan import COMPACT_EVICTIONS, Plan
 from bonsai_run.gpu.vram import HEADROOM_BYTES, PlanChooser, VramUse, gigabytes, vram_needed
 from bonsai_run.loader import open_device
@@ -47,13 +47,9 @@ def _facts(checkpoint: Checkpoint, kv: KvTypes, context: int, compact: bool) -> 
 
 
 def _items_at_once(plan: Plan, free: int, context: int) -> int:
-    geometry = fit.fit_geometry(plan, _CARD)
     room = free - VramUse(plan, _CARD).with_headroom(context) + plan.sequence.size(context)
     for items in range(WIDE_ROWS, 0, -1):
-        needed = items * plan.sequence.size(context)
-        if items > STEP_ROWS:
-            needed += fit.total_size(wide.wide_sizes(plan, geometry, wide.width_for(items)))
-        if needed <= room:
+        if items * plan.sequence.size(context) + fit.wide_bytes(plan, _CARD, items) <= room:
             return items
     return 0
 

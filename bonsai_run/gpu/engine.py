@@ -28,7 +28,7 @@ from bonsai_run.engine import (
 from bonsai_run.errors import BonsaiError, NotFiniteError, OutOfMemoryError
 from bonsai_run.eviction import Eviction
 from bonsai_run.files.packs import Floats
-from bonsai_run.gpu import abi, encode, fit, wide
+from bonsai_run.gpu import abi, encode, fit
 from bonsai_run.gpu.abi import Buffer, Buffers, Launch
 from bonsai_run.gpu.drafter import GpuDrafter, load_drafter
 from bonsai_run.gpu.folding import choose_folded
@@ -244,7 +244,7 @@ class GpuEngine(Engine[GpuSequence]):
     def reserve_batch(self, rows: int) -> int:
         if rows <= self.base_batch_rows or not self._may_go_wide:
             return self.base_batch_rows
-        width = wide.width_for(rows)
+        width = fit.width_for(rows)
         if self._wide and width <= self._wide.rows:
             return width
         # New buffers need new graphs, so a card with plenty of room takes the widest at once.
@@ -256,10 +256,10 @@ class GpuEngine(Engine[GpuSequence]):
                 self.release_batch(0)
                 self._wide = wider
                 return width
-        return self.reserve_batch(width // 2) if width > wide.WIDTHS[0] else self.base_batch_rows
+        return self.reserve_batch(width // 2) if width > fit.WIDTHS[0] else self.base_batch_rows
 
     def release_batch(self, rows: int) -> bool:
-        needed = wide.width_for(rows) if rows > self.base_batch_rows else 0
+        needed = fit.width_for(rows) if rows > self.base_batch_rows else 0
         if not self._wide or self._wide.rows <= needed:
             return False
         self._wide.close()

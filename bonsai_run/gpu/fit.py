@@ -10,6 +10,7 @@ from bonsai_run.gpu.layers import Layers
 from bonsai_run.gpu.ops import FusedMatrix, Handoff
 from bonsai_run.gpu.plan import Plan
 
+WIDTHS = (16, 32, abi.WIDE_ROWS)  # A wide step is padded to one of these counts of rows.
 PASS_K_SLICES = 3  # A pass has room for this many split-K slices of each token's residual.
 ROWS_SIZES = {  # The buffers that all rows of a step share.
     "arrivals": 4,
@@ -198,6 +199,41 @@ def step_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
         "strips": 8 * len(plan.sequence.strips),
         "rows": abi.STEP_ROWS * total_size(one_token) + total_size(ROWS_SIZES),
     }
+
+
+def width_for(rows: int) -> int:
+    """Returns the narrowest width that holds these rows, or else the widest."""
+    return next((width for width in WIDTHS if width >= rows), WIDTHS[-1])
+
+
+def wide_token_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
+    """Returns `token_sizes` for a token of a wide step."""
+    config = plan.config
+    adapted_rows = [op.matrix.rows for op in plan.ops if op.adapter and op.matrix]
+    return token_sizes(plan, geometry) | {
+        "sums": 4 * max([abi.K_SLICES * config.hidden, *adapted_rows]),
+        "queries": 2 * config.heads * config.head_size,
+    }
+
+
+def wide_sizes(plan: Plan, geometry: Geometry, rows: int) -> dict[str, int]:
+    """Returns the sizes of the buffers for wide steps of up to that many rows."""
+    max_columns = max(matrix.columns for matrix in plan.matmuls)
+    return plan.log_sizes(rows) | {
+        "handoffs": rows * total_size(wide_token_sizes(plan, geometry)),
+        "quantised": rows * abi.COLUMN_TOKEN_BYTES * max_columns,
+        "inverse_rms": 4 * rows,
+        "arrivals": 4,
+        "lists": 2 * 4 * plan.config.vocabulary * rows,
+        "delta phases": sizeof(abi.Phase) * len(plan.logs),
+    }
+
+
+def wide_bytes(plan: Plan, card: Card, rows: int) -> int:
+    """Returns the VRAM that a step of that many rows needs beyond a narrow step's."""
+    if rows <= abi.STEP_ROWS:
+        return 0
+    return total_size(wide_sizes(plan, fit_geometry(plan, card), width_for(rows)))
 
 
 def foldable_matrices(plan: Plan, card: Card) -> list[FusedMatrix]:

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Set
 from ctypes import sizeof
 from dataclasses import dataclass, replace
+from math import ceil
 
 from bonsai_run.engine import ContextNeed, KvType, Vram
 from bonsai_run.errors import OutOfMemoryError
@@ -74,8 +75,11 @@ class PlanChooser:
 
     def _holds(self, plan: Plan, free: int, need: ContextNeed, sequences: float) -> bool:
         """Returns whether that many of a job's items fit beside the prompt that they share."""
-        items = int(sequences * plan.sequence.size(_JOB_ITEM_TOKENS))
-        return has_room(plan, self.card, free - items, max(need.least, need.likely_prompt))
+        needed = int(sequences * plan.sequence.size(_JOB_ITEM_TOKENS))
+        needed += fit.wide_bytes(plan, self.card, ceil(sequences))
+        if need.likely_prompt:
+            needed += plan.sequence.snapshot_bytes
+        return has_room(plan, self.card, free - needed, max(need.least, need.likely_prompt))
 
     def _evictions_for_job(self, plan: Plan, free: int, need: ContextNeed) -> Set[Eviction]:
         """Returns what is worth giving up so that more of a job's items run at once."""

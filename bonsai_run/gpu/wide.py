@@ -1,14 +1,13 @@
 """Launches steps of more than STEP_ROWS rows, as a graph of `cuda/wide.cu` for each width."""
 
 from collections.abc import Iterator
-from ctypes import sizeof
 from dataclasses import replace
 from typing import Any
 
 from bonsai_run.engine import SampleParams
 from bonsai_run.gpu import abi, encode
 from bonsai_run.gpu.abi import Buffer, Buffers, Card, Launch, OpKind, ceil_div
-from bonsai_run.gpu.fit import Geometry, token_sizes, total_size
+from bonsai_run.gpu.fit import Geometry, total_size, wide_sizes, wide_token_sizes, width_for
 from bonsai_run.gpu.memory import Stream, carve
 from bonsai_run.gpu.ops import Handoff, Op
 from bonsai_run.gpu.plan import Plan
@@ -21,35 +20,8 @@ from bonsai_run.gpu.step import (
     write_tables,
 )
 
-WIDTHS = (16, 32, abi.WIDE_ROWS)
 _STATE_PREFETCH = 0.44  # The matmul before a delta rule fills this fraction of L2 with its state.
 _CACHE_PREFETCH = 0.26  # Attention prefetches only if that fills at most this fraction of L2.
-
-
-def width_for(rows: int) -> int:
-    """Returns the narrowest width that holds these rows, or else the widest."""
-    return next((width for width in WIDTHS if width >= rows), WIDTHS[-1])
-
-
-def _token_sizes(plan: Plan, geometry: Geometry) -> dict[str, int]:
-    config = plan.config
-    adapted_rows = [op.matrix.rows for op in plan.ops if op.adapter and op.matrix]
-    return token_sizes(plan, geometry) | {
-        "sums": 4 * max([abi.K_SLICES * config.hidden, *adapted_rows]),
-        "queries": 2 * config.heads * config.head_size,
-    }
-
-
-def wide_sizes(plan: Plan, geometry: Geometry, rows: int) -> dict[str, int]:
-    max_columns = max(matrix.columns for matrix in plan.matmuls)
-    return plan.log_sizes(rows) | {
-        "handoffs": rows * total_size(_token_sizes(plan, geometry)),
-        "quantised": rows * abi.COLUMN_TOKEN_BYTES * max_columns,
-        "inverse_rms": 4 * rows,
-        "arrivals": 4,
-        "lists": 2 * 4 * plan.config.vocabulary * rows,
-        "delta phases": sizeof(abi.Phase) * len(plan.logs),
-    }
 
 
 def _matmul_launch(args: Any, layout: abi.Layout, card: Card) -> Launch:
@@ -127,7 +99,7 @@ class WideSteps:
         rows: int,
         headroom: int,
     ) -> None:
-        one_token = _token_sizes(plan, geometry)
+        one_token = wide_token_sizes(plan, geometry)
         sizes = wide_sizes(plan, geometry, rows)
         self.rows = rows
         self.memory = stream.allocate(total_size(sizes), headroom)
@@ -215,7 +187,7 @@ class WideSteps:
                 yield self._expansion(args)
 
     def launches(self, form: StepForm) -> Iterator[Launch]:
-        """Yields the launches of a step whose rows are one of the WIDTHS."""
+        """Yields the launches of a step whose rows are one of `fit.WIDTHS`."""
         width = form.rows
         plan = self._plan
         buffers = self._buffers

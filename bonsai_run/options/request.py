@@ -34,6 +34,7 @@ CONSTRAINTS = ("json_schema", "grammar", "choices")
 DEFAULT_TOKENS = 16384
 MAX_SAMPLES = 1024
 _NO_LIMIT = 1 << 30
+_USUAL_TOKEN_BYTES = 4
 _AUTO_TEMPERATURE = 0.7  # for a file that advises none
 _SAMPLING_OPTIONS = options_of(Sampling)
 
@@ -280,10 +281,20 @@ class Request(Declared):
         return _NO_LIMIT if self.max_tokens < 0 else self.max_tokens
 
     @property
+    def _texts(self) -> list[str]:
+        texts = (self.prompt, self.system, *self.documents)
+        return [text for text in texts if isinstance(text, str)]
+
+    @property
     def text_length(self) -> int:
         """The characters of the prompt, the system prompt and the documents together."""
-        texts = (self.prompt, self.system, *self.documents)
-        return sum(len(text) for text in texts if isinstance(text, str))
+        return sum(map(len, self._texts))
+
+    @property
+    def likely_tokens(self) -> int:
+        """A guess at the tokens of those texts. Bytes predict them alike in most languages."""
+        size = sum(len(text.encode(errors="replace")) for text in self._texts)
+        return size // _USUAL_TOKEN_BYTES
 
     @property
     def has_shape(self) -> bool:

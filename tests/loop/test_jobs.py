@@ -20,8 +20,8 @@ from bonsai_run.eviction import Eviction
 from bonsai_run.files import packs
 from bonsai_run.gpu import vram
 from bonsai_run.gpu.abi import Card
-from bonsai_run.gpu.fit import fit_geometry, total_size
-from bonsai_run.gpu.wide import wide_sizes
+from bonsai_run.gpu.fit import fit_geometry, total_size, wide_sizes
+from bonsai_run.options.request import Request
 from bonsai_run.options.settings import MTP
 from bonsai_run.scheduler.prefix_cache import CachedSequence, PrefixCache
 from bonsai_run.scheduler.task import Consumer, Task
@@ -246,6 +246,23 @@ def test_a_job_takes_the_compact_layout_if_few_items_fit_beside_its_document(
     chooser = vram.PlanChooser(Card(90, 132, 232448), compact)
     plan = chooser.choose(published_plan("27B", packs.PTQ1_0), 11_400_000_000, need)
     assert (Eviction.TWO_BIT_LAYOUT in plan.evicted) == is_compact
+
+
+def test_a_job_keeps_the_faster_layout_only_if_14_items_fit_with_all_that_they_need():
+    card, whole = Card(90, 132, 232448), published_plan("2-27B", packs.PTQ1_0)
+    need = ContextNeed(1, 16384, 64, likely_prompt=16_000)
+    items = 14 * whole.sequence.size(384) + whole.sequence.snapshot_bytes
+    items += total_size(wide_sizes(whole, fit_geometry(whole, card), 16))
+    faster = whole.evicting({Eviction.EMBEDDING})
+    enough = sum(vram.vram_needed(faster, card, 16_000)) + vram.HEADROOM_BYTES + items
+    for free, is_compact in ((enough, False), (enough - 10**6, True)):
+        plan = vram.PlanChooser(card).choose(whole, free, need)
+        assert (Eviction.TWO_BIT_LAYOUT in plan.evicted) == is_compact
+
+
+def test_a_documents_tokens_are_guessed_from_its_bytes():
+    english, chinese = (Request(documents=[text * 1000]) for text in ("tree", "盆栽"))
+    assert (english.likely_tokens, chinese.likely_tokens) == (1000, 1500)
 
 
 @devices("cpu", "gpu")
