@@ -41,6 +41,10 @@ class PinnedMemoryError(BonsaiError):
     """The system allows no more pinned memory, which is host memory that the GPU can address."""
 
 
+class NotTernaryError(BonsaiError):
+    """An upload met the fourth code in weights that its plan had presumed to be ternary."""
+
+
 class GpuFaultError(BonsaiError):
     """A kernel or the driver has failed, and this process cannot use the GPU any more."""
 

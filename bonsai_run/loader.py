@@ -14,6 +14,7 @@ from bonsai_run.errors import (
     BonsaiError,
     LoadWarning,
     NoGpuError,
+    NotTernaryError,
     OutOfMemoryError,
     PinnedMemoryError,
     warn,
@@ -114,7 +115,9 @@ class Loader:
     ) -> Plan:
         """Returns the plan that gives nothing up, with the drafter if the card can run it."""
         options = self.settings.speculation
-        plan = Plan(self.checkpoint, self.kv, hidden_states=hidden_states)
+        # Scanning a large file takes a second, and the upload checks the weights at no cost.
+        new_plan = partial(Plan, self.checkpoint, self.kv, presumes_ternary=True)
+        plan = new_plan(hidden_states=hidden_states)
         fit_geometry(plan, device.card)  # This refuses a card that cannot run the model itself.
         if hidden_states or not (self.drafter or options.asks_for_drafts):
             return plan
@@ -123,7 +126,7 @@ class Loader:
                 raise NoGpuError("this card cannot verify drafts")
             if self.drafter:
                 is_optional = not options.asks_for_draft_model
-                return Plan(self.checkpoint, self.kv, self.drafter, is_drafter_optional=is_optional)
+                return new_plan(self.drafter, is_drafter_optional=is_optional)
         except NoGpuError as error:  # The text is the same without drafts.
             if options.asks_for_drafts:
                 warn(f"running without the drafter: {error}", LoadWarning)
@@ -179,17 +182,20 @@ class Loader:
         return paths | set(filter(test.allows, [*optional, StepPath.WIDE]))
 
     def _load_what_fits(
-        self, new_engine: Callable[..., GpuEngine], plan: Plan, need: ContextNeed
+        self, new_engine: Callable[..., GpuEngine], first: Plan, need: ContextNeed
     ) -> GpuEngine:
         assert self.device
         card = self.device.card
         free = self.device.free_bytes()
         chooser = PlanChooser(card, self.settings.compact, self._can_pin_embedding)
-        plan = chooser.choose(plan, free, need)
+        plan = chooser.choose(first, free, need)
         if chooser.compact == "on" and not any(matrix.layout.base3 for matrix in plan.matmuls):
             message = "`compact` finds nothing to pack: it needs ternary weights in groups of 128"
             warn(message, LoadWarning)
-        engine = new_engine(plan, chooser=chooser)
+        try:
+            engine = new_engine(plan, chooser=chooser)
+        except NotTernaryError:
+            return self._load_what_fits(new_engine, first.scanned(), need)
         engine.given_up = describe_evictions(plan, card, free, need)
         return engine
 

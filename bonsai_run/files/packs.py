@@ -49,6 +49,11 @@ class Pack:
     def code_bytes(self) -> slice:
         return slice(0, self.scale_at) if self.scale_at else slice(2, None)
 
+    @property
+    def allows_fourth_code(self) -> bool:
+        """True if a weight can be twice its scale."""
+        return self.bits == 2 and not self.base3
+
     def size(self, weights: int) -> int:
         return weights // self.group * self.block_bytes
 
@@ -70,8 +75,8 @@ class Pack:
         return values.reshape(*data.shape[:-1], -1)
 
     def has_fourth_code(self, data: Bytes) -> bool:
-        """Returns whether any weight is twice its scale, which two-bit codes allow."""
-        if self.bits == 1 or self.base3:
+        """Returns whether any weight is twice its scale."""
+        if not self.allows_fourth_code:
             return False
         words = data.reshape(-1, self.block_bytes).view("<u2")
         both_bits = words & words >> 1

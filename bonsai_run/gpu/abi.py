@@ -519,7 +519,11 @@ CopyArgs = _struct(
 )
 ReadArgs = _struct("ReadArgs", "const uint4* data", "u64 count", "u32* sink")
 RepackArgs = _struct(
-    "RepackArgs", "Blocks source", "u8* destination", *_all("int", "layout rows width tile_stride")
+    "RepackArgs",
+    "Blocks source",
+    "u8* destination",
+    *_all("int", "layout rows width tile_stride"),
+    "u32* fourth_code_flag",  # Unless this is null, a weight of twice its scale sets it.
 )
 SampleArgs = _struct(
     "SampleArgs",  # Each block takes one of the table's rows.

@@ -57,8 +57,11 @@ class Layers:
         kv: KvTypes,
         sequence: SequencePlan,
         evicted: frozenset[Eviction] = frozenset(),
+        presumes_ternary: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
+        self._presumes_ternary = presumes_ternary
+        self.presumed_ternary: set[str] = set()  # The upload must check these tensors.
         self.config = checkpoint.config
         self.rotation = checkpoint.rotation
         self.kv = kv
@@ -133,6 +136,13 @@ class Layers:
         wants_compact = Eviction.TWO_BIT_LAYOUT in self.evicted and names[0] not in self.on_host
         if layout != abi.TERNARY or not wants_compact:
             return layout
+        if self._presumes_ternary:
+            self.presumed_ternary.update(
+                name
+                for name, kind in zip(names, types, strict=True)
+                if isinstance(kind, Pack) and kind.allows_fourth_code
+            )
+            return abi.COMPACT
         return abi.COMPACT if self.checkpoint.with_fourth_code.isdisjoint(names) else layout
 
     def _matrix(

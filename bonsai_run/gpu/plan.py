@@ -27,6 +27,8 @@ class Plan(Layers):
     """The ops of a model: `embed`, then `layers`, then `head` and `argmax`.
 
     With a drafter, sequences save the hidden states that it reads, in place of `hidden_states`.
+    The compact layout holds only ternary weights. With `presumes_ternary`, the file is not scanned
+    for others, and the upload raises NotTernaryError if it meets one.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Plan(Layers):
         hidden_states: HiddenStates | None = None,
         evicted: frozenset[Eviction] = frozenset(),
         is_drafter_optional: bool = False,
+        presumes_ternary: bool = False,
     ) -> None:
         self._replan = cache(
             partial(
@@ -46,6 +49,7 @@ class Plan(Layers):
                 drafter,
                 hidden_states,
                 is_drafter_optional=is_drafter_optional,
+                presumes_ternary=presumes_ternary,
             )
         )
         if is_drafter_optional and Eviction.OPTIONAL_DRAFTER in evicted:
@@ -55,7 +59,7 @@ class Plan(Layers):
             points = tuple(2 * layer for layer in drafter.target_layers)
             hidden_states = HiddenStates(points, _DRAFTER_POSITIONS)
         sequence = SequencePlan(hidden_states or HiddenStates(), checkpoint.config.hidden)
-        super().__init__(checkpoint, kv, sequence, evicted)
+        super().__init__(checkpoint, kv, sequence, evicted, presumes_ternary)
         self._check_limits()
         ops = [self._embedding()]
         for layer in self._plan_layers():
@@ -83,6 +87,10 @@ class Plan(Layers):
     def restored(self) -> "Plan":
         """Returns the plan that gives nothing up."""
         return self._with_evicted(frozenset())
+
+    def scanned(self) -> "Plan":
+        """Returns this plan without the presumption that the weights are ternary."""
+        return self._replan(evicted=self.evicted, presumes_ternary=False)
 
     def _with_evicted(self, evicted: frozenset[Eviction]) -> "Plan":
         if evicted == self.evicted:

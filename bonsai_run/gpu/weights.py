@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from bonsai_run.engine import Progress, ignore
+from bonsai_run.errors import NotTernaryError
 from bonsai_run.files.checkpoint import Tensor
 from bonsai_run.files.packs import F32, ON_GPU, Bytes
 from bonsai_run.gpu import abi
@@ -142,11 +143,13 @@ def upload_pieces(
             deque(pending, 0)  # Emptying the iterator stops the other threads after a failure.
 
 
-def _repack(matrix: FusedMatrix, start: Buffer, source: Any, first: int, rows: int) -> Launch:
+def _repack(
+    matrix: FusedMatrix, start: Buffer, flag_address: int, source: Any, first: int, rows: int
+) -> Launch:
     first_tile = first // abi.TILE_ROWS * matrix.tile_stride
     destination = start.part(first_tile * matrix.tile_bytes).address
     args = abi.RepackArgs(
-        source, destination, matrix.layout.id, rows, matrix.width, matrix.tile_stride
+        source, destination, matrix.layout.id, rows, matrix.width, matrix.tile_stride, flag_address
     )
     chunks = ceil_div(rows, abi.TILE_ROWS) * matrix.columns
     return Launch(
@@ -168,11 +171,14 @@ def upload_weights(
     buffers = carve(stream.allocate(total_size(sizes)), sizes)
     for name in plan.on_host:
         buffers[name] = stream.allocate_on_host(plan.matrices[name].size, must_pin=True)
-    places = {
-        name: partial(_repack, matrix, buffers[matrix.name].part(tile * matrix.tile_bytes))
-        for matrix in plan.matrices.values()
-        for name, tile in matrix.first_tiles.items()
-    }
+    fourth_code_flag = stream.allocate_pinned(4) if plan.presumed_ternary else np.empty(0)
+    fourth_code_flag.fill(0)
+    places = {}
+    for matrix in plan.matrices.values():
+        for name, tile in matrix.first_tiles.items():
+            start = buffers[matrix.name].part(tile * matrix.tile_bytes)
+            flag_address = fourth_code_flag.ctypes.data if name in plan.presumed_ternary else 0
+            places[name] = partial(_repack, matrix, start, flag_address)
     in_file_order = sorted(places, key=lambda name: tensors[name].offset)
     pieces = [
         piece
@@ -192,4 +198,6 @@ def upload_weights(
     file.check_unchanged()
     upload_pieces(stream, pieces, progress, during_upload)
     file.check_unchanged()
+    if fourth_code_flag.any():
+        raise NotTernaryError("the compact layout cannot hold a weight of twice its scale")
     return buffers

@@ -77,6 +77,24 @@ def test_a_matrix_with_the_fourth_code_stays_at_two_bits(device, tmp_path):
     assert plan.on_host == {"token_embd.weight"}
 
 
+@devices("emulator", "gpu")
+@pytest.mark.parametrize("byte", [None, 2, 3, 4, -1])
+def test_the_file_is_scanned_only_once_the_upload_has_met_a_fourth_code(byte, on_device, tmp_path):
+    def plant(data):
+        if byte:
+            data[-1, byte] = 3 << 2 * (byte % 4)
+
+    path = damaged("qwen35-PQ2_0", tmp_path, "blk.0.ffn_up.weight", plant).path
+    answers = []
+    for compact in ("off", "on"):
+        with bonsai_run.load(path, device=on_device, compact=compact) as model:
+            answers.append(model.generate([1, 2, 3], max_tokens=1, logprobs=5).samples[0].logprobs)
+            layouts = [matrix.layout for matrix in model.scheduler.engine.plan.matmuls]
+    assert answers[0] and answers[0] == answers[1]
+    assert len(layouts) - layouts.count(abi.COMPACT) == bool(byte)
+    assert ("with_fourth_code" in vars(model.checkpoint)) == bool(byte)
+
+
 @pytest.mark.parametrize("pack", [packs.PQ2_0, packs.TQ2_0], ids=lambda pack: pack.name)
 def test_a_scale_is_no_code(pack):
     blocks = pack.encode(
