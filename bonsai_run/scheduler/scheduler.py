@@ -268,6 +268,8 @@ class Scheduler:
         for entry in chunks:
             if entry.cached and entry.cached.is_snapshot_due:
                 entry.cached.take_snapshot()
+        for entry in ending:  # The device is busy now, but would wait for this at the first draft.
+            entry.task.teach_drafters()
         return True
 
     def _batch_rows(self, task_count: int, depth: int) -> int:

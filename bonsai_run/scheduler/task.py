@@ -279,8 +279,7 @@ class Task:
     def _finish(self) -> None:
         """Ends the task. Its queued rows still run, but their tokens are dropped."""
         self.statistics.ended_at = time.perf_counter()
-        if self._speculator:
-            self._speculator.learn(self.history)
+        self.teach_drafters()
         self._speculator = None
         self.drafters = []
         self.is_done = True
@@ -338,6 +337,11 @@ class Task:
         if params and not probe.then_samples:
             return PrefillChunk(self.sequence, tokens, None, on_logits, query, ends_unsampled=True)
         return PrefillChunk(self.sequence, tokens, params, on_logits, query)
+
+    def teach_drafters(self) -> None:
+        """Lets the drafters take in the history."""
+        if self._speculator:
+            self._speculator.learn(self.history)
 
     def _accept_scores(self) -> None:
         scores, self._scores = self._scores, []

@@ -60,7 +60,7 @@ class Drafter(Protocol):
         """Returns up to `limit` tokens for the next step. No guess may go over `room` tokens."""
 
     def learn(self, history: list[int]) -> None:
-        """Takes in a history for later drafts. It is called when the sequence's task ends."""
+        """Takes in a history for later drafts. It is called as a prompt or a task ends."""
         return None
 
 

@@ -165,6 +165,18 @@ def test_a_round_costs_the_hosts_delay_but_not_a_callers_pause(
         assert engine.times.seconds(Work.VERIFY, 2, 0) == pytest.approx(milliseconds / 1000)
 
 
+def test_drafters_take_in_a_prompt_before_its_pass_is_collected(simulated):
+    histories = []
+
+    class Learner(FreeDrafter):
+        def learn(self, history):
+            histories.append(list(history))
+
+    engine = simulated(H100, 0)
+    run(engine, task_on(engine.open_sequence(16), [1, 2, 3], 2, drafters=[Learner()]))
+    assert histories[0] == [1, 2, 3]
+
+
 @devices("gpu", "gpu-70-28")
 def test_a_card_is_timed_as_it_runs_and_that_changes_no_bit(device, checkpoint_of):
     runs = []
