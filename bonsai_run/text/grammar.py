@@ -7,6 +7,7 @@ import re
 import time
 from functools import cache, lru_cache, partial
 from itertools import cycle
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -52,6 +53,9 @@ _JSON_STYLE: Any = {
     "lenient": True,
     "coerce_one_of": True,
 }
+# A slice is a set of tokens that a mask can allow at once. With llguidance's alone, masks are slow
+# when a string has room for just under 10 or 30 more characters.
+_SLICES = [*LLTokenizer.general_slices(), *(rf'[^"\\\x00-\x1F\x7F]{{1,{n}}}' for n in (5, 20))]
 _PARALLEL_MASKS = 4  # Fewer masks are not worth waking other threads for.
 _LANES = min(8, os.cpu_count() or 1)  # This many masks may be computed at once.
 _MAX_LANE_SECONDS = 0.05
@@ -108,17 +112,20 @@ def from_gbnf(text: str, tokenizer: Tokenizer | None, has_think_tags: bool = Fal
     return lark
 
 
-class _TokenizerAdapter:
+class _TokenizerAdapter(TokenizerWrapper):
     """The interface that llguidance asks of a tokenizer.
 
     Special tokens match no text here, so the model spells out a tag that stands in a string.
     """
 
     bos_token_id = None
+    is_tokenizer_wrapper = True
+    # Native threads call this with forced texts, which a job's items repeat. A cached one runs no
+    # Python code, for which each call would map and unmap a stack while the other threads wait.
+    __call__ = property(attrgetter("_encode"))
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        # A job's items force the same texts, and other masks wait while one is tokenised.
         self._encode = lru_cache(1024)(self._encode_anew)
         self.eos_token_id = tokenizer.end_of_turn
         self.tokens = tokenizer.plain_pieces()
@@ -126,14 +133,11 @@ class _TokenizerAdapter:
         for token in self.special_token_ids:
             self.tokens[token] = b"<[%d]>" % token
 
-    def __call__(self, text: bytes) -> list[int]:
-        return self._encode(text)
-
-    def _encode_anew(self, text: bytes) -> list[int]:
-        return self._tokenizer.encode(self._tokenizer.escape(text.decode(), tags=True))
+    def _encode_anew(self, text: str) -> list[int]:
+        return self._tokenizer.encode(self._tokenizer.escape(text, tags=True))
 
 
-NATIVE_CALLBACKS.add(_TokenizerAdapter.__call__.__code__)
+NATIVE_CALLBACKS.add(_TokenizerAdapter._encode_anew.__code__)
 
 
 @lru_cache(1)
@@ -147,7 +151,7 @@ class _VocabularyTrie:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         start = time.perf_counter()
-        self.current = LLTokenizer(TokenizerWrapper(_TokenizerAdapter(tokenizer)), slices=[])
+        self.current = LLTokenizer(_TokenizerAdapter(tokenizer), slices=[])
         self._last_mask_end = time.perf_counter()
         self._seconds_until_slices = self._last_mask_end - start
 
@@ -162,7 +166,7 @@ class _VocabularyTrie:
     def build_slices(self) -> None:
         if self._seconds_until_slices < math.inf:
             self._seconds_until_slices = math.inf
-            self.current = self.current.with_slices(LLTokenizer.general_slices())
+            self.current = self.current.with_slices(_SLICES)
 
 
 @lru_cache(4)

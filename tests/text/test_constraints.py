@@ -4,6 +4,7 @@ import datetime
 import enum
 import json
 import re
+import sys
 import time
 import uuid
 from itertools import cycle
@@ -199,6 +200,38 @@ def test_masks_of_a_wide_step_come_from_several_compiled_matchers(monkeypatch):
     assert len(originals) == 1
     matchers[0].compute_with(matchers[1:])
     assert len(originals) == 3
+
+
+def test_a_text_that_is_forced_again_runs_no_python_code():
+    """In llguidance's threads, such code would hold up a wide step's other masks."""
+    from bonsai_run.text.grammar import GrammarMatcher
+
+    tokenizer, called = bonsai_run.load("demo").tokenizer, []
+    first, second = (GrammarMatcher('start: /[ab]/ " the tree"', tokenizer) for _ in range(2))
+    assert all(matcher.take(*tokenizer.encode("a")) for matcher in (first, second))
+    forced = first.forced_tokens()
+    sys.setprofile(lambda frame, *_: called.append(frame.f_code.co_name))
+    try:
+        again = second.forced_tokens()
+    finally:
+        sys.setprofile(None)
+    assert again == forced and tokenizer.spell(forced) == " the tree"
+    assert set(called) == {"forced_tokens", sys._getframe().f_code.co_name}
+
+
+def test_slices_change_no_mask():
+    from bonsai_run.text import grammar
+
+    tokenizer = bonsai_run.load("demo").tokenizer
+    lark = 'start: %json {"type": "string", "maxLength": 34}'
+    trie = grammar._VocabularyTrie(tokenizer)
+    plain = grammar.LLMatcher(trie.current, lark)
+    trie.build_slices()
+    sliced = grammar.LLMatcher(trie.current, lark)
+    for letter in '"' + "a" * 34:
+        for matcher in (plain, sliced):
+            assert matcher.consume_tokens(tokenizer.encode(letter))
+        assert plain.compute_bitmask() == sliced.compute_bitmask()
 
 
 def test_it_thinks_freely_first_and_keys_keep_their_order(demo):
