@@ -89,7 +89,7 @@ class ContextNeed(NamedTuple):
         return cls(context, context)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # A cache is asked for each row, and hashing fields is slow.
 class SampleParams:
     """How a row's logits become a token, and what comes back beside the token."""
 

@@ -259,7 +259,10 @@ class Generation:
 
     def poll_all(self) -> bool:
         """Like `poll`, for all of the request's answers."""
-        return sum(sample.poll() for sample in self.all_samples) == len(self.all_samples)
+        have_ended = self.poll()
+        for sample in self.later_samples:
+            have_ended &= sample.poll()
+        return have_ended
 
     def as_json(self, with_ids: bool = True) -> Json:
         """Returns the object that `--json` prints, with or without its lists of token ids."""

@@ -115,9 +115,8 @@ class Guide:
             self.matcher.undo()
         _, self._stage = self._taken.pop()
 
-    def _seek(self, tokens: list[int], drafts: list[int]) -> bool:
-        """Moves to the end of the tokens and drafts, and returns whether all were allowed."""
-        wanted = tokens[self._confirmed :] + drafts
+    def _undo_wrong_drafts(self, wanted: list[int]) -> int:
+        """Keeps the unconfirmed tokens as far as they are the wanted ones, and returns how many."""
         agreed = 0
         for token, (taken, _) in zip(wanted, self._taken[self._confirmed :], strict=False):
             if token != taken:
@@ -125,7 +124,13 @@ class Guide:
             agreed += 1
         while len(self._taken) > self._confirmed + agreed:
             self._undo()
-        has_arrived = all(self._take(token) for token in wanted[agreed:])
+        return agreed
+
+    def _seek(self, tokens: list[int], drafts: list[int]) -> bool:
+        """Moves to the end of the tokens and drafts, and returns whether all were allowed."""
+        wanted = tokens[self._confirmed :] + drafts
+        agreed = self._undo_wrong_drafts(wanted) if len(self._taken) > self._confirmed else 0
+        has_arrived = all(map(self._take, wanted[agreed:]))
         self._confirmed = min(len(tokens), len(self._taken))
         return has_arrived
 

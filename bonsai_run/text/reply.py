@@ -42,7 +42,7 @@ class StopFilter:
         self._held = ""
 
     def _start_of_possible_stop(self, text: str) -> int:
-        longest = max(map(len, self._stop_texts), default=0)
+        longest = max(map(len, self._stop_texts))
         for start in range(max(0, len(text) - longest), len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stop_texts):
                 return start
@@ -50,6 +50,8 @@ class StopFilter:
 
     def feed(self, text: str, final: bool = False) -> str:
         """Takes more text, and returns what may be shown now."""
+        if not self._stop_texts:
+            return text
         text = self._held + text
         starts = [text.index(stop) for stop in self._stop_texts if stop in text]
         if starts:

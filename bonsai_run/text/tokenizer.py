@@ -267,9 +267,10 @@ class Tokenizer:
 
     def piece(self, token: int) -> bytes:
         """Returns the bytes that a token prints. Control tokens and padding print nothing."""
-        if token >= len(self._tokens) or self._types[token] in (CONTROL, UNUSED):
+        kind = self._types.item(token) if token < len(self._tokens) else UNUSED
+        if kind in (CONTROL, UNUSED):
             return b""
-        if self._types[token] == USER_DEFINED:
+        if kind == USER_DEFINED:
             return self._tokens[token]
         letters = self._tokens[token].decode(errors="replace")
         return b"".join(_BYTE_OF_LETTER.get(letter, letter.encode()) for letter in letters)
