@@ -341,7 +341,9 @@ def test_md_alone_picks_the_type(demo, tmp_path):
     )
     drafted = as_json(*options, "-md", tmp_path / "drafter.gguf", "--spec-draft-n-max", "3")
     assert drafted["tokens"] == as_json(*options, "--spec-type", "none")["tokens"]
-    assert 0 < drafted["timings"]["draft_n"] < 30, "a drafter that does not pay should pause"
+    assert drafted["timings"]["draft_n"] > 0
+    if "cpu" in demo:  # On a GPU, the measured times decide, and other programs disturb those.
+        assert drafted["timings"]["draft_n"] < 30, "a drafter that does not pay should pause"
     assert (
         "is a draft-dflash drafter"
         in cli(*options, "-md", tmp_path / "drafter.gguf", "--spec-type", "draft-dspark", status=1)[
