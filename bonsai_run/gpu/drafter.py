@@ -23,6 +23,12 @@ from bonsai_run.options.settings import MTP
 _MAX_LAG = abi.PREFILL_TOKENS // 2  # While nothing is drafted, this many positions may go unfed.
 
 
+@cache
+def _draft_params(top_k: int) -> SampleParams:
+    """Returns how drafts are sampled. Rounds share one object, whose encoding is then cached."""
+    return SampleParams(Sampling(temperature=1, top_k=top_k, top_p=1))
+
+
 class GpuDrafter(ABC):
     """Holds a drafter's weights.
 
@@ -105,8 +111,7 @@ class GpuDrafter(ABC):
     def _start_round(self, sequence: GpuSequence, anchor: int, count: int, top_k: int) -> None:
         sequence.check_room(count)
         self._stream.fill(sequence.next_tokens(1), anchor)
-        params = SampleParams(Sampling(temperature=1, top_k=top_k, top_p=1))
-        encoded = encode.row_params(params, self._plan.config.vocabulary)
+        encoded = encode.row_params(_draft_params(top_k), self._plan.config.vocabulary)
         row = sequence.row(len(sequence.tokens))
         table = encode.table([row], (encoded,), self._mailbox.ctypes.data)
         write_tables(self._stream, self._buffers["table"], table)
