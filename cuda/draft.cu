@@ -1,5 +1,6 @@
 // The kernels that drafters need beside prefill's, which run their layers. Unless a kernel says otherwise, a block
-// takes VECTOR_THREADS channels of one token.
+// takes VECTOR_THREADS channels of one token. A short kernel asks for its weights before it waits for the last kernel,
+// because a trip to VRAM would be a large part of its time.
 #include "draft/matmul.cuh"
 #include "draft/select.cuh"
 #include "prompt/flash.cuh"
@@ -9,6 +10,8 @@ DEVICE int thread_channel(int tokens) { return blockIdx.x / tokens * VECTOR_THRE
 DEVICE float* vector_at(const Vectors& vectors, int token) { return vectors.data + u64(token) * vectors.stride; }
 
 KERNEL(FEW_PREPARE_THREADS, 1) prepare(PARAMETER PrepareArgs args) {
+    const bool has_float_gain = args.gain && args.source != FROM_GATED;
+    if (has_float_gain && 32 * threadIdx.x < args.matrix.width) prefetch_line(args.gain + 32 * threadIdx.x);
     overlap_with_neighbours();
     prepare_token<FEW_PREPARE_THREADS>(args, store_chunks);
 }
@@ -41,19 +44,37 @@ KERNEL(VECTOR_THREADS, 1) read_hidden_states(PARAMETER HiddenStatesArgs args) {
     if (c < args.width) vector_at(args.output, token)[c] = saved[c];
 }
 
+// A whole block finds 1 / rms of each vector.
+template <int N>
+DEVICE void find_norm_scales(const float* const (&vectors)[N], int width, float eps, float (&scales)[N]) {
+    float squares[N] = {};
+    for (int at = 8 * threadIdx.x; at < width; at += 8 * VECTOR_THREADS) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            float x[8];
+            load_eight(vectors[i] + at, x);
+            squares[i] += sum_of_squares(x);
+        }
+    }
+    float* sums = (float*)shared_memory();
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+        sums[32 * i + warp_id()] = lane_sum(squares[i]);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+        scales[i] = inverse_rms(lane_sum(sums[32 * i + lane_id()]), width, eps);
+}
+
 KERNEL(VECTOR_THREADS, 1) normalise(PARAMETER NormArgs args) {
-    overlap_with_neighbours();
     const int token = block_token(args.tokens);
     const int c = thread_channel(args.tokens);
+    const float gain = c < args.width ? args.weights[c] : 0;
+    overlap_with_neighbours();
     const float* input = vector_at(args.input, token);
-    float* sums = (float*)shared_memory();
-    float squares = 0;
-    for (int i = threadIdx.x; i < args.width; i += VECTOR_THREADS)
-        squares += input[i] * input[i];
-    sums[warp_id()] = lane_sum(squares);
-    __syncthreads();
-    const float scale = inverse_rms(lane_sum(sums[lane_id()]), args.width, args.eps);
-    if (c < args.width) vector_at(args.output, token)[c] = input[c] * scale * args.weights[c];
+    float scale[1];
+    find_norm_scales<1>({input}, args.width, args.eps, scale);
+    if (c < args.width) vector_at(args.output, token)[c] = input[c] * scale[0] * gain;
 }
 
 KERNEL(VECTOR_THREADS, 1) scatter(PARAMETER ScatterArgs args) {
@@ -68,17 +89,25 @@ KERNEL(VECTOR_THREADS, 1) scatter(PARAMETER ScatterArgs args) {
 // DFlash2's convolution over a token and the one before. Its weights are partly static and partly computed from the
 // token.
 KERNEL(VECTOR_THREADS, 1) convolve(PARAMETER ConvolveArgs args) {
-    overlap_with_neighbours();
+    release_next_kernel();
     const int token = block_token(args.tokens);
-    const int c = thread_channel(args.tokens);
-    if (c >= args.width) return;
-    float value = args.accumulates ? vector_at(args.output, token)[c] : 0;
-    for (int back = 0; back <= min(token, 1); ++back) {
-        const float input = vector_at(args.input, token - back)[c];
-        const int at = back * args.width + c;
-        value += input * (args.weights[at] + vector_at(args.dynamic, token)[at / args.group]);
+    const bool is_live = thread_channel(args.tokens) < args.width;
+    const int c = is_live ? thread_channel(args.tokens) : 0;  // The other threads still help with the norms.
+    const float weights[2] = {args.weights[c], args.weights[args.width + c]};
+    const float gain = args.gain ? args.gain[c] : 1;
+    await_last_kernel();
+    const float* const inputs[2] = {vector_at(args.input, token), vector_at(args.input, max(token - 1, 0))};
+    float terms[2];
+#pragma unroll
+    for (int back = 0; back < 2; ++back) {
+        const float dynamic = vector_at(args.dynamic, token)[(back * args.width + c) / args.group];
+        terms[back] = inputs[back][c] * gain * (weights[back] + dynamic);
     }
-    vector_at(args.output, token)[c] = value;
+    float* output = vector_at(args.output, token) + c;
+    const float old = is_live && args.accumulates ? *output : 0;
+    float scales[2] = {1, 1};
+    if (args.gain) find_norm_scales(inputs, args.width, args.eps, scales);
+    if (is_live) *output = old + terms[0] * scales[0] + (token ? terms[1] * scales[1] : 0);
 }
 
 KERNEL(SAMPLE_THREADS, 1) select_draft(PARAMETER SelectArgs args) {

@@ -665,6 +665,8 @@ ConvolveArgs = _struct(
     "Vectors input",
     "Vectors dynamic",
     "const float* weights",
+    "const float* gain",  # Unless it is null, the input is normalised first, with these weights.
+    "float eps",
     "int group",  # This many channels share a dynamic weight.
     "int accumulates",
 )

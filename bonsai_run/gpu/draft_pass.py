@@ -16,6 +16,8 @@ from bonsai_run.gpu.prefill import NextInput, PassBuilder
 from bonsai_run.gpu.step import RowsStep, sample_args
 from bonsai_run.options.settings import DFLASH, DSPARK
 
+_NORM_SUM_BYTES = 2 * 4 * abi.VECTOR_THREADS // 32  # Each warp has a sum for up to two tokens.
+
 
 class DraftPass(PassBuilder):
     """What all drafters' passes share. They borrow the embedding, head and logits of `target`."""
@@ -67,7 +69,7 @@ class DraftPass(PassBuilder):
 
     def _elementwise(self, kernel: str, args: Any) -> None:
         blocks = args.tokens * ceil_div(args.width, abi.VECTOR_THREADS)
-        self.add(f"draft.{kernel}", blocks, abi.VECTOR_THREADS, 4 * abi.VECTOR_THREADS // 32, args)
+        self.add(f"draft.{kernel}", blocks, abi.VECTOR_THREADS, _NORM_SUM_BYTES, args)
 
     def _normalise(self, weights: str, source: Any, output: Any) -> None:
         eps = self._plan.config.eps
@@ -258,8 +260,8 @@ class MtpPass(DraftPass):
 class BlockPass(DraftPass):
     """A pass of DFlash2 or DSpark, which draft a whole block from the anchor and mask tokens."""
 
-    def _convolve(self, name: str, side: int, output: Any) -> None:
-        """Convolves `_spare`. Side 0 makes half a layer's input, and side 1 adds up its result."""
+    def _convolve(self, name: str, side: int, source: Any, output: Any, norm: str = "") -> None:
+        """Convolves on one side of half a layer: side 0 makes its input, and 1 adds its result."""
         group = self._model.conv_group
         side_bytes = 2 * 4 * self._hidden
         dynamic_width = self._plan.handoffs[f"{name}_conv_proj.weight"] // 4
@@ -267,9 +269,11 @@ class BlockPass(DraftPass):
             tokens=self.tokens,
             width=self._hidden,
             output=output,
-            input=self._spare,
+            input=source,
             dynamic=Vectors(self.address("dynamic") + side * side_bytes // group, dynamic_width),
             weights=self.address(f"{name}_conv_base") + side * side_bytes,
+            gain=encode.address(self._buffers, norm),
+            eps=self._plan.config.eps,
             group=group,
             accumulates=side,
         )
@@ -280,14 +284,14 @@ class BlockPass(DraftPass):
             super()._half_layer(ops, name, window)
             return
         self.matmul(self._plan.projections[f"{name}_conv_proj.weight"], output="dynamic")
-        self._normalise(self.next_input.gain, self._residuals, self._spare)
-        self._convolve(name, 0, self._start_input(self._hidden))
+        norm = self.next_input.gain
+        self._convolve(name, 0, self._residuals, self._start_input(self._hidden), norm)
         *inner, last = ops
         super()._half_layer(inner, name, window)
         self.prepare(last, 0, self.tokens)
         self.multiply(last, self.tokens, adds=False)
         self.next_input = NextInput.after(last)
-        self._convolve(name, 1, self._residuals)
+        self._convolve(name, 1, self._spare, self._residuals)
 
     def feed(self) -> list[Launch]:
         """Lists the launches that fill the KV cache for positions that the target has run."""

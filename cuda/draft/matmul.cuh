@@ -51,14 +51,13 @@ template <class Layout> DEVICE void multiply_few(const MatmulArgs& args) {
         prefetch_range(chunk(0, column), Layout::CHUNK_BYTES);
         prefetch_range(chunk(1, column), Layout::CHUNK_BYTES);
     };
-    // The weights need not wait for the last kernel.
-    prefetch_column(warp_id());
-    prefetch_column(warp_id() + warps);
+    prefetch_column(warp_id());  // The weights need not wait for the last kernel.
     await_last_kernel();
     float4 sums = {};
 #pragma unroll 1
     for (int column = warp_id(); column < matrix.columns; column += warps) {
-        prefetch_column(column + 2 * warps);
+        // On many other cards, the warps' next columns would overflow L2. On Hopper, asking for more is slower.
+        if (TIER >= 90) prefetch_column(column + warps);
         const ChunkInputs& inputs = ChunkInputs::of(args.inputs, matrix, token)[column];
         uint4 x[CHUNK_GROUPS];
 #pragma unroll

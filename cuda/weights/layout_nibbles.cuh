@@ -53,7 +53,7 @@ struct FourBit : FourBitSizes {
             uint2 scales[2];
 #pragma unroll
             for (int tile = 0; tile < 2; ++tile) {
-                codes[tile] = pair_codes(chunks[tile], pair)[lane];
+                codes[tile] = fetch(pair_codes(chunks[tile], pair) + lane);
                 scales[tile] = *(const uint2*)(chunks[tile] + scale_offset(lane / 4, 2 * pair * GROUP));
             }
 #pragma unroll
